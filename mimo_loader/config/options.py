@@ -1,0 +1,176 @@
+"""The configs themselves. docs/reference.md explains every field."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from ..errors import ConfigError
+from .base import Config, at_least
+
+_REFUSED_TYPES = {
+    "batch": "it deals a global batch out by DP size, so modules would hold different samples. "
+    "Use 'cyclic' or 'single'.",
+    "external": "an outside sampler cannot be cut on the canonical grid. Use 'cyclic' or 'single'.",
+}
+_REFUSED_DROP = {
+    False: "a partial micro-batch cannot be cut alike for every module. Leave it True: 'cyclic' order "
+    "loses no sample, and MimoLoader(..., evaluation=True) serves every row."
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetConfig(Config):
+    """Where the rows are, and how to read one."""
+
+    path: str | None = None
+    name: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    schema: str | Callable[[Any], Any] | None = None
+    columns: dict[str, str | None] | None = None
+    prompt: str = "Describe this image."
+    image_root: str | None = None
+    allow_remote_images: bool = False
+    weight: float | None = at_least(0, None)
+    storage_options: dict[str, Any] | None = field(default=None, repr=False, metadata={"secret": True})
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderConfig(Config):
+    """Which sample stands at each position of the stream."""
+
+    dataloader_type: Literal["cyclic", "single"] = field(
+        default="cyclic", metadata={"refused": _REFUSED_TYPES}
+    )
+    shuffle: Literal["full", "block", "megatron"] = "full"
+    seed: int = 1234
+    drop_last: bool = field(default=True, metadata={"refused": _REFUSED_DROP})
+    block_size: int | None = at_least(1, None)
+    buffer_blocks: int | None = at_least(1, None)
+    data_sharding: bool = True
+    origin_framework: Literal["megatron-lm", "megatron-bridge", "megatron-bridge-scalable"] | None = None
+    origin_dp_size: int | None = at_least(1, None)
+    origin_micro_batch_size: int | None = at_least(1, None)
+
+    def _validate(self) -> None:
+        origin = ("origin_framework", "origin_dp_size", "origin_micro_batch_size")
+        for shuffle, names in (("block", ("block_size", "buffer_blocks")), ("megatron", origin)):
+            for name in names:
+                if getattr(self, name) is not None and self.shuffle != shuffle:
+                    raise ConfigError(
+                        f"{name}={getattr(self, name)!r} has no effect with shuffle={self.shuffle!r}; "
+                        f"set shuffle={shuffle!r} or remove it."
+                    )
+        missing = [name for name in origin if getattr(self, name) is None]
+        if 0 < len(missing) < len(origin):
+            raise ConfigError(f"A run's origin needs all of {', '.join(origin)}; set {missing[0]} too.")
+        if (self.origin_micro_batch_size or 1) % (self.origin_dp_size or 1):
+            raise ConfigError(
+                f"origin_micro_batch_size={self.origin_micro_batch_size} must be a multiple of "
+                f"origin_dp_size={self.origin_dp_size}; count it across ranks, as per-rank size x DP."
+            )
+
+    @property
+    def _kind(self) -> str:
+        """The order in effect, since `single` overrides `shuffle`."""
+        return "single" if self.dataloader_type == "single" else self.shuffle
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig(Config):
+    """How batches are made ahead of the trainer. Nothing here changes a batch."""
+
+    num_workers: int = at_least(0, 2)
+    kind: Literal["thread", "process"] = "thread"
+    start_method: Literal["fork", "forkserver", "spawn"] | None = None
+    prefetch_factor: int = at_least(1, 2)
+    prefetch_bytes: int = at_least(1, 2 << 30)
+    block_cache_bytes: int = at_least(1, 1 << 30)
+    persistent_workers: bool = True
+    pin_memory: bool = False
+    timeout: float = at_least(0.001, 600.0)
+    service: str | None = None
+    pool: str | None = None
+
+    def _validate(self) -> None:
+        if self.pool is not None and self.service in (None, "local"):
+            raise ConfigError(f"pool={self.pool!r} lives on a Ray cluster; set service to its address.")
+        if self.service is not None and self.num_workers == 0:
+            raise ConfigError("num_workers=0 works inline and would not use the service; set it to 1 or more.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderConfig(Config):
+    """Everything that a `MimoLoader` needs but the layout. Give every rank the same one."""
+
+    _aliases: ClassVar[Mapping[str, str]] = {"megatron_mimo_scalable_dp": "scalable_dp"}
+
+    dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
+    processor: str | None = None
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    seq_length: int = at_least(2, 2048)
+    micro_batch_size: int = at_least(1)
+    global_batch_size: int | None = at_least(1, None)
+    order: OrderConfig = field(default_factory=OrderConfig)
+    scalable_dp: bool = True
+    packing: Literal["none", "in_batch", "full"] = "none"
+    pack_window: int = at_least(1, 1024)
+    balance: bool = False
+    use_index: bool = False
+    verify_index: bool = False
+    on_bad_sample: Literal["error", "skip"] = "error"
+    max_skips: int = at_least(0, 1000)
+    batch_format: Literal["megatron", "transformers"] = "megatron"
+    pad_to_seq_length: bool = False
+    mtp: bool = False
+    encoder_key: str | None = None
+    image_background: tuple[int, ...] = (255, 255, 255)
+    device: str = "cpu"
+    pixel_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    cache_dir: str | None = None
+    workers: WorkerConfig = field(default_factory=WorkerConfig)
+
+    def _validate(self) -> None:
+        micro, whole = self.micro_batch_size, self._global_batch_size
+        if whole % micro:
+            raise ConfigError(
+                f"global_batch_size={whole} must be whole micro-batches of {micro}; "
+                f"use {nearest_multiples(whole, micro)}."
+            )
+        if len(self.image_background) != 3 or not all(0 <= v <= 255 for v in self.image_background):
+            raise ConfigError(
+                f"image_background={self.image_background} must be three values from 0 to 255, "
+                "such as (255, 255, 255)."
+            )
+        self._validate_blend()
+
+    def _validate_blend(self) -> None:
+        weights = [dataset.weight for dataset in self._datasets]
+        if not weights:
+            raise ConfigError("dataset is an empty list; name at least one dataset.")
+        if None in weights and set(weights) != {None}:
+            raise ConfigError(f"The weights are {weights}; give every dataset a weight, or none of them.")
+        if set(weights) == {0}:
+            raise ConfigError("Every dataset has weight 0; give at least one a positive weight.")
+        if len(weights) > 1 and self.order._kind in ("single", "megatron"):
+            raise ConfigError(
+                f"{len(weights)} datasets cannot be blended in {self.order._kind!r} order, which is defined "
+                "for one dataset; use dataloader_type='cyclic' with shuffle='full' or 'block'."
+            )
+
+    @property
+    def _datasets(self) -> tuple[DatasetConfig, ...]:
+        return self.dataset if isinstance(self.dataset, tuple) else (self.dataset,)
+
+    @property
+    def _global_batch_size(self) -> int:
+        return self.global_batch_size or self.micro_batch_size
+
+    @property
+    def _indexed(self) -> bool:
+        return self.use_index or self.verify_index or self.balance or self.packing == "full"
+
+
+def nearest_multiples(value: int, step: int) -> str:
+    below = value // step * step
+    return f"{below} or {below + step}" if below else str(step)

@@ -1,0 +1,50 @@
+"""The errors that a user can cause. Each message gives the value, the rule and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MimoLoaderError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class ConfigError(MimoLoaderError, ValueError):
+    """A setting, or a combination of settings, that cannot work."""
+
+
+class DataError(MimoLoaderError):
+    """Data that cannot be read or trained on."""
+
+
+class StateError(MimoLoaderError):
+    """A saved state or position that cannot continue this stream."""
+
+
+class AlignmentError(MimoLoaderError):
+    """Ranks that do not hold the same samples."""
+
+
+class WorkerError(MimoLoaderError):
+    """A worker that hangs, keeps dying or cannot be reached."""
+
+
+class SampleFault(DataError):
+    """What is wrong with one sample. `cause` is the label under which it is counted."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(cause, message)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class BadSample(SampleFault):
+    """A fault that follows from the row's own bytes, so that every rank finds it alike."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to a misspelt one, or all of them."""
+    known = list(known)
+    near = difflib.get_close_matches(str(word), known, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Use one of: {', '.join(known)}."

@@ -1,0 +1,18 @@
+"""Digests that are the same on every machine and in every release."""
+
+import hashlib
+import json
+
+
+def digest(*values: object) -> str:
+    """16 hex digits for JSON-like values. Bytes may stand anywhere among them."""
+    text = json.dumps(values, sort_keys=True, default=_plain)
+    return digest_bytes(text.encode())
+
+
+def digest_bytes(data: bytes | memoryview) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def _plain(value: object) -> str:
+    return digest_bytes(value) if isinstance(value, bytes) else str(value)

@@ -1,0 +1,208 @@
+"""Which rank runs which module, and which share of a micro-batch it holds.
+
+The canonical grid has lcm(module DP sizes) groups. A micro-batch is that many equal windows, and a
+rank owns consecutive ones. So every module's ranks, in DP order, join to the same micro-batch.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from .config.base import Config, at_least
+from .config.options import nearest_multiples
+from .errors import ConfigError
+
+LANGUAGE = "language"
+IMAGES = "images"
+DIMENSIONS = ("tp", "cp", "dp", "pp")  # fastest first, as in Megatron-Bridge
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleParallelism(Config):
+    """One module's parallel sizes. `ep` and `etp` regroup the same ranks, so they change no share."""
+
+    tp: int = at_least(1, 1)
+    cp: int = at_least(1, 1)
+    dp: int = at_least(1, 1)
+    pp: int = at_least(1, 1)
+    ep: int = at_least(1, 1)
+    etp: int = at_least(1, 1)
+    rank_offset: int | None = at_least(0, None)
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.cp * self.dp * self.pp
+
+
+@dataclass(frozen=True)
+class Role:
+    """One rank's place in a layout."""
+
+    rank: int
+    module: str
+    tp_rank: int
+    cp_rank: int
+    dp_rank: int
+    pp_rank: int
+    groups: range
+    first_stage: bool
+    last_stage: bool
+    reads_text: bool
+    reads_media: bool
+
+
+class Layout:
+    """The modules of a job: `language`, and any number of encoders."""
+
+    def __init__(self, modules: Mapping[str, ModuleParallelism | Mapping[str, int]]) -> None:
+        if LANGUAGE not in modules:
+            raise ConfigError(f"The modules are {list(modules)}; name the language model {LANGUAGE!r}.")
+        self.modules: dict[str, ModuleParallelism] = {}
+        self._ranks: dict[str, range] = {}
+        self._dimensions = dict.fromkeys(modules, DIMENSIONS)
+        following = 0
+        for name, given in modules.items():
+            module = _as_parallelism(name, given)
+            offset = following if module.rank_offset is None else module.rank_offset
+            following = offset + module.size
+            self.modules[name] = dataclasses.replace(module, rank_offset=offset)
+            self._ranks[name] = range(offset, following)
+        self._check_ranks()
+        self.grid_size = math.lcm(*(module.dp for module in self.modules.values()))
+        self.world_size = sum(module.size for module in self.modules.values())
+
+    @classmethod
+    def parse(cls, components: Iterable[str]) -> Self:
+        """From Megatron-Bridge's `--component` strings, such as `language=tp=2,dp=3,rank_offset=2`."""
+        modules: dict[str, ModuleParallelism] = {}
+        for text in [components] if isinstance(components, str) else components:
+            name, _, rest = (part.strip() for part in str(text).partition("="))
+            pairs = [[side.strip() for side in item.split("=")] for item in rest.split(",")]
+            valid = name and all(len(pair) == 2 and pair[1].isdecimal() for pair in pairs)
+            if not valid or len({pair[0] for pair in pairs}) < len(pairs):
+                raise ConfigError(
+                    f"Cannot read the component {text!r}; write NAME=key=number,... with each key once, "
+                    "as in 'language=tp=1,pp=2,dp=3'."
+                )
+            if name in modules:
+                raise ConfigError(f"The module {name!r} is given twice; give each module once.")
+            modules[name] = ModuleParallelism.from_dict({key: int(value) for key, value in pairs})
+        return cls(modules)
+
+    @classmethod
+    def data_parallel(cls, size: int) -> Self:
+        """Plain DDP: each rank gets its text and its pixels."""
+        return cls({LANGUAGE: ModuleParallelism(dp=size)})
+
+    @classmethod
+    def from_grids(cls, grids: Mapping[str, Any]) -> Self:
+        """From a job's `HyperCommGrid`s by module name, whatever the order of their dimensions."""
+        modules, orders = {}, {}
+        for name, grid in grids.items():
+            sizes = {dim: size for dim, size in zip(grid.dim_names, grid.shape, strict=True) if size > 1}
+            for dim in sorted(sizes.keys() - set(DIMENSIONS)):
+                raise ConfigError(
+                    f"The grid of {name!r} has {dim}={sizes[dim]}, and it is not known which samples such "
+                    f"ranks share. Build grids on {', '.join(DIMENSIONS)}, and register others as views."
+                )
+            modules[name] = ModuleParallelism(rank_offset=grid.rank_offset, **sizes)
+            orders[name] = (*sizes, *(dim for dim in DIMENSIONS if dim not in sizes))
+        layout = cls(modules)
+        layout._dimensions.update(orders)  # type: ignore[arg-type]
+        return layout
+
+    def role(self, rank: int) -> Role:
+        name = next((name for name, ranks in self._ranks.items() if rank in ranks), None)
+        if name is None:
+            raise ConfigError(
+                f"rank={rank!r} is outside the layout, whose ranks are 0 to {self.world_size - 1}; "
+                f"launch {self.world_size} ranks or change the layout."
+            )
+        module, rest, at = self.modules[name], rank - self._ranks[name].start, {}
+        for dim in self._dimensions[name]:
+            rest, at[dim] = divmod(rest, getattr(module, dim))
+        first = at["pp"] == 0
+        return Role(
+            rank=rank,
+            module=name,
+            tp_rank=at["tp"],
+            cp_rank=at["cp"],
+            dp_rank=at["dp"],
+            pp_rank=at["pp"],
+            groups=share(self.grid_size, module.dp, at["dp"]),
+            first_stage=first,
+            last_stage=at["pp"] == module.pp - 1,
+            reads_text=first or name == LANGUAGE,
+            reads_media=first and name == self._media_module,
+        )
+
+    @property
+    def _encoders(self) -> list[str]:
+        return [name for name in self.modules if name != LANGUAGE]
+
+    @property
+    def _media_module(self) -> str:
+        """The module whose first stage takes the images."""
+        encoders = self._encoders or [LANGUAGE]
+        return encoders[0] if len(encoders) == 1 else IMAGES
+
+    def _check_ranks(self) -> None:
+        expected = 0
+        for name, ranks in sorted(self._ranks.items(), key=lambda item: item[1].start):
+            if ranks.start != expected:
+                fault = "leaves a gap" if ranks.start > expected else "overlaps the module before it"
+                raise ConfigError(
+                    f"Module {name!r} at rank_offset={ranks.start} {fault}. Every rank must belong to "
+                    f"exactly one module; set its rank_offset to {expected}, or leave the offsets out."
+                )
+            expected = ranks.stop
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        def text(module: ModuleParallelism) -> str:
+            shown = {k: v for k, v in module.to_dict().items() if v != 1 or k in ("dp", "rank_offset")}
+            return ",".join(f"{key}={value}" for key, value in shown.items())
+
+        return f"Layout.parse({[f'{name}={text(module)}' for name, module in self.modules.items()]})"
+
+
+def _as_parallelism(name: str, given: object) -> ModuleParallelism:
+    module = ModuleParallelism.from_dict(given) if isinstance(given, Mapping) else given
+    if not isinstance(module, ModuleParallelism):
+        raise ConfigError(f"Module {name!r} is {given!r}; give its sizes, as in ModuleParallelism(dp=2).")
+    if name != LANGUAGE and module.cp > 1:
+        raise ConfigError(
+            f"Encoder {name!r} has cp={module.cp}, but Megatron's bridge cannot send from an encoder with "
+            "context parallelism; set its cp to 1 and raise its dp instead."
+        )
+    return module
+
+
+def share(total: int, dp_size: int, dp_rank: int) -> range:
+    """The consecutive groups, or slots, that a DP rank owns out of `total`."""
+    each = total // dp_size
+    return range(dp_rank * each, (dp_rank + 1) * each)
+
+
+def routes(source_dp: int, destination_dp: int) -> dict[tuple[int, int], int]:
+    """For each (source, destination) pair of DP ranks that hold common groups, how many they do."""
+    grid = math.lcm(source_dp, destination_dp)
+    pairs: dict[tuple[int, int], int] = {}
+    for group in range(grid):
+        pair = (group * source_dp // grid, group * destination_dp // grid)
+        pairs[pair] = pairs.get(pair, 0) + 1
+    return pairs
+
+
+def check_micro_batch(size: int, dp_sizes: Iterable[int]) -> None:
+    dp_sizes = list(dp_sizes)
+    grid = math.lcm(*dp_sizes)
+    if size % grid:
+        raise ConfigError(
+            f"micro_batch_size={size} must be a multiple of {grid}, the canonical grid of DP sizes "
+            f"{dp_sizes}, so that every rank holds whole groups; use {nearest_multiples(size, grid)}."
+        )

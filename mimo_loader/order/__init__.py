@@ -1,0 +1,55 @@
+"""Position -> sample id, with integer arithmetic and no I/O.
+
+An order is endless: positions [e*N, (e+1)*N) hold every row once. What these modules compute is part
+of the state format, so it may never change.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ..config import OrderConfig
+from .block import BlockOrder
+from .megatron import MegatronOrder
+from .permutation import FullOrder, seed_key
+
+
+class Order(Protocol):
+    epoch_length: int
+
+    def rows(self, positions: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The geometry that a run began with. The block order and Megatron's keep computing on it."""
+
+    framework: str
+    dp_size: int
+    micro_batch_size: int  # under block order, the number of lanes
+    lane_blocks: int  # in each lane's buffer
+
+
+class SequentialOrder:
+    def __init__(self, length: int) -> None:
+        self.epoch_length = length
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        return positions % self.epoch_length
+
+
+def make_order(
+    config: OrderConfig, length: int, origin: Origin, salt: int, block_starts: np.ndarray | None
+) -> Order:
+    """`salt` keeps the datasets of a blend from sharing one permutation."""
+    key = seed_key(config.seed, salt)
+    if config._kind == "single":
+        return SequentialOrder(length)
+    if config._kind == "megatron":
+        return MegatronOrder(
+            length, origin.framework, origin.dp_size, origin.micro_batch_size, config.data_sharding
+        )
+    if block_starts is not None:
+        return BlockOrder(length, block_starts, origin.micro_batch_size, origin.lane_blocks, key)
+    return FullOrder(length, key)

@@ -1,0 +1,127 @@
+"""Interleaves datasets by position. A single dataset is a blend of one.
+
+The datasets are halved again and again, and each halving deals positions out as a line-drawing
+algorithm deals out steps. So the draws of any dataset before any position follow in log2(datasets)
+steps, and stay within that many samples of the exact ratio.
+"""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from . import Order
+
+
+class Epoch(NamedTuple):
+    number: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """One dataset of a blend. `usable` lists the rows that the order runs over, if not all."""
+
+    order: Order
+    first_id: int
+    usable: np.ndarray | None
+
+    def ids(self, draws: np.ndarray) -> np.ndarray:
+        rows = self.order.rows(draws)
+        return (rows if self.usable is None else self.usable[rows].astype(np.int64)) + self.first_id
+
+
+class Segment(NamedTuple):
+    """A stretch of the stream with fixed weights, which covers the first `len(weights)` parts."""
+
+    start: int
+    epoch: int
+    epoch_start: int
+    weights: list[float]
+    drawn: list[int]
+
+
+class Blend:
+    def __init__(self, parts: Sequence[Part], segments: Sequence[Segment]) -> None:
+        self.parts, self.segments = list(parts), list(segments)
+
+    def ids(self, positions: np.ndarray) -> np.ndarray:
+        """The sample ids at ascending positions."""
+        result = np.empty_like(positions)
+        edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
+        for segment, low, high in zip(self.segments, edges, edges[1:], strict=False):
+            steps = positions[low:high] - segment.start
+            for part, where, draws in _deal(_whole(segment.weights), 0, np.arange(low, high), steps):
+                result[where] = self.parts[part].ids(draws + segment.drawn[part])
+        return result
+
+    def epoch_at(self, position: int) -> Epoch:
+        segment = self._segment_at(position)
+        length = self._epoch_length(segment)
+        passed = (position - segment.epoch_start) // length
+        start = segment.epoch_start + passed * length
+        return Epoch(segment.epoch + passed, start, start + length)
+
+    def epoch_start(self, number: int) -> int:
+        segment = next(segment for segment in reversed(self.segments) if segment.epoch <= number)
+        return segment.epoch_start + (number - segment.epoch) * self._epoch_length(segment)
+
+    def reweighted(self, position: int, weights: list[float]) -> "Blend":
+        """The blend that takes `weights` from `position` on, with each part going on from its place."""
+        before = self._segment_at(position)
+        kept = [segment for segment in self.segments if segment.start <= position]
+        if _whole(before.weights) == _whole(weights):
+            return Blend(self.parts, kept)
+        since = _draws(_whole(before.weights), position - before.start)
+        drawn = [a + b for a, b in zip(before.drawn, since, strict=True)]
+        drawn += [0] * (len(weights) - len(drawn))
+        epoch = self.epoch_at(position)
+        earlier = [segment for segment in kept if segment.start < position]
+        return Blend(self.parts, [*earlier, Segment(position, epoch.number, epoch.start, weights, drawn)])
+
+    def _segment_at(self, position: int) -> Segment:
+        return self.segments[bisect.bisect_right(self.segments, position, key=lambda s: s.start) - 1]
+
+    def _epoch_length(self, segment: Segment) -> int:
+        return sum(part.order.epoch_length for part in self.parts[: len(segment.weights)])
+
+
+def _whole(weights: Sequence[float]) -> list[int]:
+    """The smallest whole numbers in the ratio of the weights as they were written."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    scale = math.lcm(*(weight.denominator for weight in exact))
+    whole = [int(weight * scale) for weight in exact]
+    return [weight // math.gcd(*whole) for weight in whole]
+
+
+def _left_share(weights: list[int], steps: "np.ndarray | int") -> "np.ndarray | int":
+    total = sum(weights) or 1
+    return (steps * sum(weights[: len(weights) // 2]) + total // 2) // total
+
+
+def _deal(
+    weights: list[int], first: int, where: np.ndarray, steps: np.ndarray
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For each part: which of the steps it serves, and how many draws it has had before each."""
+    if not len(steps):
+        return
+    if len(weights) == 1:
+        yield first, where, steps
+        return
+    exact, half = steps.astype(object), len(weights) // 2  # the products can pass 64 bits
+    before, after = (np.asarray(_left_share(weights, s), np.int64) for s in (exact, exact + 1))
+    left = after > before
+    yield from _deal(weights[:half], first, where[left], before[left])
+    yield from _deal(weights[half:], first + half, where[~left], (steps - before)[~left])
+
+
+def _draws(weights: list[int], steps: int) -> list[int]:
+    if len(weights) == 1:
+        return [steps]
+    left, half = int(_left_share(weights, steps)), len(weights) // 2
+    return _draws(weights[:half], left) + _draws(weights[half:], steps - left)

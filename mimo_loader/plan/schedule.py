@@ -1,0 +1,206 @@
+"""The micro-batches of a run, and the run's place among them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..config import LoaderConfig
+from ..errors import ConfigError, StateError
+from ..order import Origin, make_order
+from ..order.blend import Blend, Part, Segment
+from ..order.block import blocks_per_lane
+from .balance import balance
+from .slots import Cursor, PackSlots, SampleSlots, Slot
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What the plan knows of one dataset."""
+
+    rows: int
+    first_id: int = 0
+    weight: float | None = None
+    usable: np.ndarray | None = None  # the rows that the stream holds, if not all
+    block_starts: np.ndarray | None = None  # among the usable rows; only under block order
+    fingerprint: Callable[[], str] = str  # called late, because it reads rows
+    index_digest: str | None = None  # of whatever in the index shapes the stream
+
+    def __len__(self) -> int:
+        return self.rows if self.usable is None else len(self.usable)
+
+
+class Costs(NamedTuple):
+    """Token counts by sample id, from the index."""
+
+    tokens: Callable[[np.ndarray], np.ndarray]
+    media_tokens: Callable[[np.ndarray], np.ndarray]
+
+
+class Place(NamedTuple):
+    start: Cursor  # of the current global batch
+    done: int = 0  # its micro-batches that the trainer has received
+
+
+class Step(NamedTuple):
+    """One micro-batch, across all DP ranks."""
+
+    slots: list[Slot]
+    after: Place
+
+
+class Schedule:
+    """`dp_sizes` are those of the media module, the language module, and then any others."""
+
+    def __init__(
+        self, config: LoaderConfig, extents: Sequence[Extent], dp_sizes: Sequence[int], costs: Costs | None
+    ) -> None:
+        self.config, self.extents, self.dp_sizes, self._costs = config, list(extents), list(dp_sizes), costs
+        self.micro_batches = config._global_batch_size // config.micro_batch_size
+        self.restart()
+        self._check_size()
+
+    def restart(self) -> None:
+        self.origin = self.own_origin()
+        self.extents.sort(key=lambda extent: extent.first_id)
+        first = Segment(0, 0, 0, self.weights(self.extents), [0] * len(self.extents))
+        self.slots = self.make_slots(self.make_blend(self.extents, self.origin, [first]))
+        self.place = Place(Cursor(0, 0))
+
+    def own_origin(self) -> Origin:
+        order = self.config.order
+        return Origin(
+            order.origin_framework or "megatron-bridge-scalable",
+            order.origin_dp_size or math.lcm(*self.dp_sizes),
+            order.origin_micro_batch_size or self.config.micro_batch_size,
+            blocks_per_lane(order.buffer_blocks, self.config.micro_batch_size),
+        )
+
+    @staticmethod
+    def weights(extents: Sequence[Extent]) -> list[float]:
+        return [float(len(extent) if extent.weight is None else extent.weight) for extent in extents]
+
+    def make_blend(self, extents: Sequence[Extent], origin: Origin, segments: Sequence[Segment]) -> Blend:
+        parts = [
+            Part(make_order(self.config.order, len(e), origin, salt, e.block_starts), e.first_id, e.usable)
+            for salt, e in enumerate(extents)
+        ]
+        return Blend(parts, segments)
+
+    def make_slots(self, blend: Blend) -> SampleSlots:
+        if self._costs is None or self.config.packing != "full":
+            return SampleSlots(blend)
+        return PackSlots(blend, self._costs.tokens, self.config.seq_length, self.config.pack_window)
+
+    @property
+    def consumed(self) -> int:
+        return self.place.start.consumed + self.place.done * self.config.micro_batch_size
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch_of(self.place.start)
+
+    @property
+    def spent(self) -> bool:
+        return self._ends(self.place.start)
+
+    def __len__(self) -> int:
+        """The micro-batches that end in the current epoch."""
+        if self.spent:
+            return 0
+        return self.global_batches_until(self.epoch + 1) * self.micro_batches - self.place.done
+
+    def global_batches_until(self, epoch: int) -> int:
+        slots = self.slots.count_until(self.place.start, self.slots.blend.epoch_start(epoch))
+        return slots // self.config._global_batch_size
+
+    def check_not_spent(self) -> None:
+        if self.spent:
+            raise StateError(
+                f"The 'single' order is spent: {self.consumed} samples are consumed and no whole batch is "
+                "left. Use dataloader_type='cyclic' for more epochs, or call set_epoch(0) to start over."
+            )
+
+    def set_epoch(self, epoch: int) -> None:
+        single = self.config.order._kind == "single"
+        if not isinstance(epoch, int | np.integer) or epoch < 0 or (single and epoch):
+            rule = "'single' order has only epoch 0; use 'cyclic'" if single else "use a whole number from 0"
+            raise ConfigError(f"Cannot go to epoch {epoch!r}: {rule}.")
+        if epoch != self.epoch:
+            self.place = Place(self.slots.seek(self.place.start, self.slots.blend.epoch_start(int(epoch))))
+
+    def steps(self) -> Iterator[Step]:
+        """The micro-batches from the current place on. Taking one does not move the place."""
+        (start, done), size = self.place, self.config.micro_batch_size
+        while not self._ends(start):
+            slots = self._arrange(self.slots.take(start, self.config._global_batch_size))
+            following = self.slots.advance(start, len(slots))
+            for number in range(done + 1, self.micro_batches + 1):
+                after = Place(start, number) if number < self.micro_batches else Place(following)
+                yield Step(slots[(number - 1) * size : number * size], after)
+            start, done = following, 0
+
+    def _arrange(self, slots: list[Slot]) -> list[Slot]:
+        if self._costs is None or not self.config.balance:
+            return slots
+        ids = np.fromiter(itertools.chain.from_iterable(slots), np.int64)
+        starts = np.cumsum([0, *map(len, slots[:-1])])
+        costs = [np.add.reduceat(cost(ids), starts) for cost in (self._costs.media_tokens, self._costs.tokens)]
+        return [slots[i] for i in balance(costs, self.dp_sizes[:2], self.config.micro_batch_size)]
+
+    def _epoch_of(self, start: Cursor) -> int:
+        last = self.slots.advance(start, self.config._global_batch_size - 1)
+        return self.slots.blend.epoch_at(last.position).number
+
+    def _ends(self, start: Cursor) -> bool:
+        return self.config.order._kind == "single" and self._epoch_of(start) > 0
+
+    def _check_size(self) -> None:
+        if self.epoch > 0:
+            found = self.slots.count_until(self.place.start, self.slots.blend.epoch_start(1))
+            unit = "packs" if self.config.packing == "full" else "samples"
+            raise ConfigError(
+                f"An epoch has {found} {unit}, fewer than one global batch of "
+                f"{self.config._global_batch_size}; add data or lower the batch size."
+            )
+
+
+class EvaluationSchedule(Schedule):
+    """Every row once, in dataset order, with filler to complete the last micro-batch; then again."""
+
+    def __init__(self, config: LoaderConfig, extents: Sequence[Extent], dp_sizes: Sequence[int]) -> None:
+        self.config, self.extents, self.dp_sizes = config, list(extents), list(dp_sizes)
+        self.micro_batches = -(-sum(map(len, extents)) // config.micro_batch_size)
+        self.restart()
+
+    def restart(self) -> None:
+        self.place = Place(Cursor(0, 0))
+
+    def __len__(self) -> int:
+        return self.micro_batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Every pass is the same."""
+
+    def steps(self) -> Iterator[Step]:
+        size = self.config.micro_batch_size
+        for number in itertools.count():
+            ids = (
+                extent.first_id + int(row)
+                for extent in self.extents
+                for row in (range(extent.rows) if extent.usable is None else extent.usable)
+            )
+            for done in range(1, self.micro_batches + 1):
+                slots: list[Slot] = [(sample_id,) for sample_id in itertools.islice(ids, size)]
+                passes, done = divmod(number * self.micro_batches + done, self.micro_batches)
+                start = Cursor(passes * self.micro_batches * size, passes)
+                yield Step(slots + [()] * (size - len(slots)), Place(start, done))
+
+    def _epoch_of(self, start: Cursor) -> int:
+        return start.position  # which here counts passes
+
+    def _ends(self, start: Cursor) -> bool:
+        return False

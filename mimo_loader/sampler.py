@@ -1,0 +1,105 @@
+"""The stream's sample ids alone, cut for one rank, for any torch `DataLoader`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .config import LoaderConfig, OrderConfig
+from .errors import ConfigError
+from .layout import check_micro_batch, share
+from .plan import state as states
+from .plan.schedule import Extent, Place, Schedule
+from .plan.slots import Cursor
+
+_CHUNK = 8192  # ids for each call of the order: enough to hide its overhead, and still in cache
+
+
+class CanonicalGroupBatchSampler:
+    """Yields this rank's sample ids for each micro-batch; pass it as `batch_sampler=`.
+
+    It counts a batch when it yields it, so under a prefetching `DataLoader` it runs ahead of the
+    trainer: use torchdata's `StatefulDataLoader`, or rebuild it from the trainer's count.
+    """
+
+    def __init__(
+        self,
+        num_samples: int,
+        micro_batch_size: int,
+        module_dp_sizes: Sequence[int],
+        dp_size: int,
+        dp_rank: int,
+        order: OrderConfig | None = None,
+        consumed_samples: int = 0,
+    ) -> None:
+        config = LoaderConfig(micro_batch_size=micro_batch_size, order=order or OrderConfig())
+        _check_ranks(module_dp_sizes, dp_size, dp_rank)
+        check_micro_batch(micro_batch_size, module_dp_sizes)
+        if not isinstance(num_samples, Integral) or num_samples < micro_batch_size:
+            raise ConfigError(
+                f"num_samples={num_samples!r} must be a whole number, and at least one micro-batch of "
+                f"{micro_batch_size}; add data or lower micro_batch_size."
+            )
+        extent = Extent(int(num_samples), block_starts=_block_starts(config.order, int(num_samples)))
+        self._schedule = Schedule(config, [extent], module_dp_sizes, None)
+        states.start_at(self._schedule, consumed_samples, warn=dp_rank == 0)
+        self._size = config.micro_batch_size
+        self._slots = np.array(share(self._size, dp_size, dp_rank))
+        self._position = consumed_samples  # a bare int, since it moves with every batch
+
+    def __len__(self) -> int:
+        return len(self._synced())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._synced().check_not_spent()
+        return self._rest_of_epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Never needed: does nothing for the current epoch, and seeks to any other."""
+        self._synced().set_epoch(epoch)
+        self._position = self._schedule.consumed
+
+    def state_dict(self) -> dict[str, Any]:
+        return states.save(self._synced())
+
+    def load_state_dict(self, state: Mapping[str, Any], *, restart_if_changed: bool = False) -> None:
+        states.restore(self._synced(), state, restart_if_changed=restart_if_changed)
+        self._position = self._schedule.consumed
+
+    def _synced(self) -> Schedule:
+        self._schedule.place = Place(Cursor(self._position, self._position))
+        return self._schedule
+
+    def _rest_of_epoch(self) -> Iterator[list[int]]:
+        epoch = self._synced().epoch
+        while self._synced().epoch == epoch and (left := len(self._schedule)):
+            position, blend = self._position, self._schedule.slots.blend
+            count = min(left, max(1, _CHUNK // len(self._slots)))
+            starts = position + self._size * np.arange(count)
+            for batch in blend.ids((starts[:, None] + self._slots).ravel()).reshape(count, -1).tolist():
+                self._position = position = position + self._size
+                yield batch
+                if self._position != position or self._schedule.slots.blend is not blend:
+                    break  # moved by a seek, a restore or another iterator
+
+
+def _check_ranks(module_dp_sizes: Sequence[int], dp_size: int, dp_rank: int) -> None:
+    if not len(module_dp_sizes) or not all(isinstance(dp, Integral) and dp > 0 for dp in module_dp_sizes):
+        raise ConfigError(f"module_dp_sizes={module_dp_sizes!r} must be positive whole numbers, as in (2, 3).")
+    if dp_size not in module_dp_sizes:
+        raise ConfigError(
+            f"dp_size={dp_size!r} is not among module_dp_sizes={module_dp_sizes!r}; list every module's size."
+        )
+    if dp_rank not in range(dp_size):
+        raise ConfigError(
+            f"dp_rank={dp_rank!r} must be from 0 to {dp_size - 1}; pass the rank within the module's DP group."
+        )
+
+
+def _block_starts(order: OrderConfig, rows: int) -> np.ndarray | None:
+    if order._kind != "block":
+        return None
+    if order.block_size is None:
+        raise ConfigError("The sampler has no source to take blocks from; set OrderConfig's block_size.")
+    return np.arange(0, rows, order.block_size)
