@@ -1,0 +1,36 @@
+"""A `File` as a Python file object, for libraries that want one."""
+
+import io
+from typing import Any
+
+from .files import File
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(self._position, self._file.size if size < 0 else self._position + size)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def open_stream(file: File, buffer_size: int = 0) -> Any:
+    raw = _RawStream(file)
+    return io.BufferedReader(raw, buffer_size) if buffer_size else raw

@@ -1,0 +1,66 @@
+"""Compressed files and UTF-16 text cannot be read by offset, so they are unpacked once into the cache."""
+
+import codecs
+import shutil
+import zipfile
+from typing import Any, BinaryIO
+
+from ..errors import DataError, MimoLoaderError
+from .cache import Cache
+from .files import File
+from .stream import open_stream
+
+_COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
+
+
+def split_suffix(name: str) -> tuple[str, str | None]:
+    """A file's format suffix and its compression: `a.jsonl.gz` gives (".jsonl", "gzip")."""
+    parts = ["." + part for part in name.lower().rpartition("/")[2].split(".")[1:]]
+    compression = _COMPRESSIONS.get(parts[-1]) if parts else None
+    if compression:
+        parts = [".tar"] if parts[-1] == ".tgz" else parts[:-1]
+    return parts[-1] if parts else "", compression
+
+
+def unpacked(file: File, cache: Cache) -> File:
+    compression = split_suffix(file.name)[1]
+    if compression is None:
+        return file
+
+    def write(out: BinaryIO) -> None:
+        try:
+            shutil.copyfileobj(_decompress(open_stream(file, 8 << 20), compression), out, 1 << 20)
+        except MimoLoaderError:
+            raise
+        except Exception as error:  # each codec has its own kinds
+            raise DataError(f"Cannot unpack {file.name} as {compression}: {error}. Replace the file.") from error
+
+    return File(str(cache.derived(file, "unpacked", write)), file.storage, shown_as=file)
+
+
+def as_utf8(file: File, cache: Cache) -> File:
+    if file.read(0, 2) not in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return file
+
+    def write(out: BinaryIO) -> None:
+        try:
+            out.writelines(text.encode() for text in codecs.iterdecode(file.chunks(), "utf-16"))
+        except UnicodeError as error:
+            raise DataError(f"{file.name} starts as UTF-16 but is not: {error}. Save it as UTF-8.") from error
+
+    return File(str(cache.derived(file, "utf8", write)), file.storage, shown_as=file)
+
+
+def _decompress(stream: Any, compression: str) -> Any:
+    if compression == "zip":
+        archive = zipfile.ZipFile(stream)
+        if len(archive.namelist()) != 1:
+            raise ValueError(f"it must hold one file, and holds {len(archive.namelist())}")
+        return archive.open(archive.namelist()[0])
+    if compression == "zstd":
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(stream, "zstd")
+    from fsspec.compression import compr
+
+    return compr[compression](stream, mode="rb")
