@@ -1,0 +1,100 @@
+"""Checks that all ranks hold the same samples, with one all-reduce of one number.
+
+Everything that ranks must agree on is a claim: a name and a value. Of the n ranks that make a claim,
+one adds its hash -(n - 1) times and the others add theirs once. So the sum over all ranks and claims
+is zero when they agree, and its size never depends on the layout. Details travel only when it is not.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .errors import AlignmentError, ConfigError
+from .hashing import digest
+from .layout import LANGUAGE, Layout, Role
+from .maker import Mark
+
+_MODULUS = 2**42 - 11  # prime, and small enough that a sum over a million ranks fits in int64
+_ASPECTS = ("sample ids", "placeholder counts", "tokens")
+_SHOWN = 8
+
+
+class Guard:
+    def __init__(self, layout: Layout, role: Role) -> None:
+        self._layout, self._role = layout, role
+        readers = (m.size if name == LANGUAGE else m.size // m.pp for name, m in layout.modules.items())
+        self._readers = sum(count // m.dp for count, m in zip(readers, layout.modules.values(), strict=True))
+        self._leads = role.module == LANGUAGE and role.tp_rank == role.cp_rank == role.pp_rank == 0
+        self.reset()
+
+    def reset(self) -> None:
+        # For each group and aspect: a running checksum, and the first few values to show.
+        self._seen: dict[tuple[int, str], tuple[int, list[int]]] = defaultdict(lambda: (0, []))
+
+    def record(self, marks: Sequence[Mark]) -> None:
+        if not self._role.reads_text:
+            return
+        window = len(marks) // len(self._role.groups)
+        for number, group in enumerate(self._role.groups):
+            by_aspect = zip(*marks[number * window : (number + 1) * window], strict=True)
+            for aspect, values in zip(_ASPECTS, by_aspect, strict=True):
+                checksum, shown = self._seen[group, aspect]
+                shown += [value for slot in values for value in slot][: _SHOWN - len(shown)]
+                self._seen[group, aspect] = (zlib.crc32(repr(values).encode(), checksum), shown)
+
+    def claims(self, shared: Mapping[str, Any]) -> Iterator[tuple[str, str, int]]:
+        """Each claim's name, this rank's value, and its weight in the sum."""
+        for name, value in shared.items():
+            yield name, str(value), 1 - self._layout.world_size if self._role.rank == 0 else 1
+        for (group, aspect), (checksum, shown) in self._seen.items():
+            value = f"checksum {checksum:08x}" if aspect == "tokens" else f"{shown} ({checksum:08x})"
+            yield f"group {group} {aspect}", value, 1 - self._readers if self._leads else 1
+
+    def check(self, shared: Mapping[str, Any], group: Any) -> None:
+        claims = list(self.claims(shared))
+        self.reset()
+        launched = dist.get_world_size(group) if dist.is_initialized() else 1
+        if launched != self._layout.world_size:
+            raise ConfigError(
+                f"check_alignment() reaches {launched} ranks, and the layout has {self._layout.world_size}; "
+                "initialise torch.distributed, and call it on every rank."
+            )
+        if launched == 1:
+            return
+        own = sum(weight * int(digest(name, value), 16) for name, value, weight in claims) % _MODULUS
+        total = torch.tensor([own], device="cuda" if dist.get_backend(group) == "nccl" else "cpu")
+        dist.all_reduce(total, group=group)
+        if total.item() % _MODULUS:
+            everyone: list[Any] = [None] * launched
+            dist.all_gather_object(everyone, (self._role.rank, claims), group=group)
+            raise misalignment(dict(everyone)) or AlignmentError(
+                "The ranks agree on their data but not on who they are; give each its own rank."
+            )
+
+
+def misalignment(claims_by_rank: Mapping[int, Sequence[tuple[str, str, int]]]) -> AlignmentError | None:
+    ranks_by_value: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, claims in claims_by_rank.items():
+        for name, value, _ in claims:
+            ranks_by_value[name][value].append(rank)
+    lines = [
+        f"  {name}: " + "; ".join(f"{_name(ranks)} {value}" for value, ranks in list(values.items())[:4])
+        for name, values in ranks_by_value.items()
+        if len(values) > 1
+    ]
+    if not lines:
+        return None
+    more = [f"  and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
+    return AlignmentError(
+        "\n".join(["The ranks disagree, so images would be paired with the wrong text:", *lines[:_SHOWN], *more])
+        + "\nGive every rank the same config and data, and draw the same number of batches on each."
+    )
+
+
+def _name(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:_SHOWN])) + (f" and {len(ranks) - _SHOWN} more" if ranks[_SHOWN:] else "")
+    return f"rank {listed} has" if len(ranks) == 1 else f"ranks {listed} have"

@@ -1,0 +1,72 @@
+"""Idefics3 and SmolVLM: square tiles of each image, followed by the whole image as one more tile."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..family import Expansion, Family, Size, mean_and_std, resize
+from ..finish import Target
+
+
+def candidates(processor: Any) -> list[type[Family]]:
+    names = {kind.__name__ for kind in type(processor).__mro__}
+    return [TunedIdefics3] if names & {"Idefics3Processor", "SmolVLMProcessor"} else []
+
+
+class TunedIdefics3(Family):
+    tuned = True
+
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor)
+        self._settings = processor.image_processor
+        self._tile = self._settings.max_image_size["longest_edge"]
+        self._text = functools.cache(
+            lambda rows, columns: processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        )
+
+    def expand(self, sizes: Sequence[Size]) -> list[Expansion]:
+        grids = [self._plan(size)[1] for size in sizes]
+        return [Expansion(self._text(*((0, 0) if grid == (1, 1) else grid))) for grid in grids]
+
+    def resize(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """The image in whole tiles, if it is split, and then as one tile."""
+        fitted, (rows, columns) = self._plan((pixels.shape[0], pixels.shape[1]))
+        tile, resample = self._tile, self._settings.resample
+        tiled = resize(resize(pixels, fitted, resample), (rows * tile, columns * tile), resample)
+        return [tiled] if rows * columns == 1 else [tiled, resize(tiled, (tile, tile), resample)]
+
+    def join(self, samples: list[list[list[np.ndarray]]]) -> list[list[np.ndarray]]:
+        return [[sheet for sheets in images for sheet in sheets] for images in samples]
+
+    def finish(self, joined: list[list[np.ndarray]], target: Target) -> dict[str, torch.Tensor]:
+        tile = self._tile
+        counts = [sum(sheet.size for sheet in sheets) // (3 * tile * tile) for sheets in joined]
+        result = target.empty((len(joined), max(counts), 3, tile, tile))
+        mean, std = (values.view(3, 1, 1) for values in mean_and_std(self._settings, target.device))
+        for sheets, count, row in zip(joined, counts, result, strict=True):
+            strips = (strip for sheet in sheets for strip in target.upload(sheet).split(tile))
+            tiles = (piece for strip in strips for piece in strip.split(tile, dim=1))
+            for source, destination in zip(tiles, row, strict=False):
+                torch.div(source.permute(2, 0, 1).contiguous().float().sub_(mean), std, out=destination)
+            row[count:] = 0
+        real = target.upload((np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64))
+        # A tile is all real or all padding, so its mask needs no memory of its own.
+        return {"pixel_values": result, "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile)}
+
+    def _plan(self, size: Size) -> tuple[Size, Size]:
+        """The size after the first resize, and the rows and columns of tiles."""
+        from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+
+        if self._settings.do_resize:
+            size = get_resize_output_image_size(np.broadcast_to(0, size), self._settings.size["longest_edge"])
+        if not self._settings.do_image_splitting:
+            return size, (1, 1)
+        (height, width), tile = size, self._tile
+        along = math.ceil(max(size) / tile)
+        short = along * tile / (width / height) if width >= height else along * tile * (width / height)
+        across = max(1, math.ceil(int(short) / tile))
+        return size, (across, along) if width >= height else (along, across)

@@ -1,0 +1,82 @@
+"""Qwen2-VL to Qwen3.5: a grid of patches for each image, and M-RoPE positions."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ..family import Expansion, Family, Size, mean_and_std, refused_size, resize
+from ..finish import Target
+
+
+def candidates(processor: Any) -> list[type[Family]]:
+    names = [kind.__name__ for kind in type(processor).__mro__]
+    return [TunedQwenVL, QwenVL] if any(n.startswith("Qwen") and "VL" in n for n in names) else []
+
+
+class QwenVL(Family):
+    encoder_key = "qwen_visual"
+    megatron_names: ClassVar[dict[str, str]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
+
+    def grids(self, output: Any) -> list[Size] | None:
+        merge = self.processor.image_processor.merge_size
+        return [(height // merge, width // merge) for _, height, width in output["image_grid_thw"].tolist()]
+
+    def positions(self, length: int, images: Sequence[tuple[int, Expansion]]) -> np.ndarray:
+        """Time, row and column. Text advances all three; an image takes up its longer side."""
+        positions = np.empty((3, length), np.int64)
+        done = following = 0
+        for start, (_, grid) in images:
+            rows, columns = grid or (0, 0)
+            positions[:, done:start] = np.arange(following, following + start - done)
+            following, done = following + start - done, start + rows * columns
+            positions[0, start:done] = following
+            positions[1:, start:done] = np.indices((rows, columns)).reshape(2, -1) + following
+            following += max(rows, columns)
+        positions[:, done:] = np.arange(following, following + length - done)
+        return positions
+
+
+class TunedQwenVL(QwenVL):
+    tuned = True
+
+    def __init__(self, processor: Any) -> None:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        super().__init__(processor)
+        self._settings = settings = processor.image_processor
+        self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
+        limits = settings.size["shortest_edge"], settings.size["longest_edge"]
+        self._fit = lambda size: smart_resize(*size, self._side, *limits)
+
+    def expand(self, sizes: Sequence[Size]) -> list[Expansion]:
+        try:
+            grids = [(height // self._side, width // self._side) for height, width in map(self._fit, sizes)]
+        except ValueError as error:
+            raise refused_size(sizes, error) from None
+        return [Expansion(self.marker * (rows * columns), (rows, columns)) for rows, columns in grids]
+
+    def resize(self, pixels: np.ndarray) -> np.ndarray:
+        return resize(pixels, self._fit(pixels.shape[:2]), self._settings.resample)
+
+    def join(self, samples: list[list[np.ndarray]]) -> list[np.ndarray]:
+        return [pixels for images in samples for pixels in images]
+
+    def finish(self, joined: list[np.ndarray], target: Target) -> dict[str, torch.Tensor]:
+        patch, merge = self._settings.patch_size, self._settings.merge_size
+        frames = self._settings.temporal_patch_size
+        grids = [(1, pixels.shape[0] // patch, pixels.shape[1] // patch) for pixels in joined]
+        counts = [rows * columns for _, rows, columns in grids]
+        result = target.empty((sum(counts), 3, frames, patch * patch))
+        mean, std = (
+            values.view(3, 1, 1).expand(3, 1, patch * patch).contiguous()
+            for values in mean_and_std(self._settings, target.device)
+        )
+        for pixels, out in zip(joined, result.split(counts), strict=True):
+            planes = target.upload(pixels).permute(2, 0, 1).contiguous()
+            cut = planes.view(3, -1, merge, patch, pixels.shape[1] // self._side, merge, patch)
+            patches = cut.permute(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, 1, patch * patch)
+            for source, destination in target.chunks(patches, out):
+                destination.copy_(source.float().sub_(mean).div_(std))  # once for each frame
+        return {"pixel_values": result.flatten(1), "image_grid_thw": target.upload(np.array(grids))}

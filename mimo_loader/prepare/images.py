@@ -1,0 +1,172 @@
+"""An image's size from its header, and its pixels as upright 8-bit RGB of exactly that size."""
+
+import functools
+import io
+import logging
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image
+from torchvision.io import ImageReadMode, decode_image
+
+from ..errors import BadSample, MimoLoaderError, SampleFault
+from ..sources.image_files import EncodedImage
+from ..sources.limits import MAX_IMAGE_PIXELS
+
+logger = logging.getLogger("mimo_loader")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM")
+_HEAD_BYTES = 16 << 10
+_HEADER_FIRST = (b"\xff\xd8", b"\x89PNG")
+# EXIF orientation -> whether to transpose, and then which axes to flip.
+_TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
+_lazy_images = threading.Lock()  # a PIL image in a row loads on first use, which is not thread-safe
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    orientation: int = 1
+    plain_jpeg: bool = False
+
+
+def read_header(image: EncodedImage) -> Header:
+    try:
+        opened = _open_header(image)
+    except MimoLoaderError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise _too_many_pixels(image, str(error).partition(" exceeds")[0]) from None
+    except Exception as error:  # each of Pillow's readers has its own kinds
+        reason = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise BadSample(
+            "unreadable image", f"the image {image.name} cannot be read: {reason}; replace or remove it"
+        ) from None
+    (width, height), orientation = opened.size, _orientation(opened)
+    if not 0 < width * height <= MAX_IMAGE_PIXELS:
+        raise _too_many_pixels(image, f"{width}x{height}")
+    if orientation >= 5:
+        width, height = height, width
+    jpeg = image.decoded is None and opened.format in ("JPEG", "MPO") and opened.mode in ("RGB", "L")
+    return Header(height, width, orientation, jpeg)
+
+
+def decode(image: EncodedImage, header: Header, background: tuple[int, ...]) -> np.ndarray:
+    """Height x width x 3, uint8."""
+    data = image.read()
+    try:
+        if header.plain_jpeg and _fast_jpeg_agrees():
+            pixels = _decode_with_torchvision(data, ImageReadMode.RGB)
+        elif image.decoded is not None:
+            with _lazy_images:
+                pixels = _to_rgb(_in_memory(image.decoded), b"", background)
+        else:
+            pixels = _to_rgb(Image.open(io.BytesIO(data), formats=_FORMATS), data, background)
+        if header.orientation in _TURNS:
+            transpose, flips = _TURNS[header.orientation]
+            pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, flips).copy()
+        if pixels.shape != (header.height, header.width, 3):
+            raise ValueError(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
+    except MemoryError:
+        raise
+    except Exception as error:
+        reason = str(error).rpartition(", ")[2] if isinstance(error, RuntimeError) else error
+        raise SampleFault(
+            "broken pixels", f"the image {image.name} cannot be decoded: {reason}; replace or remove it"
+        ) from None
+    return pixels
+
+
+def blank(height: int, width: int, background: tuple[int, ...]) -> np.ndarray:
+    return np.tile(np.array(background, np.uint8), (height, width, 1))
+
+
+def _open_header(image: EncodedImage) -> Image.Image:
+    if image.decoded is not None:
+        return _in_memory(image.decoded)
+    head = image.read(_HEAD_BYTES)
+    while len(head) < image.size and head.startswith(_HEADER_FIRST):
+        try:
+            return Image.open(io.BytesIO(head), formats=_FORMATS)
+        except OSError:  # the header goes on; only the whole file can show that it is damaged
+            head = image.read(8 * len(head))
+    return Image.open(io.BytesIO(image.read()), formats=_FORMATS)
+
+
+def _in_memory(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    array = np.asarray(image)
+    if array.dtype != np.uint8:
+        raise ValueError(f"an array must be uint8, and this one is {array.dtype}")
+    channels_first = array.ndim == 3 and array.shape[0] == 3 and array.shape[2] > 4
+    return Image.fromarray(array.transpose(1, 2, 0) if channels_first else array)
+
+
+def _orientation(opened: Image.Image) -> int:
+    if opened.format == "TIFF" or not opened.info.keys() & {"exif", "xmp", "XML:com.adobe.xmp"}:
+        return 1  # Pillow itself turns a TIFF upright
+    try:
+        with _lazy_images:
+            # The base method, because the PNG reader's own would decode the whole image.
+            orientation = Image.Image.getexif(opened).get(ExifTags.Base.Orientation)
+        return int(orientation) if orientation in _TURNS else 1
+    except Exception as error:
+        logger.debug("Broken EXIF or XMP data (%s); the image stays unrotated.", error)
+        return 1
+
+
+def _too_many_pixels(image: EncodedImage, size: str) -> BadSample:
+    return BadSample(
+        "too large",
+        f"the image {image.name} claims {size}, and the limit is {MAX_IMAGE_PIXELS:,} pixels; shrink or remove it",
+    )
+
+
+def _decode_with_torchvision(data: bytes, mode: ImageReadMode) -> np.ndarray:
+    return decode_image(torch.frombuffer(bytearray(data), dtype=torch.uint8), mode).permute(1, 2, 0).numpy()
+
+
+@functools.cache
+def _fast_jpeg_agrees() -> bool:
+    """Whether torchvision's JPEG decoder, which is faster, gives Pillow's pixels on this machine."""
+    stored = io.BytesIO()
+    Image.fromarray(noise(37, 53)).save(stored, "JPEG")
+    agrees = np.array_equal(_decode_with_torchvision(stored.getvalue(), ImageReadMode.RGB), Image.open(stored))
+    if not agrees:
+        logger.warning("torchvision and Pillow decode JPEG differently here, so the slower Pillow is used.")
+    return agrees
+
+
+def noise(height: int, width: int) -> np.ndarray:
+    """A fixed image with detail in every pixel, for probes."""
+    values = np.arange(height * width * 3, dtype=np.uint32)
+    return (values * values * np.uint32(2654435761) >> 24).astype(np.uint8).reshape(height, width, 3)
+
+
+def _to_rgb(opened: Image.Image, data: bytes, background: tuple[int, ...]) -> np.ndarray:
+    if data.startswith(b"\x89PNG") and "transparency" in opened.info and data[24] != 8 and opened.mode != "P":
+        # Pillow compares a colour key with pixels that it has already scaled to 8 bits.
+        values = _decode_with_torchvision(data, ImageReadMode.UNCHANGED)
+        key = np.array(opened.info["transparency"], ndmin=1)
+        if data[24] < 8:
+            key = (key & (2 ** data[24] - 1)) * (255 // (2 ** data[24] - 1))
+        keyed = (values[..., : len(key)] == key).all(axis=-1, keepdims=True)
+        return np.where(keyed, np.array(background, np.uint8), _to_8_bits(values[..., : len(key)]))
+    if opened.mode.startswith("I") or opened.mode == "F":
+        return np.repeat(_to_8_bits(np.asarray(opened))[..., None], 3, axis=2)
+    if opened.has_transparency_data:
+        ground = Image.new("RGBA", opened.size, (*background, 255))
+        opened = Image.alpha_composite(ground, opened.convert("RGBA"))
+    return np.array(opened if opened.mode == "RGB" else opened.convert("RGB"))
+
+
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
+    """Integers are taken to span 16 bits. Floats span 0 to 1, or 0 to 255 if any is larger."""
+    if values.dtype == np.uint8:
+        return values
+    top = 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
+    if not (values.min() >= 0 and values.max() <= top):
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
+    return np.rint(values.astype(np.float32) * (255 / top)).astype(np.uint8)

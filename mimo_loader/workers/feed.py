@@ -1,0 +1,98 @@
+"""Keeps a bounded number of batches, and the blocks behind later ones, on their way to the trainer."""
+
+import itertools
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..errors import MimoLoaderError
+from ..maker import BatchTask, Maker
+from ..plan.schedule import Step
+from .pool import Job, Pool
+
+logger = logging.getLogger("mimo_loader")
+_READ_AHEAD = 16  # micro-batches past the prefetched ones whose blocks are fetched
+_READERS = 8
+
+
+class Feed:
+    """`finish` gives each batch and its size in bytes."""
+
+    def __init__(self, maker: Maker, rank: int, finish: Callable[[Any], tuple[Any, int]]) -> None:
+        self._maker, self._workers = maker, maker.config.workers
+        self.pool = Pool(maker, rank, finish)
+        self._work: Iterator[tuple[Step, BatchTask]] = iter(())
+        self._planned: deque[tuple[Step, BatchTask]] = deque()
+        self._running: deque[tuple[Step, Job]] = deque()
+        self._largest = 0
+        local = self._workers.num_workers and self._workers.service is None
+        self._readers = _Readers(maker) if local and maker.config.order._kind == "block" else None
+
+    def follow(self, work: Iterator[tuple[Step, BatchTask]]) -> None:
+        """Drop whatever was on its way, and take this work instead."""
+        for _, job in self._running:
+            job.future.cancel()
+        self._work, self._planned, self._running = work, deque(), deque()
+
+    def next(self) -> tuple[Step, Any]:
+        self._fill()
+        step, job = self._running.popleft()
+        batch, size = self.pool.result(job)
+        self._largest = max(self._largest, size)
+        self._fill()
+        return step, batch
+
+    def close(self) -> None:
+        self.follow(iter(()))
+        self.pool.close()
+        if self._readers:
+            self._readers.close()
+
+    def _fill(self) -> None:
+        workers = self._workers
+        # Until a batch has shown its size, nothing is known to fit but the one that is needed.
+        fitting = workers.prefetch_bytes // self._largest if self._largest else 1
+        depth = max(1, min(workers.num_workers * workers.prefetch_factor, fitting))
+        wanted = depth + (_READ_AHEAD if self._readers else 0) - len(self._running) - len(self._planned)
+        for step, task in itertools.islice(self._work, max(0, wanted)):
+            self._planned.append((step, task))
+            if self._readers:
+                self._readers.fetch_for(task)
+        while self._planned and len(self._running) < depth:
+            step, task = self._planned.popleft()
+            self._running.append((step, self.pool.submit(task)))
+
+
+class _Readers:
+    """Threads that bring blocks into the cache before a worker asks for them."""
+
+    def __init__(self, maker: Maker) -> None:
+        self._maker, self._closed = maker, False
+        self._wanted: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._queued: set[Any] = set()
+        for _ in range(_READERS):
+            threading.Thread(target=self._read, daemon=True, name="mimo-loader").start()
+
+    def fetch_for(self, task: BatchTask) -> None:
+        for dataset, row in map(self._maker.locate, task.sample_ids):
+            if dataset.cached:
+                key, read = dataset.block_of(row, task.omit(dataset))
+                if key not in self._queued and not self._maker.blocks.touch(key):
+                    self._queued.add(key)
+                    self._wanted.put((key, read))
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in range(_READERS):
+            self._wanted.put(None)
+
+    def _read(self) -> None:
+        while (item := self._wanted.get()) and not self._closed:
+            try:
+                self._maker.blocks.get(*item)
+            except MimoLoaderError as error:
+                logger.debug("Reading ahead failed, and the worker that needs it will try again: %s", error)
+            self._queued.discard(item[0])

@@ -1,0 +1,132 @@
+"""Runs tasks on workers: repeats those whose worker was lost, and gives up on those that hang."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
+
+import torch
+
+from ..errors import WorkerError
+from ..maker import Maker, Task
+from .process import ProcessRunner
+from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
+
+logger = logging.getLogger("mimo_loader")
+_TRIES = 4
+_START_UP = 600.0  # seconds that a worker may take to start, on top of the timeout
+_JOIN = 5.0
+
+
+class Job:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.future: Future[Any] = Future()
+        self.runner: Runner | None = None
+        self.began: float | None = None
+
+
+class Pool:
+    """`finish` turns each result into what the caller wants, in this process. No workers means inline."""
+
+    def __init__(self, maker: Maker, rank: int, finish: Callable[[Any], Any] = lambda result: result) -> None:
+        self._maker, self._rank, self._finish = maker, rank, finish
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._runners = _make_runners(maker, rank)
+        self._threads: list[threading.Thread] = []
+        self._stuck: Runner | None = None
+        self.restarts = 0
+        threads = torch.get_num_threads()
+        for runner in self._runners:
+            started = threading.Event()
+            thread = threading.Thread(target=self._drive, args=(runner, started), daemon=True, name="mimo-loader")
+            thread.start()
+            started.wait()
+            self._threads.append(thread)
+        if self._runners:
+            torch.set_num_threads(threads)  # workers have set their own, and with it the default for new threads
+
+    def submit(self, task: Task) -> Job:
+        job = Job(task)
+        if self._runners:
+            self._jobs.put(job)
+        return job
+
+    def result(self, job: Job) -> Any:
+        if not self._runners:
+            return self._finish(Runner(self._maker).run(job.task, lambda: None))
+        asked, timeout = time.monotonic(), self._maker.config.workers.timeout
+        while not wait([job.future], min(timeout, 0.5)).done:
+            began = job.began
+            if time.monotonic() > timeout + (asked + _START_UP if began is None else max(asked, began)):
+                self._stuck = job.runner
+                sample = job.runner.current_sample() if job.runner and began else NO_SAMPLE
+                where = "its start" if sample == NO_SAMPLE else self._maker.describe(sample)
+                raise WorkerError(
+                    f"Rank {self._rank} waited over {timeout:g} s for a worker that is stuck at {where}. Check "
+                    "the storage behind it, or raise WorkerConfig's timeout."
+                )
+        return job.future.result()
+
+    def close(self) -> None:
+        for runner in self._runners:
+            runner.close()
+            self._jobs.put(None)
+        deadline = time.monotonic() + _JOIN
+        for runner, thread in zip(self._runners, self._threads, strict=True):
+            # A thread that is inside torch when the interpreter exits would abort the process.
+            if runner is not self._stuck and thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _drive(self, runner: Runner, started: threading.Event) -> None:
+        torch.get_num_threads()  # a thread's first call takes the default, and must not come later
+        torch.set_num_threads(1)  # workers are the parallelism; torch's threads would only spin
+        started.set()
+        while (job := self._jobs.get()) and not runner.closed:
+            if job.future.set_running_or_notify_cancel():
+                job.runner = runner
+                try:
+                    job.future.set_result(self._finish(self._run(runner, job)))
+                except Stopped:
+                    job.future.set_exception(WorkerError("The loader was closed while it was being read."))
+                except BaseException as error:  # raised again in the trainer
+                    job.future.set_exception(error)
+            del job
+
+    def _run(self, runner: Runner, job: Job) -> Any:
+        def ready() -> None:
+            job.began = time.monotonic()
+
+        for _ in range(_TRIES):
+            try:
+                return runner.run(job.task, ready)
+            except WorkerLost as loss:
+                started, job.began, reason = job.began is not None, None, loss
+                self.restarts += 1
+                logger.warning("Rank %d lost a worker (%s); its work is done again.", self._rank, loss)
+        where = self._culprit(runner, job.task) if started else "its start (is the script's code under `__main__`?)"
+        raise WorkerError(
+            f"A worker of rank {self._rank} died {_TRIES} times ({reason}) at {where}. If memory ran out, lower "
+            "the pixel limit or num_workers; otherwise mend or remove that row."
+        )
+
+    def _culprit(self, runner: Runner, task: Task) -> str:
+        for sample_id in task.sample_ids:
+            try:
+                runner.run(task.only(sample_id), lambda: None)
+            except WorkerLost:
+                return self._maker.describe(sample_id)
+        return f"the samples {list(task.sample_ids)[:16]} together, though at none of them alone"
+
+
+def _make_runners(maker: Maker, rank: int) -> list[Runner]:
+    workers = maker.config.workers
+    if workers.service is not None:
+        from .service import service_runners
+
+        return service_runners(maker, rank)
+    kind = ProcessRunner if workers.kind == "process" else Runner
+    return [kind(maker) for _ in range(workers.num_workers)]

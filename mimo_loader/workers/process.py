@@ -1,0 +1,159 @@
+"""A worker process. Results come back over a socket, so there is no shared memory to fill or leak."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import struct
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..config import LoaderConfig
+from ..errors import ConfigError, MimoLoaderError, WorkerError
+from ..maker import Maker, Task
+from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
+
+# A child forked while another's socket is still open here would keep that socket from ever closing.
+_starting = threading.Lock()
+
+
+class ProcessRunner(Runner):
+    def __init__(self, maker: Maker) -> None:
+        super().__init__(maker)
+        self._context: Any = multiprocessing.get_context(maker.config.workers.start_method)
+        self._process: Any = None
+        self._socket: Any = None
+        self._remote_sample = self._context.RawValue("q", NO_SAMPLE)  # in a file that is already unlinked
+
+    def run(self, task: Task, ready: Callable[[], None]) -> Any:
+        try:
+            if self._process is None:
+                self._start()
+            ready()
+            self._remote_sample.value = NO_SAMPLE
+            # Blocks are read here, so that all of a rank's processes share one cache.
+            _send(self._socket, task.with_rows(self.maker, self._note))
+            return unwrap(_receive(self._socket))
+        except (ConnectionError, EOFError):
+            code = self._reap()
+            raise (Stopped() if self.closed else WorkerLost(f"exit code {code}")) from None
+
+    def current_sample(self) -> int:
+        remote = self._remote_sample.value
+        return self._sample if remote == NO_SAMPLE else remote
+
+    def close(self) -> None:
+        super().close()
+        with _starting:
+            process = self._process
+        if process is not None:
+            process.kill()
+            process.join()
+
+    def _start(self) -> None:
+        with _starting:
+            if self.closed:
+                raise Stopped
+            self._socket, theirs = socket.socketpair()
+            arguments = (theirs, self.maker.config, self.maker.source, self._remote_sample)
+            process = self._context.Process(target=_serve, args=arguments, daemon=True, name="mimo-loader")
+            with theirs:
+                try:
+                    process.start()
+                except (pickle.PicklingError, AttributeError, TypeError) as error:
+                    raise ConfigError(
+                        f"A worker process cannot be given the source or the schema function ({error}). Define "
+                        "them at a module's top level, or use kind='thread' or start_method='fork'."
+                    ) from error
+            self._process = process
+        try:
+            unwrap(_receive(self._socket))
+        except MimoLoaderError:
+            self._reap()
+            raise
+
+    def _reap(self) -> int | None:
+        process, self._process = self._process, None
+        self._socket.close()
+        if process is None:
+            return None
+        process.join(1)
+        process.kill()
+        process.join()
+        return process.exitcode
+
+
+def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample: Any) -> None:
+    import torch
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not by a handler that a fork inherited
+    threading.Thread(target=_exit_with_trainer, daemon=True).start()
+    torch.set_num_threads(1)
+    makers: list[Maker] = []
+
+    def start() -> None:
+        makers.append(Maker(config, source))
+        _ = makers[0].processor
+
+    def note(sample_id: int) -> None:
+        sample.value = sample_id
+
+    with contextlib.suppress(ConnectionError, EOFError):  # the trainer has gone
+        _send(connection, attempt(start))
+        while True:
+            _send(connection, attempt(_receive(connection).run, makers[0], note))
+
+
+def _exit_with_trainer() -> None:
+    """Even from a stuck read. Forked siblings hold the sentinel open, so the parent is watched too."""
+    trainer, parent = multiprocessing.parent_process(), os.getppid()
+    while trainer is not None and trainer.is_alive() and os.getppid() == parent:
+        trainer.join(0.2)
+    os._exit(0)
+
+
+def attempt(action: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
+    """A result or an error, in a form that can cross to the trainer."""
+    try:
+        return action(*arguments), None
+    except MimoLoaderError as error:
+        return None, error
+    except Exception:
+        return None, WorkerError(f"A worker failed:\n{traceback.format_exc()}")
+
+
+def unwrap(outcome: tuple[Any, Exception | None]) -> Any:
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def _send(connection: socket.socket, value: Any) -> None:
+    arrays: list[pickle.PickleBuffer] = []
+    parts = [memoryview(pickle.dumps(value, 5, buffer_callback=arrays.append)), *(a.raw() for a in arrays)]
+    connection.sendall(struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts)))
+    for part in parts:
+        connection.sendall(part)
+
+
+def _receive(connection: socket.socket) -> Any:
+    def read(size: int) -> np.ndarray:
+        buffer = np.empty(size, np.uint8)
+        rest = buffer.data
+        while rest:
+            count = connection.recv_into(rest, 0, socket.MSG_WAITALL)
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return buffer
+
+    sizes = read(8 * read(8).view("<i8").item()).view("<i8").tolist()
+    first, *arrays = map(read, sizes)
+    return pickle.loads(first.data, buffers=arrays)

@@ -1,0 +1,41 @@
+"""The place where a task runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..maker import Maker, Task
+
+NO_SAMPLE = -1
+
+
+class WorkerLost(Exception):
+    """The worker died. Its task can be run again."""
+
+
+class Stopped(BaseException):
+    """Ends a task whose pool has closed."""
+
+
+class Runner:
+    """Runs tasks in the calling thread."""
+
+    def __init__(self, maker: Maker) -> None:
+        self.maker, self.closed, self._sample = maker, False, NO_SAMPLE
+
+    def run(self, task: Task, ready: Callable[[], None]) -> Any:
+        """`ready` is called once any start-up is over, which the timeout does not count."""
+        ready()
+        return task.run(self.maker, self._note)
+
+    def current_sample(self) -> int:
+        """The id of the sample at work. Another thread may ask."""
+        return self._sample
+
+    def close(self) -> None:
+        """Another thread may call this, while a task runs."""
+        self.closed = True
+
+    def _note(self, sample_id: int) -> None:
+        if self.closed:
+            raise Stopped
+        self._sample = sample_id
