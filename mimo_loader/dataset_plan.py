@@ -102,6 +102,8 @@ class DatasetPlan:
         if config.on_bad_sample == "error":
             raise DataError(f"{found}. {example} {mend}, or set on_bad_sample='skip'.")
         if bad > config.max_skips:
-            raise DataError(f"{found}, over max_skips={config.max_skips}. {example} {mend}, or raise max_skips.")
+            raise DataError(
+                f"{found}, over max_skips={config.max_skips}. {example} {mend}, or raise max_skips."
+            )
         if rank == 0:
             logger.warning("%s, and are left out of the stream. %s", found, example)

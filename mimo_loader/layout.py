@@ -52,6 +52,20 @@ class Role:
     reads_text: bool
     reads_media: bool
 
+    def fields(self, *, packed: bool = False, mtp: bool = False) -> tuple[str, ...]:
+        """The arguments of `MimoModel.forward` that this rank needs."""
+        language = self.module == LANGUAGE
+        first, last = language and self.first_stage, language and self.last_stage
+        wanted = {
+            "input_ids": self.first_stage or (last and mtp),
+            "position_ids": language,
+            **dict.fromkeys(("labels", "loss_mask"), last),
+            "modality_inputs": self.reads_media,
+            **dict.fromkeys(("cu_seqlens", "cu_seqlens_padded", "max_seqlen"), language and packed),
+            "modality_token_indices": first,
+        }
+        return tuple(name for name, needed in wanted.items() if needed)
+
 
 class Layout:
     """The modules of a job: `language`, and any number of encoders."""

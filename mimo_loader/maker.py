@@ -65,7 +65,9 @@ class Maker:
 
     def __init__(self, config: LoaderConfig, source: Any = None) -> None:
         if source is not None and len(config._datasets) > 1:
-            raise ConfigError("source= replaces one dataset, and the config blends several; save it to a path.")
+            raise ConfigError(
+                "source= replaces one dataset, and the config blends several; save it to a path."
+            )
         self.config, self.source = config, source
         self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
         self._bytes = _ByteCount()
@@ -159,7 +161,9 @@ class BatchTask:
         return [sample_id for slot in self.slots for sample_id in slot] if self.needs.fields else []
 
     def only(self, sample_id: int) -> "BatchTask":
-        return BatchTask([(sample_id,)], range(1), self.needs, self.rank, self.training, self.indexed, self.rows)
+        return BatchTask(
+            [(sample_id,)], range(1), self.needs, self.rank, self.training, self.indexed, self.rows
+        )
 
     def with_rows(self, maker: Maker, progress: Progress) -> "BatchTask":
         rows = {}
@@ -211,7 +215,9 @@ class BatchTask:
         dataset, number = maker.locate(sample_id)
         return dataset.row(number, self.omit(dataset))
 
-    def _prepare(self, maker: Maker, sample_id: int, timer: Timer, skips: list[tuple[str, str]]) -> Sample | None:
+    def _prepare(
+        self, maker: Maker, sample_id: int, timer: Timer, skips: list[tuple[str, str]]
+    ) -> Sample | None:
         """The sample, or None if it is skipped: which every rank must decide alike."""
         config, indexed = maker.config, self.indexed and self.indexed[sample_id]
 

@@ -86,7 +86,9 @@ class CanonicalGroupBatchSampler:
 
 def _check_ranks(module_dp_sizes: Sequence[int], dp_size: int, dp_rank: int) -> None:
     if not len(module_dp_sizes) or not all(isinstance(dp, Integral) and dp > 0 for dp in module_dp_sizes):
-        raise ConfigError(f"module_dp_sizes={module_dp_sizes!r} must be positive whole numbers, as in (2, 3).")
+        raise ConfigError(
+            f"module_dp_sizes={module_dp_sizes!r} must be positive whole numbers, as in (2, 3)."
+        )
     if dp_size not in module_dp_sizes:
         raise ConfigError(
             f"dp_size={dp_size!r} is not among module_dp_sizes={module_dp_sizes!r}; list every module's size."

@@ -96,7 +96,9 @@ class WorkerConfig(Config):
         if self.pool is not None and self.service in (None, "local"):
             raise ConfigError(f"pool={self.pool!r} lives on a Ray cluster; set service to its address.")
         if self.service is not None and self.num_workers == 0:
-            raise ConfigError("num_workers=0 works inline and would not use the service; set it to 1 or more.")
+            raise ConfigError(
+                "num_workers=0 works inline and would not use the service; set it to 1 or more."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

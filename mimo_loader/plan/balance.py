@@ -61,11 +61,18 @@ class _Loads:
 
     def change(self, a: int, b: int) -> int:
         """Half of what swapping places a and b adds to dp * sum(load^2) - total^2."""
-        rank_a, rank_b, batch_a, batch_b = a // self.per_rank, b // self.per_rank, a // self.size, b // self.size
+        rank_a, rank_b, batch_a, batch_b = (
+            a // self.per_rank,
+            b // self.per_rank,
+            a // self.size,
+            b // self.size,
+        )
         if rank_a == rank_b:
             return 0
         delta = self.cost[b] - self.cost[a]
-        excess = self.dp * (self.loads[rank_a] - self.loads[rank_b]) - self.totals[batch_a] + self.totals[batch_b]
+        excess = (
+            self.dp * (self.loads[rank_a] - self.loads[rank_b]) - self.totals[batch_a] + self.totals[batch_b]
+        )
         return delta * (excess + delta * (self.dp - (batch_a != batch_b)))
 
     def changes(self, partners: np.ndarray) -> np.ndarray:

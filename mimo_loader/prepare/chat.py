@@ -51,7 +51,7 @@ class ChatEncoder:
         self._control_ids = control | ends | {self.backend.token_to_id(family.marker)}
         options = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0, 1)
         self.pad_id: int = next(i for i in options if i is not None and i != self.placeholder_id)
-        self._collapsed = functools.lru_cache(1024)(self._collapse)
+        self.collapse = functools.lru_cache(1024)(self._collapse)
 
     def encode(self, conversation: Conversation, sizes: Sequence[Size], limit: int) -> Sample:
         expansions = self.family.expand(sizes)
@@ -101,13 +101,14 @@ class ChatEncoder:
             )
         spans, runs = [], []
         for expansion, following in zip(expansions, rest, strict=True):
-            short, lengths = self._collapsed(expansion.text)
+            short, lengths = self.collapse(expansion.text)
             spans.append((len(text), len(text) + len(short)))
             text += short + following
             runs += lengths
         return text, spans, runs
 
     def _collapse(self, text: str) -> tuple[str, list[int]]:
+        """The text with each run of placeholders cut to one, and the runs' lengths."""
         run = re.compile(f"(?:{re.escape(self._placeholder)})+")
         lengths = [len(found) // len(self._placeholder) for found in run.findall(text)]
         return run.sub(lambda _: self._placeholder, text), lengths
@@ -115,7 +116,9 @@ class ChatEncoder:
     def _tokenize(self, escaped: str) -> tuple[list[int], list[Span]]:
         typed = not escaped.isascii() and ESCAPED.search(escaped)
         text = self.template.unescape(escaped) if typed else escaped
-        encoding = self.backend.encode(text, add_special_tokens=not (self._bos and text.startswith(self._bos)))
+        encoding = self.backend.encode(
+            text, add_special_tokens=not (self._bos and text.startswith(self._bos))
+        )
         if not typed:
             return encoding.ids, encoding.offsets
         ids, offsets = [], []

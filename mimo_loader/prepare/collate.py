@@ -39,22 +39,10 @@ class Needs:
 
     @classmethod
     def of(cls, config: LoaderConfig, layout: Layout, role: Role) -> "Needs":
-        language, module = role.module == LANGUAGE, layout.modules[LANGUAGE]
-        packed = language and config.packing != "none"
-        wanted = {
-            "input_ids": role.first_stage or (language and role.last_stage and config.mtp),
-            "position_ids": language,
-            "labels": language and role.last_stage,
-            "loss_mask": language and role.last_stage,
-            "modality_inputs": role.reads_media,
-            "cu_seqlens": packed,
-            "cu_seqlens_padded": packed,
-            "max_seqlen": packed,
-            "modality_token_indices": language and role.first_stage,
-        }
+        module = layout.modules[LANGUAGE]
         return cls(
-            fields=tuple(name for name, needed in wanted.items() if needed),
-            language=language,
+            fields=role.fields(packed=config.packing != "none", mtp=config.mtp),
+            language=role.module == LANGUAGE,
             pixels=role.reads_media,
             modality=layout._media_module if layout._encoders else IMAGES,
             encoders=tuple(layout._encoders),
@@ -110,7 +98,9 @@ def megatron_fields(sheet: Sheet, needs: Needs, processor: Processor) -> dict[st
         fields["loss_mask"] = (fields["labels"] != IGNORED).astype(np.float32)
     if sheet.packed:
         padded = np.array([[*(column for _, column in sheet.places), sheet.shape[1]]], np.int32)
-        fields["cu_seqlens"] = np.cumsum([[0, *(len(sample.ids) for sample in samples)]], axis=1, dtype=np.int32)
+        fields["cu_seqlens"] = np.cumsum(
+            [[0, *(len(sample.ids) for sample in samples)]], axis=1, dtype=np.int32
+        )
         fields["cu_seqlens_padded"] = padded
         fields["max_seqlen"] = np.diff(padded).max(axis=1)
     if "modality_token_indices" in needs.fields:
@@ -128,7 +118,9 @@ def transformers_fields(sheet: Sheet, needs: Needs, processor: Processor) -> dic
     samples = sheet.samples
     ids = sheet.fill([sample.ids for sample in samples], processor.chat.pad_id)
     fields: dict[str, Any] = {"input_ids": ids, "labels": sheet.fill([_labels(s) for s in samples], IGNORED)}
-    fields |= {name: (ids == processor.chat.placeholder_id).astype(np.int64) for name in processor.type_fields}
+    fields |= {
+        name: (ids == processor.chat.placeholder_id).astype(np.int64) for name in processor.type_fields
+    }
     if not sheet.packed:
         return {**fields, "attention_mask": sheet.fill([np.ones_like(sample.ids) for sample in samples], 0)}
     # transformers keeps packed samples apart by their restarting positions, if it has no mask and no cache.

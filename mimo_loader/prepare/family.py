@@ -65,6 +65,15 @@ class Family:
         tensors = {name: target.upload(array) for name, array in joined.items()}
         return {name: t.to(target.dtype) if t.is_floating_point() else t for name, t in tensors.items()}
 
+    def view(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """An image as the model sees it, for a person to look at."""
+        planes = self._run([[Image.fromarray(pixels)]])["pixel_values"]
+        if planes.ndim < 4 or planes.shape[-3] != 3:  # cut into patches, in a way that we do not know
+            return [pixels]
+        mean, std = mean_and_std(self.processor.image_processor, planes.device)
+        tiles = planes.flatten(0, -4).permute(0, 2, 3, 1) * std + mean
+        return list(tiles.round().clamp(0, 255).byte().numpy())
+
     def positions(self, length: int, images: Sequence[tuple[int, Expansion]]) -> np.ndarray:
         """Position ids, given where each image's expansion starts."""
         return np.arange(length)

@@ -133,7 +133,9 @@ def _fast_jpeg_agrees() -> bool:
     """Whether torchvision's JPEG decoder, which is faster, gives Pillow's pixels on this machine."""
     stored = io.BytesIO()
     Image.fromarray(noise(37, 53)).save(stored, "JPEG")
-    agrees = np.array_equal(_decode_with_torchvision(stored.getvalue(), ImageReadMode.RGB), Image.open(stored))
+    agrees = np.array_equal(
+        _decode_with_torchvision(stored.getvalue(), ImageReadMode.RGB), Image.open(stored)
+    )
     if not agrees:
         logger.warning("torchvision and Pillow decode JPEG differently here, so the slower Pillow is used.")
     return agrees

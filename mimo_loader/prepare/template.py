@@ -47,7 +47,9 @@ class Template:
         try:
             return self._render(self._escape(conversation.messages), self._escape(conversation.tools))
         except Exception as error:  # a template may raise anything, and does so alike on every rank
-            raise BadSample("template", f"the chat template refuses the row: {error}; mend its turns") from None
+            raise BadSample(
+                "template", f"the chat template refuses the row: {error}; mend its turns"
+            ) from None
 
     def unescape(self, text: str) -> str:
         return text.translate(self._unescapes)
@@ -130,7 +132,9 @@ class Template:
         # before it may differ after a tool's turn.
         starts = sorted({0, *(common.rfind(token) for token in added if token in common)}, reverse=True)
         openings = [common[start:].lstrip() for start in starts]
-        self._opening = next((o for o in openings if o and text.count(o) == 2 and o not in added), openings[-1])
+        self._opening = next(
+            (o for o in openings if o and text.count(o) == 2 and o not in added), openings[-1]
+        )
         self._prefill = cue.partition(self._opening or "\0")[2].rstrip()
         ends = [token for token in added if after_first.lstrip().startswith(token)]
         self._has_end_token = bool(ends)

@@ -94,7 +94,7 @@ def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not by a handler that a fork inherited
-    threading.Thread(target=_exit_with_trainer, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
     makers: list[Maker] = []
 
@@ -111,8 +111,8 @@ def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample:
             _send(connection, attempt(_receive(connection).run, makers[0], note))
 
 
-def _exit_with_trainer() -> None:
-    """Even from a stuck read. Forked siblings hold the sentinel open, so the parent is watched too."""
+def exit_with_parent() -> None:
+    """Run on a thread, it ends even a stuck process. Forked siblings hold the sentinel open, so the parent is watched too."""
     trainer, parent = multiprocessing.parent_process(), os.getppid()
     while trainer is not None and trainer.is_alive() and os.getppid() == parent:
         trainer.join(0.2)

@@ -31,6 +31,9 @@ class Runner:
         """The id of the sample at work. Another thread may ask."""
         return self._sample
 
+    def abandon(self) -> None:
+        """Told that its task is stuck, before it is closed."""
+
     def close(self) -> None:
         """Another thread may call this, while a task runs."""
         self.closed = True

@@ -39,6 +39,9 @@ class TunedIdefics3(Family):
         tiled = resize(resize(pixels, fitted, resample), (rows * tile, columns * tile), resample)
         return [tiled] if rows * columns == 1 else [tiled, resize(tiled, (tile, tile), resample)]
 
+    def view(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return self.resize(pixels)
+
     def join(self, samples: list[list[list[np.ndarray]]]) -> list[list[np.ndarray]]:
         return [[sheet for sheets in images for sheet in sheets] for images in samples]
 
@@ -55,7 +58,10 @@ class TunedIdefics3(Family):
             row[count:] = 0
         real = target.upload((np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64))
         # A tile is all real or all padding, so its mask needs no memory of its own.
-        return {"pixel_values": result, "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile)}
+        return {
+            "pixel_values": result,
+            "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile),
+        }
 
     def _plan(self, size: Size) -> tuple[Size, Size]:
         """The size after the first resize, and the rows and columns of tiles."""

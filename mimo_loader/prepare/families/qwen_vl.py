@@ -60,6 +60,9 @@ class TunedQwenVL(QwenVL):
     def resize(self, pixels: np.ndarray) -> np.ndarray:
         return resize(pixels, self._fit(pixels.shape[:2]), self._settings.resample)
 
+    def view(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return [self.resize(pixels)]
+
     def join(self, samples: list[list[np.ndarray]]) -> list[np.ndarray]:
         return [pixels for images in samples for pixels in images]
 

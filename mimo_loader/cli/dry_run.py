@@ -1,0 +1,115 @@
+"""Play every rank of a launch on this machine, check their alignment, and report what each role costs."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import math
+from collections import Counter, defaultdict
+from typing import Any
+
+from ..config import LoaderConfig
+from ..errors import ConfigError
+from ..layout import Layout
+from .console import table
+from .flags import read_settings, with_demo_parts
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--steps", type=int, default=4, metavar="N", help="global batches to play (4)")
+    parser.add_argument("--step-time", type=float, default=1.0, metavar="SECONDS", help="of an iteration (1)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.steps < 1 or not args.step_time > 0:
+        raise ConfigError(f"--steps {args.steps} and --step-time {args.step_time} must both be above 0.")
+    settings = read_settings(args)
+    report = play(with_demo_parts(settings.config), settings.layout, args.steps, args.step_time)
+    print(json.dumps(report, indent=1) if args.json else draw(report))
+
+
+def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> dict[str, Any]:
+    import torch
+    from tqdm import tqdm
+
+    from ..guard import misalignment
+    from ..loader import MimoLoader
+
+    # Inline and on one thread, so that the seconds are those of one worker.
+    torch.set_num_threads(1)
+    workers = dataclasses.replace(config.workers, num_workers=0, service=None, pool=None)
+    inline, micro_batches = (
+        dataclasses.replace(config, workers=workers),
+        config._global_batch_size // config.micro_batch_size,
+    )
+    claims, by_role = {}, defaultdict(list)
+    for rank in tqdm(range(layout.world_size), unit="rank", disable=None, leave=False):
+        with MimoLoader(inline, layout, rank) as loader:
+            for _ in itertools.islice(loader.stream(), steps * micro_batches):
+                pass
+            claims[rank] = list(loader._guard.claims(loader._shared_claims()))
+            by_role[loader.role.module, loader.role.pp_rank].append(loader.stats())
+    if error := misalignment(claims):
+        raise error
+    played = next(iter(by_role.values()))[0]["batches"] // micro_batches
+    roles = [
+        {"module": module, "pp_rank": stage, **_cost(stats, step_time * played)}
+        for (module, stage), stats in by_role.items()
+    ]
+    return {
+        "aligned": True,
+        "world_size": layout.world_size,
+        "steps": played,
+        "step_time": step_time,
+        "roles": roles,
+    }
+
+
+def _cost(stats: list[dict[str, Any]], seconds_allowed: float) -> dict[str, Any]:
+    samples = max(1, sum(each["samples"] for each in stats))
+    stages = {
+        stage: 1e3 * sum(each["seconds"][stage] for each in stats) / samples for stage in stats[0]["seconds"]
+    }
+    busiest = max(sum(each["seconds"].values()) for each in stats)
+    return {
+        "ranks": len(stats),
+        "ms_per_sample": sum(stages.values()),
+        "ms_by_stage": stages,
+        "bytes_per_sample": sum(each["bytes_read"] for each in stats) // samples,
+        **{name: sum(each[name] for each in stats) for name in ("images_decoded", "truncated")},
+        "token_fill": sum(each["token_fill"] for each in stats) / len(stats),
+        "skips": dict(sum((Counter(each["skips"]) for each in stats), Counter())),
+        "workers_needed": math.ceil(busiest / seconds_allowed),
+    }
+
+
+def draw(report: dict[str, Any]) -> str:
+    def row(role: dict[str, Any]) -> list[Any]:
+        stages, total = sorted(role["ms_by_stage"].items(), key=lambda item: -item[1]), role["ms_per_sample"]
+        return [
+            f"{role['module']} pp {role['pp_rank']}",
+            role["ranks"],
+            f"{total:.2f}",
+            ", ".join(f"{stage} {ms / total:.0%}" for stage, ms in stages[:3] if ms),
+            role["images_decoded"],
+            f"{role['token_fill']:.0%}",
+            f"{role['truncated']}, {sum(role['skips'].values())}",
+            role["workers_needed"],
+        ]
+
+    header = [
+        "role",
+        "ranks",
+        "ms a sample",
+        "mostly",
+        "images decoded",
+        "token fill",
+        "cut, skipped",
+        "workers",
+    ]
+    return (
+        f"All {report['world_size']} ranks hold the same samples over {report['steps']} steps.\n\n"
+        f"{table(header, map(row, report['roles']))}\n\n"
+        f"The last column is how many workers a rank needs to keep up with steps of {report['step_time']:g} s."
+    )

@@ -1,0 +1,102 @@
+"""Draw a layout's ranks, groups, fields and routes, without any data."""
+
+import argparse
+import itertools
+import json
+from typing import Any
+
+from ..config import LoaderConfig
+from ..layout import LANGUAGE, Layout, routes
+from ..sampler import CanonicalGroupBatchSampler
+from .console import span, table
+from .flags import read_settings
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--num-samples", type=int, default=10_000, metavar="N", help="to draw ids from (10000)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = read_settings(args)
+    plan = describe(settings.config, settings.layout, args.num_samples)
+    print(json.dumps(plan, indent=1) if args.json else draw(plan, settings.layout))
+
+
+def describe(config: LoaderConfig, layout: Layout, num_samples: int) -> dict[str, Any]:
+    dp_sizes = [module.dp for module in layout.modules.values()]
+    sampler = CanonicalGroupBatchSampler(
+        num_samples, config.micro_batch_size, [*dp_sizes, 1], 1, 0, config.order
+    )
+    ids, window = next(iter(sampler)), config.micro_batch_size // layout.grid_size
+    ranks = [
+        {
+            **{
+                name: getattr(role, name)
+                for name in ("rank", "module", "tp_rank", "cp_rank", "dp_rank", "pp_rank")
+            },
+            "groups": list(role.groups),
+            "fields": list(role.fields(packed=config.packing != "none", mtp=config.mtp)),
+            "sample_ids": ids[role.groups.start * window : role.groups.stop * window]
+            if role.reads_text
+            else [],
+        }
+        for role in map(layout.role, range(layout.world_size))
+    ]
+    bridges = []
+    for name in layout._encoders:
+        # As Megatron's bridge picks them: a replica's last rank sends, and its first receives.
+        senders = {rank["dp_rank"]: rank["rank"] for rank in ranks if rank["module"] == name}
+        receivers = {rank["dp_rank"]: rank["rank"] for rank in reversed(ranks) if rank["module"] == LANGUAGE}
+        for source, destination in routes(layout.modules[name].dp, layout.modules[LANGUAGE].dp):
+            pair = senders[source], receivers[destination]
+            shared = sorted(set(ranks[pair[0]]["groups"]) & set(ranks[pair[1]]["groups"]))
+            bridges.append({"module": name, "from_rank": pair[0], "to_rank": pair[1], "groups": shared})
+    sizes = {"world_size": layout.world_size, "grid_size": layout.grid_size, "num_samples": num_samples}
+    return {**sizes, "micro_batch_size": len(ids), "sample_ids": ids, "ranks": ranks, "routes": bridges}
+
+
+def draw(plan: dict[str, Any], layout: Layout) -> str:
+    grid, size = plan["grid_size"], plan["micro_batch_size"]
+    parts = [
+        f"{plan['world_size']} ranks; a micro-batch of {size} is {grid} groups of {size // grid}.",
+        *([picture(layout)] if grid <= 24 else []),
+        table(
+            ["ranks", "module", "dp", "pp", "groups", f"first ids of {plan['num_samples']}", "fields"],
+            _rank_rows(plan["ranks"]),
+        ),
+    ]
+    if plan["routes"]:
+        rows = (
+            [r["module"], f"{r['from_rank']} -> {r['to_rank']}", span(r["groups"])] for r in plan["routes"]
+        )
+        parts.append(table(["bridge", "ranks", "groups"], rows))
+    return "\n\n".join(parts)
+
+
+def picture(layout: Layout) -> str:
+    """Each module's DP ranks, over the groups that they own."""
+    cell, label = 7, max(map(len, layout.modules)) + 2
+    lines = ["group".ljust(label) + "".join(f"|{group:^{cell}}" for group in range(layout.grid_size)) + "|"]
+    for name, module in layout.modules.items():
+        width = (cell + 1) * layout.grid_size // module.dp - 1
+        lines.append(
+            name.ljust(label) + "".join(f"|{f' dp {dp} ':-^{width}}" for dp in range(module.dp)) + "|"
+        )
+    return "\n".join(lines)
+
+
+def _rank_rows(ranks: list[dict[str, Any]]) -> list[list[Any]]:
+    """One row for each set of TP and CP peers, which hold identical batches."""
+    rows = []
+    for key, group in itertools.groupby(
+        ranks, lambda rank: (rank["module"], rank["dp_rank"], rank["pp_rank"])
+    ):
+        peers = list(group)
+        first = peers[0]
+        ids = " ".join(map(str, first["sample_ids"][:6])) + " ..." * (len(first["sample_ids"]) > 6)
+        fields = " ".join(first["fields"]) or "none"
+        rows.append([span([peer["rank"] for peer in peers]), *key, span(first["groups"]), ids, fields])
+    return rows

@@ -1,0 +1,107 @@
+"""Reaching a Ray cluster, and the named pools of workers on it."""
+
+import itertools
+import logging
+import os
+import secrets
+import socket
+import sys
+import time
+from typing import Any
+
+from ..errors import ConfigError, WorkerError
+
+START_TIMEOUT = 120.0
+_NAMESPACE = "mimo-loader"
+_CONNECT_TIMEOUT = 20.0
+_LOCAL_CPUS = 256  # nominal: on a private node, num_workers alone decides how many run
+_connected: list[str] = []
+
+
+def connect(address: str, timeout: float = _CONNECT_TIMEOUT) -> Any:
+    """Join the cluster, or start a private one for "local". Returns the `ray` module."""
+    joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if joined and _connected[-1:] not in ([], [address]):
+        raise ConfigError(
+            f"service={address!r}, but this process has joined {_connected[-1]!r}, and Ray allows one cluster "
+            "for each process; use that address."
+        )
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local" and not joined:
+        # Ray listens on every interface, so a token that only this process and its children know guards it.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    try:
+        import ray
+    except ImportError as error:
+        raise ConfigError(f"service={address!r} needs Ray; install mimo-loader's extra `ray`.") from error
+    if joined:
+        return ray
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address == "local":
+        options |= {"include_dashboard": False, "num_cpus": _LOCAL_CPUS, "num_gpus": 0}
+    elif address != "auto":
+        _wait_for_port(address, min(timeout, _CONNECT_TIMEOUT))
+    try:
+        ray.init(address, **options)
+    except Exception as error:  # Ray has many kinds
+        raise WorkerError(
+            f"Cannot join the Ray cluster {address!r}: {error} Check the address and RAY_AUTH_TOKEN, and that "
+            "this machine is one of the cluster's nodes."
+        ) from None
+    _connected.append(address)
+    return ray
+
+
+def _wait_for_port(address: str, timeout: float) -> None:
+    """Ray itself would keep trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or "/" in host:
+        raise ConfigError(
+            f"service={address!r} is not valid; use 'local', 'auto' or the head node's HOST:PORT."
+        )
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout).close()
+            return
+        except (OSError, OverflowError) as error:
+            if time.monotonic() >= deadline:
+                raise WorkerError(
+                    f"No Ray cluster answered at {address} within {timeout:g} s ({error}). Check the address, "
+                    "and that `ray start --head` runs there."
+                ) from None
+        time.sleep(0.25)
+
+
+def start_actors(kind: type, count: int, pool: str | None = None) -> list[Any]:
+    """Actors that end with this process, or that stay if they are a named `pool`."""
+    import ray
+
+    actor = ray.remote(
+        num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD", concurrency_groups={"status": 1}
+    )(kind)
+    if pool is None:
+        return [actor.remote() for _ in range(count)]
+    if find_pool(pool, required=False):
+        raise ConfigError(f"The pool {pool!r} already runs; stop it first, or choose another name.")
+    named = {"namespace": _NAMESPACE, "lifetime": "detached"}
+    return [actor.options(name=f"{pool}/{number}", **named).remote() for number in range(count)]
+
+
+def find_pool(pool: str, required: bool = True) -> list[Any]:
+    import ray
+
+    actors = []
+    for number in itertools.count():
+        try:
+            actors.append(ray.get_actor(f"{pool}/{number}", namespace=_NAMESPACE))
+        except ValueError:  # Ray's word for "no such actor"
+            break
+    if required and not actors:
+        raise WorkerError(f"The cluster has no pool {pool!r}; start it with `mimo-loader serve start`.")
+    return actors
+
+
+def ask_status(actor: Any) -> Any:
+    """Answered on a thread of its own, also while a task hangs, and once a restart is over."""
+    return actor.status.options(concurrency_group="status", max_task_retries=-1).remote()

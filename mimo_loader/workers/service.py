@@ -1,0 +1,201 @@
+"""Runs tasks on Ray actors. Ray does the placing, the transport and the restarting."""
+
+import dataclasses
+import importlib.metadata
+import os
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..config import DatasetConfig, LoaderConfig
+from ..errors import WorkerError
+from ..hashing import digest
+from ..maker import Maker, Task
+from ..sources.files import is_remote
+from . import cluster
+from .process import attempt, unwrap
+from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
+
+_KEPT_JOBS = 8  # opened configs that a shared worker keeps warm
+
+
+class Recipe(NamedTuple):
+    """What a worker needs to open a job, and what it must then find."""
+
+    config: LoaderConfig
+    source: Any
+    expected: dict[str, Any]
+
+
+class ServiceWorker:
+    """The actor. It is told a job's recipe once, and afterwards only the job's key."""
+
+    def __init__(self) -> None:
+        self._makers: OrderedDict[str, Maker] = OrderedDict()
+        self._at: tuple[str, int] = ("", NO_SAMPLE)
+        self._tasks = 0
+
+    def open(self, key: str, recipe: Recipe) -> tuple[Any, Exception | None]:
+        return attempt(self._open, key, recipe)
+
+    def run(self, key: str, caller: str, task: Task) -> tuple[Any, Exception | None] | None:
+        """None if the job is not open here, as after a restart."""
+        if key not in self._makers:
+            return None
+        self._makers.move_to_end(key)
+        self._tasks += 1
+        return attempt(task.run, self._makers[key], lambda sample: setattr(self, "_at", (caller, sample)))
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "pid": os.getpid(),
+            "version": _version(),
+            "jobs": len(self._makers),
+            "tasks": self._tasks,
+            "at": self._at,
+        }
+
+    def _open(self, key: str, recipe: Recipe) -> None:
+        import torch
+
+        torch.set_num_threads(1)
+        if key in self._makers:
+            return
+        maker = Maker(recipe.config, recipe.source)
+        for name, found in _identity(maker).items():
+            if found != recipe.expected[name]:
+                raise _differs(name, found, recipe.expected[name])
+        self._makers[key] = maker
+        while len(self._makers) > _KEPT_JOBS:
+            self._makers.popitem(last=False)
+
+
+class ServiceRunner(Runner):
+    """Uses one of `actors`, and moves on to the next when that one is lost."""
+
+    def __init__(self, maker: Maker, actors: list[Any], first: int, key: str, recipe: Any) -> None:
+        super().__init__(maker)
+        self._actors, self._at, self._key, self._recipe = actors, first, key, recipe
+        self._name, self._checked = uuid.uuid4().hex, False
+
+    @property
+    def _actor(self) -> Any:
+        return self._actors[self._at % len(self._actors)]
+
+    def run(self, task: Task, ready: Callable[[], None]) -> Any:
+        import ray
+
+        try:
+            while True:
+                if not self._checked:
+                    self._open()
+                ready()
+                outcome = self._get(self._actor.run.remote(self._key, self._name, task))
+                if outcome is not None:
+                    return unwrap(outcome)
+                self._checked = False
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+            self._at, self._checked = self._at + 1, False
+            raise WorkerLost(type(error).__name__) from None
+
+    def current_sample(self) -> int:
+        import ray
+
+        try:
+            caller, sample = ray.get(cluster.ask_status(self._actor), timeout=5)["at"]
+        except ray.exceptions.RayError:  # the timeout that is being reported says enough
+            return NO_SAMPLE
+        return sample if caller == self._name else NO_SAMPLE
+
+    def abandon(self) -> None:
+        import ray
+
+        if self.current_sample() != NO_SAMPLE:
+            ray.kill(self._actor, no_restart=False)  # so that a shared pool gets its worker back
+
+    def close(self) -> None:
+        import ray
+
+        super().close()
+        if self.maker.config.workers.pool is None and ray.is_initialized():
+            ray.kill(self._actor)
+
+    def _open(self) -> None:
+        import ray
+
+        patience = max(self.maker.config.workers.timeout, cluster.START_TIMEOUT)
+        try:
+            version = self._get(cluster.ask_status(self._actor), patience)["version"]
+        except ray.exceptions.GetTimeoutError:
+            raise WorkerError(
+                f"Ray found no place for a loader worker in {patience:g} s. Each needs a free CPU on a node "
+                "that has mimo-loader installed; add nodes or lower num_workers."
+            ) from None
+        if version != _version():  # asked first, since another version may not even read the recipe
+            raise _differs("mimo-loader version", version, _version())
+        unwrap(self._get(self._actor.open.remote(self._key, self._recipe)))
+        self._checked = True
+
+    def _get(self, reference: Any, timeout: float = float("inf")) -> Any:
+        import ray
+
+        while not ray.wait([reference], timeout=0.5)[0]:
+            timeout -= 0.5
+            if self.closed:
+                raise Stopped
+            if timeout <= 0:
+                raise ray.exceptions.GetTimeoutError
+        return ray.get(reference)
+
+
+def service_runners(maker: Maker, rank: int) -> list[Runner]:
+    workers = maker.config.workers
+    ray = cluster.connect(str(workers.service), workers.timeout)
+    count = workers.num_workers
+    actors = cluster.find_pool(workers.pool) if workers.pool else cluster.start_actors(ServiceWorker, count)
+    config, expected = _portable(maker.config), _identity(maker)
+    # Only what shapes a batch is in the key, so that a restarted job finds its warm workers.
+    shaping = dataclasses.replace(config, workers=type(workers)(), device="cpu")
+    plain = maker.source is None and not any(callable(dataset.schema) for dataset in config._datasets)
+    secrets = [dataset.storage_options for dataset in config._datasets]
+    identities = [dataset.identity() for dataset in maker.datasets] if plain else None
+    key = digest(repr(shaping), secrets, expected, identities) if plain else uuid.uuid4().hex
+    recipe = ray.put(Recipe(config, maker.source, expected))
+    return [ServiceRunner(maker, actors, rank * count + number, key, recipe) for number in range(count)]
+
+
+def _identity(maker: Maker) -> dict[str, Any]:
+    fingerprints = [dataset.fingerprint for dataset in maker.datasets]
+    return {"mimo-loader version": _version(), "data": fingerprints, "processor": maker.processor.settings}
+
+
+def _version() -> str:
+    return importlib.metadata.version("mimo-loader")
+
+
+def _differs(name: str, found: object, expected: object) -> WorkerError:
+    return WorkerError(
+        f"A service worker's {name} is {found}, and the trainer's is {expected}, so their batches could "
+        "differ. Give the cluster the same packages, and the same files under the same paths."
+    )
+
+
+def _portable(config: LoaderConfig) -> LoaderConfig:
+    """With absolute paths, since a worker has another working directory."""
+
+    def absolute(path: str | None, pattern: bool = False) -> str | None:
+        local = path and not is_remote(path) and (os.path.exists(path) or (pattern and "*" in path))
+        return os.path.abspath(os.path.expanduser(path)) if path and local else path
+
+    def moved(dataset: DatasetConfig) -> DatasetConfig:
+        return dataclasses.replace(
+            dataset, path=absolute(dataset.path, True), image_root=absolute(dataset.image_root)
+        )
+
+    return dataclasses.replace(
+        config,
+        dataset=tuple(map(moved, config._datasets)),
+        processor=absolute(config.processor),
+        cache_dir=config.cache_dir and os.path.abspath(os.path.expanduser(config.cache_dir)),
+    )
