@@ -1,0 +1,35 @@
+VENV := .venv
+BIN := $(VENV)/bin
+# The first Python 3.12 or later on PATH or under pyenv. Override it with PYTHON=...
+PYTHON ?= $(shell for p in python3.12 python3.13 python3 python3.14 python \
+	$$(ls -d "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.*/bin/python 2>/dev/null); do \
+	"$$p" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$$p" && break; done)
+
+.PHONY: install demo test lint bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml Makefile
+	@test -n "$(PYTHON)" || { echo "No Python 3.12 or later was found; pass PYTHON=/path/to/python."; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[megatron,ray,s3,test]'
+	@# Oracles for the tests. Their own dependencies need a GPU.
+	$(BIN)/pip install --quiet --no-deps 'trl==1.20.0' 'megatron-bridge==0.8.0'
+	touch $@
+
+demo: install
+	$(BIN)/mimo-sft --config configs/images2_language3.yaml
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# DATA= names a VQA-RAD folder or any other dataset. Without it, photographs are generated.
+bench: install
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/loaders.py $(if $(DATA),--data $(DATA))

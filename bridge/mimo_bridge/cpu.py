@@ -1,0 +1,58 @@
+"""Runs megatron-core, which assumes CUDA and NCCL throughout, on the CPU over gloo."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+from megatron.core.utils import GlobalMemoryBuffer
+
+
+@contextlib.contextmanager
+def cpu_mode() -> Iterator[None]:
+    """Hold every redirect that megatron-core needs on a CPU, and undo them on exit. GPU runs never enter it."""
+    redirects: list[tuple[Any, str, Any]] = [
+        (torch.cuda, "current_device", lambda: torch.device("cpu")),
+        (torch.cuda, "current_stream", lambda device=None: torch.cpu.current_stream()),
+        (torch.Tensor, "type", _cpu_type(torch.Tensor.type)),
+        (CudaRNGStatesTracker, "fork", lambda *_, **__: contextlib.nullcontext()),
+        (RotaryEmbedding, "_get_cached_emb", RotaryEmbedding.get_emb),
+        (parallel_state, "_GLOBAL_MEMORY_BUFFER", GlobalMemoryBuffer()),
+    ]
+    for name in ("new_group", "new_subgroups_by_enumeration"):
+        redirects.append((dist, name, _swapping(getattr(dist, name), "backend", "nccl", "gloo")))
+    for name in ("zeros", "ones", "empty", "tensor"):
+        redirects.append((torch, name, _swapping(getattr(torch, name), "device", "cuda", "cpu")))
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in redirects:
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:  # inherited
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, replacement)
+        yield
+
+
+def _swapping(function: Callable[..., Any], keyword: str, old: str, new: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        if str(options.get(keyword)).startswith(old):
+            options[keyword] = new
+        return function(*arguments, **options)
+
+    return call
+
+
+def _cpu_type(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's optimizers recognise parameters by names such as `torch.cuda.FloatTensor`."""
+
+    def call(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        result = method(tensor, *arguments, **options)
+        return result.replace("torch.", "torch.cuda.", 1) if isinstance(result, str) else result
+
+    return call

@@ -1,0 +1,84 @@
+"""Fine-tune a vision-language model whose encoder and language model run on separate ranks.
+
+Under torchrun each process is one rank. Started bare, it launches its ranks on this machine.
+"""
+
+import argparse
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+
+from mimo_loader import ConfigError, Layout, MimoLoaderError
+from mimo_loader.cli.console import guarded, quieten
+from mimo_loader.cli.flags import add_loader_flags, read_settings
+from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch
+
+from .. import _require_megatron
+from .launch import launch
+from .options import Run, TrainOptions, add_train_flags, read_train_options
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mimo-sft", description=__doc__, allow_abbrev=False)
+    add_train_flags(parser)
+    add_loader_flags(parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    quieten()
+    return guarded(lambda: _run(argv))
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    try:
+        run = read_run(argv)
+    except MimoLoaderError:
+        if launched and os.environ.get("LOCAL_RANK", "0") != "0":
+            return (
+                0  # its node's first rank finds the same fault, and would be killed before it could report it
+            )
+        raise
+    if not launched:
+        return launch(run)
+    from .train import train
+
+    train(run, "env://")
+    return 0
+
+
+def read_run(argv: Sequence[str] | None) -> Run:
+    args = make_parser().parse_args(argv)
+    settings = read_settings(args)
+    options, config, layout = read_train_options(args, settings.train), settings.config, settings.layout
+    check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
+    _check_layout(layout, options, packed=config.packing != "none")
+    if config.batch_format != "megatron":
+        raise ConfigError("batch_format='transformers' is for unsplit models; leave it unset for mimo-sft.")
+    _require_megatron()
+    return Run(dataclasses.replace(config, processor=config.processor or options.hf_model), layout, options)
+
+
+def _check_layout(layout: Layout, options: TrainOptions, packed: bool) -> None:
+    language, launched = layout.modules[LANGUAGE], int(os.environ.get("WORLD_SIZE", layout.world_size))
+    if set(layout.modules) != {IMAGES, LANGUAGE} or layout.modules[IMAGES].pp > 1:
+        raise ConfigError(
+            f"The layout is {layout}, but this recipe trains one encoder stage named {IMAGES!r} and the "
+            f"{LANGUAGE!r} module; pass --component images=dp=N --component language=..."
+        )
+    if options.hf_model and (language.tp > 1 or language.cp > 1):
+        raise ConfigError("--hf-model uses transformers' own layers, which have no TP or CP; use pp and dp.")
+    if packed and language.cp > 1:
+        raise ConfigError(
+            "Packing with cp > 1 needs Transformer Engine, which this recipe does not use; set cp=1."
+        )
+    if launched != layout.world_size:
+        raise ConfigError(
+            f"{launched} ranks were launched, and the layout has {layout.world_size}; match the two."
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,150 @@
+"""A tiny new model: a small encoder that fits any processor, and Megatron's own `GPTModel`."""
+
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from torch import nn
+
+from mimo_loader import ConfigError
+from mimo_loader.hashing import digest
+from mimo_loader.layout import LANGUAGE
+from mimo_loader.prepare.processor import Processor
+
+from .trainer import Groups, Piece, transformer_config
+
+_WIDTH, _HEADS, _LAYERS, _FEATURES = 64, 4, 4, 8
+
+
+def build(groups: Groups, processor: Processor, seq_length: int) -> Piece:
+    language = groups.layout.modules[LANGUAGE]
+    if _HEADS % language.tp or _LAYERS % language.pp:
+        raise ConfigError(
+            f"The tiny model has {_HEADS} heads and {_LAYERS} layers, which tp={language.tp} and "
+            f"pp={language.pp} must divide; use 1, 2 or 4."
+        )
+    config = transformer_config(groups.layout, _WIDTH, num_layers=_LAYERS, num_attention_heads=_HEADS)
+    role, module = groups.role, Encoder(processor)
+    if role.module == LANGUAGE:
+        layer = get_gpt_layer_local_spec()
+        layer.submodules.self_attention.submodules.core_attention = Attention
+        module = Decoder(
+            config,
+            layer,
+            vocab_size=-(-processor.chat.backend.get_vocab_size() // 128) * 128,
+            max_sequence_length=seq_length + 128,  # with room for padding
+            pre_process=role.first_stage,
+            post_process=role.last_stage,
+            pg_collection=groups.own,
+        )
+    first_layer = role.pp_rank * _LAYERS // language.pp
+    weights = {
+        f"{role.module}." + re.sub(r"(?<=layers\.)\d+", lambda n: str(first_layer + int(n[0])), name): weight
+        for name, weight in module.named_parameters()
+    }
+    for name, weight in weights.items():
+        _initialise(name, weight, groups)
+    return Piece(module, config, weights)
+
+
+def _initialise(name: str, weight: nn.Parameter, groups: Groups) -> None:
+    """From the weight's name, so that every layout starts from the same model."""
+    if weight.ndim == 1:
+        nn.init.constant_(weight, float(name.endswith("weight")))
+        return
+    split = getattr(weight, "tensor_model_parallel", False)
+    dim, parts, part = (
+        (weight.partition_dim, groups.own.tp.size(), groups.role.tp_rank) if split else (0, 1, 0)
+    )  # type: ignore[attr-defined]
+    shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
+    whole = torch.randn(shape, generator=torch.Generator().manual_seed(int(digest(name)[:8], 16)))
+    weight.data.copy_(whole.chunk(parts, dim)[part] * (0.05 if name.startswith(LANGUAGE) else 0.2))
+
+
+class Encoder(nn.Module):
+    """Averages each placeholder's share of the pixels down to a few numbers for each colour."""
+
+    def __init__(self, processor: Processor) -> None:
+        super().__init__()
+        self.tower, self.connector = nn.Linear(3 * _FEATURES, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self._patches = getattr(processor.stock.image_processor, "merge_size", 1) ** 2
+        self._per_tile = max(processor.chat.collapse(processor.family.expand([(300, 400)])[0].text)[1])
+
+    def forward(self, hidden_states: Any = None, pixel_values: Any = None, **_: Any) -> torch.Tensor:
+        if hidden_states is not None:
+            planes = hidden_states.view(len(hidden_states) // self._patches, self._patches, 3, -1)
+            pooled = F.adaptive_avg_pool1d(planes.transpose(1, 2).flatten(2), _FEATURES)
+        else:
+            tiles = pixel_values.flatten(0, -4)
+            tiles = tiles[tiles.flatten(1).any(dim=1)]  # all zeros is padding
+            pooled = F.adaptive_avg_pool2d(tiles, (self._per_tile, _FEATURES)).transpose(1, 2).flatten(0, 1)
+        return self.connector(F.gelu(self.tower(pooled.flatten(1).float())))
+
+
+class Decoder(GPTModel):
+    def forward(self, *arguments: Any, **options: Any) -> torch.Tensor:
+        return super().forward(*arguments, **options, output_processor=_supervised_losses)
+
+
+def _supervised_losses(
+    hidden_states: Any,
+    output_layer: Any,
+    labels: Any,
+    loss_mask: Any,
+    compute_language_model_loss: Any,
+    **_: Any,
+) -> torch.Tensor:
+    """Logits only where there is a loss: for a large vocabulary the rest would be most of the work."""
+    wanted = loss_mask.bool()
+    wanted[0, 0] = True  # so that a share without supervised tokens still has a backward pass
+    logits, _ = output_layer(hidden_states.transpose(0, 1)[wanted].unsqueeze(1))
+    losses = compute_language_model_loss(labels[wanted].unsqueeze(0), logits)
+    return torch.zeros_like(loss_mask).masked_scatter(wanted, losses)
+
+
+class Attention(nn.Module):
+    """Causal attention that, unlike Megatron's local one, takes packed rows and context parallelism."""
+
+    def __init__(self, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self._cp = pg_collection.cp
+
+    def forward(
+        self, query: Any, key: Any, value: Any, *_: Any, packed_seq_params: Any = None, **__: Any
+    ) -> Any:
+        if packed_seq_params is not None:  # [tokens, heads, width]
+            lengths = packed_seq_params.cu_seqlens_q_padded.diff().tolist()
+            samples = zip(
+                *(tensor.transpose(0, 1).split(lengths, 1) for tensor in (query, key, value)), strict=True
+            )
+            return torch.cat(
+                [F.scaled_dot_product_attention(*s, is_causal=True) for s in samples], 1
+            ).transpose(0, 1)
+        mask, ranks = None, self._cp.size()
+        if ranks > 1:  # this rank holds two of 2 x CP chunks: its own from each end
+            everywhere = torch.arange(len(query) * ranks, device=query.device)
+            own = everywhere.view(2 * ranks, -1)[[self._cp.rank(), -1 - self._cp.rank()]].flatten()
+            key, value = (
+                _Sum.apply(t.new_zeros(len(everywhere), *t.shape[1:]).index_copy(0, own, t), self._cp)
+                for t in (key, value)
+            )
+            mask = own[:, None] >= everywhere
+        heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        result = F.scaled_dot_product_attention(*heads_first, attn_mask=mask, is_causal=mask is None)  # type: ignore[misc]
+        return result.permute(2, 0, 1, 3).flatten(2)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
+        context.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        return _Sum.apply(gradient, context.group), None
