@@ -16,6 +16,10 @@ from megatron.core.utils import GlobalMemoryBuffer
 @contextlib.contextmanager
 def cpu_mode() -> Iterator[None]:
     """Hold every redirect that megatron-core needs on a CPU, and undo them on exit. GPU runs never enter it."""
+    # torch lists its constructors once, on the first `with torch.device(...)`. If it met the redirects there,
+    # it would never again place the real ones, and models built on the meta device would come out wrong.
+    with torch.device("cpu"):
+        torch.empty(0)
     redirects: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", lambda: torch.device("cpu")),
         (torch.cuda, "current_stream", lambda device=None: torch.cpu.current_stream()),
