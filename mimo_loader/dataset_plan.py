@@ -80,7 +80,7 @@ class DatasetPlan:
             usable=usable,
             block_starts=starts,
             fingerprint=lambda: dataset.fingerprint,
-            index_digest=index and (index.tokens_digest if config.packing == "full" else index.usable_digest),
+            index_digest=(index.tokens_digest if config.packing == "full" else index.usable_digest) if index else None,
         )
 
     def _column(self, name: str, sample_ids: np.ndarray) -> np.ndarray:
@@ -102,8 +102,6 @@ class DatasetPlan:
         if config.on_bad_sample == "error":
             raise DataError(f"{found}. {example} {mend}, or set on_bad_sample='skip'.")
         if bad > config.max_skips:
-            raise DataError(
-                f"{found}, over max_skips={config.max_skips}. {example} {mend}, or raise max_skips."
-            )
+            raise DataError(f"{found}, over max_skips={config.max_skips}. {example} {mend}, or raise max_skips.")
         if rank == 0:
             logger.warning("%s, and are left out of the stream. %s", found, example)

@@ -49,9 +49,7 @@ def _draw_dataset(folder: Path) -> None:
         for number in range(count):
             names = [f"images/{split}-{number}-{i}.jpg" for i in range((1, 1, 2, 1, 0, 1, 3)[number % 7])]
             colours = [_draw_shape(folder, name) for name in names]
-            rows.append(
-                {"images": names, "question": "Which colours?", "answer": " ".join(colours) or "none"}
-            )
+            rows.append({"images": names, "question": "Which colours?", "answer": " ".join(colours) or "none"})
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -68,19 +66,11 @@ def _draw_shape(folder: Path, name: str) -> str:
 
 def _build_processor(folder: Path) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import (
-        PreTrainedTokenizerFast,
-        Qwen2VLImageProcessor,
-        Qwen2VLProcessor,
-        Qwen2VLVideoProcessor,
-    )
+    from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen2VLProcessor, Qwen2VLVideoProcessor
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
-    backend.pre_tokenizer, backend.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    backend.pre_tokenizer, backend.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend,
         eos_token="<|im_end|>",
@@ -88,6 +78,4 @@ def _build_processor(folder: Path) -> None:
         extra_special_tokens=_CONTROL_TOKENS,
     )
     images = Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 224 * 224})
-    Qwen2VLProcessor(images, tokenizer, Qwen2VLVideoProcessor(), chat_template=_TEMPLATE).save_pretrained(
-        folder
-    )
+    Qwen2VLProcessor(images, tokenizer, Qwen2VLVideoProcessor(), chat_template=_TEMPLATE).save_pretrained(folder)

@@ -90,15 +90,11 @@ def misalignment(claims_by_rank: Mapping[int, Sequence[tuple[str, str, int]]]) -
         return None
     more = [f"  and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
     return AlignmentError(
-        "\n".join(
-            ["The ranks disagree, so images would be paired with the wrong text:", *lines[:_SHOWN], *more]
-        )
+        "\n".join(["The ranks disagree, so images would be paired with the wrong text:", *lines[:_SHOWN], *more])
         + "\nGive every rank the same config and data, and draw the same number of batches on each."
     )
 
 
 def _name(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:_SHOWN])) + (
-        f" and {len(ranks) - _SHOWN} more" if ranks[_SHOWN:] else ""
-    )
+    listed = ", ".join(map(str, ranks[:_SHOWN])) + (f" and {len(ranks) - _SHOWN} more" if ranks[_SHOWN:] else "")
     return f"rank {listed} has" if len(ranks) == 1 else f"ranks {listed} have"

@@ -114,9 +114,7 @@ class MimoLoader:
         """Write the state into `folder/iter_NNNNNNN`, atomically. One rank is enough, and all may."""
         checkpoint.write_state(folder, iteration, self.state_dict())
 
-    def restore_state(
-        self, folder: checkpoint.Folder, iteration: int, *, restart_if_changed: bool = False
-    ) -> None:
+    def restore_state(self, folder: checkpoint.Folder, iteration: int, *, restart_if_changed: bool = False) -> None:
         """Load what `save_state` wrote. Only iteration 0 may lack a state."""
         if iteration != 0 or 0 in checkpoint.saved_iterations(folder):
             self._restore(checkpoint.read_state(folder, iteration), restart_if_changed)
@@ -190,9 +188,7 @@ class MimoLoader:
 
             self._feed.follow(map(work, self._schedule.steps()))
 
-    def _restore(
-        self, state: Mapping[str, Any], restart_if_changed: bool, consumed: int | None = None
-    ) -> None:
+    def _restore(self, state: Mapping[str, Any], restart_if_changed: bool, consumed: int | None = None) -> None:
         self._refuse_if_evaluating()
         states.restore(
             self._schedule,
@@ -211,16 +207,11 @@ class MimoLoader:
             "dataset": [dataset.fingerprint for dataset in self._maker.datasets],
             "processor": self._processor.settings,
             "layout": self.layout,
-            **{
-                name: getattr(config, name)
-                for name in ("micro_batch_size", "seq_length", "packing", "balance")
-            },
+            **{name: getattr(config, name) for name in ("micro_batch_size", "seq_length", "packing", "balance")},
         }
         if not self._evaluation:
             state = self.state_dict()
-            claims = (
-                state["stream"] | claims | {name: state[name] for name in ("origin", "datasets", "blend")}
-            )
+            claims = state["stream"] | claims | {name: state[name] for name in ("origin", "datasets", "blend")}
         return claims
 
     def _refuse_if_evaluating(self) -> None:
@@ -234,12 +225,7 @@ class MimoLoader:
         if config.workers.pin_memory and not self._target.pins:
             logger.warning("pin_memory has no effect, because there is no GPU.")
         if not self._evaluation:
-            sizes = (
-                config.micro_batch_size // dp,
-                dp,
-                self._schedule.micro_batches,
-                config._global_batch_size,
-            )
+            sizes = (config.micro_batch_size // dp, dp, self._schedule.micro_batches, config._global_batch_size)
             logger.info("Effective batch: %d per rank x %d DP x %d accumulation steps = %d.", *sizes)
             for message in self._plan.rereading(self._schedule):
                 warnings.warn(message, stacklevel=3)
@@ -274,9 +260,7 @@ def _check_fit(config: LoaderConfig, layout: Layout) -> None:
         raise ConfigError(f"MimoLoader takes a LoaderConfig and then a Layout, and was given {kinds}.")
     check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
     if layout._media_module not in layout.modules:
-        raise ConfigError(
-            f"The encoders are {layout._encoders}; name the one that takes the images 'images'."
-        )
+        raise ConfigError(f"The encoders are {layout._encoders}; name the one that takes the images 'images'.")
     if config.batch_format == "transformers" and (layout._encoders or layout.modules[LANGUAGE].pp > 1):
         raise ConfigError(
             f"batch_format='transformers' feeds an unsplit model, but the layout is {layout}; use "

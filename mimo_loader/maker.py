@@ -65,9 +65,7 @@ class Maker:
 
     def __init__(self, config: LoaderConfig, source: Any = None) -> None:
         if source is not None and len(config._datasets) > 1:
-            raise ConfigError(
-                "source= replaces one dataset, and the config blends several; save it to a path."
-            )
+            raise ConfigError("source= replaces one dataset, and the config blends several; save it to a path.")
         self.config, self.source = config, source
         self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
         self._bytes = _ByteCount()
@@ -161,9 +159,7 @@ class BatchTask:
         return [sample_id for slot in self.slots for sample_id in slot] if self.needs.fields else []
 
     def only(self, sample_id: int) -> "BatchTask":
-        return BatchTask(
-            [(sample_id,)], range(1), self.needs, self.rank, self.training, self.indexed, self.rows
-        )
+        return BatchTask([(sample_id,)], range(1), self.needs, self.rank, self.training, self.indexed, self.rows)
 
     def with_rows(self, maker: Maker, progress: Progress) -> "BatchTask":
         rows = {}
@@ -215,9 +211,7 @@ class BatchTask:
         dataset, number = maker.locate(sample_id)
         return dataset.row(number, self.omit(dataset))
 
-    def _prepare(
-        self, maker: Maker, sample_id: int, timer: Timer, skips: list[tuple[str, str]]
-    ) -> Sample | None:
+    def _prepare(self, maker: Maker, sample_id: int, timer: Timer, skips: list[tuple[str, str]]) -> Sample | None:
         """The sample, or None if it is skipped: which every rank must decide alike."""
         config, indexed = maker.config, self.indexed and self.indexed[sample_id]
 
@@ -264,9 +258,7 @@ class BatchTask:
         if stock and self.training and not made.counts["images"]:
             slots = [*slots, [filler_with_image(processor)]]  # or DDP would wait for the tower's gradients
         sheet = collate.Sheet(slots, config, self.needs)
-        made.fields = (collate.transformers_fields if stock else collate.megatron_fields)(
-            sheet, self.needs, processor
-        )
+        made.fields = (collate.transformers_fields if stock else collate.megatron_fields)(sheet, self.needs, processor)
         made.counts["padded_tokens"] = sheet.shape[0] * sheet.shape[1]
         if any(sample.pixels for sample in sheet.samples):
             made.pixels = processor.family.join([sample.pixels for sample in sheet.samples])

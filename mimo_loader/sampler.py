@@ -1,7 +1,6 @@
 """The stream's sample ids alone, cut for one rank, for any torch `DataLoader`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ class CanonicalGroupBatchSampler:
         config = LoaderConfig(micro_batch_size=micro_batch_size, order=order or OrderConfig())
         _check_ranks(module_dp_sizes, dp_size, dp_rank)
         check_micro_batch(micro_batch_size, module_dp_sizes)
-        if not isinstance(num_samples, Integral) or num_samples < micro_batch_size:
+        if not isinstance(num_samples, int | np.integer) or num_samples < micro_batch_size:
             raise ConfigError(
                 f"num_samples={num_samples!r} must be a whole number, and at least one micro-batch of "
                 f"{micro_batch_size}; add data or lower micro_batch_size."
@@ -85,10 +84,8 @@ class CanonicalGroupBatchSampler:
 
 
 def _check_ranks(module_dp_sizes: Sequence[int], dp_size: int, dp_rank: int) -> None:
-    if not len(module_dp_sizes) or not all(isinstance(dp, Integral) and dp > 0 for dp in module_dp_sizes):
-        raise ConfigError(
-            f"module_dp_sizes={module_dp_sizes!r} must be positive whole numbers, as in (2, 3)."
-        )
+    if not len(module_dp_sizes) or not all(isinstance(dp, int | np.integer) and dp > 0 for dp in module_dp_sizes):
+        raise ConfigError(f"module_dp_sizes={module_dp_sizes!r} must be positive whole numbers, as in (2, 3).")
     if dp_size not in module_dp_sizes:
         raise ConfigError(
             f"dp_size={dp_size!r} is not among module_dp_sizes={module_dp_sizes!r}; list every module's size."

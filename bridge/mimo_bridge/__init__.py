@@ -32,9 +32,7 @@ _LATE = {
 
 
 def _require_megatron() -> None:
-    if not all(map(importlib.util.find_spec, ("megatron", "triton"))) or not importlib.util.find_spec(
-        "megatron.core"
-    ):
+    if not all(map(importlib.util.find_spec, ("megatron", "triton"))) or not importlib.util.find_spec("megatron.core"):
         raise ConfigError(
             "This needs megatron-core 0.21 and triton, on Python 3.12 or later (this is "
             f"{sys.version.split()[0]}). In mimo-loader's checkout, run: pip install '.[megatron]'"

@@ -42,9 +42,7 @@ class CanonicalBridgeCommunicator(BridgeCommunicator):
                 "and cannot derive each one's shape; leave skip_shape_exchange off."
             )
 
-    def _split_tensor_at_batch_dim(
-        self, aggregated_tensor: torch.Tensor, num_splits: int
-    ) -> list[torch.Tensor]:
+    def _split_tensor_at_batch_dim(self, aggregated_tensor: torch.Tensor, num_splits: int) -> list[torch.Tensor]:
         rows = aggregated_tensor.shape[self._batch_dim]
         if self.comm_map[self.current_rank].role is CommRole.SENDER:
             sizes = self._rows_per_receiver(rows, getattr(aggregated_tensor, SPLIT_SIZES, None))
@@ -59,9 +57,7 @@ class CanonicalBridgeCommunicator(BridgeCommunicator):
         recv_prev: bool = False,
         tensor_to_send_prev: Any = None,
     ) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-        forward, backward = super()._communicate_shapes(
-            tensor_to_send_next, recv_next, recv_prev, tensor_to_send_prev
-        )
+        forward, backward = super()._communicate_shapes(tensor_to_send_next, recv_next, recv_prev, tensor_to_send_prev)
         if len(forward) > 1 and self.requires_backward and not self.forward_only:
             self._received.append([shape[self._batch_dim] for shape in forward])
         return forward, backward
@@ -78,9 +74,7 @@ class CanonicalBridgeCommunicator(BridgeCommunicator):
                 f"tensor's {SPLIT_SIZES} to each sample's rows."
             )
         sizes = iter(per_slot)
-        return [
-            sum(itertools.islice(sizes, count * len(per_slot) // groups)) for count in self._groups_per_peer
-        ]
+        return [sum(itertools.islice(sizes, count * len(per_slot) // groups)) for count in self._groups_per_peer]
 
     def _rows_per_sender(self, rows: int, senders: int) -> list[int]:
         if senders == 1:

@@ -32,7 +32,7 @@ def data_iterators_fn(
         layout = Layout.from_grids(infra.module_to_grid_map)
         step = train_state.step if train_state else 0
         loader = _resume(config, layout, cfg, train_state) if step else MimoLoader(config, layout)
-        held_out = validation and MimoLoader(validation, layout, evaluation=True).stream()
+        held_out = MimoLoader(validation, layout, evaluation=True).stream() if validation else None
         return _training_batches(loader, cfg.checkpoint, step), held_out
 
     return build_data_iterators

@@ -20,9 +20,7 @@ class CanonicalMimoModel(MimoModel):
             return
         if input_ids is None:  # a later pipeline stage, which reads nothing
             grids = self.mimo_config.module_to_grid_map
-            own, language = (
-                grids[name].shape[grids[name].dim_names.index("dp")] for name in (encoder_name, LANGUAGE)
-            )
+            own, language = (grids[name].shape[grids[name].dim_names.index("dp")] for name in (encoder_name, LANGUAGE))
             if own % language == 0:  # all of its rows go to one rank
                 return
             raise AlignmentError(

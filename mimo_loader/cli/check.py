@@ -27,9 +27,7 @@ def scanning_config(args: argparse.Namespace) -> LoaderConfig:
     config = with_demo_parts(read_settings(args).config)
     given = getattr(args, "workers.num_workers")
     count = min(os.cpu_count() or 1, 32) if given is None else given
-    return dataclasses.replace(
-        config, workers=dataclasses.replace(config.workers, num_workers=count, kind="process")
-    )
+    return dataclasses.replace(config, workers=dataclasses.replace(config.workers, num_workers=count, kind="process"))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -65,17 +63,13 @@ def check(config: LoaderConfig) -> dict[str, Any]:
         "truncated": truncated,
         "seq_length": config.seq_length,
         "faults": {cause: {"count": count, "rows": listed[cause]} for cause, count in counts.most_common()},
-        "spread": {
-            _MEASURES[name]: _quantiles(values) for name, values in histograms.items() if values.any()
-        },
+        "spread": {_MEASURES[name]: _quantiles(values) for name, values in histograms.items() if values.any()},
     }
 
 
 def _quantiles(histogram: np.ndarray) -> dict[str, int]:
     below = histogram.cumsum()
-    return {
-        name: int(np.searchsorted(below, max(1, share * below[-1]))) for name, share in _QUANTILES.items()
-    }
+    return {name: int(np.searchsorted(below, max(1, share * below[-1]))) for name, share in _QUANTILES.items()}
 
 
 def draw(report: dict[str, Any]) -> str:
@@ -84,9 +78,7 @@ def draw(report: dict[str, Any]) -> str:
         f"{report['seq_length']} tokens."
     ]
     if report["spread"]:
-        parts.append(
-            table(["a sample's", *_QUANTILES], ([name, *q.values()] for name, q in report["spread"].items()))
-        )
+        parts.append(table(["a sample's", *_QUANTILES], ([name, *q.values()] for name, q in report["spread"].items())))
     for cause, fault in report["faults"].items():
         shown = [f"  {printable(row['message'])}" for row in fault["rows"][:_SHOWN]]
         more = [f"  and {fault['count'] - _SHOWN:,} more; see --json"] * (fault["count"] > _SHOWN)

@@ -57,20 +57,12 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
         {"module": module, "pp_rank": stage, **_cost(stats, step_time * played)}
         for (module, stage), stats in by_role.items()
     ]
-    return {
-        "aligned": True,
-        "world_size": layout.world_size,
-        "steps": played,
-        "step_time": step_time,
-        "roles": roles,
-    }
+    return {"aligned": True, "world_size": layout.world_size, "steps": played, "step_time": step_time, "roles": roles}
 
 
 def _cost(stats: list[dict[str, Any]], seconds_allowed: float) -> dict[str, Any]:
     samples = max(1, sum(each["samples"] for each in stats))
-    stages = {
-        stage: 1e3 * sum(each["seconds"][stage] for each in stats) / samples for stage in stats[0]["seconds"]
-    }
+    stages = {stage: 1e3 * sum(each["seconds"][stage] for each in stats) / samples for stage in stats[0]["seconds"]}
     busiest = max(sum(each["seconds"].values()) for each in stats)
     return {
         "ranks": len(stats),
@@ -98,16 +90,7 @@ def draw(report: dict[str, Any]) -> str:
             role["workers_needed"],
         ]
 
-    header = [
-        "role",
-        "ranks",
-        "ms a sample",
-        "mostly",
-        "images decoded",
-        "token fill",
-        "cut, skipped",
-        "workers",
-    ]
+    header = ["role", "ranks", "ms a sample", "mostly", "images decoded", "token fill", "cut, skipped", "workers"]
     return (
         f"All {report['world_size']} ranks hold the same samples over {report['steps']} steps.\n\n"
         f"{table(header, map(row, report['roles']))}\n\n"

@@ -33,11 +33,7 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "--columns": ("dataset.columns", "as in image=photo,answer=label", {"type": _pairs, "metavar": "PAIRS"}),
     "--image-root": ("dataset.image_root", "the folder that image paths start from", {"metavar": "PATH"}),
     "--processor-path": ("processor", "a hub name or folder (a small built-in one)", {"metavar": "PATH"}),
-    "--processor-kwargs": (
-        "processor_kwargs",
-        "as in max_pixels=200704",
-        {"type": _pairs, "metavar": "PAIRS"},
-    ),
+    "--processor-kwargs": ("processor_kwargs", "as in max_pixels=200704", {"type": _pairs, "metavar": "PAIRS"}),
     "--seq-length": ("seq_length", "the most tokens in a sample or pack (2048)", _NUMBER),
     "--micro-batch-size": ("micro_batch_size", "across all DP ranks (twice the grid)", _NUMBER),
     "--global-batch-size": ("global_batch_size", "for each optimizer step (one micro-batch)", _NUMBER),
@@ -47,11 +43,7 @@ _FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "--data-sharding": ("order.data_sharding", "as in Megatron, for --shuffle megatron (on)", _SWITCH),
     "--scalable-dp": ("scalable_dp", "each rank reads only its share (on)", _SWITCH),
     "--packing": ("packing", "none (default), in_batch or full", {"metavar": "KIND"}),
-    "--pack-sequences-in-batch": (
-        "packing",
-        "--packing in_batch",
-        {"action": "store_const", "const": "in_batch"},
-    ),
+    "--pack-sequences-in-batch": ("packing", "--packing in_batch", {"action": "store_const", "const": "in_batch"}),
     "--balance": ("balance", "even out the ranks' work (off)", _SWITCH),
     "--on-bad-sample": ("on_bad_sample", "error (default) or skip", {"metavar": "POLICY"}),
     "--num-workers": ("workers.num_workers", "for each rank (2)", _NUMBER),
@@ -107,18 +99,12 @@ def with_demo_parts(config: LoaderConfig, announce: bool = True) -> LoaderConfig
 
     first = config._datasets[0]
     if len(config._datasets) == 1 and first.path is None and first.name is None:
-        config = dataclasses.replace(
-            config, dataset=dataclasses.replace(first, path=demo.dataset(config.cache_dir))
-        )
+        config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=demo.dataset(config.cache_dir)))
         if announce:
             logger.info("No data is named, so a drawn set of coloured shapes is used.")
     elif config.processor is None and announce:
         logger.warning("No processor is named, so token counts are those of a small built-in one.")
-    return (
-        config
-        if config.processor
-        else dataclasses.replace(config, processor=demo.processor(config.cache_dir))
-    )
+    return config if config.processor else dataclasses.replace(config, processor=demo.processor(config.cache_dir))
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -127,9 +113,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         if values.get(section) is None:
             values[section] = {}
         if not isinstance(values[section], dict):
-            raise ConfigError(
-                f"Cannot set {key}, because {section} is no single mapping; edit the config file."
-            )
+            raise ConfigError(f"Cannot set {key}, because {section} is no single mapping; edit the config file.")
         values = values[section]
     values[name] = (
         {**values[name], **value} if isinstance(values.get(name), dict) and isinstance(value, dict) else value

@@ -9,9 +9,7 @@ from .console import printable
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verify", action="store_true", help="also decode every image, as verify_index does")
-    parser.add_argument(
-        "--rebuild", action="store_true", help="start afresh, as after a change of image files"
-    )
+    parser.add_argument("--rebuild", action="store_true", help="start afresh, as after a change of image files")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -22,11 +20,7 @@ def run(args: argparse.Namespace) -> None:
     maker = Maker(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
     for number, dataset in enumerate(maker.datasets):
         index = open_index(maker, number, rebuild=args.rebuild)
-        print(
-            printable(
-                f"{dataset.name}: {len(index.usable):,} of {dataset.rows:,} rows are usable; {index.folder}"
-            )
-        )
+        print(printable(f"{dataset.name}: {len(index.usable):,} of {dataset.rows:,} rows are usable; {index.folder}"))
         for cause, count in index.faults.items():
             print(printable(f"  {cause}: {count:,}, such as {index.examples[cause]}"))
     if args.verify and not config.verify_index:

@@ -8,25 +8,14 @@ from . import check, dry_run, index, plan, preview, serve
 from .console import guarded, quieten
 from .flags import add_loader_flags
 
-_COMMANDS = {
-    "plan": plan,
-    "dry-run": dry_run,
-    "check": check,
-    "preview": preview,
-    "index": index,
-    "serve": serve,
-}
+_COMMANDS = {"plan": plan, "dry-run": dry_run, "check": check, "preview": preview, "index": index, "serve": serve}
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="mimo-loader", description="Look at a launch and its data before it runs."
-    )
+    parser = argparse.ArgumentParser(prog="mimo-loader", description="Look at a launch and its data before it runs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_flags(command)
         add_loader_flags(command)
         command.set_defaults(run=module.run)

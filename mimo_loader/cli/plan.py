@@ -13,9 +13,7 @@ from .flags import read_settings
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--num-samples", type=int, default=10_000, metavar="N", help="to draw ids from (10000)"
-    )
+    parser.add_argument("--num-samples", type=int, default=10_000, metavar="N", help="to draw ids from (10000)")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -27,21 +25,14 @@ def run(args: argparse.Namespace) -> None:
 
 def describe(config: LoaderConfig, layout: Layout, num_samples: int) -> dict[str, Any]:
     dp_sizes = [module.dp for module in layout.modules.values()]
-    sampler = CanonicalGroupBatchSampler(
-        num_samples, config.micro_batch_size, [*dp_sizes, 1], 1, 0, config.order
-    )
+    sampler = CanonicalGroupBatchSampler(num_samples, config.micro_batch_size, [*dp_sizes, 1], 1, 0, config.order)
     ids, window = next(iter(sampler)), config.micro_batch_size // layout.grid_size
     ranks = [
         {
-            **{
-                name: getattr(role, name)
-                for name in ("rank", "module", "tp_rank", "cp_rank", "dp_rank", "pp_rank")
-            },
+            **{name: getattr(role, name) for name in ("rank", "module", "tp_rank", "cp_rank", "dp_rank", "pp_rank")},
             "groups": list(role.groups),
             "fields": list(role.fields(packed=config.packing != "none", mtp=config.mtp)),
-            "sample_ids": ids[role.groups.start * window : role.groups.stop * window]
-            if role.reads_text
-            else [],
+            "sample_ids": ids[role.groups.start * window : role.groups.stop * window] if role.reads_text else [],
         }
         for role in map(layout.role, range(layout.world_size))
     ]
@@ -69,9 +60,7 @@ def draw(plan: dict[str, Any], layout: Layout) -> str:
         ),
     ]
     if plan["routes"]:
-        rows = (
-            [r["module"], f"{r['from_rank']} -> {r['to_rank']}", span(r["groups"])] for r in plan["routes"]
-        )
+        rows = ([r["module"], f"{r['from_rank']} -> {r['to_rank']}", span(r["groups"])] for r in plan["routes"])
         parts.append(table(["bridge", "ranks", "groups"], rows))
     return "\n\n".join(parts)
 
@@ -82,18 +71,14 @@ def picture(layout: Layout) -> str:
     lines = ["group".ljust(label) + "".join(f"|{group:^{cell}}" for group in range(layout.grid_size)) + "|"]
     for name, module in layout.modules.items():
         width = (cell + 1) * layout.grid_size // module.dp - 1
-        lines.append(
-            name.ljust(label) + "".join(f"|{f' dp {dp} ':-^{width}}" for dp in range(module.dp)) + "|"
-        )
+        lines.append(name.ljust(label) + "".join(f"|{f' dp {dp} ':-^{width}}" for dp in range(module.dp)) + "|")
     return "\n".join(lines)
 
 
 def _rank_rows(ranks: list[dict[str, Any]]) -> list[list[Any]]:
     """One row for each set of TP and CP peers, which hold identical batches."""
     rows = []
-    for key, group in itertools.groupby(
-        ranks, lambda rank: (rank["module"], rank["dp_rank"], rank["pp_rank"])
-    ):
+    for key, group in itertools.groupby(ranks, lambda rank: (rank["module"], rank["dp_rank"], rank["pp_rank"])):
         peers = list(group)
         first = peers[0]
         ids = " ".join(map(str, first["sample_ids"][:6])) + " ..." * (len(first["sample_ids"]) > 6)

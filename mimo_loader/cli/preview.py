@@ -40,12 +40,8 @@ i {{ background: #dbe5ff; font-style: normal }}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output", default="preview.html", metavar="FILE", help="where to write (preview.html)"
-    )
-    parser.add_argument(
-        "--count", type=int, default=12, metavar="N", help="samples, spread over the data (12)"
-    )
+    parser.add_argument("--output", default="preview.html", metavar="FILE", help="where to write (preview.html)")
+    parser.add_argument("--count", type=int, default=12, metavar="N", help="samples, spread over the data (12)")
     parser.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
 
 
@@ -57,16 +53,12 @@ def run(args: argparse.Namespace) -> None:
     count = min(rows, args.count)
     ids = args.sample_ids or [number * rows // count for number in range(count)]
     if not ids or not all(0 <= sample_id < rows for sample_id in ids):
-        raise ConfigError(
-            f"Cannot show the samples {ids}; ask for at least one, with ids from 0 to {rows - 1}."
-        )
+        raise ConfigError(f"Cannot show the samples {ids}; ask for at least one, with ids from 0 to {rows - 1}.")
     page = _PAGE.format(sections="\n".join(_section(maker, sample_id) for sample_id in ids))
     try:
         Path(args.output).write_text(page, encoding="utf-8")
     except OSError as error:
-        raise ConfigError(
-            f"Cannot write {args.output}: {error.strerror}; choose another --output."
-        ) from error
+        raise ConfigError(f"Cannot write {args.output}: {error.strerror}; choose another --output.") from error
     print(f"Wrote {len(ids)} samples to {args.output}.")
 
 
@@ -80,14 +72,10 @@ def _section(maker: "Maker", sample_id: int) -> str:
         sample, found = maker.sample(sample_id, dataset.row(row), Timer())
         pixels = [decode(image, header, maker.config.image_background) for image, header in found]
     except DataError as fault:
-        return (
-            f'<section><h2>{title}</small></h2><p class="bad">Bad sample: {_text(str(fault))}</p></section>'
-        )
+        return f'<section><h2>{title}</small></h2><p class="bad">Bad sample: {_text(str(fault))}</p></section>'
     seen = (maker.processor.family.view(image) for image in pixels[: len(sample.images)])
     figures = "".join(_figure(picture) for pictures in seen for picture in pictures)
-    title += (
-        f"; {len(sample.ids)} tokens, {sample.supervised.sum()} supervised" + ", truncated" * sample.truncated
-    )
+    title += f"; {len(sample.ids)} tokens, {sample.supervised.sum()} supervised" + ", truncated" * sample.truncated
     return f"<section><h2>{title}</small></h2>{figures}<pre>{_tokens(maker.processor.chat, sample)}</pre></section>"
 
 

@@ -33,10 +33,7 @@ def run(args: argparse.Namespace) -> None:
     ready = ray.wait(asked, num_returns=len(asked), timeout=patience)[0]
     columns = ("pid", "version", "jobs", "tasks")
     rows = [
-        [
-            number,
-            *(["ready", *map(ray.get(answer).get, columns)] if answer in ready else ["waiting", *"----"]),
-        ]
+        [number, *(["ready", *map(ray.get(answer).get, columns)] if answer in ready else ["waiting", *"----"])]
         for number, answer in enumerate(asked)
     ]
     print(table(["worker", "state", *columns], rows))

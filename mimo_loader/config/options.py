@@ -39,9 +39,7 @@ class DatasetConfig(Config):
 class OrderConfig(Config):
     """Which sample stands at each position of the stream."""
 
-    dataloader_type: Literal["cyclic", "single"] = field(
-        default="cyclic", metadata={"refused": _REFUSED_TYPES}
-    )
+    dataloader_type: Literal["cyclic", "single"] = field(default="cyclic", metadata={"refused": _REFUSED_TYPES})
     shuffle: Literal["full", "block", "megatron"] = "full"
     seed: int = 1234
     drop_last: bool = field(default=True, metadata={"refused": _REFUSED_DROP})
@@ -96,9 +94,7 @@ class WorkerConfig(Config):
         if self.pool is not None and self.service in (None, "local"):
             raise ConfigError(f"pool={self.pool!r} lives on a Ray cluster; set service to its address.")
         if self.service is not None and self.num_workers == 0:
-            raise ConfigError(
-                "num_workers=0 works inline and would not use the service; set it to 1 or more."
-            )
+            raise ConfigError("num_workers=0 works inline and would not use the service; set it to 1 or more.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +137,7 @@ class LoaderConfig(Config):
             )
         if len(self.image_background) != 3 or not all(0 <= v <= 255 for v in self.image_background):
             raise ConfigError(
-                f"image_background={self.image_background} must be three values from 0 to 255, "
-                "such as (255, 255, 255)."
+                f"image_background={self.image_background} must be three values from 0 to 255, such as (255, 255, 255)."
             )
         self._validate_blend()
 

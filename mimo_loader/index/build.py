@@ -25,9 +25,7 @@ logger = logging.getLogger("mimo_loader")
 def open_index(maker: Maker, number: int, rank: int = 0, *, rebuild: bool = False) -> Index:
     """The index of the maker's dataset `number`. Of all who ask at once, one builds it."""
     config, dataset = maker.config, maker.datasets[number]
-    key = digest(
-        VERSION, dataset.identity(), maker.processor.settings, config.seq_length, config.verify_index
-    )
+    key = digest(VERSION, dataset.identity(), maker.processor.settings, config.seq_length, config.verify_index)
     folder = maker.cache.folder / "index" / key
     if rebuild or not (folder / SUMMARY).exists():
         with maker.cache.lock(folder):
@@ -42,17 +40,13 @@ def open_index(maker: Maker, number: int, rank: int = 0, *, rebuild: bool = Fals
 
 def _build(maker: Maker, number: int, folder: Path, rank: int) -> None:
     first_id, rows = maker.first_ids[number], maker.datasets[number].rows
-    parts = {
-        ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)
-    }
+    parts = {ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)}
     missing = [ids for ids, path in parts.items() if not path.exists()]
     done = rows - sum(map(len, missing))
     with tqdm(total=rows, initial=done, unit="row", desc="Indexing", disable=None, leave=False) as bar:
         for measured, ids in zip(scan(maker, missing, maker.config.verify_index, rank), missing, strict=True):
             with atomic_write(parts[ids]) as out:
-                np.savez(
-                    out, records=measured.records, sizes=measured.sizes, faults=json.dumps(measured.faults)
-                )
+                np.savez(out, records=measured.records, sizes=measured.sizes, faults=json.dumps(measured.faults))
             bar.update(len(ids))
     _merge(list(parts.values()), folder)
     shutil.rmtree(folder / "parts")
@@ -73,7 +67,11 @@ def _merge(paths: list[Path], folder: Path) -> None:
         atomic_write(folder / "sizes.npy") as sizes,
         atomic_write(folder / "usable.npy") as usable,
     ):
-        layouts = ((records, RECORD, ()), (sizes, np.dtype("<u4"), (2,)), (usable, np.dtype("<i8"), ()))
+        layouts: tuple[Any, ...] = (
+            (records, RECORD, ()),
+            (sizes, np.dtype("<u4"), (2,)),
+            (usable, np.dtype("<i8"), ()),
+        )
         for out, dtype, shape in layouts:
             out.write(_header(dtype, (0, *shape)))
         for part in parts():
@@ -81,9 +79,7 @@ def _merge(paths: list[Path], folder: Path) -> None:
             good = (np.flatnonzero(part.records["tokens"]) + rows).astype("<i8")
             for (out, _, _), array in zip(layouts, (part.records, part.sizes, good), strict=True):
                 out.write(array.tobytes())
-            tokens_digest.update(
-                np.stack([part.records["tokens"], part.records["media_tokens"]], 1).tobytes()
-            )
+            tokens_digest.update(np.stack([part.records["tokens"], part.records["media_tokens"]], 1).tobytes())
             usable_digest.update(good.tobytes())
             rows, images = rows + len(part.records), images + len(part.sizes)
             for _, cause, message in part.faults:

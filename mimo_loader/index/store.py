@@ -34,6 +34,4 @@ class Index:
 
     def lookup(self, row: int) -> Indexed:
         tokens, _, _, images, first, _ = self.records[row].item()
-        return Indexed(
-            [(height, width) for height, width in self._sizes[first : first + images].tolist()], tokens
-        )
+        return Indexed([(height, width) for height, width in self._sizes[first : first + images].tolist()], tokens)

@@ -39,17 +39,13 @@ class SequentialOrder:
         return positions % self.epoch_length
 
 
-def make_order(
-    config: OrderConfig, length: int, origin: Origin, salt: int, block_starts: np.ndarray | None
-) -> Order:
+def make_order(config: OrderConfig, length: int, origin: Origin, salt: int, block_starts: np.ndarray | None) -> Order:
     """`salt` keeps the datasets of a blend from sharing one permutation."""
     key = seed_key(config.seed, salt)
     if config._kind == "single":
         return SequentialOrder(length)
     if config._kind == "megatron":
-        return MegatronOrder(
-            length, origin.framework, origin.dp_size, origin.micro_batch_size, config.data_sharding
-        )
+        return MegatronOrder(length, origin.framework, origin.dp_size, origin.micro_batch_size, config.data_sharding)
     if block_starts is not None:
         return BlockOrder(length, block_starts, origin.micro_batch_size, origin.lane_blocks, key)
     return FullOrder(length, key)

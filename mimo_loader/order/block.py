@@ -25,9 +25,7 @@ def blocks_per_lane(buffer_blocks: int | None, lanes: int) -> int:
 
 
 class BlockOrder:
-    def __init__(
-        self, length: int, block_starts: np.ndarray, lanes: int, per_lane: int, key: np.ndarray
-    ) -> None:
+    def __init__(self, length: int, block_starts: np.ndarray, lanes: int, per_lane: int, key: np.ndarray) -> None:
         self.epoch_length = length
         self._starts = block_starts
         self._sizes = np.diff(block_starts, append=length)

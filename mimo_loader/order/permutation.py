@@ -39,9 +39,7 @@ def permute(index: np.ndarray, size: np.ndarray | int, key: np.ndarray, rounds: 
     return result.astype(np.int64)
 
 
-def _feistel(
-    x: np.ndarray, height: np.ndarray, width: np.ndarray, key: np.ndarray, rounds: int
-) -> np.ndarray:
+def _feistel(x: np.ndarray, height: np.ndarray, width: np.ndarray, key: np.ndarray, rounds: int) -> np.ndarray:
     left = x // width
     right = x - left * width
     for number in range(rounds):

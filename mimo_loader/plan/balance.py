@@ -5,6 +5,7 @@ rounds swaps slots wherever that lowers the squared distance of the ranks' loads
 micro-batch's mean, summed over the modules. All of it is integer work, so every rank finds one plan.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,12 +22,12 @@ def balance(costs: Sequence[np.ndarray], dp_sizes: Sequence[int], micro_batch_si
     work = [(cost * (_MEAN_COST * count) // cost.sum(), dp) for cost, dp in work if dp > 1 and cost.any()]
     if not work:
         return list(range(count))
-    order = _deal(sum(cost for cost, _ in work), int(np.lcm.reduce(dp_sizes)), micro_batch_size)
+    order = _deal(np.sum([cost for cost, _ in work], axis=0), int(np.lcm.reduce(dp_sizes)), micro_batch_size)
     modules = [_Loads(cost[order], dp, micro_batch_size) for cost, dp in work]
     stride = -(-count // _PARTNERS)
     for number in range(_ROUNDS):
         partners = np.arange(number % stride, count, stride)
-        change = sum(module.changes(partners) for module in modules)
+        change = functools.reduce(np.add, (module.changes(partners) for module in modules))
         best, gain = change.argmin(axis=1), change.min(axis=1)
         for a in np.argsort(gain, kind="stable")[: np.count_nonzero(gain < 0)].tolist():
             b = int(partners[best[a]])
@@ -61,18 +62,11 @@ class _Loads:
 
     def change(self, a: int, b: int) -> int:
         """Half of what swapping places a and b adds to dp * sum(load^2) - total^2."""
-        rank_a, rank_b, batch_a, batch_b = (
-            a // self.per_rank,
-            b // self.per_rank,
-            a // self.size,
-            b // self.size,
-        )
+        rank_a, rank_b, batch_a, batch_b = (a // self.per_rank, b // self.per_rank, a // self.size, b // self.size)
         if rank_a == rank_b:
             return 0
         delta = self.cost[b] - self.cost[a]
-        excess = (
-            self.dp * (self.loads[rank_a] - self.loads[rank_b]) - self.totals[batch_a] + self.totals[batch_b]
-        )
+        excess = self.dp * (self.loads[rank_a] - self.loads[rank_b]) - self.totals[batch_a] + self.totals[batch_b]
         return delta * (excess + delta * (self.dp - (batch_a != batch_b)))
 
     def changes(self, partners: np.ndarray) -> np.ndarray:

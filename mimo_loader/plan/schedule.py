@@ -148,9 +148,7 @@ class Schedule:
             return slots
         ids = np.fromiter(itertools.chain.from_iterable(slots), np.int64)
         starts = np.cumsum([0, *map(len, slots[:-1])])
-        costs = [
-            np.add.reduceat(cost(ids), starts) for cost in (self._costs.media_tokens, self._costs.tokens)
-        ]
+        costs = [np.add.reduceat(cost(ids), starts) for cost in (self._costs.media_tokens, self._costs.tokens)]
         return [slots[i] for i in balance(costs, self.dp_sizes[:2], self.config.micro_batch_size)]
 
     def _epoch_of(self, start: Cursor) -> int:

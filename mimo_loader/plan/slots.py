@@ -47,9 +47,7 @@ class SampleSlots:
 class PackSlots(SampleSlots):
     """One pack in each slot. Packs are filled from a window of the stream, whatever the layout."""
 
-    def __init__(
-        self, blend: Blend, lengths: Callable[[np.ndarray], np.ndarray], capacity: int, window: int
-    ) -> None:
+    def __init__(self, blend: Blend, lengths: Callable[[np.ndarray], np.ndarray], capacity: int, window: int) -> None:
         self.blend = blend
         self._lengths, self._capacity, self._window = lengths, capacity, window
         self._packs = functools.lru_cache(16)(self._plan)

@@ -124,9 +124,7 @@ def start_at(schedule: Schedule, consumed: int, *, warn: bool) -> None:
 
 def _check_whole(state: object) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
-        raise StateError(
-            f"The state is empty or not a loader's: {str(state)[:80]}. Pass what state_dict() returned."
-        )
+        raise StateError(f"The state is empty or not a loader's: {str(state)[:80]}. Pass what state_dict() returned.")
     if state["version"] != VERSION:
         raise StateError(
             f"The state has version {state['version']!r}, and this release reads version {VERSION}; "
@@ -153,9 +151,7 @@ def _settings(schedule: Schedule, processor: Callable[[], str]) -> dict[str, Any
     }
 
 
-def _compare_settings(
-    schedule: Schedule, state: Mapping[str, Any], processor: Callable[[], str]
-) -> list[Difference]:
+def _compare_settings(schedule: Schedule, state: Mapping[str, Any], processor: Callable[[], str]) -> list[Difference]:
     differences: list[Difference] = [
         (name, state["stream"][name], now)
         for name, now in _settings(schedule, processor).items()

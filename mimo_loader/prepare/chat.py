@@ -43,7 +43,7 @@ class ChatEncoder:
 
         example = self.backend.encode(family.expand([(300, 400)])[0].text, add_special_tokens=False).ids
         self.placeholder_id: int = Counter(example).most_common(1)[0][0]
-        self._placeholder = self.backend.id_to_token(self.placeholder_id)
+        self._placeholder = str(self.backend.id_to_token(self.placeholder_id))
         added = self.backend.get_added_tokens_decoder()
         control = {i for i, t in added.items() if t.special or (i in example and t.content.strip())}
         self.template = Template(family.processor, {family.marker, *(added[i].content for i in control)})
@@ -116,9 +116,7 @@ class ChatEncoder:
     def _tokenize(self, escaped: str) -> tuple[list[int], list[Span]]:
         typed = not escaped.isascii() and ESCAPED.search(escaped)
         text = self.template.unescape(escaped) if typed else escaped
-        encoding = self.backend.encode(
-            text, add_special_tokens=not (self._bos and text.startswith(self._bos))
-        )
+        encoding = self.backend.encode(text, add_special_tokens=not (self._bos and text.startswith(self._bos)))
         if not typed:
             return encoding.ids, encoding.offsets
         ids, offsets = [], []

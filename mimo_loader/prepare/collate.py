@@ -69,7 +69,7 @@ class Sheet:
         self.shape = (len(rows), _round_up(width, needs.multiple))
 
     def fill(self, values: Sequence[np.ndarray], padding: float, dtype: type = np.int64) -> np.ndarray:
-        result = np.full((*values[0].shape[:-1], *self.shape), padding, dtype)
+        result: np.ndarray = np.full((*values[0].shape[:-1], *self.shape), padding, dtype)
         for (row, column), value in zip(self.places, values, strict=True):
             result[..., row, column : column + value.shape[-1]] = value
         return result
@@ -98,9 +98,7 @@ def megatron_fields(sheet: Sheet, needs: Needs, processor: Processor) -> dict[st
         fields["loss_mask"] = (fields["labels"] != IGNORED).astype(np.float32)
     if sheet.packed:
         padded = np.array([[*(column for _, column in sheet.places), sheet.shape[1]]], np.int32)
-        fields["cu_seqlens"] = np.cumsum(
-            [[0, *(len(sample.ids) for sample in samples)]], axis=1, dtype=np.int32
-        )
+        fields["cu_seqlens"] = np.cumsum([[0, *(len(sample.ids) for sample in samples)]], axis=1, dtype=np.int32)
         fields["cu_seqlens_padded"] = padded
         fields["max_seqlen"] = np.diff(padded).max(axis=1)
     if "modality_token_indices" in needs.fields:
@@ -118,9 +116,7 @@ def transformers_fields(sheet: Sheet, needs: Needs, processor: Processor) -> dic
     samples = sheet.samples
     ids = sheet.fill([sample.ids for sample in samples], processor.chat.pad_id)
     fields: dict[str, Any] = {"input_ids": ids, "labels": sheet.fill([_labels(s) for s in samples], IGNORED)}
-    fields |= {
-        name: (ids == processor.chat.placeholder_id).astype(np.int64) for name in processor.type_fields
-    }
+    fields |= {name: (ids == processor.chat.placeholder_id).astype(np.int64) for name in processor.type_fields}
     if not sheet.packed:
         return {**fields, "attention_mask": sheet.fill([np.ones_like(sample.ids) for sample in samples], 0)}
     # transformers keeps packed samples apart by their restarting positions, if it has no mask and no cache.

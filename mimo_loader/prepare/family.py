@@ -78,16 +78,17 @@ class Family:
         """Position ids, given where each image's expansion starts."""
         return np.arange(length)
 
-    def grids(self, output: Any) -> list[Size] | None:
-        return None
+    def grids(self, output: Any) -> list[Size]:
+        """Each image's grid of placeholders in the processor's output, if positions need them."""
+        return []
 
     def _measure(self, sizes: tuple[Size, ...]) -> list[Expansion]:
         try:
             output = self._run([[Image.new("RGB", (width, height)) for height, width in sizes]])
         except (ValueError, RuntimeError, ZeroDivisionError) as error:
             raise refused_size(sizes, error) from None
-        texts = self._texts(output, 0)
-        return list(map(Expansion, texts, self.grids(output) or [None] * len(texts)))
+        grids = iter(self.grids(output))
+        return [Expansion(text, next(grids, None)) for text in self._texts(output, 0)]
 
     def _run(self, images: list[list[Image.Image]]) -> Any:
         if self._separator is None:

@@ -65,7 +65,7 @@ def decode(image: EncodedImage, header: Header, background: tuple[int, ...]) -> 
             pixels = _to_rgb(Image.open(io.BytesIO(data), formats=_FORMATS), data, background)
         if header.orientation in _TURNS:
             transpose, flips = _TURNS[header.orientation]
-            pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, flips).copy()
+            pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, tuple(flips)).copy()
         if pixels.shape != (header.height, header.width, 3):
             raise ValueError(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
     except MemoryError:
@@ -134,7 +134,7 @@ def _fast_jpeg_agrees() -> bool:
     stored = io.BytesIO()
     Image.fromarray(noise(37, 53)).save(stored, "JPEG")
     agrees = np.array_equal(
-        _decode_with_torchvision(stored.getvalue(), ImageReadMode.RGB), Image.open(stored)
+        _decode_with_torchvision(stored.getvalue(), ImageReadMode.RGB), np.array(Image.open(stored))
     )
     if not agrees:
         logger.warning("torchvision and Pillow decode JPEG differently here, so the slower Pillow is used.")

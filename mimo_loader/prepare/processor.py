@@ -23,15 +23,7 @@ from .images import noise
 
 logger = logging.getLogger("mimo_loader")
 _PROBES = ([(37, 53), (301, 208)], [(610, 1203)])  # two samples
-_LOADING_KEYS = (
-    "backend",
-    "cache_dir",
-    "local_files_only",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-)
+_LOADING_KEYS = ("backend", "cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 _loaded: dict[str, "Processor"] = {}
 _loading = threading.Lock()
 os.register_at_fork(after_in_child=_loading._at_fork_reinit)  # type: ignore[attr-defined]
@@ -59,18 +51,14 @@ class Processor:
                 difference = repr(error)
             if difference is None:
                 break
-            self.notes.append(
-                f"{kind.__name__} differs from {name} ({difference}), so the processor is used."
-            )
+            self.notes.append(f"{kind.__name__} differs from {name} ({difference}), so the processor is used.")
         else:
             raise ConfigError(
                 f"The output of {name} cannot be reproduced ({difference}), so its batches could be wrong. "
                 "Use a processor that puts one placeholder token in the text for each image embedding."
             )
         if self.chat.template.end_token is None:
-            self.notes.append(
-                "The chat template ends answers with no token, so the model won't learn to stop."
-            )
+            self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
 
     @functools.cached_property
     def behaviour(self) -> str:
@@ -118,9 +106,7 @@ def load_processor(name: str | None, options: Mapping[str, Any]) -> Processor:
     if name is None:
         raise ConfigError("No processor is named. Set processor to a model's hub name or folder.")
     folder = os.path.expanduser(name)
-    files = (
-        sorted((f.path, f.stat().st_mtime_ns) for f in os.scandir(folder)) if os.path.isdir(folder) else None
-    )
+    files = sorted((f.path, f.stat().st_mtime_ns) for f in os.scandir(folder)) if os.path.isdir(folder) else None
     key = json.dumps([name, os.getcwd(), files, options], sort_keys=True, default=repr)
     with _loading:
         if key not in _loaded:

@@ -20,8 +20,8 @@ _FIRST_ESCAPE = 0xD800
 class Template:
     def __init__(self, processor: Any, control_strings: Iterable[str]) -> None:
         self._tokenizer = processor.tokenizer
-        source = processor.chat_template or self._tokenizer.chat_template
-        self.source: str = source.get("default") if isinstance(source, dict) else source
+        source: Any = processor.chat_template or self._tokenizer.chat_template
+        self.source: str = source.get("default", "") if isinstance(source, dict) else source
         if not self.source:
             raise ConfigError(
                 "The processor has no chat template, so conversations cannot be written out. Use an "
@@ -47,9 +47,7 @@ class Template:
         try:
             return self._render(self._escape(conversation.messages), self._escape(conversation.tools))
         except Exception as error:  # a template may raise anything, and does so alike on every rank
-            raise BadSample(
-                "template", f"the chat template refuses the row: {error}; mend its turns"
-            ) from None
+            raise BadSample("template", f"the chat template refuses the row: {error}; mend its turns") from None
 
     def unescape(self, text: str) -> str:
         return text.translate(self._unescapes)
@@ -127,14 +125,12 @@ class Template:
                 "processor_kwargs={'chat_template': ...} to one that takes lists of typed parts."
             ) from error
         added = [t.content for t in self._tokenizer.added_tokens_decoder.values() if t.content.strip()]
-        common = os.path.commonprefix([before_first, before_second, reasoned]).rstrip()
+        common = os.path.commonprefix([before_first, before_second, reasoned]).rstrip()  # noqa: RUF071 (no paths)
         # From the last control token that still tells an answer from other turns, since what comes
         # before it may differ after a tool's turn.
         starts = sorted({0, *(common.rfind(token) for token in added if token in common)}, reverse=True)
         openings = [common[start:].lstrip() for start in starts]
-        self._opening = next(
-            (o for o in openings if o and text.count(o) == 2 and o not in added), openings[-1]
-        )
+        self._opening = next((o for o in openings if o and text.count(o) == 2 and o not in added), openings[-1])
         self._prefill = cue.partition(self._opening or "\0")[2].rstrip()
         ends = [token for token in added if after_first.lstrip().startswith(token)]
         self._has_end_token = bool(ends)

@@ -183,9 +183,7 @@ def _import_function(name: str) -> Callable[[Any], Any]:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot import schema={name!r}: {error}. Write it as 'module:function'."
-        ) from error
+        raise ConfigError(f"Cannot import schema={name!r}: {error}. Write it as 'module:function'.") from error
 
 
 def _is_blank(value: Any) -> bool:
@@ -203,9 +201,7 @@ def _inline_images(value: Any, depth: int = 0) -> int:
         if "image" in str(value.get("type")):
             return any(value.get(key) is not None for key in ("image", "image_url", "url", "path"))
         value = list(value.values())
-    return (
-        sum(_inline_images(item, depth + 1) for item in value) if isinstance(value, list) and depth < 5 else 0
-    )
+    return sum(_inline_images(item, depth + 1) for item in value) if isinstance(value, list) and depth < 5 else 0
 
 
 def _file_name(value: Any) -> str:

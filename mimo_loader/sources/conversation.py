@@ -51,9 +51,7 @@ def unsupported(what: str) -> BadSample:
 def build(messages: Any, images: Sequence[Any], tools: Any = None) -> Conversation:
     """From messages in any of the common spellings, and the images that the row lists apart from them."""
     if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
-        raise malformed(
-            f"the turns are {str(messages)[:60]!r}; they must be a list of {{role, content}} objects"
-        )
+        raise malformed(f"the turns are {str(messages)[:60]!r}; they must be a list of {{role, content}} objects")
     turns = [_turn(message) for message in messages]
     placed = _place_images(turns, list(images))
     tools = parse_json(tools, "the tools") if isinstance(tools, str) and tools else tools
@@ -61,14 +59,11 @@ def build(messages: Any, images: Sequence[Any], tools: Any = None) -> Conversati
         raise malformed(f"the tools are {str(tools)[:60]!r}; they must be a list of objects")
     if (size := _measure([turns, tools or None], 0)) > MAX_TEXT_CHARACTERS:
         raise BadSample(
-            "too large",
-            f"the text has {size:,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}; shorten it",
+            "too large", f"the text has {size:,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}; shorten it"
         )
     answers = [turn for turn in turns if turn["role"] == "assistant"]
     if not any("tool_calls" in t or any(p.get("text", "").strip() for p in t["content"]) for t in answers):
-        raise BadSample(
-            "no answer", "the row has no assistant text to learn from; add an answer or remove it"
-        )
+        raise BadSample("no answer", "the row has no assistant text to learn from; add an answer or remove it")
     return Conversation(turns, placed, tools or None)
 
 
@@ -94,9 +89,7 @@ def _turn(message: Mapping[str, Any]) -> dict[str, Any]:
         turn["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         content = content or ""
     if message.get("weight") == 0 or message.get("loss") is False:
-        raise malformed(
-            "a turn asks to be left out of the loss, but every answer is supervised; remove the turn"
-        )
+        raise malformed("a turn asks to be left out of the loss, but every answer is supervised; remove the turn")
     for key in ("reasoning_content", "reasoning", "thinking", "name", "tool_call_id"):
         if message.get(key):
             turn["reasoning_content" if key == "reasoning" else key] = as_text(message[key], key)
@@ -136,9 +129,7 @@ def _place_images(turns: list[dict[str, Any]], listed: list[Any]) -> list[Any]:
     if not any(part["type"] == "image" for turn in turns for part in turn["content"]):
         for turn in turns:
             if turn["role"] in ("user", "tool"):
-                turn["content"] = [
-                    piece for part in turn["content"] for piece in _split_at_tags(part["text"])
-                ]
+                turn["content"] = [piece for part in turn["content"] for piece in _split_at_tags(part["text"])]
     parts = [part for turn in turns for part in turn["content"] if part["type"] == "image"]
     if listed and not parts:
         asking = next((turn for turn in turns if turn["role"] == "user"), None)
@@ -154,8 +145,8 @@ def _place_images(turns: list[dict[str, Any]], listed: list[Any]) -> list[Any]:
             f"{len(listed)} images; make the two equal",
         )
     indices = [part.get("index") for part in empty]
-    if all(isinstance(index, int) for index in indices) and sorted(indices) == list(range(len(listed))):  # type: ignore[type-var]
-        listed = [listed[index] for index in indices]  # type: ignore[index]
+    if all(isinstance(index, int) for index in indices) and sorted(indices) == list(range(len(listed))):
+        listed = [listed[index] for index in indices]
     for part, image in zip(empty, listed, strict=True):
         part["source"] = image
     for part in parts:
@@ -177,9 +168,7 @@ def _measure(value: Any, depth: int) -> int:
     """The characters in a nested value, which must be valid Unicode and not too deep."""
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
-            raise malformed(
-                "the text holds half of a surrogate pair, which is not Unicode; mend its encoding"
-            )
+            raise malformed("the text holds half of a surrogate pair, which is not Unicode; mend its encoding")
         return len(value)
     if depth > MAX_NESTING:
         raise too_deep()

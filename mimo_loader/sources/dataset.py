@@ -37,14 +37,10 @@ class Dataset:
     ) -> None:
         config, storage = with_preset(config), Storage(config.storage_options, on_read)
         self.name = "the source" if source is not None else redact(str(config.path))
-        found = (
-            open_shards(config, storage, cache) if source is None else [open_rows(source, self.name, storage)]
-        )
+        found = open_shards(config, storage, cache) if source is None else [open_rows(source, self.name, storage)]
         self.shards = [shard for shard in found if shard.rows]
         if not self.shards:
-            raise DataError(
-                f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data."
-            )
+            raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
         *self._starts, self.rows = itertools.accumulate((shard.rows for shard in self.shards), initial=0)
         self._order, self._blocks = order, blocks
         self._images = ImageFinder(config, storage)
@@ -110,9 +106,7 @@ class Dataset:
     @functools.cached_property
     def _own_blocks(self) -> np.ndarray:
         pairs = zip(self._starts, self.shards, strict=True)
-        return np.concatenate(
-            [*(start + np.array(shard.block_starts()) for start, shard in pairs), [self.rows]]
-        )
+        return np.concatenate([*(start + np.array(shard.block_starts()) for start, shard in pairs), [self.rows]])
 
     def _cached(self, shard: Shard) -> bool:
         return shard.whole_blocks or (self._order._kind == "block" and shard.file is not None)

@@ -15,9 +15,7 @@ def open_rows(rows: Any, name: str, storage: Storage) -> Shard:
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
         return ArrowShard(rows, name, storage)
-    if isinstance(rows, dict | str | bytes) or not (
-        hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
-    ):
+    if isinstance(rows, dict | str | bytes) or not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
         raise ConfigError(
             f"The source is a {type(rows).__name__}, but rows are fetched by number. Pass a list of rows or a "
             "datasets.Dataset: one split, and not streaming."

@@ -16,6 +16,4 @@ def check_bytes(size: int, what: str) -> None:
 
 
 def too_deep() -> BadSample:
-    return BadSample(
-        "too large", f"the row is nested more than {MAX_NESTING} levels deep; flatten or remove it"
-    )
+    return BadSample("too large", f"the row is nested more than {MAX_NESTING} levels deep; flatten or remove it")

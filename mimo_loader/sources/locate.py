@@ -30,9 +30,7 @@ def with_preset(config: DatasetConfig) -> DatasetConfig:
     if config.name is None:
         return config
     if config.name not in PRESETS:
-        raise ConfigError(
-            f"name={config.name!r} is not a preset. {suggest(config.name, PRESETS)} Or set path."
-        )
+        raise ConfigError(f"name={config.name!r} is not a preset. {suggest(config.name, PRESETS)} Or set path.")
     unset = {key: value for key, value in PRESETS[config.name].items() if getattr(config, key) is None}
     if config.path is not None:
         unset.pop("subset", None)
@@ -53,9 +51,7 @@ def open_shards(config: DatasetConfig, storage: Storage, cache: Cache) -> list[S
     if is_remote(path) or os.path.isdir(path):
         return _open_folder(path, config, storage, cache)
     if os.path.exists(path):
-        raise DataError(
-            f"The format of {given} is not known by its name. Use one of: {', '.join(_formats())}."
-        )
+        raise DataError(f"The format of {given} is not known by its name. Use one of: {', '.join(_formats())}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given) or os.path.isdir(given.partition("/")[0]):
         raise MissingFile(f"There is no file or folder {path}; check the dataset's path.")
     return [_open_with_datasets(given, config, storage)]

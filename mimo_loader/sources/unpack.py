@@ -33,9 +33,7 @@ def unpacked(file: File, cache: Cache) -> File:
         except MimoLoaderError:
             raise
         except Exception as error:  # each codec has its own kinds
-            raise DataError(
-                f"Cannot unpack {file.name} as {compression}: {error}. Replace the file."
-            ) from error
+            raise DataError(f"Cannot unpack {file.name} as {compression}: {error}. Replace the file.") from error
 
     return File(str(cache.derived(file, "unpacked", write)), file.storage, shown_as=file)
 

@@ -56,9 +56,7 @@ def _wait_for_port(address: str, timeout: float) -> None:
     """Ray itself would keep trying for many minutes."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or "/" in host:
-        raise ConfigError(
-            f"service={address!r} is not valid; use 'local', 'auto' or the head node's HOST:PORT."
-        )
+        raise ConfigError(f"service={address!r} is not valid; use 'local', 'auto' or the head node's HOST:PORT.")
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -77,9 +75,9 @@ def start_actors(kind: type, count: int, pool: str | None = None) -> list[Any]:
     """Actors that end with this process, or that stay if they are a named `pool`."""
     import ray
 
-    actor = ray.remote(
-        num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD", concurrency_groups={"status": 1}
-    )(kind)
+    actor = ray.remote(num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD", concurrency_groups={"status": 1})(
+        kind
+    )
     if pool is None:
         return [actor.remote() for _ in range(count)]
     if find_pool(pool, required=False):

@@ -42,16 +42,12 @@ class Pool:
         threads = torch.get_num_threads()
         for runner in self._runners:
             started = threading.Event()
-            thread = threading.Thread(
-                target=self._drive, args=(runner, started), daemon=True, name="mimo-loader"
-            )
+            thread = threading.Thread(target=self._drive, args=(runner, started), daemon=True, name="mimo-loader")
             thread.start()
             started.wait()
             self._threads.append(thread)
         if self._runners:
-            torch.set_num_threads(
-                threads
-            )  # workers have set their own, and with it the default for new threads
+            torch.set_num_threads(threads)  # workers have set their own, and with it the default for new threads
 
     def submit(self, task: Task) -> Job:
         job = Job(task)
@@ -113,11 +109,7 @@ class Pool:
                 started, job.began, reason = job.began is not None, None, loss
                 self.restarts += 1
                 logger.warning("Rank %d lost a worker (%s); its work is done again.", self._rank, loss)
-        where = (
-            self._culprit(runner, job.task)
-            if started
-            else "its start (is the script's code under `__main__`?)"
-        )
+        where = self._culprit(runner, job.task) if started else "its start (is the script's code under `__main__`?)"
         raise WorkerError(
             f"A worker of rank {self._rank} died {_TRIES} times ({reason}) at {where}. If memory ran out, lower "
             "the pixel limit or num_workers; otherwise mend or remove that row."

@@ -112,7 +112,8 @@ def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample:
 
 
 def exit_with_parent() -> None:
-    """Run on a thread, it ends even a stuck process. Forked siblings hold the sentinel open, so the parent is watched too."""
+    """Run on a thread, it ends even a stuck process."""
+    # Forked siblings hold the sentinel open, so the parent's pid is watched too.
     trainer, parent = multiprocessing.parent_process(), os.getppid()
     while trainer is not None and trainer.is_alive() and os.getppid() == parent:
         trainer.join(0.2)

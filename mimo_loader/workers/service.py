@@ -189,9 +189,7 @@ def _portable(config: LoaderConfig) -> LoaderConfig:
         return os.path.abspath(os.path.expanduser(path)) if path and local else path
 
     def moved(dataset: DatasetConfig) -> DatasetConfig:
-        return dataclasses.replace(
-            dataset, path=absolute(dataset.path, True), image_root=absolute(dataset.image_root)
-        )
+        return dataclasses.replace(dataset, path=absolute(dataset.path, True), image_root=absolute(dataset.image_root))
 
     return dataclasses.replace(
         config,

@@ -45,9 +45,7 @@ def save(folder: str, iteration: int, trainer: Trainer, optimizer: Any, loader: 
             key: {"weight": weight.data, **(optimizer.state.get(weight, {}) if optimizer else {})}
             for key, weight in trainer.piece.weights.items()
         }
-        split = {
-            k: dim for k, weight in trainer.piece.weights.items() if (dim := _split_dim(weight)) is not None
-        }
+        split = {k: dim for k, weight in trainer.piece.weights.items() if (dim := _split_dim(weight)) is not None}
         with atomic_write(iteration_folder(folder, iteration) / name) as out:
             torch.save({"tensors": tensors, "split": split}, out)
     dist.barrier()

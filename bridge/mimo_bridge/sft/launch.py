@@ -49,9 +49,7 @@ def _supervise(ranks: list[Any], failures: Connection) -> None:
         for rank in [running.pop(sentinel) for sentinel in ready if sentinel is not failures]:
             ranks[rank].join()
             if code := ranks[rank].exitcode:
-                raise WorkerError(
-                    f"Rank {rank} ended with exit code {code}. If that is -9, memory may have run out."
-                )
+                raise WorkerError(f"Rank {rank} ended with exit code {code}. If that is -9, memory may have run out.")
         if failures in ready:
             raise failures.recv()
 

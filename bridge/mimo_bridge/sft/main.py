@@ -37,9 +37,7 @@ def _run(argv: Sequence[str] | None) -> int:
         run = read_run(argv)
     except MimoLoaderError:
         if launched and os.environ.get("LOCAL_RANK", "0") != "0":
-            return (
-                0  # its node's first rank finds the same fault, and would be killed before it could report it
-            )
+            return 0  # its node's first rank finds the same fault, and would be killed before it could report it
         raise
     if not launched:
         return launch(run)
@@ -71,13 +69,9 @@ def _check_layout(layout: Layout, options: TrainOptions, packed: bool) -> None:
     if options.hf_model and (language.tp > 1 or language.cp > 1):
         raise ConfigError("--hf-model uses transformers' own layers, which have no TP or CP; use pp and dp.")
     if packed and language.cp > 1:
-        raise ConfigError(
-            "Packing with cp > 1 needs Transformer Engine, which this recipe does not use; set cp=1."
-        )
+        raise ConfigError("Packing with cp > 1 needs Transformer Engine, which this recipe does not use; set cp=1.")
     if launched != layout.world_size:
-        raise ConfigError(
-            f"{launched} ranks were launched, and the layout has {layout.world_size}; match the two."
-        )
+        raise ConfigError(f"{launched} ranks were launched, and the layout has {layout.world_size}; match the two.")
 
 
 if __name__ == "__main__":

@@ -28,9 +28,7 @@ def load(name: str) -> Any:
         if kind in _DECODERS:
             return AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot load the model {name!r}: {error} Give a hub name or a saved folder."
-        ) from error
+        raise ConfigError(f"Cannot load the model {name!r}: {error} Give a hub name or a saved folder.") from error
     raise ConfigError(f"{name!r} is a {kind} model, and this recipe can split only {', '.join(_DECODERS)}.")
 
 
@@ -94,13 +92,7 @@ class Stage(nn.Module):
         self._received = hidden_states
 
     def forward(
-        self,
-        position_ids: Any,
-        decoder_input: Any,
-        labels: Any,
-        loss_mask: Any,
-        packed_seq_params: Any,
-        **_: Any,
+        self, position_ids: Any, decoder_input: Any, labels: Any, loss_mask: Any, packed_seq_params: Any, **_: Any
     ) -> torch.Tensor:
         hidden = (self._received if decoder_input is None else decoder_input).transpose(0, 1)
         if packed_seq_params is not None and position_ids.ndim == 3:
@@ -108,9 +100,7 @@ class Stage(nn.Module):
             lengths = packed_seq_params.cu_seqlens_q_padded.diff().tolist()
             counting = torch.cat([torch.arange(length) for length in lengths]).to(position_ids)
             position_ids = torch.cat([counting.view(1, 1, -1), position_ids])
-        hidden = self.decoder(
-            inputs_embeds=hidden, position_ids=position_ids, use_cache=False
-        ).last_hidden_state
+        hidden = self.decoder(inputs_embeds=hidden, position_ids=position_ids, use_cache=False).last_hidden_state
         if self.head is None:
             return hidden.transpose(0, 1).contiguous()
         wanted = loss_mask.bool()

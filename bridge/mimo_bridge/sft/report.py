@@ -68,9 +68,7 @@ class Report:
                 with Path(self._log_file).open("a") as out:
                     out.write(json.dumps(record) + "\n")
             except OSError as error:
-                raise ConfigError(
-                    f"Cannot write {self._log_file}: {error.strerror}; choose another."
-                ) from error
+                raise ConfigError(f"Cannot write {self._log_file}: {error.strerror}; choose another.") from error
 
     def _say(self, text: str) -> None:
         if self._loader.role.rank == 0:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as attend
 
 from mimo_loader import ConfigError
 from mimo_loader.hashing import digest
@@ -51,15 +52,13 @@ def build(groups: Groups, processor: Processor, seq_length: int) -> Piece:
     return Piece(module, config, weights)
 
 
-def _initialise(name: str, weight: nn.Parameter, groups: Groups) -> None:
+def _initialise(name: str, weight: Any, groups: Groups) -> None:
     """From the weight's name, so that every layout starts from the same model."""
     if weight.ndim == 1:
         nn.init.constant_(weight, float(name.endswith("weight")))
         return
     split = getattr(weight, "tensor_model_parallel", False)
-    dim, parts, part = (
-        (weight.partition_dim, groups.own.tp.size(), groups.role.tp_rank) if split else (0, 1, 0)
-    )  # type: ignore[attr-defined]
+    dim, parts, part = (weight.partition_dim, groups.own.tp.size(), groups.role.tp_rank) if split else (0, 1, 0)
     shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
     whole = torch.randn(shape, generator=torch.Generator().manual_seed(int(digest(name)[:8], 16)))
     weight.data.copy_(whole.chunk(parts, dim)[part] * (0.05 if name.startswith(LANGUAGE) else 0.2))
@@ -91,12 +90,7 @@ class Decoder(GPTModel):
 
 
 def _supervised_losses(
-    hidden_states: Any,
-    output_layer: Any,
-    labels: Any,
-    loss_mask: Any,
-    compute_language_model_loss: Any,
-    **_: Any,
+    hidden_states: Any, output_layer: Any, labels: Any, loss_mask: Any, compute_language_model_loss: Any, **_: Any
 ) -> torch.Tensor:
     """Logits only where there is a loss: for a large vocabulary the rest would be most of the work."""
     wanted = loss_mask.bool()
@@ -113,17 +107,11 @@ class Attention(nn.Module):
         super().__init__()
         self._cp = pg_collection.cp
 
-    def forward(
-        self, query: Any, key: Any, value: Any, *_: Any, packed_seq_params: Any = None, **__: Any
-    ) -> Any:
+    def forward(self, query: Any, key: Any, value: Any, *_: Any, packed_seq_params: Any = None, **__: Any) -> Any:
         if packed_seq_params is not None:  # [tokens, heads, width]
             lengths = packed_seq_params.cu_seqlens_q_padded.diff().tolist()
-            samples = zip(
-                *(tensor.transpose(0, 1).split(lengths, 1) for tensor in (query, key, value)), strict=True
-            )
-            return torch.cat(
-                [F.scaled_dot_product_attention(*s, is_causal=True) for s in samples], 1
-            ).transpose(0, 1)
+            samples = zip(*(tensor.transpose(0, 1).split(lengths, 1) for tensor in (query, key, value)), strict=True)
+            return torch.cat([attend(q, k, v, is_causal=True) for q, k, v in samples], 1).transpose(0, 1)
         mask, ranks = None, self._cp.size()
         if ranks > 1:  # this rank holds two of 2 x CP chunks: its own from each end
             everywhere = torch.arange(len(query) * ranks, device=query.device)
@@ -133,8 +121,8 @@ class Attention(nn.Module):
                 for t in (key, value)
             )
             mask = own[:, None] >= everywhere
-        heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        result = F.scaled_dot_product_attention(*heads_first, attn_mask=mask, is_causal=mask is None)  # type: ignore[misc]
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        result = attend(query, key, value, attn_mask=mask, is_causal=mask is None)
         return result.permute(2, 0, 1, 3).flatten(2)
 
 
@@ -146,5 +134,5 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return _Sum.apply(gradient, context.group), None

@@ -32,20 +32,14 @@ def train(run: Run, rendezvous: str) -> None:
     if on_gpu:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     elif gpus and rank == 0:
-        logger.warning(
-            "NCCL needs a GPU for each of %d ranks and there are %d, so the CPU is used.", neighbours, gpus
-        )
+        logger.warning("NCCL needs a GPU for each of %d ranks and there are %d, so the CPU is used.", neighbours, gpus)
     dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, rank=rank, world_size=size)
-    config = dataclasses.replace(
-        with_demo_parts(run.config, announce=rank == 0), device="cuda" if on_gpu else "cpu"
-    )
+    config = dataclasses.replace(with_demo_parts(run.config, announce=rank == 0), device="cuda" if on_gpu else "cpu")
     with contextlib.nullcontext() if on_gpu else cpu_mode(), contextlib.ExitStack() as stack:
         loader = stack.enter_context(MimoLoader(config, run.layout))
         held_out = None
         if run.options.do_validation:
-            held_out = stack.enter_context(
-                MimoLoader(_held_out(config, run.options), run.layout, evaluation=True)
-            )
+            held_out = stack.enter_context(MimoLoader(_held_out(config, run.options), run.layout, evaluation=True))
         _loop(run.options, loader, held_out)
     dist.barrier()
     dist.destroy_process_group()
@@ -75,9 +69,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: MimoLoader | None
         if optimizer:
             optimizer.step()
         report.iteration(iteration, loss)
-        if options.checkpoint_dir and (
-            iteration == last or iteration % (options.checkpoint_interval or last) == 0
-        ):
+        if options.checkpoint_dir and (iteration == last or iteration % (options.checkpoint_interval or last) == 0):
             checkpoints.save(options.checkpoint_dir, iteration, trainer, optimizer, loader)
         if iteration == last or iteration % (options.eval_interval or last) == 0:
             validate(iteration)
@@ -138,9 +130,7 @@ def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro
 def _held_out(config: LoaderConfig, options: TrainOptions) -> LoaderConfig:
     if options.validation_path:
         first = config._datasets[0]
-        datasets = [
-            dataclasses.replace(first, path=options.validation_path, split=None, subset=None, weight=None)
-        ]
+        datasets = [dataclasses.replace(first, path=options.validation_path, split=None, subset=None, weight=None)]
     else:
         datasets = [dataclasses.replace(dataset, split="validation") for dataset in config._datasets]
         for path in (dataset.path for dataset in datasets if dataset.path and os.path.isfile(dataset.path)):

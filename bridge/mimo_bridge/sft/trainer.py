@@ -36,14 +36,7 @@ class Groups:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.role = layout, layout.role(dist.get_rank())
         self.grids: dict[str, HyperCommGrid] = {}
-        wanted = {
-            "tp": ["tp"],
-            "cp": ["cp"],
-            "pp": ["pp"],
-            "dp": ["dp"],
-            "dp_cp": ["dp", "cp"],
-            "tp_cp": ["tp", "cp"],
-        }
+        wanted = {"tp": ["tp"], "cp": ["cp"], "pp": ["pp"], "dp": ["dp"], "dp_cp": ["dp", "cp"], "tp_cp": ["tp", "cp"]}
         for name, module in layout.modules.items():
             shape = [getattr(module, dimension) for dimension in DIMENSIONS]
             self.grids[name] = HyperCommGrid(shape, list(DIMENSIONS), module.rank_offset)
@@ -82,9 +75,7 @@ class _Built:
 class Trainer:
     """`placeholders` has each encoder's token id, and `encoder_key` is where batches hold its inputs."""
 
-    def __init__(
-        self, groups: Groups, piece: Piece, placeholders: Mapping[str, int], encoder_key: str
-    ) -> None:
+    def __init__(self, groups: Groups, piece: Piece, placeholders: Mapping[str, int], encoder_key: str) -> None:
         self.groups, self.piece, self.role = groups, piece, groups.role
         self.device = next(piece.module.parameters()).device
         built = ModuleSpec(_Built, params={"built": piece.module, "config": piece.config})
@@ -122,9 +113,7 @@ class Trainer:
                     {module: self.groups.own}, LANGUAGE if module == LANGUAGE else None
                 ),
             )
-        totals = sum(
-            sums if self.role.tp_rank == 0 else [], torch.zeros(2, dtype=torch.float64, device=self.device)
-        )
+        totals = sum(sums if self.role.tp_rank == 0 else [], torch.zeros(2, dtype=torch.float64, device=self.device))
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
         if training:
@@ -136,7 +125,7 @@ class Trainer:
         # An encoder whose share had no image has no gradients, but must still take part.
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in learning.values()]
         for work in [dist.all_reduce(g, group=self.groups.own.dp_cp, async_op=True) for g in gradients]:
-            work.wait()  # type: ignore[union-attr]
+            work.wait()
         for weight, gradient in zip(learning.values(), gradients, strict=True):
             weight.grad = gradient.div_(tokens)
         if self.piece.tied in learning and not (self.role.first_stage and self.role.last_stage):
@@ -145,10 +134,7 @@ class Trainer:
     def _sum_over_pipeline_ends(self, gradient: Any) -> None:
         stages, other = self.groups.own.pp, torch.empty_like(gradient)
         peer = dist.get_process_group_ranks(stages)[-1 if self.role.first_stage else 0]
-        exchange = [
-            dist.P2POp(dist.isend, gradient, peer, stages),
-            dist.P2POp(dist.irecv, other, peer, stages),
-        ]
+        exchange = [dist.P2POp(dist.isend, gradient, peer, stages), dist.P2POp(dist.irecv, other, peer, stages)]
         for work in dist.batch_isend_irecv(exchange):
             work.wait()
         gradient += other

@@ -58,10 +58,7 @@ class TunedIdefics3(Family):
             row[count:] = 0
         real = target.upload((np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64))
         # A tile is all real or all padding, so its mask needs no memory of its own.
-        return {
-            "pixel_values": result,
-            "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile),
-        }
+        return {"pixel_values": result, "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile)}
 
     def _plan(self, size: Size) -> tuple[Size, Size]:
         """The size after the first resize, and the rows and columns of tiles."""

@@ -19,7 +19,7 @@ class QwenVL(Family):
     encoder_key = "qwen_visual"
     megatron_names: ClassVar[dict[str, str]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
 
-    def grids(self, output: Any) -> list[Size] | None:
+    def grids(self, output: Any) -> list[Size]:
         merge = self.processor.image_processor.merge_size
         return [(height // merge, width // merge) for _, height, width in output["image_grid_thw"].tolist()]
 
@@ -49,6 +49,11 @@ class TunedQwenVL(QwenVL):
         self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
         limits = settings.size["shortest_edge"], settings.size["longest_edge"]
         self._fit = lambda size: smart_resize(*size, self._side, *limits)
+        # No probe image could be large enough to meet every limit, so the processor is asked instead.
+        extremes = [(9, 9), (30_000, 40_000)]
+        counts = [len(expansion.text) // len(self.marker) for expansion in self.expand(extremes)]
+        if counts != list(processor._get_num_multimodal_tokens(image_sizes=extremes).num_image_tokens):
+            raise ValueError("it has other pixel limits than its image processor")
 
     def expand(self, sizes: Sequence[Size]) -> list[Expansion]:
         try:

@@ -73,9 +73,7 @@ class CsvShard(RangeShard):
         try:
             cells = next(self._reader(io.StringIO(data.decode(), newline=None)))
         except UnicodeDecodeError as error:
-            raise BadSample(
-                "unreadable row", f"the row is not UTF-8 ({error}); save the file as UTF-8"
-            ) from None
+            raise BadSample("unreadable row", f"the row is not UTF-8 ({error}); save the file as UTF-8") from None
         needed = max(number for number, name in enumerate(self._columns) if name) + 1
         if len(cells) < needed or any(cell.strip() for cell in cells[len(self._columns) :]):
             raise BadSample(

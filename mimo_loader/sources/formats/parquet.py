@@ -36,9 +36,7 @@ class ParquetShard(Shard):
             self._schema = self._metadata.schema.to_arrow_schema()
         counts = [self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)]
         starts = itertools.accumulate(counts, initial=0)
-        self._groups = {
-            start: i for i, (start, count) in enumerate(zip(starts, counts, strict=False)) if count
-        }
+        self._groups = {start: i for i, (start, count) in enumerate(zip(starts, counts, strict=False)) if count}
         self.rows = sum(counts)
 
     def block_starts(self) -> Sequence[int]:

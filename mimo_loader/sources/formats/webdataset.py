@@ -41,9 +41,7 @@ class TarShard(RangeShard):
                     seen.add(key)
                 stop = member.offset_data + -(-member.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
             # tarfile takes a damaged header for the end of the archive.
-            if archive.offset >= self.file.size or any(
-                c.strip(b"\0") for c in self.file.chunks(archive.offset)
-            ):
+            if archive.offset >= self.file.size or any(c.strip(b"\0") for c in self.file.chunks(archive.offset)):
                 raise tarfile.ReadError(f"no header and no end mark at byte {archive.offset:,}")
         except (tarfile.TarError, ValueError) as error:
             raise DataError(f"{self.name} is damaged or cut short: {error}. Replace the file.") from None
@@ -87,9 +85,7 @@ def _row(stream: Any, stop: int, images: bool) -> dict[str, Any]:
     for member, (_, suffix) in _members(archive, stop):
         kind = "." + suffix.rpartition(".")[2]
         if not member.isreg() or member.issparse() or suffix in found:
-            raise BadSample(
-                "unreadable row", f"{member.name} is a link or stands twice; store it once, whole"
-            )
+            raise BadSample("unreadable row", f"{member.name} is a link or stands twice; store it once, whole")
         if kind in OTHER_MEDIA_SUFFIXES:
             row[OTHER_MEDIA_SUFFIXES[kind]] = member.name
         elif kind in IMAGE_SUFFIXES:

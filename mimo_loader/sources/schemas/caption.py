@@ -13,7 +13,4 @@ def messages(row: Mapping[str, Any], prompt: str) -> Any:
     if not row["image"]:
         raise malformed("the row has a caption but no image; add one or remove the row")
     caption = row.get("caption") if row.get("caption") is not None else row.get("text")
-    return [
-        {"role": "user", "content": prompt},
-        {"role": "assistant", "content": as_text(caption, "the caption")},
-    ]
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": as_text(caption, "the caption")}]

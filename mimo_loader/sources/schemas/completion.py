@@ -8,7 +8,7 @@ PRIORITY = 1
 
 
 def messages(row: Mapping[str, Any], prompt: str) -> Any:
-    turns = []
+    turns: list[Any] = []
     for role, value in (("user", row.get("prompt")), ("assistant", row.get("completion"))):
         turns += value if isinstance(value, list) else [{"role": role, "content": value}]
     return turns

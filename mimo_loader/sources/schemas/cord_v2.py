@@ -29,6 +29,4 @@ def _tagged(value: Any, depth: int) -> str:
         return str(value)
     if list(value) == ["text_sequence"]:
         return str(value["text_sequence"])
-    return "".join(
-        f"<s_{key}>{_tagged(value[key], depth + 1)}</s_{key}>" for key in sorted(value, reverse=True)
-    )
+    return "".join(f"<s_{key}>{_tagged(value[key], depth + 1)}</s_{key}>" for key in sorted(value, reverse=True))

@@ -1,0 +1,119 @@
+"""Real processors and tiny models, built from transformers' classes where a checkpoint is too large."""
+
+import importlib.util
+from pathlib import Path
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+
+
+def trl_template(name):
+    folder = Path(importlib.util.find_spec("trl").origin).parent
+    return (folder / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def tokenizer(**options):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOLLM, **options)
+
+
+def qwen(template="qwen2_5_vl", max_pixels=1024 * 1024):
+    import transformers as t
+
+    words = tokenizer()
+    words.add_tokens(QWEN_TOKENS, special_tokens=True)
+    size = {"shortest_edge": 56 * 56, "longest_edge": max_pixels}
+    if template == "qwen2_5_vl":
+        images, videos, kind = (t.Qwen2VLImageProcessor(size=size), t.Qwen2VLVideoProcessor(), t.Qwen2_5_VLProcessor)
+    else:
+        words.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+        images = t.Qwen2VLImageProcessor(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+        videos, kind = t.Qwen3VLVideoProcessor(), t.Qwen3VLProcessor
+    return kind(images, words, videos, chat_template=trl_template(template))
+
+
+def llava(template=None):
+    import transformers as t
+
+    words = tokenizer()
+    words.add_tokens(["<image>", "</s>"], special_tokens=True)
+    images = t.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size={"height": 56, "width": 56})
+    return t.LlavaProcessor(images, words, 14, "default", template or trl_template("llava_next"), "<image>", 1)
+
+
+def llava_next():
+    import transformers as t
+
+    images = t.LlavaNextImageProcessor(
+        size={"shortest_edge": 56},
+        crop_size={"height": 56, "width": 56},
+        image_grid_pinpoints=[[56, 112], [112, 56], [112, 112], [56, 168]],
+    )
+    return t.LlavaNextProcessor(images, llava().tokenizer, 14, "default", trl_template("llava_next"), "<image>", 1)
+
+
+def gemma3():
+    import transformers as t
+
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    words = tokenizer(extra_special_tokens=names)
+    words.add_tokens(["<start_of_turn>", "<end_of_turn>"], special_tokens=True)
+    images = t.Gemma3ImageProcessor(size={"height": 64, "width": 64})
+    return t.Gemma3Processor(images, words, trl_template("gemma3"), image_seq_length=16)
+
+
+def smolvlm(**options):
+    from transformers import AutoProcessor
+
+    return AutoProcessor.from_pretrained(SMOLVLM, **options)
+
+
+def small_smolvlm(**options):
+    """SmolVLM's own processor, with tiles of 64 pixels."""
+    return smolvlm(size={"longest_edge": 192}, max_image_size={"longest_edge": 64}, image_seq_len=4, **options)
+
+
+def smolvlm2():
+    import transformers as t
+
+    images = t.SmolVLMImageProcessor(size={"longest_edge": 192}, max_image_size={"longest_edge": 64})
+    return t.SmolVLMProcessor(images, smolvlm().tokenizer, t.SmolVLMVideoProcessor(), 4, trl_template("smolvlm"))
+
+
+def tiny_qwen_model(processor, tied=True):
+    import torch
+    from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
+
+    ids = processor.tokenizer.convert_tokens_to_ids
+    text = {"vocab_size": len(processor.tokenizer), "hidden_size": 32, "intermediate_size": 64}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
+    text |= {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 100.0}}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+    config = Qwen2_5_VLConfig(
+        text_config={**text, "bos_token_id": None, "eos_token_id": None},
+        vision_config={**vision, "fullatt_block_indexes": [1], "initializer_range": 0.2},
+        image_token_id=ids("<|image_pad|>"),
+        video_token_id=ids("<|video_pad|>"),
+        vision_start_token_id=ids("<|vision_start|>"),
+        tie_word_embeddings=tied,
+    )
+    torch.manual_seed(0)
+    return Qwen2_5_VLForConditionalGeneration(config)
+
+
+def tiny_smolvlm_model(processor):
+    import torch
+    from transformers import Idefics3Config, Idefics3ForConditionalGeneration
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = Idefics3Config(
+        text_config={**sizes, "model_type": "llama", "vocab_size": len(processor.tokenizer), "initializer_range": 0.2},
+        vision_config={**sizes, "image_size": 64, "patch_size": 16},
+        image_token_id=processor.image_token_id,
+        pad_token_id=processor.tokenizer.pad_token_id,
+        scale_factor=2,
+    )
+    torch.manual_seed(0)
+    return Idefics3ForConditionalGeneration(config)

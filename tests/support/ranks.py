@@ -1,0 +1,110 @@
+"""Runs real processes: gloo ranks, scripts and the recipe."""
+
+import importlib.util
+import json
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+
+HAS_MEGATRON = bool(importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core"))
+needs_megatron = pytest.mark.skipif(not HAS_MEGATRON, reason="needs the extra `megatron`, and so Python 3.12")
+TESTS = Path(__file__).parents[1]
+ENVIRONMENT = {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def fork_server():
+    """Ranks forked from it share one import of the heavy libraries."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["mimo_bridge.sft.preload" if HAS_MEGATRON else "mimo_loader.loader"])
+    return context
+
+
+def on_ranks(size, function, *arguments):
+    """Each rank's result of `function(rank, *arguments)`, inside a gloo process group."""
+    with tempfile.TemporaryDirectory() as folder:
+        shared = (size, folder, os.environ["MIMO_LOADER_CACHE"], function, arguments)
+        ranks = [fork_server().Process(target=_rank, args=(rank, *shared)) for rank in range(size)]
+        for process in ranks:
+            process.start()
+        try:
+            wait_until(lambda: all(p.exitcode == 0 for p in ranks) or any(p.exitcode for p in ranks), 240)
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        errors = sorted(Path(folder).glob("*.error"), key=os.path.getmtime)
+        assert not errors, errors[0].read_text()
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
+
+
+def _rank(rank, size, folder, cache, function, arguments):
+    import torch.distributed as dist
+
+    os.environ.update(MIMO_LOADER_CACHE=cache, GLOO_SOCKET_IFNAME="lo", WORLD_SIZE=str(size))
+    try:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        Path(folder, str(rank)).write_bytes(pickle.dumps(function(rank, *arguments)))
+        dist.barrier()
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def python(*arguments, check=True, **options):
+    environment = {**os.environ, **ENVIRONMENT}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **options)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def read_log(path, key="loss"):
+    lines = Path(path).read_text().split("\n")[:-1] if Path(path).exists() else []
+    return [record for record in map(json.loads, lines) if key in record]
+
+
+def sft(flags, key="loss"):
+    """Run `mimo-sft` with its ranks forked from this process's fork server, and give its log."""
+    from mimo_bridge.sft.launch import launch
+    from mimo_bridge.sft.main import read_run
+
+    with tempfile.TemporaryDirectory() as folder:
+        launch(read_run([*flags.split(), "--log-file", f"{folder}/log"]))
+        return read_log(f"{folder}/log", key)
+
+
+def start_sft(flags, log):
+    command = [sys.executable, "-m", "mimo_bridge.sft.main", *flags.split(), "--log-file", str(log)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+def column(log, key):
+    return [record[key] for record in log]
+
+
+def alive(processes):
+    import psutil
+
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(runs, processes))

@@ -1,0 +1,257 @@
+"""Real ranks over gloo give one process's gradients. Loss alone would hardly show a mispairing."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForImageTextToText
+
+from mimo_loader import Layout, MimoLoader, OrderConfig
+from support import loading, processors
+from support.loading import ONE, config, layout, read, rows
+from support.ranks import needs_megatron, on_ranks
+
+SINGLE = OrderConfig(dataloader_type="single")
+TOLERANCE = 1e-5
+
+
+def difference(gradients, expected):
+    """The largest relative error of the encoder's gradient and the language model's, each as one vector."""
+    assert gradients.keys() == expected.keys()
+    errors = []
+    for encoder in (True, False):
+        names = [n for n in expected if any(w in n for w in ("images", "second", "vis", "connector")) == encoder]
+        ours, theirs = (torch.cat([side[name].flatten() for name in names]) for side in (gradients, expected))
+        errors.append(((ours - theirs).norm() / theirs.norm()).item())
+    return max(errors)
+
+
+def split_step(rank, settings, job, source, model=None, fault=None):
+    from mimo_bridge import cpu_mode
+    from mimo_bridge.sft import trainer as trainers
+    from mimo_bridge.sft.options import TrainOptions
+    from mimo_bridge.sft.train import _make_trainer
+
+    if fault == "stock":
+        from megatron.core.models.mimo import MimoModel
+        from megatron.core.pipeline_parallel.multimodule_communicator import MultiModulePipelineCommunicator
+
+        trainers.CanonicalMimoModel, trainers.CanonicalPipelineCommunicator = MimoModel, MultiModulePipelineCommunicator
+    # The mispaired control: the two encoder ranks take each other's share.
+    with (
+        cpu_mode(),
+        MimoLoader(settings, job, 1 - rank if fault == "swap" and rank < 2 else rank, source=source) as loader,
+    ):
+        trainer, count = (
+            _make_trainer(TrainOptions(hf_model=model), loader),
+            settings.global_batch_size // settings.micro_batch_size,
+        )
+        if fault is None:  # an evaluation must leave nothing in the bridge's queues
+            trainer.run(iter(read(settings, job, rank, 2, source=source[::-1])), 2, training=False)
+        batches = loading.take(loader, count)
+        loss = trainer.run(iter(batches), count)
+    return loss, gradients_of(trainer), loading.ids(batches)
+
+
+def gradients_of(trainer):
+    return {
+        name: (weight.grad, weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None)
+        for name, weight in trainer.piece.weights.items()
+    }
+
+
+def merged(job, by_rank):
+    """The unsplit model's gradients, after checking that replicas agree."""
+    shards = {}
+    for role, gradients in zip(map(job.role, range(job.world_size)), by_rank, strict=True):
+        for name, (gradient, dim) in gradients.items():
+            first = shards.setdefault(name, {}).setdefault(role.tp_rank if dim is not None else 0, (gradient, dim))
+            torch.testing.assert_close(gradient, first[0])
+    return {name: torch.cat([g for g, _ in parts.values()], parts[0][1] or 0) for name, parts in shards.items()}
+
+
+def run_split(settings, job, source, **options):
+    results = on_ranks(job.world_size, split_step, settings, job, source, options.get("model"), options.get("fault"))
+    encoder_ids = {i for _, _, ids in results[: job.modules["images"].size] for i in ids}
+    return results[-1][0], merged(job, [gradients for _, gradients, _ in results]), sorted(encoder_ids)
+
+
+def add_second_modality(batch, token, width):
+    """Give each sample as many placeholders of another encoder as its id says, in place of its first tokens."""
+    counts = [sample_id % 3 for sample_id in batch.sample_ids]
+    for row, count in enumerate(counts):
+        batch["input_ids"][row, :count] = token
+    batch["modality_token_indices"] = None
+    rows = [torch.full((count, width), 0.1 * i) for i, count in zip(batch.sample_ids, counts, strict=True)]
+    return {"qwen_visual": {"input": torch.cat(rows)}}
+
+
+def second_encoder():
+    torch.manual_seed(0)
+    return torch.nn.Linear(5, 64)
+
+
+def unsplit_tiny(rank, source, two_encoders=False):
+    """The stock `MimoModel` in one process, on one unpacked batch, with no bridge and no schedule."""
+    from megatron.core.models.mimo import MimoModel, MimoModelConfig
+    from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
+    from megatron.core.transformer.spec_utils import ModuleSpec
+
+    from mimo_bridge import cpu_mode
+    from mimo_bridge.sft import tiny
+    from mimo_bridge.sft.trainer import Groups, _Built
+
+    with cpu_mode(), MimoLoader(config(micro_batch_size=len(source), order=SINGLE), ONE, source=source) as loader:
+        groups, processor, batch = Groups(ONE), loader._processor, next(iter(loader))
+        language = tiny.build(groups, processor, 256)
+        groups.role = dataclasses.replace(groups.role, module="images")
+        images = tiny.build(groups, processor, 256)
+        encoders, tokens = {"images": images.module}, {"images": processor.chat.placeholder_id}
+        weights = language.weights | images.weights
+        if two_encoders:
+            encoders["second"], tokens["second"] = second_encoder(), 300
+            batch["modality_inputs"]["second"] = add_second_modality(batch, 300, 5)
+            weights |= dict(encoders["second"].named_parameters("second"))
+        specs = {
+            name: ModuleSpec(
+                VisionModalitySubmodules,
+                submodules={"encoders": {"qwen_visual": ModuleSpec(_Built, {"built": module})}},
+            )
+            for name, module in encoders.items()
+        }
+        spec = ModuleSpec(_Built, {"built": language.module, "config": language.config})
+        model = MimoModel(MimoModelConfig(spec, specs, special_token_ids=tokens), groups.own.cp, groups.own.tp)
+        losses, mask = model(**batch)
+        loss = (losses * mask).sum() / mask.sum()
+        loss.backward()
+    return loss.item(), {name: weight.grad for name, weight in weights.items()}
+
+
+def tiny_config(**options):
+    return config(**{"global_batch_size": 24, "seq_length": 256, "order": SINGLE, **options})
+
+
+@needs_megatron
+@pytest.mark.parametrize(
+    ("job", "options", "images"),
+    [
+        (layout(2, 3), {}, None),
+        (layout(3, 2), {}, None),
+        (layout(1, 2, pp=2), {}, None),
+        (layout(2, 1), {}, None),
+        (layout(2, 1, tp=2), {}, None),
+        (layout(2, 1, cp=2), {}, None),
+        (layout(2, 1, tp=2, pp=2, cp=2), {}, None),
+        (layout(2, 3), {}, (0, 0, 0, 1, 2, 1, 0, 0, 0, 0, 0, 0)),  # text-only shards, then a whole micro-batch
+        (layout(2, 3), {"balance": True}, None),
+        (layout(2, 3), {"packing": "in_batch"}, None),
+        (layout(2, 3, pp=2), {"packing": "full", "balance": True, "global_batch_size": 12}, None),
+    ],
+    ids=str,
+)
+def test_split_ranks_give_one_processs_gradients(job, options, images):
+    source = rows(48, images or (1, 0, 2, 1, 3))
+    loss, gradients, ids = run_split(tiny_config(**options), job, source)
+    ((expected_loss, expected),) = on_ranks(1, unsplit_tiny, [source[i] for i in ids])
+    assert len(ids) >= 24 and loss == pytest.approx(expected_loss, rel=TOLERANCE)
+    assert difference(gradients, expected) < TOLERANCE
+
+
+@needs_megatron
+def test_a_mispaired_control_fails_that_check():
+    source = rows(24, [1], (56, 56))
+    ((_, expected),) = on_ranks(1, unsplit_tiny, source)
+    assert difference(run_split(tiny_config(), layout(), source)[1], expected) < TOLERANCE
+    assert difference(run_split(tiny_config(), layout(), source, fault="swap")[1], expected) > 1000 * TOLERANCE
+
+
+@needs_megatron
+@pytest.mark.parametrize(
+    ("job", "source"), [(layout(1, 2), rows(24)), (layout(2, 2), rows(24)), (layout(2, 1), rows(24, [1], (56, 56)))]
+)
+def test_the_stock_bridge_and_model_take_our_batches_wherever_they_can_route(job, source):
+    ((_, expected),) = on_ranks(1, unsplit_tiny, source)
+    assert difference(run_split(tiny_config(), job, source, fault="stock")[1], expected) < TOLERANCE
+
+
+def two_encoder_step(rank, job, source):
+    from mimo_bridge import cpu_mode
+    from mimo_bridge.sft import tiny
+    from mimo_bridge.sft.trainer import Groups, Trainer
+
+    with cpu_mode(), MimoLoader(tiny_config(), job, source=source) as loader:
+        groups, batches = Groups(job), list(loader)
+        piece = tiny.build(groups, loader._processor, 256)
+        inputs = [add_second_modality(batch, 300, 5) for batch in batches]
+        if groups.role.module == "second":
+            module = second_encoder()
+            piece = piece._replace(module=module, weights=dict(module.named_parameters("second")))
+            for batch, own in zip(batches, inputs, strict=True):
+                batch["modality_inputs"] = {"second": own}
+        trainer = Trainer(
+            groups, piece, {"images": loader._processor.chat.placeholder_id, "second": 300}, "qwen_visual"
+        )
+        trainer.run(iter(batches), 4)
+        loader.check_alignment()
+    return gradients_of(trainer)
+
+
+@needs_megatron
+def test_two_encoders_route_into_one_language_model():
+    for sizes in ((2, 3, 1), (2, 1, 3)):
+        job = Layout({name: {"dp": dp} for name, dp in zip(("images", "second", "language"), sizes, strict=True)})
+        ((_, expected),) = on_ranks(1, unsplit_tiny, rows(24), True)
+        assert difference(merged(job, on_ranks(6, two_encoder_step, job, rows(24))), expected) < TOLERANCE
+
+
+@pytest.fixture(scope="module", params=["qwen", "smolvlm"])
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    processor = processors.qwen() if request.param == "qwen" else processors.small_smolvlm()
+    processor.save_pretrained(folder)
+    getattr(processors, f"tiny_{request.param}_model")(processor).save_pretrained(folder)
+    return str(folder)
+
+
+def unsplit_transformers(folder, source, **options):
+    network = AutoModelForImageTextToText.from_pretrained(folder)
+    settings = config(processor=folder, micro_batch_size=len(source), batch_format="transformers", **options)
+    loss = network(**read(settings, source=source)[0]).loss
+    loss.backward()
+    return loss.item(), {name: weight.grad for name, weight in network.named_parameters()}
+
+
+@needs_megatron
+@pytest.mark.parametrize(("job", "packing"), [(layout(2, 3), "none"), (layout(3, 1, pp=2), "in_batch")], ids=str)
+def test_a_split_transformers_model_gives_the_unsplit_ones_gradients(model, job, packing):
+    source = rows(12)
+    settings = config(processor=model, global_batch_size=12, packing=packing)
+    (loss, gradients, _), (expected_loss, expected) = (
+        run_split(settings, job, source, model=model),
+        unsplit_transformers(model, source),
+    )
+    assert loss == pytest.approx(expected_loss, rel=TOLERANCE) and difference(gradients, expected) < TOLERANCE
+
+
+def test_a_packed_batch_gives_a_transformers_model_the_unpacked_gradients(model):
+    packed, apart = (unsplit_transformers(model, rows(6), packing=packing)[1] for packing in ("in_batch", "none"))
+    assert difference(packed, apart) < TOLERANCE
+
+
+def ddp_step(rank, folder, source):
+    network = torch.nn.parallel.DistributedDataParallel(AutoModelForImageTextToText.from_pretrained(folder))
+    settings = config(processor=folder, micro_batch_size=4, batch_format="transformers", order=SINGLE)
+    batches = list(MimoLoader(settings, Layout.data_parallel(2), source=source))
+    tokens = torch.tensor(sum(batch.num_supervised_tokens for batch in batches))
+    dist.all_reduce(tokens)
+    for batch in batches:
+        (2 * network(**batch, num_items_in_batch=tokens).loss).backward()
+    return {name: weight.grad for name, weight in network.module.named_parameters()}
+
+
+def test_plain_ddp_gives_one_processs_gradients_though_shards_have_no_image(model):
+    source = rows(12, (0, 0, 1, 1, 0, 0, 0, 0, 2, 1, 0, 3))
+    source[0]["answer"], source[2]["answer"] = "a " * 4, "b " * 94  # a mean of the ranks' means would be far off
+    for gradients in on_ranks(2, ddp_step, model, source):
+        assert difference(gradients, unsplit_transformers(model, source)[1]) < TOLERANCE

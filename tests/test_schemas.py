@@ -1,0 +1,205 @@
+import base64
+import json
+
+import datasets
+import pytest
+
+from mimo_loader import ConfigError, DataError, DatasetConfig, OrderConfig
+from support import loading
+from support.loading import assert_same, config, encoded, one, picture, read
+
+IMAGE = encoded(picture(0, 56, 56))
+URL = "data:image/png;base64," + base64.b64encode(IMAGE).decode()
+SEEN = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
+TEXT, ANSWER = {"type": "text", "text": "Q"}, {"role": "assistant", "content": "A"}
+
+
+def chat(*turns):
+    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)
+
+
+def asking(*parts):
+    return [{"role": "user", "content": list(parts)}, ANSWER]
+
+
+def sharegpt(*turns):
+    return [{"from": role, "value": text} for role, text in turns]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": sharegpt(("human", "<image>\nQ"), ("gpt", "A")), "image": IMAGE, "id": "000.jpg"},
+        {"conversations": sharegpt(("Human", "Q"), ("GPT", "A")), "images": [IMAGE]},
+        {"conversations": json.dumps(sharegpt(("human", "Q"), ("gpt", "A"))), "image": [IMAGE]},
+        {"messages": [{"role": "user", "content": "<image>Q"}, ANSWER], "images": [IMAGE], "videos": []},
+        {"messages": asking({"type": "image_url", "image_url": {"url": URL}}, {**TEXT, "image_url": None})},
+        {"messages": asking({"type": "image", "text": None}, TEXT), "images": [picture(0, 56, 56)]},
+        {"prompt": asking({"type": "image"}, TEXT)[:1], "completion": [ANSWER], "image": IMAGE},
+        {"prompt": "Q", "completion": "A", "image": {"bytes": IMAGE, "path": None}},
+        {"conversation": asking({"type": "image", "image": IMAGE}, TEXT)},
+        {"images": [IMAGE], "texts": [{"user": "Q", "assistant": "A", "source": "x"}]},
+        {"photo": IMAGE, "Question": "Q", "Answer": "A"},
+        {"image": IMAGE, "text": "A"},
+        {"image": IMAGE, "caption": "A"},
+    ],
+)
+def test_every_schema_is_detected_and_gives_the_same_sample(row):
+    batch = one(row, dataset=DatasetConfig(prompt="Q"))
+    assert loading.text(batch) == chat(("user", SEEN + "Q"), ("assistant", "A"))
+    assert_same(batch, one({"image": IMAGE, "question": "Q", "answer": "A"}))
+
+
+@pytest.mark.parametrize(
+    ("row", "turns"),
+    [
+        (
+            {"system": "S", "conversations": sharegpt(("human", "Q"), ("gpt", "A"))},
+            [("system", "S"), ("user", "Q"), ("assistant", "A")],
+        ),
+        (
+            {"images": [IMAGE] * 2, "texts": [{"user": "Q", "assistant": "A"}, {"user": "R", "assistant": "B"}]},
+            [("user", SEEN * 2 + "Q"), ("assistant", "A"), ("user", "R"), ("assistant", "B")],
+        ),
+        ({"question": "How many?", "answer": 0}, [("user", "How many?"), ("assistant", "0")]),
+        (
+            {"image": IMAGE, "question": "What is <image> this?", "answer": "SVG's <image> element"},
+            [("user", f"What is {SEEN} this?"), ("assistant", "SVG's <image> element")],
+        ),
+        (
+            {
+                "image": IMAGE,
+                "ground_truth": '{"gt_parse": {"menu": [{"nm": "A", "price": 1}, {"nm": "B"}], "total": "2"}}',
+            },
+            [
+                ("user", SEEN + "Describe this image."),
+                (
+                    "assistant",
+                    "<s_total>2</s_total><s_menu><s_price>1</s_price><s_nm>A</s_nm><sep/><s_nm>B</s_nm></s_menu>",
+                ),
+            ],
+        ),
+        (
+            {"image": IMAGE, "ground_truth": '{"gt_parses": [{"a": "1"}, {"a": "2"}]}'},
+            [("user", SEEN + "Describe this image."), ("assistant", "<s_a>1</s_a>")],
+        ),
+    ],
+)
+def test_a_row_gives_the_turns_that_it_means(row, turns):
+    assert loading.text(one(row)) == chat(*turns)
+
+
+def test_sharegpt_and_openai_tool_calls_are_the_same_sample(saved):
+    folder, tools = saved("qwen", "qwen3_vl"), [{"name": "zoom"}]
+    call = '{"name": "zoom", "arguments": {"by": 2}}'
+    turns = sharegpt(("human", "Q"), ("function_call", call), ("observation", "R"), ("gpt", "A"))
+    calling = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "zoom", "arguments": '{"by": 2}'}}],
+    }
+    messages = [{"role": "user", "content": "Q"}, calling, {"role": "tool", "content": "R"}, ANSWER]
+    batch = one({"conversations": turns, "tools": json.dumps(tools)}, processor=folder)
+    assert_same(batch, one({"messages": messages, "tools": tools}, processor=folder))
+    assert loading.text(batch, folder, supervised=True) == f"<tool_call>\n{call}\n</tool_call><|im_end|>A<|im_end|>"
+
+
+def nested(depth):
+    value = {}
+    for _ in range(depth):
+        value = {"a": value}
+    return value
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"images": [IMAGE], "question": "<image><image>", "answer": "A"}, "2 image tags.* 1 images"),
+        ({"question": "<image>", "answer": "A"}, "1 image tags.* 0 images"),
+        ({"question": "Q", "answer": " "}, "no assistant text"),
+        ({"question": "Q", "answer": ["a", "b"]}, "must be text or a number"),
+        ({"question": "Q", "answer": float("nan")}, "must be text or a number"),
+        ({"question": "\ud83d", "answer": "A"}, "surrogate"),
+        ({"question": "Q", "answer": "A", "video": "a.mp4"}, "video and audio are not supported"),
+        ({"question": "Q", "answer": "A", "audios": ["a.wav"]}, "video and audio are not supported"),
+        ({"question": "Q", "answer": "A", "image": "a.mp4"}, "video and audio are not supported"),
+        ({"messages": asking({"type": "input_audio"}, TEXT)}, "video and audio are not supported"),
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "role 'narrator'"),
+        ({"question": "Q", "answer": "A", "left": "a.jpg", "right": "b.jpg"}, "'left' seems to hold an image"),
+        (
+            {"question": "Q", "answer": "A", "image": "https://u:pw@example.invalid/a.jpg?sig=1"},
+            "//example.invalid/a.jpg is a URL",
+        ),
+        ({"question": "Q", "answer": "A", "tools": [nested(100)]}, "nested more than 64"),
+        ({"question": "Q", "answer": "A" * (5 << 20)}, "limit is 4,194,304"),
+    ],
+)
+def test_a_row_that_cannot_be_trained_on_says_why(row, message):
+    with pytest.raises(DataError, match=rf"row 0 \(rank 0\).*{message}"):
+        one(row)
+
+
+def test_failed_detection_shows_the_columns_and_the_nearest_schemas():
+    with pytest.raises(DataError, match=r"\['questions', 'answers'\].*nearest schemas are qa \(question, answer\)"):
+        one({"questions": "Q", "answers": "A"})
+
+
+def swap(row):
+    return [{"role": "user", "content": row["answer"]}, {"role": "assistant", "content": row["question"]}]
+
+
+def test_columns_a_schema_or_a_function_override_detection():
+    row = {"question": "Q", "answer": "A", "label": "L", "caption": "C", "image": IMAGE}
+
+    def learnt(**options):
+        return loading.text(one(row, dataset=DatasetConfig(**options)), supervised=True).removesuffix("<|im_end|>")
+
+    assert learnt() == "A" and learnt(columns={"answer": "label"}) == "L" and learnt(schema="caption") == "C"
+    assert learnt(columns={"caption": "label"}) == "L"
+    assert learnt(schema=swap) == learnt(schema="test_schemas:swap") == "Q"
+    assert one(row, dataset=DatasetConfig(columns={"image": None})).num_images == 0
+    for options, message in [
+        ({"columns": {"image": "imag"}}, "Did you mean 'image'"),
+        ({"columns": {"anser": "label"}}, "Did you mean 'answer'"),
+        ({"schema": "captions"}, "Did you mean 'caption'"),
+        ({"name": "cord"}, "Did you mean 'cord_v2'"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            learnt(**options)
+    with pytest.raises(DataError, match=r"row 0.*KeyError"):
+        learnt(schema=lambda row: row["absent"])
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "row", "answer"),
+    [
+        ("cord_v2", "image", {"ground_truth": '{"gt_parse": {"a": "1"}}'}, "<s_a>1</s_a>"),
+        ("rdr", "image", {"text": "A hat"}, "A hat"),
+        ("medpix", "image_id", {"question": "Q", "answer": "A", "mode": "CT"}, "A"),
+        ("raven", "images", {"texts": [{"user": "Q", "assistant": "B", "source": "RAVEN"}]}, "B"),
+    ],
+)
+def test_a_preset_reads_a_local_copy_of_its_dataset(tmp_path, name, column, row, answer):
+    image = picture(0, 56, 56)
+    rows = datasets.Dataset.from_list([{**row, column: [image] if column == "images" else image}])
+    rows.to_parquet(tmp_path / "data" / "train-00000-of-00001.parquet")
+    for options in ({}, {"use_index": True}):
+        settings = config(dataset=DatasetConfig(name=name, path=tmp_path), micro_batch_size=1, **options)
+        batch = read(settings, loading.layout(1, 1), 1)[0]
+        assert batch.num_images == 1 and loading.text(batch, supervised=True) == answer + "<|im_end|>"
+
+
+def test_class_labels_and_transforms_of_a_hugging_face_dataset_are_honoured():
+    rows = datasets.Dataset.from_list([{"question": "Q", "answer": 1}])
+    named = rows.cast_column("answer", datasets.ClassLabel(names=["cat", "dog"]))
+    changed = rows.with_transform(lambda batch: {**batch, "answer": ["new"]})
+    for source, answer in ((named, "dog"), (changed, "new")):
+        assert loading.text(read(config(micro_batch_size=1), source=source)[0], supervised=True)[:3] == answer
+
+
+def test_the_public_sets_load_unchanged(shared_data):
+    single = OrderConfig(dataloader_type="single")
+    demo = read(config(shared_data / "llamafactory_demo", order=single))[0]
+    assert demo.num_images == 8 and "Kane and Gretzka" in loading.text(demo, supervised=True)
+    batches = read(config(shared_data / "vqa_rad", micro_batch_size=8), loading.layout(1, 1), 1)
+    assert sorted(loading.ids(batches)) == list(range(2248)) and sum(b.num_images for b in batches) == 2248
