@@ -60,3 +60,21 @@ def figure(*shape, **options):
 
 def save_figure(picture, name):
     picture.savefig(ROOT / "docs" / "img" / f"{name}.png", dpi=110)
+
+
+def photographs(folder, count):
+    """Rows with generated JPEGs from 0.3 to 12 megapixels, whose detail compresses about as a camera's does."""
+    import numpy as np
+    from PIL import Image
+
+    random, rows = np.random.default_rng(0), []
+    for number, pixels in enumerate(random.permutation(np.geomspace(0.3e6, 12e6, count))):
+        size = (round((pixels * 4 / 3) ** 0.5), round((pixels * 3 / 4) ** 0.5))[:: 1 if number % 3 else -1]
+        image = Image.new("RGB", (4, 4), "grey")
+        for scale, weight in ((200, 0.9), (24, 0.3), (3, 0.12)):
+            shape = (size[1] // scale + 1, size[0] // scale + 1, 3)
+            layer = Image.fromarray(random.integers(0, 256, shape, np.uint8))
+            image = Image.blend(image.resize(layer.size), layer, weight)
+        image.resize(size).save(Path(folder) / f"{number}.jpg", quality=90)
+        rows.append({"image": f"{folder}/{number}.jpg", "question": "What is in this photograph?", "answer": "Noise."})
+    return rows

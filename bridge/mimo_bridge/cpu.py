@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding, get_pos_emb_on_this_cp_rank
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.utils import GlobalMemoryBuffer
 
@@ -25,7 +25,7 @@ def cpu_mode() -> Iterator[None]:
         (torch.cuda, "current_stream", lambda device=None: torch.cpu.current_stream()),
         (torch.Tensor, "type", _cpu_type(torch.Tensor.type)),
         (CudaRNGStatesTracker, "fork", lambda *_, **__: contextlib.nullcontext()),
-        (RotaryEmbedding, "_get_cached_emb", RotaryEmbedding.get_emb),
+        (RotaryEmbedding, "_get_cached_emb", _uncached_rope),
         (parallel_state, "_GLOBAL_MEMORY_BUFFER", GlobalMemoryBuffer()),
     ]
     for name in ("new_group", "new_subgroups_by_enumeration"):
@@ -50,6 +50,15 @@ def _swapping(function: Callable[..., Any], keyword: str, old: str, new: str) ->
         return function(*arguments, **options)
 
     return call
+
+
+def _uncached_rope(rope: Any, length: int, offset: int, packed: bool, cp_group: Any) -> tuple[torch.Tensor, float]:
+    """The cache is keyed by CUDA device."""
+    embedding, scale = rope._get_emb_and_scale(length, offset)
+    group = rope.cp_group if cp_group is None else cp_group
+    if group is not None and group.size() > 1 and not packed:
+        embedding = get_pos_emb_on_this_cp_rank(embedding, 0, group)
+    return embedding, scale
 
 
 def _cpu_type(method: Callable[..., Any]) -> Callable[..., Any]:

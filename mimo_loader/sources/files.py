@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ..errors import ConfigError, DataError, MimoLoaderError
 
 T = TypeVar("T")
-_WAITS = (0.1, 0.4, 1.5, 4.0, 8.0, 16.0)  # between tries; enough in all for a server to restart
+_WAITS = (0.1, 0.4, 1.5, 3, 5, 5, 5, 10, 10, 10, 10)  # between tries; a minute in all, for a server to restart
 _REQUEST_TIMEOUT = 120
 _LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s?])\?[\w.%-]+=[^\s'\"]*")

@@ -1,0 +1,83 @@
+"""Runs one loader in a fresh process, and measures that process with all of its children."""
+
+import contextlib
+import itertools
+import multiprocessing
+import time
+
+import psutil
+
+_WARM_UP = 2  # batches
+
+
+def family(pid=None):
+    process = psutil.Process(pid)
+    return [process, *process.children(recursive=True)]
+
+
+def cpu_seconds(processes):
+    """From each process's own clock, which is finer than the 10 ms ticks in /proc."""
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(OSError):
+            total += time.clock_gettime((~process.pid << 3) | 2)  # Linux's id of a process's CPU clock
+    return total
+
+
+def memory(processes):
+    """Proportional set size, which counts shared pages once."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
+
+
+def measure(loader, job, batches, **options):
+    """CPU ms a sample, samples a second, MB above an idle process, and seconds to the first batch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preload"])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_run, args=(theirs, loader, job, batches, options))
+    process.start()
+    theirs.close()
+    ours.recv()
+    # The fork server is counted too, so that pages it shares with the new process add nothing.
+    everyone = [psutil.Process(process.pid).parent()]
+    idle = peak = memory(family(everyone[0].pid))
+    ours.send(None)
+    while not ours.poll(0.4):
+        peak = max(peak, memory(family(everyone[0].pid)))
+    result = ours.recv()
+    peak = max(peak, memory(family(everyone[0].pid)))
+    ours.send(None)
+    ours.recv()  # fails if the output was wrong
+    process.join()
+    return {**result, "memory": (peak - idle) / 1e6}
+
+
+def _run(connection, loader, job, count, options):
+    import peers
+    import torch
+
+    torch.set_num_threads(1)  # as torchrun has it
+    multiprocessing.set_start_method("fork", force=True)
+    connection.send(None)
+    connection.recv()
+    began = time.perf_counter()
+    batches = loader(job, **options)
+    next(batches)
+    first = time.perf_counter() - began
+    for _ in range(_WARM_UP - 1):
+        next(batches)
+    processes, samples = family(), 0
+    cpu, began = cpu_seconds(processes), time.perf_counter()
+    for last in itertools.islice(batches, count):
+        samples += len(last[0])
+    cpu, wall = cpu_seconds(processes) - cpu, time.perf_counter() - began
+    connection.send({"cpu": 1e3 * cpu / samples, "rate": samples / wall, "first": first, "samples": samples})
+    connection.recv()
+    batches.close()
+    if last[1]:
+        peers.check(job, *last)
+    connection.send(None)

@@ -1,0 +1,157 @@
+"""The service, on a real Ray cluster of several nodes."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from mimo_loader import DataError, MimoLoader, OrderConfig, WorkerConfig, WorkerError
+from mimo_loader.cli.main import make_parser
+from mimo_loader.workers import service
+from support import servers
+from support.loading import ONE, assert_same, config, read, rows, take, write_jsonl
+from support.ranks import ENVIRONMENT, column, needs_megatron, python, read_log, sft, wait_until
+
+ADDRESS = servers.RayCluster.address
+POOLED = WorkerConfig(service=ADDRESS, pool="shared")
+
+
+def serve(action):
+    args = make_parser().parse_args(f"serve {action} --service {ADDRESS} --pool shared --num-workers 2".split())
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        args.run(args)
+    return out.getvalue()
+
+
+def pool_pids():
+    return re.findall(r"ready +(\d+)", serve("status"))
+
+
+def test_an_unreachable_cluster_is_an_error_within_the_timeout():
+    with pytest.raises(WorkerError, match=r"No Ray cluster answered at 127.0.0.1:9 within 0.5 s"):
+        read(config(workers=WorkerConfig(service="127.0.0.1:9", timeout=0.5)), source=rows(6))
+
+
+def test_a_local_service_gives_the_same_batches_and_lets_no_stranger_in():
+    code = """import os, subprocess, sys
+from support.loading import *
+with MimoLoader(config(workers=WorkerConfig(service="local", num_workers=1)), ONE, source=rows(12)) as loader:
+    assert_same(list(loader), read(config(), source=rows(12)))
+    import ray
+    context = ray.get_runtime_context()
+    ask = f"import ray._raylet as r; r.GcsClient({context.gcs_address!r}).internal_kv_keys(b'', None, 5)"
+    for token in (os.environ["RAY_AUTH_TOKEN"], "guess"):
+        os.environ["RAY_AUTH_TOKEN"] = token
+        result = subprocess.run([sys.executable, "-c", ask], capture_output=True)
+        print(result.returncode == 0, b"uthenticat" in result.stderr)
+    print(bool(ray._private.worker.get_dashboard_url()))"""
+    assert python("-c", code).stdout.split() == ["True", "False", "False", "True", "False"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    import ray
+
+    nodes = servers.RayCluster(1, 1)
+    serve("start")
+    yield nodes
+    ray.shutdown()
+    nodes.stop()
+
+
+def test_two_jobs_share_a_pool_and_a_killed_one_reattaches_to_warm_workers(cluster, tmp_path):
+    ours = config(write_jsonl(tmp_path / "a", rows(30)), workers=POOLED)
+    theirs = config(write_jsonl(tmp_path / "b", rows(40, start=50)), order=OrderConfig(seed=5), workers=POOLED)
+    theirs.to_yaml(tmp_path / "job.yaml")
+    code = """import pickle; from support.loading import *
+loader = MimoLoader(LoaderConfig.from_yaml("job.yaml"), ONE)
+with open("out", "wb") as out: pickle.dump((take(loader, 4), loader.state_dict()), out)
+print(flush=True)
+for _ in loader.stream(): pass"""
+    pids = pool_pids()
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdout=subprocess.PIPE, cwd=tmp_path, env=os.environ | ENVIRONMENT
+    ) as job:
+        job.stdout.readline()
+        assert_same(read(ours, count=8), read(dataclasses.replace(ours, workers=WorkerConfig()), count=8))
+        job.kill()
+    batches, state = pickle.loads((tmp_path / "out").read_bytes())
+    batches += read(theirs, count=4, state=state)
+    assert_same(batches, read(dataclasses.replace(theirs, workers=WorkerConfig()), count=8))
+    assert (
+        len(pids) == 2 and pool_pids() == pids and re.findall(r"ready +\d+ +\S+ +(\d+)", serve("status")) == ["2", "2"]
+    )
+
+
+def store_bytes():
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    return get_memory_info_reply(get_state_from_address(ADDRESS)).store_stats.object_store_bytes_used
+
+
+def test_pixels_travel_as_uint8_and_a_slow_trainer_does_not_fill_the_store(cluster, tmp_path):
+    settings = config(write_jsonl(tmp_path, rows(6, [1], (224, 224))), workers=POOLED)
+    with MimoLoader(settings, ONE) as loader:
+        for _ in range(10):
+            take(loader, 1)
+            time.sleep(0.1)
+            assert store_bytes() < 5 * 6 * 224 * 224 * 3 * 1.1
+    wait_until(lambda: store_bytes() < 100_000, 20)
+
+
+def test_errors_are_those_of_a_local_run(cluster):
+    source, messages = rows(12), set()
+    source[4]["answer"] = None
+    for workers in (WorkerConfig(), POOLED):
+        with pytest.raises(DataError) as caught:
+            read(config(workers=workers), source=source)
+        messages.add(str(caught.value))
+    assert len(messages) == 1
+
+
+def test_a_worker_with_another_version_or_other_data_is_refused(cluster, tmp_path, monkeypatch):
+    settings = config(write_jsonl(tmp_path, rows(12)), workers=POOLED)
+    with monkeypatch.context() as patch, pytest.raises(WorkerError, match=r"version is \S+ and the trainer's is 9\.9"):
+        patch.setattr(service, "_version", lambda: "9.9")
+        read(settings)
+    with MimoLoader(settings, ONE) as loader:
+        loader.state_dict()  # the trainer has seen the data as it is now
+        write_jsonl(tmp_path, rows(12, start=1))
+        with pytest.raises(WorkerError, match="worker's data is"):
+            list(loader)
+
+
+@needs_megatron
+def test_the_recipe_gives_the_local_losses_though_a_worker_and_then_a_node_are_killed(cluster, tmp_path):
+    from mimo_bridge.sft.launch import launch
+    from mimo_bridge.sft.main import read_run
+
+    log, flags, killed_at = tmp_path / "log", "--train-iters 20 --micro-batch-size 6 --num-workers 1", []
+
+    def sabotage():
+        wait_until(lambda: len(read_log(log)) >= 3)
+        cluster.workers(cluster.nodes[1])[0].kill()
+        wait_until(lambda: len(read_log(log)) >= 9)
+        servers.kill_tree(cluster.nodes[2])
+        killed_at.append(len(read_log(log)))
+
+    threading.Thread(target=sabotage, daemon=True).start()
+    launch(read_run(f"{flags} --service {ADDRESS} --pool shared --log-file {log}".split()))
+    assert killed_at[0] < 18 and column(read_log(log), "loss") == column(sft(flags), "loss")
+
+
+def test_a_stopped_pool_is_gone_and_a_job_then_gets_workers_of_its_own(cluster):
+    serve("stop")
+    with pytest.raises(WorkerError, match="no pool 'shared'"):
+        read(config(workers=POOLED), source=rows(6))
+    own = WorkerConfig(service=ADDRESS, num_workers=1)
+    assert_same(read(config(workers=own), source=rows(12)), read(config(), source=rows(12)))
+    wait_until(lambda: not cluster.workers(cluster.nodes[1]), 20)

@@ -1,0 +1,95 @@
+"""Reading from a real S3 server and from HTTP."""
+
+import json
+import threading
+import traceback
+
+import pytest
+
+from mimo_loader import DataError, DatasetConfig, MimoLoader, OrderConfig, WorkerConfig
+from mimo_loader.sources import files
+from support import servers
+from support.formats import write_parquet, write_tar
+from support.loading import ONE, assert_same, config, layout, read, rows, take, write_jsonl
+
+BLOCKS = OrderConfig(shuffle="block", block_size=4, buffer_blocks=6)
+
+
+@pytest.fixture(scope="module")
+def local(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("local"), rows(48)
+    for number in range(2):
+        write_parquet(folder / "parquet" / f"{number}.parquet", source[24 * number :][:24])
+        write_tar(folder / "tar" / f"{number}.tar", source[24 * number :][:24])
+    write_jsonl(folder / "lines", source)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory, local):
+    server = servers.S3(tmp_path_factory.mktemp("s3"))
+    server.files.put(f"{local}/", "data", recursive=True)
+    yield server
+    server.stop()
+
+
+def remote(s3, path, options=None, **settings):
+    dataset = DatasetConfig(path=f"s3://data/{path}", storage_options=s3.options | (options or {}))
+    return config(dataset=dataset, **settings)
+
+
+@pytest.mark.parametrize("path", ["parquet", "tar/*.tar", "lines/train.jsonl"])
+@pytest.mark.parametrize("options", [{}, {"order": BLOCKS, "use_index": True, "workers": WorkerConfig()}])
+def test_batches_and_states_equal_those_of_local_files(s3, local, path, options):
+    for rank in (1, 2):
+        with MimoLoader(remote(s3, path, **options), layout(), rank) as loader:
+            batches, state = take(loader, 3), loader.state_dict()
+        batches += read(config(local / path, **options), layout(), rank, 2, state)
+        assert_same(batches, read(config(local / path, **options), layout(), rank, 5))
+        assert servers.SECRET not in json.dumps(state)
+
+
+def test_a_restart_of_the_server_in_mid_epoch_changes_nothing(s3, local):
+    with MimoLoader(remote(s3, "tar", workers=WorkerConfig(num_workers=1, prefetch_factor=1)), ONE) as loader:
+        batches = take(loader, 2)
+        s3.stop()
+        restart = threading.Timer(2, s3.start)
+        restart.start()
+        batches += list(loader)
+        restart.join()
+    assert_same(batches, read(config(local / "tar")))
+
+
+def test_a_file_that_changes_during_a_run_is_an_error(s3, local):
+    data = (local / "tar" / "0.tar").read_bytes()
+    s3.files.pipe("data/changing.tar", data)
+    with MimoLoader(remote(s3, "changing.tar", on_bad_sample="skip"), ONE) as loader:
+        take(loader, 1)
+        s3.files.pipe("data/changing.tar", data.replace(b"Answer", b"answer"))
+        with pytest.raises(DataError, match="changed during the run"):
+            list(loader)
+
+
+def test_no_error_shows_a_credential(s3, monkeypatch, caplog):
+    monkeypatch.setattr(files, "_WAITS", (0,))
+    wrong = "".join(reversed(servers.SECRET))
+    for settings in (
+        remote(s3, "tar/0.tar", {"secret": wrong}),
+        remote(s3, "absent.tar"),
+        config(f"http://user:{wrong}@127.0.0.1:8333/data/tar/0.tar"),
+        config(f"http://127.0.0.1:9/a.tar?X-Amz-Signature={wrong}"),
+    ):
+        with pytest.raises(DataError) as caught:
+            read(settings)
+        shown = "".join(traceback.format_exception(caught.value)) + caplog.text
+        assert ".tar" in shown and wrong not in shown and servers.SECRET not in shown
+
+
+def test_http_serves_shards_and_images_in_rows_only_when_allowed(s3, local):
+    base = "http://127.0.0.1:8888/buckets/data"  # SeaweedFS's plain HTTP door
+    assert_same(read(config(f"{base}/parquet/0.parquet")), read(config(local / "parquet" / "0.parquet")))
+    source = [{**rows(1)[0], "images": [f"{base}/lines/train.jsonl-0-0.png"]}]
+    allowed = config(dataset=DatasetConfig(allow_remote_images=True), micro_batch_size=1)
+    assert_same(read(allowed, source=source), read(allowed, source=rows(1)))
+    with pytest.raises(DataError, match="allow_remote_images"):
+        read(config(micro_batch_size=1), source=source)

@@ -1,0 +1,186 @@
+"""The communicator, `cpu_mode`, rank coordinates and the Megatron-Bridge seam."""
+
+import dataclasses
+import inspect
+import itertools
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mimo_bridge import _require_megatron, data_iterators_fn
+from mimo_loader import ConfigError, DatasetConfig, Layout, OrderConfig, StateError
+from mimo_loader.layout import DIMENSIONS, share
+from support import loading, oracles
+from support.loading import config, layout, read, rows
+from support.ranks import needs_megatron, on_ranks, python
+
+
+def test_without_megatron_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ConfigError, match=r"Python 3.12.*pip install '.\[megatron\]'"):
+        _require_megatron()
+
+
+@needs_megatron
+def test_the_private_methods_that_we_override_keep_their_signatures():
+    import mimo_bridge
+    from mimo_loader.prepare.collate import MEGATRON_FIELDS
+
+    overridden = set()
+    for name in ("CanonicalBridgeCommunicator", "CanonicalPipelineCommunicator", "CanonicalMimoModel"):
+        ours = getattr(mimo_bridge, name)
+        assert inspect.signature(ours) == inspect.signature(ours.__base__)
+        for method in (m for m, value in vars(ours).items() if inspect.isfunction(value) and hasattr(ours.__base__, m)):
+            overridden.add(method)
+            mine, theirs = (list(inspect.signature(getattr(kind, method)).parameters) for kind in (ours, ours.__base__))
+            assert mine == theirs
+    assert overridden == {
+        *("build_comm_map", "_split_tensor_at_batch_dim", "_communicate_shapes"),
+        *("_build_bridge_comms", "set_forward_only", "_attach_modality_split_sizes"),
+    }
+    assert set(inspect.signature(mimo_bridge.CanonicalMimoModel.forward).parameters) == {"self", *MEGATRON_FIELDS}
+
+
+@needs_megatron
+def test_cpu_mode_undoes_itself_even_after_an_error():
+    code = """import torch, torch.distributed as dist
+from mimo_bridge import cpu_mode
+from megatron.core import parallel_state
+owners = (torch, torch.cuda, dist, torch.Tensor, parallel_state)
+before = [dict(vars(owner)) for owner in owners]
+try:
+    with cpu_mode():
+        with torch.device("meta"):
+            print(torch.ones(1).device, torch.zeros(1, device="cuda").device)
+        raise KeyError
+except KeyError:
+    print(all(vars(o)[k] is v for o, b in zip(owners, before) for k, v in b.items()), "type" in vars(torch.Tensor))
+with torch.device("meta"):
+    print(torch.empty(1).device)"""
+    assert python("-c", code).stdout.split() == ["meta", "cpu", "True", "False", "meta"]
+
+
+def grid(shape, names=DIMENSIONS, offset=0):
+    from megatron.core.hyper_comm_grid import HyperCommGrid
+
+    return HyperCommGrid(list(shape), list(names), offset)
+
+
+@needs_megatron
+def test_rank_coordinates_are_those_of_the_real_grid(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "200")
+    for shape, names in itertools.product(
+        itertools.product((1, 2, 3), repeat=4), (DIMENSIONS, ("dp", "pp", "tp", "cp"))
+    ):
+        real = grid(shape, names, 2)
+        job = Layout.from_grids({"images": grid([2], ["dp"]), "language": real})
+        plain = Layout({"images": {"dp": 2}, "language": dict(zip(names, shape, strict=True))})
+        for dim in names:
+            for ranks in real.get_rank_enum(dim):
+                for ours in [job, plain] if names == DIMENSIONS else [job]:
+                    assert [getattr(ours.role(rank), f"{dim}_rank") for rank in ranks] == list(range(len(ranks)))
+    with pytest.raises(ConfigError, match="gtp_remat=2"):
+        Layout.from_grids({"language": grid([2, 2], ["gtp_remat", "dp"])})
+
+
+def route(rank, senders, receivers):
+    """Three micro-batches in flight at once. Each row holds its own number, and its gradient is twice that."""
+    from mimo_bridge import CanonicalBridgeCommunicator, cpu_mode
+
+    slots = 2 * senders * receivers
+    sizes = [[(slot * 7 + step) % 4 * (step != 1 or slot == 0) for slot in range(slots)] for step in range(3)]
+
+    def own(step, dp, dp_rank):
+        mine = share(slots, dp, dp_rank)
+        first, last = sum(sizes[step][: mine.start]), sum(sizes[step][: mine.stop])
+        return torch.arange(first, last).float()[:, None].repeat(1, 2), sizes[step][mine.start : mine.stop]
+
+    with cpu_mode():
+        grids = grid([1, 1, senders, 1]), grid([1, 1, receivers, 1], offset=senders)
+        bridge = CanonicalBridgeCommunicator(*grids, comm_dtype=torch.float32, tensor_ndim=2)
+        for step in range(3):
+            if rank < senders:
+                tensor, tensor._mimo_bridge_split_sizes = own(step, senders, rank)
+                bridge.send_forward(tensor)
+            else:
+                assert torch.equal(bridge.recv_forward(), own(step, receivers, rank - senders)[0])
+        for step in range(3):
+            if rank < senders:
+                assert torch.equal(bridge.recv_backward(), 2 * own(step, senders, rank)[0])
+            else:
+                bridge.send_backward(2 * own(step, receivers, rank - senders)[0])
+    return len(bridge._received)
+
+
+@needs_megatron
+@pytest.mark.parametrize(("senders", "receivers"), [(1, 1), (1, 3), (2, 1), (2, 3), (3, 2), (3, 4), (4, 2)])
+def test_ragged_rows_and_their_gradients_reach_the_right_ranks(senders, receivers):
+    assert on_ranks(senders + receivers, route, senders, receivers) == [0] * (senders + receivers)
+
+
+def bridge_config(folder, load=None, **dataset):
+    """The parts of Bridge's `ConfigContainer` that the seam reads; the class itself needs a GPU to import."""
+    return SimpleNamespace(
+        dataset=SimpleNamespace(**{"megatron_mimo_scalable_dp": True, "enable_in_batch_packing": False, **dataset}),
+        train=SimpleNamespace(micro_batch_size=4, global_batch_size=8, rampup_batch_size=None),
+        checkpoint=SimpleNamespace(save=str(folder), load=load and str(load), save_interval=2),
+    )
+
+
+def bridge_launch(rank, settings, cfg, dp_sizes, first, last):
+    grids = {"images": grid([1, 1, dp_sizes[0], 1]), "language": grid([1, 1, dp_sizes[1], 1], offset=dp_sizes[0])}
+    resuming = {"train_state": SimpleNamespace(step=first, consumed_train_samples=8 * first)} if first else {}
+    try:
+        train, valid = data_iterators_fn(settings, settings)(cfg, SimpleNamespace(module_to_grid_map=grids), **resuming)
+    except StateError as error:
+        return str(error)
+    assert len(list(itertools.islice(valid, 60))) == 60  # Bridge draws from it again at every evaluation
+    dist.barrier()
+    return [batch.sample_ids for batch in itertools.islice(train, 2 * (last - first))]
+
+
+@needs_megatron
+@pytest.mark.parametrize("kind", ["full", "block", "packed", "blend"])
+def test_the_bridge_seam_resumes_from_train_state_and_refuses_to_without_its_state(tmp_path, kind):
+    paths = [loading.write_jsonl(tmp_path, rows(60, [0], start=start), f"{start}.jsonl") for start in (0, 100)]
+    options = {
+        "full": {},
+        "block": {"order": OrderConfig(shuffle="block", block_size=3)},
+        "packed": {"packing": "full", "seq_length": 150, "pack_window": 16},
+        "blend": {"dataset": [DatasetConfig(path=path) for path in paths]},
+    }[kind]
+    settings = config(paths[0], micro_batch_size=4, global_batch_size=8, **options)
+    expected = [batch.sample_ids for batch in read(settings, count=14)]
+    assert on_ranks(3, bridge_launch, settings, bridge_config(tmp_path), (1, 2), 0, 5)[0] == expected[:10]
+    resuming = (settings, bridge_config(tmp_path / "new", load=tmp_path), (2, 1), 3, 7)  # off the save interval
+    assert on_ranks(3, bridge_launch, *resuming)[2] == expected[6:]
+    shutil.rmtree(tmp_path / "mimo_loader")
+    outcome = on_ranks(3, bridge_launch, *resuming)[2]
+    assert outcome == expected[6:] if kind == "full" else "state" in outcome
+
+
+def test_a_bridge_config_that_would_slice_pack_or_miscount_is_refused(tmp_path):
+    settings = config(micro_batch_size=4, global_batch_size=8)
+    for ours, cfg, message in [
+        (settings, bridge_config(tmp_path, megatron_mimo_scalable_dp=False), "slice each rank's share a second time"),
+        (settings, bridge_config(tmp_path, enable_in_batch_packing=True), "would pack"),
+        (dataclasses.replace(settings, global_batch_size=4), bridge_config(tmp_path), "global_batch_size is 8"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            data_iterators_fn(ours)(cfg, None)
+
+
+@needs_megatron
+def test_our_in_batch_packing_is_bridges():
+    apart, packed = (
+        read(config(packing=packing), layout(1, 1), 1, source=rows(6))[0] for packing in ("none", "in_batch")
+    )
+    fields = {name: apart[name] for name in ("input_ids", "labels", "loss_mask", "position_ids")}
+    pack = oracles.bridge_module("megatron_mimo.sequence_pack").pack_language_shard
+    theirs, extra = pack(fields, lengths=packed["cu_seqlens"][0].diff().long())
+    loading.assert_same({name: packed[name] for name in fields}, {name: theirs[name] for name in fields})
+    assert extra["cu_seqlens_q"].tolist() == packed["cu_seqlens"][0].tolist()

@@ -1,0 +1,109 @@
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from mimo_loader import AlignmentError, MimoLoader
+from mimo_loader.cli.main import make_parser
+from support import loading
+from support.loading import config, encoded, layout, picture, read, rows, write_jsonl
+from support.ranks import python
+from test_bad_samples import damaged
+
+CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))
+HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(1)>\x1b[2J\u202e"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(text):
+        args = make_parser().parse_args(text.split())
+        status, out = args.run(args) or 0, capsys.readouterr().out
+        return status, json.loads(out) if "--json" in text else out
+
+    return run
+
+
+def test_plan_shows_what_the_loader_then_does(command):
+    plan = command("plan --component images=dp=2 --component language=pp=2,dp=3 --num-samples 30 --json")[1]
+    for rank in plan["ranks"]:
+        batch = read(config(micro_batch_size=12), layout(pp=2), rank["rank"], source=rows(30))[0]
+        assert batch.sample_ids == rank["sample_ids"]
+        assert {name for name, value in batch.items() if value is not None} == set(rank["fields"])
+    found = [(route["from_rank"], route["to_rank"], route["groups"]) for route in plan["routes"]]
+    assert found == [(0, 2, [0, 1]), (0, 3, [2]), (1, 3, [3]), (1, 4, [4, 5])]
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+def test_every_shipped_config_plans_and_dry_runs(command, path):
+    ranks = 17 if "17" in path.stem else 5
+    assert command(f"plan --config {path}")[1].startswith(f"{ranks} ranks")
+    assert command(f"dry-run --config {path} --steps 1")[1].startswith(f"All {ranks} ranks hold the same samples")
+
+
+def test_dry_run_reports_each_roles_cost(command):
+    fast, slow = (command(f"dry-run --step-time {seconds} --json")[1]["roles"] for seconds in (1e-5, 100))
+    assert [(role["module"], role["images_decoded"] > 0) for role in slow] == [("images", True), ("language", False)]
+    assert slow[0]["workers_needed"] == 1 < fast[0]["workers_needed"]
+
+
+def test_dry_run_notices_a_rank_that_differs(command, monkeypatch):
+    stream = MimoLoader.stream
+
+    def one_ahead(loader):
+        if loader.role.rank == 3:
+            next(stream(loader))
+        return stream(loader)
+
+    monkeypatch.setattr(MimoLoader, "stream", one_ahead)
+    with pytest.raises(AlignmentError, match="rank 3 has"):
+        command("dry-run")
+
+
+def test_check_reports_bad_rows_by_cause_and_fails(command, tmp_path):
+    source = [*damaged(), {"question": "Q", "answer": "a" * 500, "images": []}]
+    source[0]["images"] = [encoded(picture(0, 300, 300), "JPEG")[:1500]]
+    path = write_jsonl(tmp_path, source)
+    Path(f"{path}-5-0.png").unlink()
+    status, report = command(f"check --dataset-path {path} --seq-length 200 --json")
+    assert status == 1 and (report["rows"], report["truncated"], report["spread"]["tokens"]["max"]) == (13, 1, 200)
+    found = {cause: [row["sample_id"] for row in fault["rows"]] for cause, fault in report["faults"].items()}
+    causes = {"broken pixels": 0, "malformed row": 1, "unreadable image": 3, "missing file": 5, "image count": 10}
+    assert found == {cause: [row] for cause, row in causes.items()}
+    assert command(f"check --dataset-path {write_jsonl(tmp_path, rows(5))}")[0] == 0
+
+
+def test_index_builds_what_the_loader_then_opens_and_can_rebuild(command, tmp_path):
+    path = write_jsonl(tmp_path, rows(600, [0]) + rows(1))
+    image = Path(f"{path}-600-0.png").rename(tmp_path / "aside")
+    out = command(f"index --dataset-path {path}")[1]
+    loader = MimoLoader(config(path, use_index=True, on_bad_sample="skip"), loading.ONE)
+    assert "600 of 601 rows are usable" in out and str(loader._plan.indexes[0].folder) in out
+    image.rename(f"{path}-600-0.png")
+    assert "601 of 601" in command(f"index --dataset-path {path} --rebuild")[1]
+
+
+def test_preview_marks_the_answers_and_keeps_dataset_text_as_text(command, tmp_path):
+    path = write_jsonl(tmp_path, [{**rows(1)[0], "answer": HOSTILE}, {"question": "Q", "answer": [HOSTILE]}])
+    command(f"preview --dataset-path {path} --output {tmp_path}/page.html")
+    tags, marked = [], []
+
+    class Page(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append((tag, dict(attributes)))
+
+        def handle_data(self, data):
+            marked.extend([data] * (tags[-1][0] == "mark" if tags else 0))
+
+    page = (tmp_path / "page.html").read_text()
+    Page().feed(page)
+    assert [attributes["src"][:15] for tag, attributes in tags if tag in ("img", "script")] == ["data:image/jpeg"]
+    assert r"<img src=x onerror=alert(1)>\x1b[2J\u202e<|im_end|>" in "".join(marked) and "Bad sample" in page
+
+
+def test_an_error_is_one_message_without_a_traceback_or_control_codes(tmp_path):
+    path = write_jsonl(tmp_path / "a\x1b[2J", [{"question": "Q", "answer": " "}] * 12)
+    result = python("-m", "mimo_loader.cli.main", "dry-run", "--dataset-path", path, check=False)
+    assert result.returncode == 1 and "\x1b" not in result.stderr
+    assert [line.split()[0] for line in result.stderr.splitlines()] == ["warning:", "Effective", "error:"]

@@ -1,0 +1,55 @@
+import ast
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from mimo_loader import demo
+from support import loading, processors
+from support.ranks import needs_megatron, on_ranks
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run_example(rank, name, *arguments):
+    """As torchrun would, but from the fork server, which saves each rank its imports."""
+    import contextlib
+    import io
+    import os
+
+    import torch.distributed as dist
+
+    sys.argv[1:], os.environ["LOCAL_RANK"] = arguments, str(rank)
+    dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None  # this rank has joined already
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return [float(loss) for loss in re.findall(r"loss (\S+)", out.getvalue())]
+
+
+def test_the_sampler_example_cuts_one_micro_batch_in_two_ways(capsys):
+    runpy.run_path(str(EXAMPLES / "sampler.py"))
+    images, language = capsys.readouterr().out.splitlines()
+    assert re.findall(r"\d+", images) == re.findall(r"\d+", language) and language.count("[") == 3
+
+
+def test_the_ddp_example_trains_for_an_epoch(tmp_path):
+    processor = processors.small_smolvlm()
+    for part in (processor, processors.tiny_smolvlm_model(processor)):
+        part.save_pretrained(tmp_path / "model")
+    losses = on_ranks(
+        2, run_example, "ddp.py", str(tmp_path / "model"), loading.write_jsonl(tmp_path, loading.rows(20))
+    )
+    assert len(losses[0]) == 2 and all(5 < loss < 20 for loss in losses[0])
+
+
+@needs_megatron
+def test_the_megatron_example_learns():
+    losses = on_ranks(5, run_example, "megatron_loop.py", demo.dataset(None), demo.processor(None))[0]
+    assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
+
+
+def test_the_examples_that_cannot_run_here_say_so_and_parse():
+    ast.parse((EXAMPLES / "megatron_bridge.py").read_text())
+    subprocess.run(["bash", "-n", EXAMPLES / "slurm.sh"], check=True)
+    assert all("NOT RUN" in (EXAMPLES / name).read_text() for name in ("megatron_bridge.py", "slurm.sh"))

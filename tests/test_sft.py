@@ -1,0 +1,165 @@
+"""The recipe, run live."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from mimo_bridge.sft.main import read_run
+from mimo_loader import ConfigError, MimoLoaderError
+from support import loading, processors
+from support.loading import rows
+from support.ranks import ENVIRONMENT, alive, column, needs_megatron, read_log, sft, start_sft, wait_until
+
+pytestmark = needs_megatron
+THREE_TWO = "--component images=dp=3 --component language=dp=2"
+PIPELINE = "--component images=dp=1 --component language=pp=2,dp=2"
+SMALL = "--component images=dp=1 --component language=dp=1"
+
+
+def assert_same_run(log, expected):
+    assert column(log, "sample_ids") == column(expected, "sample_ids")
+    assert column(log, "loss") == pytest.approx(column(expected, "loss"), abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted():
+    return sft("--train-iters 24")  # past the end of the demo data's first epoch
+
+
+def test_the_demos_loss_falls(uninterrupted):
+    assert uninterrupted[-1]["loss"] < uninterrupted[0]["loss"] / 4
+
+
+@pytest.mark.parametrize("order", ["cyclic", "single"])
+def test_scalable_dp_gives_the_losses_of_full_reads_on_vqa_rad(shared_data, order):
+    flags = f"--dataset-path {shared_data}/vqa_rad --dataloader-type {order} --train-iters 10 --micro-batch-size 6"
+    log = sft(f"{flags} --scalable-dp")
+    assert len(log) == 10 and log == sft(f"{flags} --no-scalable-dp")
+
+
+def killed_run(flags, folder):
+    """Start a real command, and SIGKILL it soon after its first checkpoint."""
+    with start_sft(f"{flags} --checkpoint-dir {folder} --checkpoint-interval 3", folder.with_suffix(".log")) as job:
+        wait_until(lambda: len(read_log(folder.with_suffix(".log"))) >= 5 or job.poll() is not None)
+        ranks = psutil.Process(job.pid).children(recursive=True)
+        job.kill()
+    wait_until(lambda: not alive(ranks), 30)
+    return json.loads((folder / "latest.json").read_text())["iteration"]
+
+
+def test_a_killed_run_resumes_under_other_layouts(tmp_path, uninterrupted):
+    saved = killed_run("--train-iters 24", tmp_path / "run")
+    assert 0 < saved < 20
+    for job in (THREE_TWO, f"{PIPELINE} --micro-batch-size 4"):
+        log = sft(f"{job} --global-batch-size 12 --train-iters 24 --load-checkpoint {tmp_path}/run")
+        assert_same_run(log, uninterrupted[saved:])
+
+
+def test_a_killed_run_with_every_planning_feature_resumes_to_the_same_global_batches(tmp_path):
+    source = rows(90)
+    source[7]["answer"] = None
+    paths = [loading.write_jsonl(tmp_path, part, f"{n}.jsonl") for n, part in enumerate((source, rows(40, start=100)))]
+    datasets = [{"path": path, "weight": weight} for path, weight in zip(paths, (2, 1), strict=True)]
+    values = {"dataset": datasets, "packing": "full", "balance": True, "on_bad_sample": "skip", "pack_window": 32}
+    (tmp_path / "a.yaml").write_text(json.dumps({**values, "seq_length": 200, "global_batch_size": 12}))
+    flags = f"--config {tmp_path}/a.yaml --micro-batch-size 6 --train-iters 14"
+    saved = killed_run(flags, tmp_path / "run")
+    log, expected = sft(f"{flags} {THREE_TWO} --load-checkpoint {tmp_path}/run"), sft(flags)[saved:]
+    assert log and list(map(sorted, column(log, "sample_ids"))) == list(map(sorted, column(expected, "sample_ids")))
+    assert column(log, "loss") == pytest.approx(column(expected, "loss"), abs=1e-4)
+
+
+def test_a_full_dataset_run_resumes_from_tensor_parallel_weights(tmp_path, uninterrupted):
+    flags = f"--micro-batch-size 12 --checkpoint-dir {tmp_path}"
+    sft(f"{flags} --component images=dp=1 --component language=tp=2 --train-iters 17 --load-checkpoint")
+    with pytest.raises(MimoLoaderError, match="already holds a checkpoint"):
+        sft(f"{flags} {SMALL}")
+    with pytest.raises(MimoLoaderError, match="seed: saved 1234, now 1"):
+        sft(f"{flags} {SMALL} --load-checkpoint --seed 1")
+    assert_same_run(sft(f"{flags} {SMALL} --train-full-dataset --load-checkpoint"), uninterrupted[17:20])
+    assert sft(f"{flags} {SMALL} --train-full-dataset --load-checkpoint") == []
+    (tmp_path / "iter_0000020" / "mimo_loader_state.json").unlink()
+    with pytest.raises(MimoLoaderError, match="no loader state for iteration 20"):
+        sft(f"{flags} {SMALL} --train-full-dataset --load-checkpoint")
+
+
+def test_the_loss_is_the_mean_over_tokens_and_filler_has_no_weight(tmp_path):
+    source = [{"question": "Q", "answer": answer} for answer in ("a" * 4, "b" * 94, "c")]
+    train, held_out = (loading.write_jsonl(tmp_path, source[:n], f"{n}.jsonl") for n in (2, 3))
+    flags = f"--dataset-path {train} --micro-batch-size 2 --train-iters 2 --do-validation --validation-path {held_out}"
+    one, two = (sft(f"{flags} --component images=dp=1 --component language=dp={dp}", "iteration") for dp in (1, 2))
+    assert len(one) == 4
+    for first, second in zip(one, two, strict=True):
+        key = "loss" if "loss" in first else "validation_loss"
+        assert first[key] == pytest.approx(second[key], abs=1e-5)
+
+
+def test_in_batch_packing_leaves_the_losses_on_receipts_unchanged(tmp_path):
+    def receipt(number, row):
+        menu = [{"nm": f"item {i}", "price": str(i * number)} for i in range(number % 4 + 1)]
+        return {"images": row["images"], "ground_truth": json.dumps({"gt_parse": {"menu": menu}})}
+
+    path = loading.write_jsonl(tmp_path, [receipt(*pair) for pair in enumerate(rows(16, [1]))])
+    flags = f"{PIPELINE} --dataset-name cord_v2 --dataset-path {path} --global-batch-size 8 --train-iters 4"
+    assert_same_run(sft(f"{flags} --pack-sequences-in-batch"), sft(flags))
+
+
+@pytest.mark.parametrize(("kind", "frozen"), [("qwen", "vision"), ("smolvlm", "llm")])
+def test_a_transformers_model_trains_and_is_saved_for_from_pretrained(tmp_path, kind, frozen):
+    processor = processors.qwen() if kind == "qwen" else processors.small_smolvlm()
+    before = getattr(processors, f"tiny_{kind}_model")(processor)
+    for part in (processor, before):
+        part.save_pretrained(tmp_path / "in")
+    sft(f"{PIPELINE} --hf-model {tmp_path}/in --freeze-{frozen} --lr 0.01 --train-iters 2 --output-dir {tmp_path}/out")
+    after = dict(AutoModelForImageTextToText.from_pretrained(tmp_path / "out").named_parameters())
+    for name, weight in before.named_parameters():
+        part = "connector" if "merger" in name or "connector" in name else "vision" if ".vis" in name else "llm"
+        assert torch.equal(weight, after[name]) == (part == frozen), name
+    assert AutoProcessor.from_pretrained(tmp_path / "out").chat_template == processor.chat_template
+
+
+def test_two_torchrun_nodes_give_the_losses_of_one(tmp_path, uninterrupted):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank"
+    recipe = f"-m mimo_bridge.sft.main --component images=dp=1 --component language=dp=2 --log-file {tmp_path}/log"
+    commands = [
+        f"{launcher} {node} --nproc-per-node {node + 1} {recipe} --micro-batch-size 12 --train-iters 4"
+        for node in (0, 1)
+    ]
+    agents = [
+        subprocess.Popen([sys.executable, *command.split()], env=os.environ | ENVIRONMENT) for command in commands
+    ]
+    assert [agent.wait(240) for agent in agents] == [0, 0]
+    assert_same_run(read_log(tmp_path / "log"), uninterrupted[:4])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--train-full-dataset --train-iters 3", "keep one"),
+        ("--micro-batch-size 8", "use 6 or 12"),
+        ("--dataloader-type batch", "not supported"),
+        ("--checkpoint-interval 3", "without --checkpoint-dir"),
+        ("--component language=dp=2", "one encoder stage"),
+        ("--hf-model x --component images=dp=1 --component language=tp=2", "no TP or CP"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused_before_any_rank_starts(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        read_run(flags.split())
+
+
+def test_flags_override_the_config_file(tmp_path):
+    (tmp_path / "a.yaml").write_text("megatron_mimo_scalable_dp: true\ntrain: {train_iters: 5, lr: 1e-4}\n")
+    flags = "--no-scalable-dp --train-full-dataset --no-data-sharding --dataset-subset s --set order.shuffle=megatron"
+    run = read_run([*flags.split(), "--config", str(tmp_path / "a.yaml")])
+    assert not run.config.scalable_dp and not run.config.order.data_sharding and run.config.order.shuffle == "megatron"
+    assert (run.options.train_iters, run.options.lr, run.config.dataset.subset) == (None, 1e-4, "s")
