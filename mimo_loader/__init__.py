@@ -8,8 +8,7 @@ One sample passes through these stages, each a module or package here:
     layout    micro-batch -> this rank's share
     sources   sample id -> conversation
     prepare   conversation -> tensors
-    maker     one rank's share -> one batch, by way of sources and prepare
-    workers   run the maker ahead of the trainer, in order
+    workers   run the above ahead of the trainer, in order
     loader    what the trainer holds
 """
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .batch_task import Mark
 from .errors import AlignmentError, ConfigError
 from .hashing import digest
 from .layout import LANGUAGE, Layout, Role
-from .maker import Mark
 
 _MODULUS = 2**42 - 11  # prime, and small enough that a sum over a million ranks fits in int64
 _ASPECTS = ("sample ids", "placeholder counts", "tokens")
@@ -66,7 +66,7 @@ class Guard:
         if launched == 1:
             return
         own = sum(weight * int(digest(name, value), 16) for name, value, weight in claims) % _MODULUS
-        total = torch.tensor([own], device="cuda" if dist.get_backend(group) == "nccl" else "cpu")
+        total = torch.tensor([own], device="cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
         dist.all_reduce(total, group=group)
         if total.item() % _MODULUS:
             everyone: list[Any] = [None] * launched

@@ -12,12 +12,13 @@ import numpy as np
 import torch.distributed as dist
 
 from . import checkpoint
+from .batch_task import BatchTask, Made
 from .config import LoaderConfig
 from .dataset_plan import DatasetPlan
 from .errors import ConfigError, StateError
 from .guard import Guard
 from .layout import LANGUAGE, Layout, check_micro_batch, share
-from .maker import BatchTask, Made, Maker
+from .maker import Maker
 from .plan import state as states
 from .plan.schedule import Step
 from .prepare.collate import Needs

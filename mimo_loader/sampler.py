@@ -43,6 +43,7 @@ class CanonicalGroupBatchSampler:
         extent = Extent(int(num_samples), block_starts=_block_starts(config.order, int(num_samples)))
         self._schedule = Schedule(config, [extent], module_dp_sizes, None)
         states.start_at(self._schedule, consumed_samples, warn=dp_rank == 0)
+        self._arguments = (num_samples, micro_batch_size, module_dp_sizes, dp_size, dp_rank, order)
         self._size = config.micro_batch_size
         self._slots = np.array(share(self._size, dp_size, dp_rank))
         self._position = consumed_samples  # a bare int, since it moves with every batch
@@ -52,7 +53,13 @@ class CanonicalGroupBatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         self._synced().check_not_spent()
-        return self._rest_of_epoch()
+        return _Epoch(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments, self.state_dict()
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.load_state_dict(state)
 
     def set_epoch(self, epoch: int) -> None:
         """Never needed: does nothing for the current epoch, and seeks to any other."""
@@ -70,8 +77,7 @@ class CanonicalGroupBatchSampler:
         self._schedule.place = Place(Cursor(self._position, self._position))
         return self._schedule
 
-    def _rest_of_epoch(self) -> Iterator[list[int]]:
-        epoch = self._synced().epoch
+    def _rest_of_epoch(self, epoch: int) -> Iterator[list[int]]:
         while self._synced().epoch == epoch and (left := len(self._schedule)):
             position, blend = self._position, self._schedule.slots.blend
             count = min(left, max(1, _CHUNK // len(self._slots)))
@@ -81,6 +87,27 @@ class CanonicalGroupBatchSampler:
                 yield batch
                 if self._position != position or self._schedule.slots.blend is not blend:
                     break  # moved by a seek, a restore or another iterator
+
+
+class _Epoch:
+    """One iteration. It has a state of its own, or `StatefulDataLoader` would prefetch from the next epoch
+    while it restores a finished one, and then throw those batches away."""
+
+    def __init__(self, sampler: CanonicalGroupBatchSampler) -> None:
+        self._sampler = sampler
+        self.load_state_dict({"epoch": sampler._synced().epoch})
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __next__(self) -> list[int]:
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._epoch, self._batches = state["epoch"], self._sampler._rest_of_epoch(state["epoch"])
 
 
 def _check_ranks(module_dp_sizes: Sequence[int], dp_size: int, dp_rank: int) -> None:

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from typing import Any
 
+from .batch_task import Made
 from .errors import DataError
-from .maker import Made
 
 logger = logging.getLogger("mimo_loader")
 _STAGES = ("read", "tokenize", "decode", "resize", "collate", "finish")

@@ -147,8 +147,9 @@ def test_a_batch_that_is_kept_is_never_overwritten_by_a_later_one():
 
 
 @pytest.mark.parametrize("count", [3, 10, 12])
-def test_evaluation_serves_each_row_once_with_weightless_filler(count):
-    settings, source, job = config(micro_batch_size=4), rows(count), layout(2, 4)
+@pytest.mark.parametrize("workers", [WorkerConfig(), WorkerConfig(persistent_workers=False)])
+def test_evaluation_serves_each_row_once_with_weightless_filler(count, workers):
+    settings, source, job = config(micro_batch_size=4, workers=workers), rows(count), layout(2, 4)
     assert [i for step in loading.joined(settings, job, source=source, evaluation=True) for i in step] == list(
         range(count)
     )
@@ -156,6 +157,7 @@ def test_evaluation_serves_each_row_once_with_weightless_filler(count):
     for rank in range(2, 6):
         with MimoLoader(settings, job, rank, source=source, evaluation=True) as loader:
             first = list(loader)
+            assert_same(first, list(loader))
             next(iter(loader))  # an abandoned pass changes nothing
             assert_same(first, list(loader))
             assert len(first) == len(loader) == -(-count // 4)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mimo_loader import AlignmentError, MimoLoader
+from mimo_loader import AlignmentError, DataError, MimoLoader
 from mimo_loader.cli.main import make_parser
 from support import loading
 from support.loading import config, encoded, layout, picture, read, rows, write_jsonl
@@ -81,6 +81,8 @@ def test_index_builds_what_the_loader_then_opens_and_can_rebuild(command, tmp_pa
     loader = MimoLoader(config(path, use_index=True, on_bad_sample="skip"), loading.ONE)
     assert "600 of 601 rows are usable" in out and str(loader._plan.indexes[0].folder) in out
     image.rename(f"{path}-600-0.png")
+    with pytest.raises(DataError, match=r"stale.*--rebuild"):
+        command(f"index --dataset-path {path}")
     assert "601 of 601" in command(f"index --dataset-path {path} --rebuild")[1]
 
 

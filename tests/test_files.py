@@ -172,7 +172,7 @@ def test_rows_are_found_across_the_chunks_of_a_large_file(tmp_path, suffix):
 
 def test_a_tar_groups_its_files_by_key(tmp_path):
     images, text = [encoded(picture(seed), "JPEG") for seed in range(4)], b'{"question": "Q", "answer": "A"}'
-    names = ["a.jpg", "a.json", "b.json", "b.png", "._c.1.jpg", "c.2.JPG", "c.1.jpg", "c.json"]
+    names = ["a.jpg", "a.json", "b.json", "b.image", "._c.1.jpg", "c.2.JPG", "c.1.jpg", "c.json"]
     content = [images[0], text, text, images[1], b"junk", images[3], images[2], text]
     (tmp_path / "a.tgz").write_bytes(
         gzip.compress(tar_bytes([(f"v1.0/{n}", c) for n, c in zip(names, content, strict=True)]))
@@ -188,6 +188,15 @@ def test_shards_are_in_name_order_and_other_splits_stay_out(tmp_path):
         assert_same(everything(tmp_path, **options), read(config(micro_batch_size=1, order=SINGLE), source=source))
     with pytest.raises(DataError, match=r"no files of the split 'validation'.*\['train', 'test'\]"):
         everything(tmp_path, split="validation")
+
+
+def test_a_files_own_name_decides_its_split_and_an_unclear_one_is_refused(tmp_path):
+    for name, count in (("train", 2), ("test", 1)):
+        write_parquet(tmp_path / "train_data" / f"{name}.parquet", rows(count))
+    assert len(everything(tmp_path)) == len(everything(tmp_path / "train_data" / "*.parquet", split="train")) == 2
+    write_parquet(tmp_path / "more.parquet", rows(1))
+    with pytest.raises(DataError, match=r"more.parquet marks no split"):
+        everything(tmp_path)
 
 
 def test_a_missing_image_lists_where_it_was_looked_for_and_is_never_skipped(folder):

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from mimo_loader import DataError, DatasetConfig, MimoLoader
 from mimo_loader.index import build
+from mimo_loader.maker import Maker
 from mimo_loader.prepare import images
 from support import loading
 from support.formats import write_parquet, write_tar
@@ -91,19 +93,30 @@ def test_an_image_that_changed_after_indexing_is_an_error_even_when_skipping(tmp
         read(settings)
 
 
-def test_an_interrupted_build_goes_on_from_where_it_stopped(tmp_path):
-    seen = []
+def test_an_interrupted_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
+    seen, measure = [], Maker.sample
 
-    def schema(row):
-        seen.append(row["question"])
+    def interrupted(*arguments):
+        seen.append(arguments[1])
         if len(seen) == 600:
             raise KeyboardInterrupt
-        return row
+        return measure(*arguments)
 
-    settings = config(dataset=DatasetConfig(path=write_jsonl(tmp_path, rows(700, [0])), schema=schema), use_index=True)
+    monkeypatch.setattr(Maker, "sample", interrupted)
+    settings = config(write_jsonl(tmp_path, rows(700, [0])), use_index=True)
     with pytest.raises(KeyboardInterrupt):
         index_of(settings)
-    assert index_of(settings).records["tokens"].all() and len(seen) == 600 + 700 - 512
+    assert index_of(settings).records["tokens"].all() and seen[600:] == list(range(512, 700))
+
+
+def repeated(times, row):
+    return {**row, "answer": row["answer"] * times}
+
+
+def test_schema_functions_that_differ_only_in_their_arguments_do_not_share_an_index():
+    datasets = [DatasetConfig(schema=functools.partial(repeated, times)) for times in (1, 2, 1)]
+    folders = [index_of(config(dataset=dataset, use_index=True), source=rows(6)).folder for dataset in datasets]
+    assert folders[0] == folders[2] != folders[1]
 
 
 def count_builds(rank, settings, log):

@@ -126,6 +126,13 @@ def test_after_a_change_of_weights_each_dataset_goes_on_from_its_own_place(blend
     assert [i for i in after if i >= 30] == [i for i in whole if i >= 30][10:15]
 
 
+def test_a_seek_back_keeps_todays_weights(blend):
+    with MimoLoader(config(dataset=blend(a=1, b=0)), ONE) as loader:
+        loader.load_state_dict(state_after(9, config(dataset=blend(a=1, b=1))))
+        loader.set_epoch(0)
+        assert max(ids(take(loader, 3))) < 30
+
+
 def test_datasets_are_matched_by_fingerprint_when_one_is_added_and_none_may_vanish(blend):
     before = config(dataset=blend(a=1), micro_batch_size=5)
     state, grown = state_after(2, before), dataclasses.replace(before, dataset=blend(c=1, a=1))

@@ -157,6 +157,21 @@ def test_only_answers_and_their_end_tokens_are_supervised(saved, kind, expected)
     assert loading.text(load(folder, [conversation])[0], folder, supervised=True) == expected
 
 
+def test_a_turn_that_the_template_would_drop_makes_a_bad_sample(saved):
+    turns = [*oracles.chat("Q", "A"), {"role": "system", "content": "late"}, *oracles.chat("Q", "A")]
+    assert "late" in loading.text(loading.one({"messages": turns}))
+    with pytest.raises(DataError, match="a later system turn"):
+        loading.one({"messages": turns}, processor=saved("qwen", "qwen3_vl"))
+
+
+def test_a_cut_that_leaves_only_an_empty_thought_is_a_bad_sample(saved):
+    folder, row = saved("qwen", "qwen3_5_think"), {"question": "Q", "answer": "A"}
+    length = loading.one(row, processor=folder).num_tokens - 3  # without the answer, its end and a line break
+    assert loading.one(row, processor=folder, seq_length=length + 1).num_supervised_tokens
+    with pytest.raises(DataError, match="remove every answer token"):
+        loading.one(row, processor=folder, seq_length=length)
+
+
 def test_a_template_without_an_end_token_still_masks_its_questions(saved, caplog):
     folder = saved("llava", LLAVA_15)
     conversation = oracles.chat("ASSISTANT: no", "USER: one", [jpeg(0)]) + oracles.chat("And?", "two")

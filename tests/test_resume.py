@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import signal
-import threading
 import time
 
 import pytest
@@ -12,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from mimo_loader import ConfigError, DatasetConfig, MimoLoader, OrderConfig, StateError, WorkerConfig, probe_horizon
 from mimo_loader.checkpoint import read_state, write_state
 from mimo_loader.prepare import images
+from mimo_loader.workers.pool import Pool
 from support import loading
 from support.loading import ONE, config, ids, layout, read, rows, take
 from support.ranks import fork_server, wait_until
@@ -200,15 +200,14 @@ def test_the_loader_is_stateful_for_distributed_checkpoint(tmp_path):
 
 
 def test_the_horizon_probe_agrees_with_the_loader_and_does_no_work(monkeypatch):
-    source, threads = rows(50), threading.active_count()
+    source = rows(50)
     for options, samples in [({}, 100), ({"order": OrderConfig(shuffle="megatron")}, 96), ({"packing": "full"}, 100)]:
         settings = config(global_batch_size=12, seq_length=200, workers=WorkerConfig(), **options)
         with monkeypatch.context() as patch:
             patch.delattr(images, "decode")
-            patch.delattr(threading.Thread, "start")
+            patch.delattr(Pool, "_drive")
             horizon = probe_horizon(settings, 2, source=source)
         with MimoLoader(settings, layout(tp=2, pp=2), 3, source=source) as loader:
             assert horizon == (samples, (len(list(loader)) + len(list(loader))) // 2)
-    assert threading.active_count() <= threads
     with pytest.raises(ConfigError, match="one epoch"):
         probe_horizon(config(order=OrderConfig(dataloader_type="single")), 2, source=source)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import pickle
 from collections import Counter
 
 import numpy as np
@@ -180,6 +181,18 @@ def test_a_stateful_data_loader_resumes_where_the_trainer_is(workers, stop):
     seen = list(itertools.islice(batches, stop))
     second.load_state_dict(first.state_dict())
     assert seen + list(itertools.islice(endless(second), 9)) == draw(Sampler(40, 6, (2, 3), 2, 1), stop + 9)
+
+
+def test_a_stateful_data_loader_saved_after_an_epoch_loses_nothing_of_the_next():
+    first, second = (StatefulDataLoader(range(40), batch_sampler=alone(40, 4), num_workers=2) for _ in range(2))
+    list(first)
+    second.load_state_dict(first.state_dict())
+    assert [batch.tolist() for batch in second] == draw(alone(40, 4), 20)[10:]
+
+
+def test_the_sampler_can_be_pickled():
+    sampler = alone(40, 4, consumed=8)
+    assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler)
 
 
 def test_under_block_order_a_rank_keeps_to_its_own_blocks():

@@ -40,6 +40,11 @@ def sharegpt(*turns):
         {"conversation": asking({"type": "image", "image": IMAGE}, TEXT)},
         {"images": [IMAGE], "texts": [{"user": "Q", "assistant": "A", "source": "x"}]},
         {"photo": IMAGE, "Question": "Q", "Answer": "A"},
+        {"img": URL, "question": "Q", "answer": "A", "system": float("nan"), "video": False},
+        {"image": IMAGE, "image_path": "a.jpg", "url": "https://example.invalid/a.jpg", "question": "Q", "answer": "A"},
+        {"messages": [{"role": "user", "content": "Q", "images": [IMAGE]}, ANSWER]},
+        {"messages": asking({"image": IMAGE, "text": "Q"})},
+        {"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}, "image": IMAGE},
         {"image": IMAGE, "text": "A"},
         {"image": IMAGE, "caption": "A"},
     ],
@@ -101,6 +106,7 @@ def test_sharegpt_and_openai_tool_calls_are_the_same_sample(saved):
     messages = [{"role": "user", "content": "Q"}, calling, {"role": "tool", "content": "R"}, ANSWER]
     batch = one({"conversations": turns, "tools": json.dumps(tools)}, processor=folder)
     assert_same(batch, one({"messages": messages, "tools": tools}, processor=folder))
+    assert "assistant\n<tool_call>" in loading.text(batch, folder)
     assert loading.text(batch, folder, supervised=True) == f"<tool_call>\n{call}\n</tool_call><|im_end|>A<|im_end|>"
 
 
@@ -116,6 +122,12 @@ def nested(depth):
     [
         ({"images": [IMAGE], "question": "<image><image>", "answer": "A"}, "2 image tags.* 1 images"),
         ({"question": "<image>", "answer": "A"}, "1 image tags.* 0 images"),
+        ({"image_1": IMAGE, "image_2": IMAGE, "question": "Q", "answer": "A"}, "both seem to hold images"),
+        ({"image": IMAGE, "image2": IMAGE, "question": "Q", "answer": "A"}, "both seem to hold images"),
+        ({"question": "Q", "answer": 1, "choices": ["a", "b"]}, "'choices' changes what the row means"),
+        ({"prompt": "Q", "completion": "A", "label": False}, "'label' changes what the row means"),
+        ({"question": "Q", "answer": "A", "speech": "a.wav"}, "video and audio are not supported"),
+        ({"question": "Q", "answer": "A", "url": "https://example.invalid/a.jpg?w=1"}, "is a URL"),
         ({"question": "Q", "answer": " "}, "no assistant text"),
         ({"question": "Q", "answer": ["a", "b"]}, "must be text or a number"),
         ({"question": "Q", "answer": float("nan")}, "must be text or a number"),
@@ -125,7 +137,10 @@ def nested(depth):
         ({"question": "Q", "answer": "A", "image": "a.mp4"}, "video and audio are not supported"),
         ({"messages": asking({"type": "input_audio"}, TEXT)}, "video and audio are not supported"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "role 'narrator'"),
-        ({"question": "Q", "answer": "A", "left": "a.jpg", "right": "b.jpg"}, "'left' seems to hold an image"),
+        (
+            {"question": "Q", "answer": "A", "left": "a.jpg", "right": "b.jpg"},
+            "'left' and 'right' both seem to hold images",
+        ),
         (
             {"question": "Q", "answer": "A", "image": "https://u:pw@example.invalid/a.jpg?sig=1"},
             "//example.invalid/a.jpg is a URL",
@@ -142,6 +157,37 @@ def test_a_row_that_cannot_be_trained_on_says_why(row, message):
 def test_failed_detection_shows_the_columns_and_the_nearest_schemas():
     with pytest.raises(DataError, match=r"\['questions', 'answers'\].*nearest schemas are qa \(question, answer\)"):
         one({"questions": "Q", "answers": "A"})
+
+
+def test_a_question_is_never_taken_for_a_caption():
+    with pytest.raises(DataError, match="fit no schema"):
+        one({"image": IMAGE, "text": "What colour?", "answer": "red"})
+    source = [{"image": IMAGE, "question": "Q", "answer": answer, "caption": "C"} for answer in (None, "A")]
+    batch = read(config(micro_batch_size=2, on_bad_sample="skip"), source=source)[0]
+    assert loading.text(batch, supervised=True) == "A<|im_end|>"
+
+
+def test_an_image_column_may_be_empty_at_first_or_be_several(tmp_path):
+    picture(0).save(tmp_path / "a.png")
+    source = [{"question": "Q", "answer": "A", "scan": scan} for scan in (None, str(tmp_path / "a.png"))]
+    assert read(config(micro_batch_size=2), source=source)[0].num_images == 1
+    assert one({"question": f"<img>{tmp_path}/a.png</img>Q", "answer": "A"}).num_images == 1
+    both = DatasetConfig(columns={"image": ["left", "right"]})
+    assert one({"left": IMAGE, "right": IMAGE, "question": "Q", "answer": "A"}, dataset=both).num_images == 2
+    assert one({"image": IMAGE, "question": "Q", "answer": "A"}, dataset=DatasetConfig(schema=swap)).num_images == 1
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"loss": False}, None])
+def test_answers_that_are_only_context_carry_no_loss(mark):
+    earlier = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "context", **(mark or {})}]
+    turns = earlier + asking("R")
+    batch = one({"messages": turns} if mark else {"prompt": turns[:3], "completion": turns[3:]})
+    assert "context" in loading.text(batch) and loading.text(batch, supervised=True) == "A<|im_end|>"
+
+
+def test_a_line_break_stays_between_the_texts_around_a_tag(saved):
+    row = {"image": IMAGE, "question": "Look\n<image>\nWhat?", "answer": "A"}
+    assert "Look\n\nWhat?" in loading.text(one(row, processor=saved("llava")), saved("llava"))
 
 
 def swap(row):
@@ -189,9 +235,11 @@ def test_a_preset_reads_a_local_copy_of_its_dataset(tmp_path, name, column, row,
         assert batch.num_images == 1 and loading.text(batch, supervised=True) == answer + "<|im_end|>"
 
 
-def test_class_labels_and_transforms_of_a_hugging_face_dataset_are_honoured():
+def test_class_labels_and_transforms_of_a_hugging_face_dataset_are_honoured(tmp_path):
     rows = datasets.Dataset.from_list([{"question": "Q", "answer": 1}])
     named = rows.cast_column("answer", datasets.ClassLabel(names=["cat", "dog"]))
+    named.to_parquet(tmp_path / "a.parquet")
+    assert_same(*(read(config(tmp_path, micro_batch_size=1), source=source) for source in (None, named)))
     changed = rows.with_transform(lambda batch: {**batch, "answer": ["new"]})
     for source, answer in ((named, "dog"), (changed, "new")):
         assert loading.text(read(config(micro_batch_size=1), source=source)[0], supervised=True)[:3] == answer

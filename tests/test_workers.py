@@ -121,6 +121,18 @@ def test_a_read_that_hangs_names_the_row_and_rank(options):
     assert not worker_processes()
 
 
+def test_the_timeout_is_for_one_sample_and_also_covers_the_fingerprint():
+    class Slow(list):
+        def __getitem__(self, number):
+            time.sleep(0.2)
+            return super().__getitem__(number)
+
+    settings = config(micro_batch_size=12, workers=WorkerConfig(timeout=1.5))
+    assert len(read(settings, source=Slow(rows(12)))) == 1
+    with pytest.raises(DataError, match=r"row 7 took over 1.5 s"):
+        MimoLoader(settings, ONE, source=Troubled(rows(12))).state_dict()
+
+
 @pytest.mark.parametrize("ending", ["break", "raise", "drop", "not persistent"])
 def test_however_a_loop_ends_no_worker_is_left(ending):
     before = worker_threads()

@@ -10,10 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-import yaml
-
 from ..errors import ConfigError, suggest
-from .yaml_file import read_yaml
+from .yaml_file import dump_yaml, read_yaml
 
 # A config file may also hold these sections, which belong to the commands.
 COMMAND_SECTIONS = ("layout", "train")
@@ -95,13 +93,13 @@ class Config(metaclass=_CheckedKeys):
         return cls.from_dict({k: v for k, v in read_yaml(path).items() if k not in COMMAND_SECTIONS})
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values. Credentials are left out."""
+        """Plain values. `storage_options`, which may hold credentials, are left out."""
         fields = [field for field in dataclasses.fields(self) if not field.metadata.get("secret")]
         return {field.name: _plain(getattr(self, field.name)) for field in fields}
 
     def to_yaml(self, path: str | os.PathLike[str] | None = None) -> str:
         """The YAML text, which is also written to `path` if one is given."""
-        text = yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)
+        text = dump_yaml(self.to_dict())
         if path is not None:
             Path(path).write_text(text, encoding="utf-8")
         return text
@@ -131,7 +129,8 @@ def _convert(value: Any, hint: Any) -> Any:
         fits = isinstance(value, numbers.Integral if origin is int else numbers.Real)
         return origin(value) if fits and not isinstance(value, bool) else _NO_MATCH
     if isinstance(value, Mapping) and origin is dict:
-        return dict(value)
+        entries = {key: item if args[1] is Any else _convert(item, args[1]) for key, item in value.items()}
+        return _NO_MATCH if any(item is _NO_MATCH for item in entries.values()) else entries
     if isinstance(value, Mapping) and isinstance(origin, _CheckedKeys):
         return typing.cast(type[Config], origin).from_dict(value)
     if isinstance(value, os.PathLike) and origin is str:
@@ -145,14 +144,20 @@ def _describe(hint: Any) -> str:
         return " or ".join(map(_describe, args))
     if origin is Literal:
         return " or ".join(map(repr, args))
+    if origin is dict and args[1] is not Any:
+        return f"a mapping whose values are {_describe(args[1])}"
     return _KINDS.get(origin) or f"a {origin.__name__}"
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Config):
         return value.to_dict()
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if callable(value):
         name = getattr(value, "__qualname__", "<unnamed>")
         if "<" in name:

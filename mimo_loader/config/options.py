@@ -27,7 +27,7 @@ class DatasetConfig(Config):
     subset: str | None = None
     split: str | None = None
     schema: str | Callable[[Any], Any] | None = None
-    columns: dict[str, str | None] | None = None
+    columns: dict[str, str | tuple[str, ...] | None] | None = None
     prompt: str = "Describe this image."
     image_root: str | None = None
     allow_remote_images: bool = False

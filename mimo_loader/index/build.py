@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import logging
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -14,12 +15,14 @@ import numpy as np
 from tqdm import tqdm
 
 from ..atomic import atomic_write
+from ..errors import DataError
 from ..hashing import digest
 from ..maker import Maker
 from .scan import RECORD, Measured, chunks, scan
 from .store import SUMMARY, VERSION, Index
 
 logger = logging.getLogger("mimo_loader")
+_WATCHED_PATHS = 4096
 
 
 def open_index(maker: Maker, number: int, rank: int = 0, *, rebuild: bool = False) -> Index:
@@ -35,7 +38,11 @@ def open_index(maker: Maker, number: int, rank: int = 0, *, rebuild: bool = Fals
             if not (folder / SUMMARY).exists():
                 logger.info("Indexing the %d rows of %s into %s.", dataset.rows, dataset.name, folder)
                 _build(maker, number, folder, rank)
-    return Index(folder)
+    index = Index(folder)
+    # Not rebuilt unasked: the file may be on this node only, and other ranks may hold the index already.
+    for path in filter(os.path.exists, index.missing):
+        raise DataError(f"The index is stale: it has {path} as missing. Run `mimo-loader index --rebuild`.")
+    return index
 
 
 def _build(maker: Maker, number: int, folder: Path, rank: int) -> None:
@@ -46,7 +53,7 @@ def _build(maker: Maker, number: int, folder: Path, rank: int) -> None:
     with tqdm(total=rows, initial=done, unit="row", desc="Indexing", disable=None, leave=False) as bar:
         for measured, ids in zip(scan(maker, missing, maker.config.verify_index, rank), missing, strict=True):
             with atomic_write(parts[ids]) as out:
-                np.savez(out, records=measured.records, sizes=measured.sizes, faults=json.dumps(measured.faults))
+                np.savez(out, records=measured.records, sizes=measured.sizes, faults=json.dumps(measured[2:]))
             bar.update(len(ids))
     _merge(list(parts.values()), folder)
     shutil.rmtree(folder / "parts")
@@ -56,10 +63,11 @@ def _merge(paths: list[Path], folder: Path) -> None:
     def parts() -> Iterator[Measured]:
         for path in paths:
             with np.load(path) as part:
-                yield Measured(part["records"], part["sizes"], json.loads(part["faults"].item()))
+                yield Measured(part["records"], part["sizes"], *json.loads(part["faults"].item()))
 
     faults: Counter[str] = Counter()
     examples: dict[str, str] = {}
+    missing: list[str] = []
     tokens_digest, usable_digest = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=8)
     rows = images = 0
     with (
@@ -82,13 +90,14 @@ def _merge(paths: list[Path], folder: Path) -> None:
             tokens_digest.update(np.stack([part.records["tokens"], part.records["media_tokens"]], 1).tobytes())
             usable_digest.update(good.tobytes())
             rows, images = rows + len(part.records), images + len(part.sizes)
+            missing += part.missing[: _WATCHED_PATHS - len(missing)]
             for _, cause, message in part.faults:
                 faults[cause] += 1
                 examples.setdefault(cause, message)
         for (out, dtype, shape), length in zip(layouts, (rows, images, rows - faults.total()), strict=True):
             out.seek(0)  # NumPy leaves room in a header for the first dimension to grow
             out.write(_header(dtype, (length, *shape)))
-    summary = {"version": VERSION, "faults": faults, "examples": examples}
+    summary = {"version": VERSION, "faults": faults, "examples": examples, "missing": missing}
     digests = {"tokens_digest": tokens_digest.hexdigest(), "usable_digest": usable_digest.hexdigest()}
     with atomic_write(folder / SUMMARY) as out:
         out.write(json.dumps(summary | digests, indent=1).encode())

@@ -32,6 +32,7 @@ class Measured(NamedTuple):
     records: np.ndarray
     sizes: np.ndarray  # height and width of every image
     faults: list[tuple[int, str, str]]  # sample id, cause and message
+    missing: list[str]  # paths at which an image was looked for in vain
 
 
 @dataclass(frozen=True)
@@ -48,24 +49,26 @@ class ScanTask:
     def run(self, maker: Maker, progress: Progress) -> Measured:
         records, timer = np.zeros(len(self.sample_ids), RECORD), Timer()
         sizes: list[tuple[int, int]] = []
-        faults = []
+        faults, readers = [], {dataset: dataset.reader() for dataset in maker.datasets}
+        missing: list[str] = []
         for number, sample_id in enumerate(self.sample_ids):
             progress(sample_id)
             dataset, row = maker.locate(sample_id)
             try:
-                sample, found = maker.sample(sample_id, dataset.row(row), timer)
+                sample, found = maker.sample(sample_id, readers[dataset](row), timer)
                 for image, header in found if self.verify else []:
                     decode(image, header, maker.config.image_background)
             except (SampleFault, MissingFile) as fault:
                 cause = getattr(fault, "cause", "missing file")
                 faults.append((sample_id, cause, f"{dataset.describe(row)}: {fault}."))
+                missing += getattr(fault, "places", ())
                 continue
             except DataError as error:
                 raise DataError(f"{dataset.describe(row)}: {error}") from error.__cause__
             counts = (len(sample.ids), np.count_nonzero(sample.supervised), sample.placeholders, len(found))
             records[number] = (*counts, len(sizes), sample.truncated)
             sizes += [header[:2] for _, header in found]
-        return Measured(records, np.array(sizes, "<u4").reshape(-1, 2), faults)
+        return Measured(records, np.array(sizes, "<u4").reshape(-1, 2), faults, missing)
 
 
 def chunks(first_id: int, rows: int) -> list[range]:

@@ -25,6 +25,7 @@ class Index:
             )
             self.faults: dict[str, int] = summary["faults"]  # rows by cause
             self.examples: dict[str, str] = summary["examples"]  # the first message of each cause
+            self.missing: list[str] = summary["missing"]  # the first paths at which no image was found
             self.tokens_digest: str = summary["tokens_digest"]
             self.usable_digest: str = summary["usable_digest"]
         except (OSError, ValueError, KeyError, EOFError) as error:

@@ -130,7 +130,10 @@ class Schedule:
             rule = "'single' order has only epoch 0; use 'cyclic'" if single else "use a whole number from 0"
             raise ConfigError(f"Cannot go to epoch {epoch!r}: {rule}.")
         if epoch != self.epoch:
-            self.place = Place(self.slots.seek(self.place.start, self.slots.blend.epoch_start(int(epoch))))
+            start = self.slots.blend.epoch_start(int(epoch))
+            # An epoch from before a change of weights is served with today's, as a resume there would be.
+            self.slots = self.make_slots(self.slots.blend.reweighted(start, self.weights(self.extents)))
+            self.place = Place(self.slots.seek(self.place.start, start))
 
     def steps(self) -> Iterator[Step]:
         """The micro-batches from the current place on. Taking one does not move the place."""
@@ -186,18 +189,20 @@ class EvaluationSchedule(Schedule):
         """Every pass is the same."""
 
     def steps(self) -> Iterator[Step]:
-        size = self.config.micro_batch_size
-        for number in itertools.count():
+        size, (start, done) = self.config.micro_batch_size, self.place
+        while True:
             ids = (
                 extent.first_id + int(row)
                 for extent in self.extents
                 for row in (range(extent.rows) if extent.usable is None else extent.usable)
             )
-            for done in range(1, self.micro_batches + 1):
-                slots: list[Slot] = [(sample_id,) for sample_id in itertools.islice(ids, size)]
-                passes, done = divmod(number * self.micro_batches + done, self.micro_batches)
-                start = Cursor(passes * self.micro_batches * size, passes)
-                yield Step(slots + [()] * (size - len(slots)), Place(start, done))
+            rest = itertools.islice(ids, done * size, None)
+            following = Cursor(start.consumed + self.micro_batches * size, start.position + 1)
+            for number in range(done + 1, self.micro_batches + 1):
+                slots: list[Slot] = [(sample_id,) for sample_id in itertools.islice(rest, size)]
+                after = Place(start, number) if number < self.micro_batches else Place(following)
+                yield Step(slots + [()] * (size - len(slots)), after)
+            start, done = following, 0
 
     def _epoch_of(self, start: Cursor) -> int:
         return start.position  # which here counts passes

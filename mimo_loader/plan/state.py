@@ -69,6 +69,11 @@ def restore(
     done, *geometry = state["unfinished"] or [0]
     begun = state["consumed_samples"] - (done and done * geometry[0])
     cursor, slots = Cursor(begun, state["position"], state["pack_offset"]), schedule.make_slots(blend)
+    if consumed is not None and consumed < begun:
+        raise StateError(
+            f"The state is at {begun} samples, past the checkpoint's {consumed}, so it belongs to another run. "
+            "Restore the loader states that were saved with this checkpoint."
+        )
     if consumed is not None:
         cursor, done = slots.advance(cursor, consumed - begun), 0
     if done and (not schedule.config.balance or geometry != _geometry(schedule)):

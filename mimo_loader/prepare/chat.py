@@ -57,7 +57,7 @@ class ChatEncoder:
         expansions = self.family.expand(sizes)
         text, image_spans, runs = self._place(self.template.render(conversation), expansions)
         turns = sum(message["role"] == "assistant" for message in conversation.messages)
-        answer_spans = self.template.answers(text, turns)
+        answer_spans = [s for n, s in enumerate(self.template.answers(text, turns)) if n not in conversation.context]
         ids, offsets = self._tokenize(text)
 
         places = [place for place, token in enumerate(ids) if token == self.placeholder_id]
@@ -82,7 +82,9 @@ class ChatEncoder:
         within = bisect.bisect_left(edges, limit)
         tokens = np.array(ids[:within], np.int64).repeat(repeats[:within])[:limit]
         supervised = supervised[:within].repeat(repeats[:within])[:limit]
-        if not supervised.any():
+        begins, ends = answer_spans[0]
+        first_word = _token_spans(offsets, [(begins + self.template.lead_in(text, begins), ends)])[0][0]
+        if first_word >= within or not supervised.any():
             raise _too_long(edges[-1], limit, "remove every answer token")
         placeholders = sum(run for place, run in zip(places, runs, strict=True) if place < within)
         return Sample(tokens, supervised, kept, placeholders, edges[-1] > limit)

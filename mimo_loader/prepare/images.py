@@ -18,6 +18,7 @@ from ..sources.limits import MAX_IMAGE_PIXELS
 logger = logging.getLogger("mimo_loader")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM")
 _HEAD_BYTES = 16 << 10
+_KNOWN_HEADERS = 4096
 _HEADER_FIRST = (b"\xff\xd8", b"\x89PNG")
 # EXIF orientation -> whether to transpose, and then which axes to flip.
 _TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
@@ -31,7 +32,19 @@ class Header(NamedTuple):
     plain_jpeg: bool = False
 
 
+_known_headers: dict[Any, Header] = {}  # by file version, since many datasets ask several questions of one image
+
+
 def read_header(image: EncodedImage) -> Header:
+    header = _known_headers.get(image.version) or _read_header(image)
+    if image.version is not None:
+        if len(_known_headers) >= _KNOWN_HEADERS:
+            _known_headers.clear()
+        _known_headers[image.version] = header
+    return header
+
+
+def _read_header(image: EncodedImage) -> Header:
     try:
         opened = _open_header(image)
     except MimoLoaderError:
@@ -46,6 +59,8 @@ def read_header(image: EncodedImage) -> Header:
     (width, height), orientation = opened.size, _orientation(opened)
     if not 0 < width * height <= MAX_IMAGE_PIXELS:
         raise _too_many_pixels(image, f"{width}x{height}")
+    if image.decoded is not None:  # decoding may turn up more EXIF, which ranks that do not decode would miss
+        orientation = opened.info.setdefault("mimo_loader_orientation", orientation)
     if orientation >= 5:
         width, height = height, width
     jpeg = image.decoded is None and opened.format in ("JPEG", "MPO") and opened.mode in ("RGB", "L")
@@ -165,9 +180,9 @@ def _to_rgb(opened: Image.Image, data: bytes, background: tuple[int, ...]) -> np
 
 
 def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Integers are taken to span 16 bits. Floats span 0 to 1, or 0 to 255 if any is larger."""
-    if values.dtype == np.uint8:
-        return values
+    """Integers span 16 bits, unless 32-bit ones fit in 8. Floats span 0 to 1, or 0 to 255 if any is larger."""
+    if values.dtype == np.uint8 or (values.dtype == np.int32 and 0 <= values.min() <= values.max() <= 255):
+        return values.astype(np.uint8)
     top = 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
     if not (values.min() >= 0 and values.max() <= top):
         raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")

@@ -76,7 +76,9 @@ class Processor:
         """What differs from the processor's own output, if anything."""
         pixels = [[noise(*size) for size in sizes] for sizes in _PROBES]
         chats = [_chat(len(sizes)) for sizes in _PROBES]
-        texts = [self.chat.template.render(chat) for chat in chats]
+        texts = self.stock.tokenizer.apply_chat_template(
+            [chat.messages for chat in chats], chat_template=self.chat.template.source, tokenize=False
+        )
         bos = self.stock.tokenizer.bos_token
         expected = self.stock(
             text=texts,

@@ -5,6 +5,7 @@ closes it. A row's own text cannot fake either, or any control token, because su
 while the template runs: their first character becomes a lone surrogate, which valid text never holds.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -19,6 +20,8 @@ _FIRST_ESCAPE = 0xD800
 
 class Template:
     def __init__(self, processor: Any, control_strings: Iterable[str]) -> None:
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
         self._tokenizer = processor.tokenizer
         source: Any = processor.chat_template or self._tokenizer.chat_template
         self.source: str = source.get("default", "") if isinstance(source, dict) else source
@@ -28,6 +31,12 @@ class Template:
                 "instruction-tuned model's processor, or set processor_kwargs={'chat_template': ...}."
             )
         self._learn_turns()
+        # For rows of just roles and parts, which apply_chat_template would copy twice and pass on as they are.
+        constants = {**self._tokenizer.special_tokens_map, "tools": None, "documents": None}
+        self._render_plain = functools.partial(
+            _compile_jinja_template(self.source).render, add_generation_prompt=False, **constants
+        )
+        self._supports = functools.cache(self._probe)
         strings = sorted({*control_strings, self._opening, self._closing}, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, strings)))
         firsts = sorted({string[0] for string in strings})
@@ -36,18 +45,51 @@ class Template:
 
     def render(self, conversation: Conversation) -> str:
         """The conversation's text, still escaped."""
-        calls = any("tool_calls" in message for message in conversation.messages)
-        for name, present in (("tools", conversation.tools), ("tool_calls", calls)):
-            if present and name not in self.source:
-                raise BadSample(
-                    "template",
-                    f"the row has {name}, which this model's chat template would drop; use a template that "
-                    "supports tools, or remove the row",
-                )
+        messages = conversation.messages
+        used = {
+            "tool definitions": conversation.tools,
+            "tool calls": any("tool_calls" in message or message["role"] == "tool" for message in messages),
+            "a system turn": messages[0]["role"] == "system",
+            "a later system turn": any(message["role"] == "system" for message in messages[1:]),
+        }
+        for name in (name for name, present in used.items() if present and not self._supports(name)):
+            raise BadSample(
+                "template",
+                f"the row has {name}, which this model's chat template would drop, refuse or mix into an answer; "
+                "use another template, or change the row",
+            )
         try:
-            return self._render(self._escape(conversation.messages), self._escape(conversation.tools))
+            # Walking the row costs as much as rendering it, and is needed only if its text has a match.
+            texts = "".join(part.get("text", "") for message in messages for part in message["content"])
+            if conversation.tools or any(len(message) > 2 for message in messages) or self._control.search(texts):
+                return self._render(self._escape(messages), self._escape(conversation.tools))
+            return self._render_plain(messages=messages)
         except Exception as error:  # a template may raise anything, and does so alike on every rank
             raise BadSample("template", f"the chat template refuses the row: {error}; mend its turns") from None
+
+    def _probe(self, feature: str) -> bool:
+        """Whether what a row says in this way comes out, with just the right part of it supervised."""
+        question, answer = _turn("user", "QQQ"), _turn("assistant", "AAA")
+        function = {"name": "FFF", "description": "", "parameters": {"type": "object", "properties": {}}}
+        call = {"id": "123456789", "type": "function", "function": {"name": "AAA1", "arguments": {}}}
+        calling = {"role": "assistant", "content": [], "tool_calls": [call]}
+        messages, tools, words = {
+            "tool definitions": ([question, answer], [{"type": "function", "function": function}], ["FFF"]),
+            "tool calls": ([question, calling, _turn("tool", "TTT"), answer], None, ["AAA1", "TTT"]),
+            "a system turn": ([_turn("system", "SSS"), question, answer], None, ["SSS"]),
+            "a later system turn": ([question, answer, _turn("system", "SSS"), question, answer], None, ["SSS"]),
+        }[feature]
+        try:
+            text = self._render(messages, tools)
+            spans = self.answers(text, sum(message["role"] == "assistant" for message in messages))
+        except Exception:  # the template's own refusal, which is then the row's fault
+            return False
+        supervised = "".join(text[start:stop] for start, stop in spans)
+        return all(word in text and (word in supervised) == word.startswith("AAA") for word in words)
+
+    def lead_in(self, text: str, start: int) -> int:
+        """The characters at an answer's start that the template itself wrote, such as an empty thought."""
+        return len(self._lead_in) if text.startswith(self._lead_in, start) else 0
 
     def unescape(self, text: str) -> str:
         return text.translate(self._unescapes)
@@ -110,10 +152,7 @@ class Template:
 
     def _learn_turns(self) -> None:
         words = ("QQQ1", "AAA1", "QQQ2", "AAA2")
-        chat: list[dict[str, Any]] = [
-            {"role": ("user", "assistant")[number % 2], "content": [{"type": "text", "text": word}]}
-            for number, word in enumerate(words)
-        ]
+        chat = [_turn(("user", "assistant")[number % 2], word) for number, word in enumerate(words)]
         try:
             text = self._render(chat)
             reasoned = self._render([chat[0], {**chat[1], "reasoning_content": "RRR"}]).split(words[0])[1]
@@ -132,6 +171,7 @@ class Template:
         openings = [common[start:].lstrip() for start in starts]
         self._opening = next((o for o in openings if o and text.count(o) == 2 and o not in added), openings[-1])
         self._prefill = cue.partition(self._opening or "\0")[2].rstrip()
+        self._lead_in = before_second.partition(self._opening or "\0")[2].removeprefix(self._prefill).lstrip()
         ends = [token for token in added if after_first.lstrip().startswith(token)]
         self._has_end_token = bool(ends)
         self._closing = max(ends, key=len) if ends else after_first.strip()
@@ -144,3 +184,7 @@ class Template:
     @property
     def end_token(self) -> str | None:
         return self._closing if self._has_end_token else None
+
+
+def _turn(role: str, text: str) -> dict[str, Any]:
+    return {"role": role, "content": [{"type": "text", "text": text}]}

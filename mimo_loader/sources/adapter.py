@@ -1,26 +1,27 @@
 """Row -> conversation: finds a dataset's schema and its image column, and applies them."""
 
-import contextlib
 import difflib
+import functools
 import inspect
 import os
 import pkgutil
-import re
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..config import DatasetConfig
-from ..errors import ConfigError, DataError, suggest
-from ..plugins import discover
-from .conversation import IMAGE_SUFFIXES, OTHER_MEDIA_SUFFIXES, Conversation, build, malformed, unsupported
-from .locate import PRESETS
-from .shard import Unread
+import numpy as np
 
-_IMAGE_COLUMNS = ("images", "image")
-_EXTRA_COLUMNS = ("system", "tools")
-_OTHER_MEDIA_COLUMN = re.compile(r"(video|audio)s?(_(path|file|url|name)s?)?", re.IGNORECASE)
-_LABEL_COLUMN = re.compile(r"_*(id|uid|key|source|origin\w*|url)_*", re.IGNORECASE)
+from ..config import DatasetConfig
+from ..errors import BadSample, ConfigError, DataError, suggest
+from ..plugins import discover
+from .conversation import Conversation, build, malformed
+from .image_columns import IMAGE_COLUMNS, find_images, is_blank, named_image_columns, refuse_other_media
+from .locate import PRESETS
+
+_EXTRA_COLUMNS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+# A row with one of these means more than any schema reads: multiple choice, preferences or boxes.
+_DOUBTFUL = ("choices", "options", "chosen", "rejected", "rejected_response", "objects")
 
 
 class Adapter:
@@ -30,29 +31,26 @@ class Adapter:
         self._function: Callable[[Any], Any] | None = None
         self._schema: Any = None
         self._choose(config.schema)
-        known = {column for schema in _schemas().values() for columns in schema.COLUMNS for column in columns}
-        known = known | {*_IMAGE_COLUMNS, *_EXTRA_COLUMNS}
-        for key in sorted(self._columns.keys() - known):
-            raise ConfigError(f"columns maps {key!r}, which no schema reads. {suggest(key, sorted(known))}")
-        if "images" in self._columns:
-            self._columns["image"] = self._columns.pop("images")
+        self._detected = config.schema is None
+        known_columns = {c for schema in _schemas().values() for c in _reads(schema)} | {*_EXTRA_COLUMNS}
+        self._named_images = named_image_columns(self._columns)
+        self._columns = {key: column for key, column in self._columns.items() if key not in IMAGE_COLUMNS}
+        for key, column in self._columns.items():
+            if key not in known_columns:
+                known = sorted({*known_columns, *IMAGE_COLUMNS})
+                raise ConfigError(f"columns maps {key!r}, which no schema reads. {suggest(key, known)}")
+            if isinstance(column, tuple):
+                raise ConfigError(f"columns maps {key!r} to {column}; only 'image' may have several, so name one.")
+        self._text_columns = frozenset({*known_columns, *self._columns.values()})
+        # What a rank without pixels may leave unread. A user's function may need any column.
+        self.image_columns = () if self._function else self._named_images or IMAGE_COLUMNS
         if self._function is None:
             self._detect(name, rows)
 
-    @property
-    def image_columns(self) -> tuple[str, ...]:
-        """The columns that a rank without pixels may leave unread. A user's function may need any."""
-        if self._function is not None:
-            return ()
-        return tuple(filter(None, [self._columns["image"]])) if "image" in self._columns else _IMAGE_COLUMNS
-
     def identity(self) -> list[Any]:
         """All that decides what conversation a row gives."""
-        code = None
-        if self._function is not None:
-            with contextlib.suppress(OSError, TypeError):  # typed at a prompt, or built in
-                code = inspect.getsource(self._function)
-        return [self._schema and self._schema.__name__.rpartition(".")[2], code, self._columns, self._prompt]
+        schema = self._schema.__name__.rpartition(".")[2] if self._schema else _function_identity(self._function)
+        return [schema, self._detected, self._columns, self._named_images, self._prompt]
 
     def __call__(self, row: Any, image_count: int = 0) -> Conversation:
         """`image_count` is the sample's number of images, for when their column was left unread."""
@@ -60,25 +58,17 @@ class Adapter:
             row = self._apply_function(row)
         if not isinstance(row, Mapping):
             raise malformed(f"the row is {str(row)[:60]!r}; it must be an object with named columns")
-        view = self._view(row)
-        schema = self._schema or _match(view)
+        view, guessed = self._view(row)
+        schema = self._schema or _match(view, _schemas().values())
         if schema is None:
             raise ConfigError(f"The schema function returned the columns {list(row)}. {_nearest(view)}")
-        _refuse_other_media(row)
+        refuse_other_media(row, self._text_columns, bool(view["image"]))
+        if self._detected:
+            _refuse_doubtful(view, schema)
         messages = schema.messages(view, self._prompt)
-        if view.get("system") and isinstance(messages, list) and not _has_system(messages):
+        if view["system"] is not None and isinstance(messages, list) and not _has_system(messages):
             messages = [{"role": "system", "content": view["system"]}, *messages]
-        images = view["image"]
-        if images and isinstance(images[0], Unread):
-            images = images[:1] * max(0, image_count - _inline_images(messages))
-        conversation = build(messages, images, view.get("tools"))
-        if not conversation.images and "image" not in self._columns:
-            for column in _image_like(row):
-                raise malformed(
-                    f"the column {column!r} seems to hold an image that would go unused; set "
-                    f"columns={{'image': {column!r}}}, or columns={{'image': None}} to train on text alone"
-                )
-        return conversation
+        return build(messages, view["image"], view["tools"], image_count=image_count, guessed=bool(guessed))
 
     def _choose(self, schema: str | Callable[[Any], Any] | None) -> None:
         if isinstance(schema, str) and schema in PRESETS:
@@ -105,35 +95,39 @@ class Adapter:
             raise DataError(f"the schema function raised {error!r}; mend the function or the row") from error
         if result is None:
             raise malformed("the schema function returned None for this row")
-        return {"messages": result} if isinstance(result, list) else result
+        if isinstance(result, list):  # just the turns, so the images and the rest are still the row's
+            return {**(row if isinstance(row, Mapping) else {}), "messages": result}
+        return result
 
-    def _view(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """The row under the names that schemas read, with `image` always a list."""
-        view = {str(key).strip().lower(): value for key, value in row.items()} | dict(row)
-        view |= {name: row.get(column) if column else None for name, column in self._columns.items()}
-        found = (view.get(name) for name in (("image",) if "image" in self._columns else _IMAGE_COLUMNS))
-        lists = ([*value] if isinstance(value, list | tuple) else [value] for value in found)
-        present = ([image for image in images if not _is_blank(image)] for images in lists)
-        view["image"] = next((images for images in present if images), [])
-        return view
+    def _view(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+        """The row under the names that schemas read, with `image` always a list; and a guessed image column."""
+        if np.ndarray in map(type, row.values()):  # as pandas gives lists
+            row = {k: v.tolist() if isinstance(v, np.ndarray) and v.dtype == object else v for k, v in row.items()}
+        view = {**dict(zip(_tidy(tuple(row)), row.values(), strict=True)), **row}
+        for name, spellings in _EXTRA_COLUMNS.items():
+            view[name] = next((view[key] for key in spellings if key in view and not is_blank(view[key])), None)
+        view |= {name: row.get(str(column)) for name, column in self._columns.items()}
+        view["image"], guessed = find_images(row, self._named_images, self._text_columns)
+        return view, guessed
 
     def _detect(self, name: str, rows: Iterable[Any]) -> None:
         seen: dict[str, Any] = {}
-        for row in rows:
-            if not isinstance(row, Mapping):
-                continue
+        mapped = [*self._columns.items(), *(("image", column) for column in self._named_images or ())]
+        allowed = [s for s in _schemas().values() if self._columns.keys() - _EXTRA_COLUMNS.keys() <= _reads(s)]
+        for row in (row for row in rows if isinstance(row, Mapping)):
             seen |= {key: value for key, value in row.items() if value is not None or key not in seen}
-            if "image" not in self._columns and not any(str(key).lower() in _IMAGE_COLUMNS for key in seen):
-                candidates = _image_like(row)
-                if len(candidates) == 1 and not _inline_images(list(row.values())):
-                    self._columns["image"] = candidates[0]
-            mapped = {name for name, column in self._columns.items() if column}
-            chosen = [s for s in _schemas().values() if mapped - {"image", *_EXTRA_COLUMNS} <= _reads(s)]
-            schema = _match(self._view(row), [self._schema] if self._schema else chosen)
-            if schema and all(self._columns[name] in seen for name in mapped):
+            try:
+                view, guessed = self._view(row)
+            except BadSample:  # its images are unclear, which is reported when its turn comes
+                view, guessed = self._view({k: v for k, v in row.items() if k in self._text_columns - {"image"}})
+            if self._schema is None and not self._columns:
+                allowed = [schema for schema in allowed if not view.keys() & getattr(schema, "UNLESS", ())]
+            schema = _match(view, [self._schema] if self._schema else allowed)
+            if schema and all(column in seen for _, column in mapped if column):
                 self._schema = schema
+                self.image_columns += (guessed,) if guessed else ()
                 return
-        for key, column in self._columns.items():
+        for key, column in mapped:
             if column and column not in seen:
                 raise ConfigError(
                     f"columns maps {key!r} to {column!r}, which the rows of {name} do not have. "
@@ -141,7 +135,7 @@ class Adapter:
                 )
         raise DataError(
             f"The rows of {name} have the columns {list(seen)}, which fit no schema that is allowed here. "
-            f"{_nearest(self._view(seen))}"
+            f"{_nearest(seen)}"
         )
 
 
@@ -149,16 +143,21 @@ def _schemas() -> dict[str, Any]:
     return discover(f"{__package__}.schemas")
 
 
+@functools.lru_cache(256)
+def _tidy(keys: tuple[Any, ...]) -> list[str]:
+    return [str(key).strip().lower() for key in keys]
+
+
 def _reads(schema: Any) -> set[str]:
     return {column for columns in schema.COLUMNS for column in columns}
 
 
 def _filled(view: Mapping[str, Any]) -> set[str]:
-    return {key for key, value in view.items() if value is not None and (key != "image" or value)}
+    return {key for key, value in view.items() if value is not None and not (isinstance(value, list) and not value)}
 
 
-def _match(view: Mapping[str, Any], among: Iterable[Any] | None = None) -> Any:
-    schemas, filled = _schemas().values() if among is None else among, _filled(view)
+def _match(view: Mapping[str, Any], schemas: Iterable[Any]) -> Any:
+    filled = _filled(view)
     fitting = [schema for schema in schemas if any(filled.issuperset(c) for c in schema.COLUMNS)]
     return min(fitting, key=lambda schema: schema.PRIORITY, default=None)
 
@@ -186,8 +185,13 @@ def _import_function(name: str) -> Callable[[Any], Any]:
         raise ConfigError(f"Cannot import schema={name!r}: {error}. Write it as 'module:function'.") from error
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list) and not value) or (isinstance(value, float))
+def _refuse_doubtful(view: Mapping[str, Any], schema: Any) -> None:
+    found = [column for column in _DOUBTFUL if column in view and not is_blank(view[column])]
+    for column in found + ["label"] * (view.get("label") is False):
+        raise malformed(
+            f"the column {column!r} changes what the row means, and would go unused; pass your own function as "
+            f"schema, or schema={schema.__name__.rpartition('.')[2]!r} to ignore it"
+        )
 
 
 def _has_system(messages: list[Any]) -> bool:
@@ -195,37 +199,15 @@ def _has_system(messages: list[Any]) -> bool:
     return str(first.get("role") or first.get("from")).lower() == "system"
 
 
-def _inline_images(value: Any, depth: int = 0) -> int:
-    """The image parts that carry their own image."""
-    if isinstance(value, Mapping):
-        if "image" in str(value.get("type")):
-            return any(value.get(key) is not None for key in ("image", "image_url", "url", "path"))
-        value = list(value.values())
-    return sum(_inline_images(item, depth + 1) for item in value) if isinstance(value, list) and depth < 5 else 0
+def _function_identity(function: Any) -> list[str]:
+    """Its module's source, which holds its helpers too, and whatever it has bound."""
+    from datasets.fingerprint import Hasher
 
-
-def _file_name(value: Any) -> str:
-    value = value[0] if isinstance(value, list) and value else value
-    value = value.get("path") if isinstance(value, Mapping) else value
-    return value.strip().lower() if isinstance(value, str) and len(value) < 1024 else ""
-
-
-def _image_like(row: Mapping[str, Any]) -> list[str]:
-    def is_image(value: Any) -> bool:
-        first = value[0] if isinstance(value, list) and value else value
-        embedded = isinstance(first, bytes) or (isinstance(first, Mapping) and "bytes" in first)
-        return embedded or hasattr(first, "getpixel") or _file_name(value).endswith(IMAGE_SUFFIXES)
-
-    text_columns = {column for schema in _schemas().values() for column in _reads(schema)} | {"images"}
-    return [
-        key
-        for key, value in row.items()
-        if str(key).lower() not in text_columns and not _LABEL_COLUMN.fullmatch(str(key)) and is_image(value)
-    ]
-
-
-def _refuse_other_media(row: Mapping[str, Any]) -> None:
-    for key, value in row.items():
-        named = _OTHER_MEDIA_COLUMN.fullmatch(str(key)) and not _is_blank(value)
-        if named or (key == "file_name" and _file_name(value).endswith(tuple(OTHER_MEDIA_SUFFIXES))):
-            raise unsupported(f"the column {key!r}")
+    try:
+        source = inspect.getsource(inspect.getmodule(getattr(function, "func", function)))  # type: ignore[arg-type]
+    except (OSError, TypeError):  # typed at a prompt, where the hash below covers its code
+        source = ""
+    try:
+        return [source, Hasher.hash(function)]
+    except Exception:  # it holds something that cannot be hashed, so nothing built earlier can be trusted
+        return [uuid.uuid4().hex]

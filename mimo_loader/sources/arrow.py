@@ -1,6 +1,7 @@
 """Rows of Arrow tables, which Parquet files and Hugging Face datasets both are."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import BadSample
@@ -13,13 +14,22 @@ def unread_columns(schema: Any, omit: Collection[str]) -> list[str]:
     return [field.name for field in schema if field.name in omit and "binary" in str(field.type)]
 
 
-def arrow_row(table: Any, number: int, unread: Collection[str] = ()) -> dict[str, Any]:
+def class_labels(schema: Any) -> dict[str, list[str]]:
+    """The names behind the numbers of each `ClassLabel` column, which `datasets` keeps in the schema."""
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = stored.get("info", {}).get("features", {}).items()
+    return {name: f["names"] for name, f in features if isinstance(f, dict) and f.get("_type") == "ClassLabel"}
+
+
+def arrow_row(table: Any, number: int, unread: Collection[str], labels: Mapping[str, list[str]]) -> dict[str, Any]:
     try:
         row = table.slice(number, 1).to_pylist()[0]
     except ValueError as error:
         raise BadSample("unreadable row", f"the row cannot be decoded ({error}); mend or remove it") from None
     for field in table.schema:
         row[field.name] = _restore(row[field.name], field.type)
+    for column in labels.keys() & row.keys():
+        row[column] = labels[column][row[column]] if row[column] in range(len(labels[column])) else None
     return row | dict.fromkeys(unread, Unread())
 
 

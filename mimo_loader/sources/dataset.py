@@ -1,21 +1,25 @@
 """One dataset: its shards joined end to end, with rows fetched by number."""
 
+import array
 import bisect
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
 
-from ..config import DatasetConfig, OrderConfig
+from ..config import DatasetConfig, LoaderConfig
 from ..errors import BadSample, DataError
 from ..hashing import digest
 from .adapter import Adapter
 from .block_cache import BlockCache
 from .cache import Cache
 from .files import Storage, redact
+from .image_columns import IMAGE_COLUMNS, named_image_columns
 from .image_files import EncodedImage, ImageFinder
 from .in_memory import open_rows
 from .locate import open_shards, with_preset
@@ -30,7 +34,7 @@ class Dataset:
         self,
         config: DatasetConfig,
         source: Any,
-        order: OrderConfig,
+        loader: LoaderConfig,
         cache: Cache,
         blocks: BlockCache,
         on_read: Callable[[int], None],
@@ -42,7 +46,7 @@ class Dataset:
         if not self.shards:
             raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
         *self._starts, self.rows = itertools.accumulate((shard.rows for shard in self.shards), initial=0)
-        self._order, self._blocks = order, blocks
+        self._order, self._timeout, self._blocks = loader.order, loader.workers.timeout, blocks
         self._images = ImageFinder(config, storage)
         self.adapter = Adapter(config, self.name, self._examples(config))
 
@@ -54,6 +58,21 @@ class Dataset:
         key, read = self.block_of(number, omit)
         return self._blocks.get(key, read).row(local - key[1])
 
+    def reader(self) -> Callable[[int], Any]:
+        """As `row`, for rows that are asked for in turn: it reads a block at a time."""
+        held: dict[Any, Block] = {}
+
+        def row(number: int) -> Any:
+            key, read = self.block_of(number, ())
+            if key[0].whole_blocks:
+                return self.row(number)
+            if key not in held:
+                held.clear()
+                held[key] = read()
+            return held[key].row(self._locate(number)[1] - key[1])
+
+        return row
+
     def block_of(self, number: int, omit: Collection[str]) -> tuple[tuple[Any, ...], Callable[[], Block]]:
         """The cache key of the block that holds a row, and how to read that block."""
         shard, local = self._locate(number)
@@ -61,8 +80,8 @@ class Dataset:
         if size and not shard.whole_blocks:
             start, stop = number // size * size - offset, (number // size + 1) * size - offset
         else:
-            after = int(np.searchsorted(self._own_blocks, number, "right"))
-            start, stop = (int(edge) - offset for edge in self._own_blocks[after - 1 : after + 1])
+            after = bisect.bisect_right(self._own_blocks, number)
+            start, stop = (edge - offset for edge in self._own_blocks[after - 1 : after + 1])
         start, stop = max(start, 0), min(stop, shard.rows)
         return (shard, start, tuple(omit)), lambda: shard.read(start, stop, omit)
 
@@ -78,7 +97,7 @@ class Dataset:
 
     def block_starts(self) -> np.ndarray:
         size = self._order.block_size
-        return np.arange(0, self.rows, size) if size else self._own_blocks[:-1]
+        return np.arange(0, self.rows, size) if size else np.array(self._own_blocks[:-1])
 
     def image(self, number: int, image: Any) -> EncodedImage:
         return self._images.find(image, self._folder(self._locate(number)[0]))
@@ -93,7 +112,8 @@ class Dataset:
         sizes = [[shard.rows, shard.file and shard.file.size] for shard in self.shards]
         # A file's size stands for the images in it, which are costly to read.
         omit = self.adapter.image_columns if self.shards[0].file else ()
-        return digest(sizes, [self._content(number, omit) for number in self._spread(_SAMPLED_ROWS)])
+        content = functools.partial(self._content, omit=omit)
+        return digest(sizes, [self._in_time(content, number) for number in self._spread(_SAMPLED_ROWS)])
 
     def identity(self) -> list[Any]:
         """Stricter than the fingerprint, and tied to this machine: the key of anything derived from it."""
@@ -104,9 +124,10 @@ class Dataset:
         return [self.fingerprint, versions, self.adapter.identity(), roots]
 
     @functools.cached_property
-    def _own_blocks(self) -> np.ndarray:
+    def _own_blocks(self) -> Sequence[int]:
         pairs = zip(self._starts, self.shards, strict=True)
-        return np.concatenate([*(start + np.array(shard.block_starts()) for start, shard in pairs), [self.rows]])
+        starts = (first + start for first, shard in pairs for start in shard.block_starts())
+        return array.array("q", itertools.chain(starts, [self.rows]))
 
     def _cached(self, shard: Shard) -> bool:
         return shard.whole_blocks or (self._order._kind == "block" and shard.file is not None)
@@ -129,12 +150,30 @@ class Dataset:
         shard, local = self._locate(number)
         return self.row(number, omit) if shard.whole_blocks else shard.read(local, local + 1, omit).row(0)
 
+    def _in_time(self, read: Callable[[int], Any], number: int) -> Any:
+        """For the few rows that the trainer's own thread reads, which no worker's timeout covers."""
+        result: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(read(number))
+            except BaseException as error:  # raised below
+                result.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        if not wait([result], self._timeout).done:
+            raise DataError(
+                f"Reading {self.describe(number)} took over {self._timeout:g} s. Check the storage behind it, or "
+                "raise WorkerConfig's timeout."
+            )
+        return result.result()
+
     def _examples(self, config: DatasetConfig) -> Iterator[Any]:
         faults, numbers = [], dict.fromkeys([*range(min(self.rows, 4)), *self._spread(_DETECTION_ROWS)])
-        omit = ["images", "image", *(c for key, c in (config.columns or {}).items() if c and "image" in key)]
+        omit = named_image_columns(config.columns or {}) or IMAGE_COLUMNS
         for number in numbers:
             try:
-                yield self._peek(number, omit)
+                yield self._in_time(functools.partial(self._peek, omit=omit), number)
             except BadSample as fault:  # judged again when its turn comes
                 faults.append(f"{self.describe(number)}: {fault}.")
         if len(faults) == len(numbers):

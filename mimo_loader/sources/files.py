@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..errors import ConfigError, DataError, MimoLoaderError
@@ -19,6 +19,8 @@ _SECRET_NAME = re.compile("key|secret|token|password|credential|authorization", 
 
 class MissingFile(DataError):
     """A file that is not there, which may be so on this machine only."""
+
+    places: Sequence[str] = ()  # where it was looked for
 
 
 def is_remote(path: str) -> bool:

@@ -19,6 +19,7 @@ class EncodedImage:
     def __init__(self, name: str, content: File | bytes = b"", decoded: Any = None) -> None:
         self.name, self._content, self.decoded = name, content, decoded
         self.size = len(content) if isinstance(content, bytes) else content.size
+        self.version = (content.url, content.stamp) if isinstance(content, File) else None
         check_bytes(self.size, f"the image {name}")
 
     def read(self, limit: int | None = None) -> bytes:
@@ -79,10 +80,12 @@ class ImageFinder:
             except MissingFile:
                 continue
             return EncodedImage(file.name, file)
-        raise MissingFile(
+        missing = MissingFile(
             f"the image {redact(name)} is at none of {', '.join(map(redact, places))}; restore it, or set the "
             "dataset's image_root to the folder that image paths start from"
         )
+        missing.places = [place for place in places if not is_remote(place)]
+        raise missing
 
     def _storage_for(self, place: str, folder: str | None) -> Storage:
         """The dataset's credentials go only to its own host or bucket, never to one that a row names."""

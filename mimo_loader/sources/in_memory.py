@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import ConfigError, DataError
 from ..hashing import digest
-from .arrow import arrow_row, unread_columns
+from .arrow import arrow_row, class_labels, unread_columns
 from .files import Storage
 from .shard import Block, Shard
 
@@ -48,7 +48,7 @@ class ArrowShard(Shard):
     def __init__(self, dataset: Any, name: str, storage: Storage) -> None:
         self.name, self.rows, self._storage = name, len(dataset), storage
         self._dataset = dataset.with_format("arrow", columns=dataset.format["columns"])
-        self._labels = {k: f.names for k, f in dataset.features.items() if type(f).__name__ == "ClassLabel"}
+        self._labels = class_labels(dataset.features.arrow_schema)
         self.version = digest(dataset._fingerprint, dataset.cache_files) if dataset.cache_files else ""
 
     def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
@@ -59,8 +59,4 @@ class ArrowShard(Shard):
         unread = unread_columns(table.schema, omit)
         table = table.drop_columns(unread)
         self._storage.on_read(table.nbytes)
-        row = arrow_row(table, 0, unread)
-        for column, names in self._labels.items():
-            if column in row:
-                row[column] = names[row[column]] if row[column] in range(len(names)) else None
-        return row
+        return arrow_row(table, 0, unread, self._labels)

@@ -22,7 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rdr": {"path": "quintend/rdr-items", "schema": "caption"},
 }
 _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "/metadata.json")
 
 
 def with_preset(config: DatasetConfig) -> DatasetConfig:
@@ -32,7 +32,8 @@ def with_preset(config: DatasetConfig) -> DatasetConfig:
     if config.name not in PRESETS:
         raise ConfigError(f"name={config.name!r} is not a preset. {suggest(config.name, PRESETS)} Or set path.")
     unset = {key: value for key, value in PRESETS[config.name].items() if getattr(config, key) is None}
-    if config.path is not None:
+    folder = local_path(config.path) if config.path and os.path.exists(local_path(config.path)) else None
+    if folder and not os.path.isdir(f"{folder}/{unset.get('subset')}"):  # the copy holds just that subset
         unset.pop("subset", None)
     return dataclasses.replace(config, **unset)
 
@@ -43,7 +44,8 @@ def open_shards(config: DatasetConfig, storage: Storage, cache: Cache) -> list[S
     given = config.path
     path = given.rstrip("/") if is_remote(given) else local_path(given)
     if _is_pattern(path):
-        return _open_files(_of_split(_list(path, "glob", storage), "", config.split, given), storage, cache)
+        fixed = re.split(r"[*?[]", path)[0].rpartition("/")[0]
+        return _open_files(_of_split(_list(path, "glob", storage), fixed, config.split, given), storage, cache)
     if _format(path) and not os.path.isdir(path):
         if config.split or config.subset:
             raise ConfigError(f"{redact(given)} is one file, so it has no split or subset; leave them unset.")
@@ -71,7 +73,7 @@ def _open_folder(folder: str, config: DatasetConfig, storage: Storage, cache: Ca
     if config.subset:
         folder = f"{folder}/{config.subset}"
     # Looking for a metadata file first saves walking a folder of a million images.
-    top = [f"{folder}/metadata{suffix}" for suffix in _formats()]
+    top = [f"{folder}/metadata{suffix}" for suffix in _formats() if suffix != ".json"]
     files = [path for path in top if os.path.isfile(path)] or [
         path
         for path in _list(folder, "find", storage)
@@ -97,18 +99,32 @@ def _of_split(files: list[str], folder: str, split: str | None, shown: str) -> l
     if split is None:
         return files
 
-    def marked(words: str) -> list[str]:
-        pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
-        return [path for path in files if pattern.search(path[len(folder) :])]
-
-    chosen = marked(_SPLITS.get(split, re.escape(split)))
-    present = [name for name, words in _SPLITS.items() if marked(words)]
+    marks = {path: _split_named_in(path[len(folder) :], split) for path in files}
+    present = [name for name in dict.fromkeys([*_SPLITS, split]) if name in marks.values()]
+    chosen = [path for path in files if marks[path] == _split_named_in(split, split)]
+    unmarked = [path for path in files if marks[path] is None]
     if not chosen and (split != "train" or present):
         raise DataError(
             f"{redact(shown)} has no files of the split {split!r}; their names mark {present or 'no split'}. "
             "Set split to one of those, or name the files with a pattern."
         )
+    if chosen and unmarked and split == "train":
+        raise DataError(
+            f"The name of {redact(chosen[0])} marks it as training data, and that of {redact(unmarked[0])} marks "
+            "no split, so it is not clear whether it belongs. Name the files with a path or pattern."
+        )
     return chosen or files
+
+
+def _split_named_in(path: str, wanted: str) -> str | None:
+    """The deepest name decides, so that `train_data/test.jsonl` is test data."""
+    known = any(re.fullmatch(words, wanted) for words in _SPLITS.values())
+    splits = _SPLITS if known else {wanted: re.escape(wanted), **_SPLITS}
+    for name in reversed(path.split("/")):
+        for split, words in sorted(splits.items(), key=lambda item: item[0] == "train"):
+            if re.search(rf"(?<![a-z])({words})(?![a-z])", name, re.IGNORECASE):
+                return split
+    return None
 
 
 def _open_files(paths: list[str], storage: Storage, cache: Cache) -> list[Shard]:

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..batch_task import BatchTask
 from ..errors import MimoLoaderError
-from ..maker import BatchTask, Maker
+from ..maker import Maker
 from ..plan.schedule import Step
 from .pool import Job, Pool
 

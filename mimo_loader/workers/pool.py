@@ -26,7 +26,7 @@ class Job:
         self.task = task
         self.future: Future[Any] = Future()
         self.runner: Runner | None = None
-        self.began: float | None = None
+        self.ready = False  # whether its worker has started up
 
 
 class Pool:
@@ -58,15 +58,17 @@ class Pool:
     def result(self, job: Job) -> Any:
         if not self._runners:
             return self._finish(Runner(self._maker).run(job.task, lambda: None))
-        asked, timeout = time.monotonic(), self._maker.config.workers.timeout
-        while not wait([job.future], min(timeout, 0.5)).done:
-            began = job.began
-            if time.monotonic() > timeout + (asked + _START_UP if began is None else max(asked, began)):
+        timeout, seen, since = self._maker.config.workers.timeout, None, 0.0
+        while not wait([job.future], min(timeout / 4, 0.5)).done:
+            runner = job.runner if job.ready else None
+            sample = runner.current_sample() if runner else NO_SAMPLE
+            if (job.ready, sample) != seen:  # the timeout is for one sample, not for the whole task
+                seen, since = (job.ready, sample), time.monotonic()
+            elif time.monotonic() - since > timeout + (0 if runner else _START_UP):
                 self._stuck = job.runner
-                sample = job.runner.current_sample() if job.runner and began else NO_SAMPLE
+                if runner:
+                    runner.abandon()
                 where = "its start" if sample == NO_SAMPLE else self._maker.describe(sample)
-                if job.runner:
-                    job.runner.abandon()
                 raise WorkerError(
                     f"Rank {self._rank} waited over {timeout:g} s for a worker that is stuck at {where}. Check "
                     "the storage behind it, or raise WorkerConfig's timeout."
@@ -87,7 +89,7 @@ class Pool:
         torch.get_num_threads()  # a thread's first call takes the default, and must not come later
         torch.set_num_threads(1)  # workers are the parallelism; torch's threads would only spin
         started.set()
-        while (job := self._jobs.get()) and not runner.closed:
+        while job := self._jobs.get():
             if job.future.set_running_or_notify_cancel():
                 job.runner = runner
                 try:
@@ -100,13 +102,15 @@ class Pool:
 
     def _run(self, runner: Runner, job: Job) -> Any:
         def ready() -> None:
-            job.began = time.monotonic()
+            job.ready = True
 
         for _ in range(_TRIES):
+            if runner.closed:
+                raise Stopped
             try:
                 return runner.run(job.task, ready)
             except WorkerLost as loss:
-                started, job.began, reason = job.began is not None, None, loss
+                started, job.ready, reason = job.ready, False, loss
                 self.restarts += 1
                 logger.warning("Rank %d lost a worker (%s); its work is done again.", self._rank, loss)
         where = self._culprit(runner, job.task) if started else "its start (is the script's code under `__main__`?)"

@@ -42,6 +42,7 @@ def test_an_unreachable_cluster_is_an_error_within_the_timeout():
 
 def test_a_local_service_gives_the_same_batches_and_lets_no_stranger_in():
     code = """import os, subprocess, sys
+del os.environ["RAY_AUTH_MODE"], os.environ["RAY_AUTH_TOKEN"]
 from support.loading import *
 with MimoLoader(config(workers=WorkerConfig(service="local", num_workers=1)), ONE, source=rows(12)) as loader:
     assert_same(list(loader), read(config(), source=rows(12)))
@@ -49,7 +50,7 @@ with MimoLoader(config(workers=WorkerConfig(service="local", num_workers=1)), ON
     context = ray.get_runtime_context()
     ask = f"import ray._raylet as r; r.GcsClient({context.gcs_address!r}).internal_kv_keys(b'', None, 5)"
     for token in (os.environ["RAY_AUTH_TOKEN"], "guess"):
-        os.environ["RAY_AUTH_TOKEN"] = token
+        os.environ.update(RAY_AUTH_TOKEN=token, RAY_py_gcs_connect_timeout_s="1")
         result = subprocess.run([sys.executable, "-c", ask], capture_output=True)
         print(result.returncode == 0, b"uthenticat" in result.stderr)
     print(bool(ray._private.worker.get_dashboard_url()))"""

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import socket
 import struct
 import subprocess
@@ -37,4 +38,5 @@ if __name__ == "__main__":
     with socket.socket() as control:
         fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", up_and_running))
     marks = {"MIMO_LOADER_ISOLATED": os.readlink("/proc/self/ns/net"), "HF_HUB_OFFLINE": "1"}
-    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | marks | {"RAY_USAGE_STATS_ENABLED": "0"})
+    ray = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | marks | ray)

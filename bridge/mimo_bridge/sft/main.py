@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 from mimo_loader import ConfigError, Layout, MimoLoaderError
@@ -37,7 +38,7 @@ def _run(argv: Sequence[str] | None) -> int:
         run = read_run(argv)
     except MimoLoaderError:
         if launched and os.environ.get("LOCAL_RANK", "0") != "0":
-            return 0  # its node's first rank finds the same fault, and would be killed before it could report it
+            time.sleep(5)  # if the node's first rank has the same fault, it reports it and torchrun ends this one
         raise
     if not launched:
         return launch(run)

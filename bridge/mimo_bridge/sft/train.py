@@ -96,7 +96,7 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Any, loader: Mim
     """Load the checkpoint, if one is asked for, and give its iteration."""
     source = options.checkpoint_dir if options.load_checkpoint is True else options.load_checkpoint
     target = options.checkpoint_dir
-    if target and checkpoints.latest(target) and os.path.realpath(source or "") != os.path.realpath(target):
+    if target and checkpoints.latest(target) and not (source and os.path.realpath(source) == os.path.realpath(target)):
         raise StateError(
             f"{target} already holds a checkpoint, which this run would replace. Pass --load-checkpoint to go "
             "on from it, or choose another --checkpoint-dir."

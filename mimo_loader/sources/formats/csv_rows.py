@@ -81,6 +81,8 @@ class CsvShard(RangeShard):
                 f"the row has {len(cells)} cells and the header {len(self._columns)}; put quotes around any "
                 f"value that holds {self._delimiter!r}",
             )
+        if self._delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+            raise BadSample("unreadable row", "a cell starts with a quote and runs over other rows; double its quotes")
         return {name: cell or None for name, cell in zip(self._columns, cells, strict=False) if name}
 
     def _reader(self, lines: Any) -> Iterator[list[str]]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...errors import DataError, MimoLoaderError
-from ..arrow import arrow_row, unread_columns
+from ..arrow import arrow_row, class_labels, unread_columns
 from ..cache import Cache
 from ..files import File
 from ..shard import Block, Shard
@@ -34,6 +34,7 @@ class ParquetShard(Shard):
             )
             self._metadata = pq.read_metadata(footer)
             self._schema = self._metadata.schema.to_arrow_schema()
+            self._labels = class_labels(self._schema)
         counts = [self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)]
         starts = itertools.accumulate(counts, initial=0)
         self._groups = {start: i for i, (start, count) in enumerate(zip(starts, counts, strict=False)) if count}
@@ -53,7 +54,7 @@ class ParquetShard(Shard):
             reader = pq.ParquetFile(open_stream(self.file), metadata=self._metadata, pre_buffer=False)
             columns = [name for name in self._schema.names if name not in unread]
             table = reader.read_row_group(self._groups[start], columns, use_threads=False)
-        return Block(table.nbytes, functools.partial(arrow_row, table, unread=unread))
+        return Block(table.nbytes, functools.partial(arrow_row, table, unread=unread, labels=self._labels))
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[Any]:

@@ -16,6 +16,8 @@ from ..stream import open_stream
 from .json_rows import parse_json
 
 SUFFIXES = (".tar",)
+_TEXT_SUFFIXES = (".json", ".txt", ".cls")
+_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 
 
 def open_shard(file: File, cache: Cache) -> Shard:
@@ -88,10 +90,10 @@ def _row(stream: Any, stop: int, images: bool) -> dict[str, Any]:
             raise BadSample("unreadable row", f"{member.name} is a link or stands twice; store it once, whole")
         if kind in OTHER_MEDIA_SUFFIXES:
             row[OTHER_MEDIA_SUFFIXES[kind]] = member.name
-        elif kind in IMAGE_SUFFIXES:
+        elif kind in IMAGE_SUFFIXES or (kind not in _TEXT_SUFFIXES and _starts_as_image(stream, member)):
             stream.seek(member.offset_data)
             found[suffix] = {"bytes": stream.read(member.size), "path": member.name} if images else None
-        elif kind in (".json", ".txt", ".cls"):
+        elif kind in _TEXT_SUFFIXES:
             stream.seek(member.offset_data)
             row |= _fields(member.name, suffix, stream.read(member.size))
     if found:
@@ -99,6 +101,11 @@ def _row(stream: Any, stop: int, images: bool) -> dict[str, Any]:
         ordered = _in_order(found, named[0] or named[1])
         row["images"] = [found[suffix] for suffix in ordered] if images else Unread()
     return row
+
+
+def _starts_as_image(stream: Any, member: tarfile.TarInfo) -> bool:
+    stream.seek(member.offset_data)
+    return bool(_IMAGE_START.match(stream.read(min(member.size, 12))))
 
 
 def _fields(name: str, suffix: str, data: bytes) -> dict[str, Any]:

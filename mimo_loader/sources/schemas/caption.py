@@ -7,6 +7,7 @@ from ..conversation import as_text, malformed
 
 COLUMNS = [("image", "caption"), ("image", "text")]
 PRIORITY = 9
+UNLESS = ("question", "query", "answer", "answers", "response")  # beside these, the text is no caption
 
 
 def messages(row: Mapping[str, Any], prompt: str) -> Any:

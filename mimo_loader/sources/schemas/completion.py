@@ -8,7 +8,9 @@ PRIORITY = 1
 
 
 def messages(row: Mapping[str, Any], prompt: str) -> Any:
-    turns: list[Any] = []
-    for role, value in (("user", row.get("prompt")), ("assistant", row.get("completion"))):
-        turns += value if isinstance(value, list) else [{"role": role, "content": value}]
-    return turns
+    before, after = (
+        value if isinstance(value, list) else [{"role": role, "content": value}]
+        for role, value in (("user", row.get("prompt")), ("assistant", row.get("completion")))
+    )
+    # As in TRL, earlier answers inside the prompt are context, and carry no loss.
+    return [{**turn, "weight": 0} if isinstance(turn, Mapping) else turn for turn in before] + after
