@@ -13,6 +13,15 @@ from .prepare import collate, images
 from .prepare.chat import Sample
 from .prepare.processor import filler_with_image
 from .sources.dataset import Dataset
+from .sources.image_files import EncodedImage
+
+Skips = list[tuple[str, str]]  # each one's cause and message
+
+
+class _Entry(NamedTuple):
+    sample_id: int
+    sample: Sample
+    images: list[tuple[EncodedImage, images.Header]]
 
 
 class Mark(NamedTuple):
@@ -32,7 +41,7 @@ class Made:
     marks: list[Mark] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     seconds: Counter[str] = field(default_factory=Counter)
-    skips: list[tuple[str, str]] = field(default_factory=list)  # cause and message
+    skips: Skips = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -71,20 +80,23 @@ class BatchTask:
         if not self.needs.fields:
             made.marks = [Mark(self.slots[number], (), ()) for number in self.keep]
             return made
-        kept: list[list[Sample]] = []
-        for number, slot in enumerate(self.slots):
-            skips = made.skips if number in self.keep else []
-            prepared = {}
-            for place, sample_id in enumerate(slot):
-                progress(sample_id)
-                if sample := self._prepare(maker, sample_id, timer, skips):
-                    prepared[place] = sample
-                    made.counts["images_decoded"] += len(sample.pixels)
-            if number in self.keep:
-                samples = list(prepared.values())
-                kept.append(samples or [maker.processor.chat.filler()])
-                made.marks.append(_mark([slot[place] for place in prepared], samples))
-                _count(made.counts, samples)
+        skips = [made.skips if number in self.keep else [] for number in range(len(self.slots))]
+        # All text first and then all pixels, because each image pushes the tokenizer out of the CPU's cache.
+        slots = [
+            [entry for sample_id in slot if (entry := self._read(maker, sample_id, progress, timer, own))]
+            for slot, own in zip(self.slots, skips, strict=True)
+        ]
+        for slot, own in zip(slots, skips, strict=True) if self.needs.pixels else ():
+            for entry in slot:
+                progress(entry.sample_id)
+                self._add_pixels(maker, entry, timer, own)
+                made.counts["images_decoded"] += len(entry.sample.pixels)
+        kept = []
+        for slot in slots[self.keep.start : self.keep.stop]:
+            samples = [entry.sample for entry in slot]
+            kept.append(samples or [maker.processor.chat.filler()])
+            made.marks.append(_mark([entry.sample_id for entry in slot], samples))
+            _count(made.counts, samples)
         self._collate(maker, kept, made)
         timer.lap("collate")
         made.seconds, made.counts["bytes_read"] = timer.seconds, maker.take_bytes_read()
@@ -102,46 +114,49 @@ class BatchTask:
         dataset, number = maker.locate(sample_id)
         return dataset.row(number, self.omit(dataset))
 
-    def _prepare(self, maker: Maker, sample_id: int, timer: Timer, skips: list[tuple[str, str]]) -> Sample | None:
-        """The sample, or None if it is skipped: which every rank must decide alike."""
-        config, indexed = maker.config, self.indexed and self.indexed[sample_id]
-
-        def skip(fault: SampleFault, outcome: str) -> None:
-            where = f"{maker.describe(sample_id)} (rank {self.rank})"
-            if config.on_bad_sample != "skip":
-                raise DataError(f"{where}: {fault}. To go on past such samples, set on_bad_sample='skip'.")
-            skips.append((fault.cause, f"{where}: {fault}. {outcome}"))
-
+    def _read(self, maker: Maker, sample_id: int, progress: Progress, timer: Timer, skips: Skips) -> _Entry | None:
+        """The sample without its pixels, or None if it is skipped: which every rank must decide alike."""
+        progress(sample_id)
+        indexed = self.indexed[sample_id] if self.indexed else None
         try:
             row = self._row(maker, sample_id)
-            sample, found = maker.sample(sample_id, row, timer, indexed or None, self._opens_images)
+            return _Entry(sample_id, *maker.sample(sample_id, row, timer, indexed, self._opens_images))
         except BadSample as fault:
             if indexed:  # ranks that trust the index would not see this fault
                 raise DataError(
-                    f"{maker.describe(sample_id)} (rank {self.rank}) has changed since it was indexed: {fault}. "
-                    "Restore the data, or run `mimo-loader index --rebuild`."
+                    f"{self._where(maker, sample_id)} has changed since it was indexed: {fault}. Restore the "
+                    "data, or run `mimo-loader index --rebuild`."
                 ) from None
-            return skip(fault, "Its slot holds filler.")  # type: ignore[func-returns-value]
+            skips.append(self._skip(maker, sample_id, fault, "Its slot holds filler."))
+            return None
         except DataError as error:
-            raise self._located(maker, sample_id, error) from error.__cause__
+            raise DataError(f"{self._where(maker, sample_id)}: {str(error).rstrip('.')}.") from error.__cause__
 
-        for image, header in found[: len(sample.images)] if self.needs.pixels else []:
+    def _add_pixels(self, maker: Maker, entry: _Entry, timer: Timer, skips: Skips) -> None:
+        background = maker.config.image_background
+        for image, header in entry.images[: len(entry.sample.images)]:
             try:
                 image.read()
                 timer.lap("read")
-                pixels = images.decode(image, header, config.image_background)
+                pixels = images.decode(image, header, background)
             except SampleFault as fault:
-                skip(fault, "A blank image takes its place.")
-                pixels = images.blank(header.height, header.width, config.image_background)
+                skips.append(self._skip(maker, entry.sample_id, fault, "A blank image takes its place."))
+                pixels = images.blank(header.height, header.width, background)
             except DataError as error:
-                raise self._located(maker, sample_id, error) from None
+                raise DataError(f"{self._where(maker, entry.sample_id)}: {error}") from None
             timer.lap("decode")
-            sample.pixels.append(maker.processor.family.resize(pixels))
+            entry.sample.pixels.append(maker.processor.family.resize(pixels))
             timer.lap("resize")
-        return sample
 
-    def _located(self, maker: Maker, sample_id: int, error: DataError) -> DataError:
-        return DataError(f"{maker.describe(sample_id)} (rank {self.rank}): {str(error).rstrip('.')}.")
+    def _skip(self, maker: Maker, sample_id: int, fault: SampleFault, outcome: str) -> tuple[str, str]:
+        """The fault's cause and message, if the config lets the run go on."""
+        found = f"{self._where(maker, sample_id)}: {fault}."
+        if maker.config.on_bad_sample != "skip":
+            raise DataError(f"{found} To go on past such samples, set on_bad_sample='skip'.") from None
+        return fault.cause, f"{found} {outcome}"
+
+    def _where(self, maker: Maker, sample_id: int) -> str:
+        return f"{maker.describe(sample_id)} (rank {self.rank})"
 
     def _collate(self, maker: Maker, slots: list[list[Sample]], made: Made) -> None:
         config, processor = maker.config, maker.processor

@@ -10,6 +10,7 @@ from transformers import AutoProcessor
 
 from mimo_loader import DataError, MimoLoader, OrderConfig
 from mimo_loader.prepare import images
+from mimo_loader.prepare.finish import Target
 from support import loading, oracles, processors
 from support.loading import ONE, encoded, picture
 
@@ -237,6 +238,13 @@ def test_pixels_can_be_finished_into_bfloat16(saved, kind):
     exact, short = (load(saved(*KINDS[kind][0]), chats(), pixel_dtype=d)[0] for d in ("float32", "bfloat16"))
     expected = {k: v.bfloat16() if v.is_floating_point() else v for k, v in loading.pixels(exact).items()}
     loading.assert_same(loading.pixels(short), expected)
+
+
+def test_the_rearranging_that_a_device_does_equals_the_cpus():
+    pixels, cpu, other = images.noise(56, 84), Target(), Target("meta")
+    other.upload = torch.from_numpy  # the device's code, on tensors that can be compared
+    arguments = (pixels, (3, -1, 2, 14, 3, 2, 14), (1, 4, 2, 5, 0, 3))
+    assert torch.equal(cpu.rearrange(*arguments), other.rearrange(*arguments))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -49,6 +49,15 @@ class Target:
         weakref.finalize(lease, self._spare.append, buffer).atexit = False
         return torch.from_numpy(lease).view(self.dtype).view(shape)
 
+    def rearrange(self, pixels: np.ndarray, shape: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
+        """An image's colour planes on the device, viewed as `shape` and with all but the last axis permuted."""
+        if self.device.type != "cpu":
+            planes = self.upload(pixels).permute(2, 0, 1).contiguous()
+            return planes.view(shape).permute(*axes, -1).contiguous()
+        # NumPy moves each run along the last axis as one item, which takes half as long as torch's bytes.
+        runs = np.ascontiguousarray(pixels.transpose(2, 0, 1)).view(f"V{shape[-1]}").reshape(shape[:-1])
+        return torch.from_numpy(np.ascontiguousarray(runs.transpose(axes))[..., None].view(np.uint8))
+
     def chunks(self, source: torch.Tensor, out: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         rows = max(1, _CPU_CHUNK // source[0].numel()) if self.device.type == "cpu" else len(source)
         return zip(source.split(rows), out.split(rows), strict=True)

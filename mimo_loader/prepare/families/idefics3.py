@@ -51,10 +51,10 @@ class TunedIdefics3(Family):
         result = target.empty((len(joined), max(counts), 3, tile, tile))
         mean, std = (values.view(3, 1, 1) for values in mean_and_std(self._settings, target.device))
         for sheets, count, row in zip(joined, counts, result, strict=True):
-            strips = (strip for sheet in sheets for strip in target.upload(sheet).split(tile))
-            tiles = (piece for strip in strips for piece in strip.split(tile, dim=1))
+            cut = (target.rearrange(s, (3, -1, tile, s.shape[1] // tile, tile), (1, 3, 0, 2)) for s in sheets)
+            tiles = (piece for grid in cut for piece in grid.flatten(0, 1))
             for source, destination in zip(tiles, row, strict=False):
-                torch.div(source.permute(2, 0, 1).contiguous().float().sub_(mean), std, out=destination)
+                torch.div(source.float().sub_(mean), std, out=destination)
             row[count:] = 0
         real = target.upload((np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64))
         # A tile is all real or all padding, so its mask needs no memory of its own.

@@ -82,9 +82,8 @@ class TunedQwenVL(QwenVL):
             for values in mean_and_std(self._settings, target.device)
         )
         for pixels, out in zip(joined, result.split(counts), strict=True):
-            planes = target.upload(pixels).permute(2, 0, 1).contiguous()
-            cut = planes.view(3, -1, merge, patch, pixels.shape[1] // self._side, merge, patch)
-            patches = cut.permute(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, 1, patch * patch)
+            shape = (3, -1, merge, patch, pixels.shape[1] // self._side, merge, patch)
+            patches = target.rearrange(pixels, shape, (1, 4, 2, 5, 0, 3)).view(-1, 3, 1, patch * patch)
             for source, destination in target.chunks(patches, out):
                 destination.copy_(source.float().sub_(mean).div_(std))  # once for each frame
         return {"pixel_values": result.flatten(1), "image_grid_thw": target.upload(np.array(grids))}
