@@ -1,6 +1,7 @@
 """What the benchmarks share. Importing it makes the tests' `support` package importable."""
 
 import json
+import logging
 import os
 import platform
 import statistics
@@ -13,6 +14,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 from mimo_loader.cli.console import quieten  # noqa: E402
 
 quieten()
+logging.getLogger("mimo_loader").setLevel(logging.ERROR)
 OURS, OTHERS = "#1b6fd1", "#9aa3b2"
 
 

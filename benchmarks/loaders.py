@@ -10,7 +10,6 @@ from pathlib import Path
 import common
 import peers
 from measure import measure
-
 from support import processors
 
 BASELINE, FINISHED, UNFINISHED = "DataLoader, 1 worker", "mimo-loader, 1 thread", "mimo-loader, before finishing"
@@ -98,7 +97,9 @@ def dataset_rows(path, folder, count):
     dataset, rows = Maker(LoaderConfig(dataset={"path": path}, micro_batch_size=1)).datasets[0], []
     for number in (step * dataset.rows // count for step in range(count)):
         chat = dataset.adapter(dataset.row(number))
-        texts = ["".join(p.get("text", "") for p in turn["content"]) for turn in chat.messages if turn["role"] != "system"]
+        texts = [
+            "".join(p.get("text", "") for p in turn["content"]) for turn in chat.messages if turn["role"] != "system"
+        ]
         if chat.images:
             (folder / str(number)).write_bytes(dataset.image(number, chat.images[0]).read())
             rows.append({"image": str(folder / str(number)), "question": texts[0], "answer": texts[1]})
@@ -115,7 +116,7 @@ def main():
     print(common.hardware(), end="\n\n")
     for name in args.processors:
         with tempfile.TemporaryDirectory() as temporary:
-            folder, count = Path(temporary), 120 if args.data and name == "qwen" else 24
+            folder, count = Path(temporary), 72 if args.data and name == "qwen" else 12
             rows = dataset_rows(args.data, folder, count) if args.data else common.photographs(folder, count)
             getattr(processors, name)().save_pretrained(folder / "processor")
             job = peers.Job(folder, str(folder / "processor"), rows)

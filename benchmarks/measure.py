@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-_WARM_UP = 2  # batches
+_WARM_UP, _WATCHED = 2, 2  # batches
 
 
 def family(pid=None):
@@ -42,14 +42,15 @@ def measure(loader, job, batches, **options):
     process.start()
     theirs.close()
     ours.recv()
-    # The fork server is counted too, so that pages it shares with the new process add nothing.
-    everyone = [psutil.Process(process.pid).parent()]
-    idle = peak = memory(family(everyone[0].pid))
+    # Reading a process's memory slows it, so that is done over a few more batches, after the timed ones.
+    server = psutil.Process(process.pid).ppid()  # counted too, so that pages shared with it add nothing
+    idle = peak = memory(family(server))
     ours.send(None)
-    while not ours.poll(0.4):
-        peak = max(peak, memory(family(everyone[0].pid)))
     result = ours.recv()
-    peak = max(peak, memory(family(everyone[0].pid)))
+    while not ours.poll(0.1):
+        peak = max(peak, memory(family(server)))
+    ours.recv()
+    peak = max(peak, memory(family(server)))
     ours.send(None)
     ours.recv()  # fails if the output was wrong
     process.join()
@@ -57,8 +58,9 @@ def measure(loader, job, batches, **options):
 
 
 def _run(connection, loader, job, count, options):
-    import peers
     import torch
+
+    import peers
 
     torch.set_num_threads(1)  # as torchrun has it
     multiprocessing.set_start_method("fork", force=True)
@@ -76,6 +78,9 @@ def _run(connection, loader, job, count, options):
         samples += len(last[0])
     cpu, wall = cpu_seconds(processes) - cpu, time.perf_counter() - began
     connection.send({"cpu": 1e3 * cpu / samples, "rate": samples / wall, "first": first, "samples": samples})
+    for _ in range(_WATCHED):
+        next(batches)
+    connection.send(None)
     connection.recv()
     batches.close()
     if last[1]:

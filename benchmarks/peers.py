@@ -1,17 +1,18 @@
 """Loaders to measure. Each takes a `Job` and yields (sample numbers, batch), without end."""
 
+import functools
 import io
 import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import common  # noqa: F401
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from transformers import AutoProcessor
 
+import common
 from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig
 from support import oracles
 from support.formats import tar_bytes
@@ -19,6 +20,9 @@ from support.formats import tar_bytes
 PAIR = Layout.parse(["images=dp=1", "language=dp=1"])
 WHOLE_JOB = Layout.parse(["images=dp=2", "language=pp=2,dp=3"])
 BATCH = 6
+
+
+load = functools.cache(AutoProcessor.from_pretrained)
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,17 @@ class Job:
         from megatron.energon.epathlib import EPath
         from megatron.energon.flavors import BaseWebdatasetFactory
 
-        common.write_rows(self.folder / "rows.jsonl", self.rows * 8)
+        common.write_rows(self.folder / "rows.jsonl", self.rows * 10)
         members = []
         for number, row in enumerate(self.rows):
-            members += [(f"{number}.image", Path(row["image"]).read_bytes()), (f"{number}.row", json.dumps(row).encode())]
+            members += [
+                (f"{number}.image", Path(row["image"]).read_bytes()),
+                (f"{number}.row", json.dumps(row).encode()),
+            ]
         (self.folder / "0.tar").write_bytes(tar_bytes(members))
-        BaseWebdatasetFactory.prepare_dataset(EPath(self.folder), ["0.tar"], split_parts_ratio=[("train", 1)], workers=1)
+        BaseWebdatasetFactory.prepare_dataset(
+            EPath(self.folder), ["0.tar"], split_parts_ratio=[("train", 1)], workers=1
+        )
         kind = "__module__: megatron.energon\n__class__: CrudeWebdataset\nsubflavors: {}\n"
         (self.folder / ".nv-meta" / "dataset.yaml").write_text(kind)
 
@@ -46,10 +55,10 @@ class Stock:
     """A map-style dataset and a collate function, as people write them."""
 
     def __init__(self, job, pixels=True):
-        self.rows, self.pixels, self.processor = job.rows, pixels, AutoProcessor.from_pretrained(job.processor)
+        self.rows, self.pixels, self.processor = job.rows, pixels, load(job.processor)
 
     def __len__(self):
-        return 8 * len(self.rows)
+        return 10 * len(self.rows)
 
     def __getitem__(self, number):
         number %= len(self.rows)
@@ -66,7 +75,9 @@ class Stock:
         # As Megatron-Bridge's Qwen example does on language ranks: placeholders from the image's size.
         images, token = self.processor.image_processor, self.processor.image_token
         counts = [images.get_number_of_image_patches(*image.size[::-1]) // images.merge_size**2 for _, image in samples]
-        texts = [t.replace(token, token * n) for t, n in zip(self.processor.apply_chat_template(chats), counts, strict=True)]
+        texts = [
+            t.replace(token, token * n) for t, n in zip(self.processor.apply_chat_template(chats), counts, strict=True)
+        ]
         return numbers, dict(self.processor.tokenizer(texts, padding=True, return_tensors="pt"))
 
 

@@ -1,0 +1,115 @@
+"""Bytes read and samples a second from a real S3 server, in block order and in a full shuffle, at <2,3>."""
+
+import asyncio
+import contextlib
+import itertools
+import multiprocessing
+import os
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import common
+from mimo_loader import DatasetConfig, MimoLoader, OrderConfig, WorkerConfig
+from support import loading, namespace, servers
+from support.formats import write_parquet, write_tar
+
+ROWS, SHARDS, BLOCK, DELAY, PROXY_PORT = 12_288, 4, 64, 0.02, 8400
+BLOCKS = OrderConfig(shuffle="block", block_size=BLOCK, buffer_blocks=24)
+
+
+def delaying_proxy():
+    """Holds each request for DELAY. A request without a body is one small write."""
+
+    async def copy(reader, writer, delay):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(1 << 20):
+                await asyncio.sleep(delay)
+                writer.write(data)
+                await writer.drain()
+
+    async def connect(reader, writer):
+        answers, requests = await asyncio.open_connection("127.0.0.1", 8333)
+        await asyncio.gather(copy(reader, requests, DELAY), copy(answers, writer, 0))
+
+    async def serve():
+        await (await asyncio.start_server(connect, "127.0.0.1", PROXY_PORT)).serve_forever()
+
+    asyncio.run(serve())
+
+
+def encoder_rank(settings, rank, batches=None, state=None):
+    """The bytes read in an epoch or in `batches`, and samples a second."""
+    with MimoLoader(settings, loading.layout(), rank) as loader:
+        if state:
+            loader.load_state_dict(state)
+        before, began = loader.stats()["bytes_read"], time.perf_counter()
+        samples = sum(len(batch.sample_ids) for batch in itertools.islice(loader, batches))
+        return loader.stats()["bytes_read"] - before, samples / (time.perf_counter() - began)
+
+
+def main():
+    random, table = np.random.default_rng(0), []
+    warnings.filterwarnings("ignore", "These settings read")
+    pictures = (random.integers(0, 256, (random.integers(56, 112), 84, 3), np.uint8) for _ in range(ROWS))
+    rows = [{"images": [loading.encoded(Image.fromarray(p), "JPEG")], "question": "Q", "answer": "A"} for p in pictures]
+    proxy = multiprocessing.get_context("fork").Process(target=delaying_proxy, daemon=True)
+    proxy.start()
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        folder = Path(name)
+        os.environ["MIMO_LOADER_CACHE"] = f"{folder}/cache"
+        for number, part in enumerate(itertools.batched(rows, ROWS // SHARDS)):
+            write_tar(folder / "data" / "tar" / f"{number}.tar", part)
+            write_parquet(folder / "data" / "parquet" / f"{number}.parquet", part, BLOCK)
+        (folder / "server").mkdir()
+        server = servers.S3(folder / "server")
+        stack.callback(server.stop)
+        server.files.put(f"{folder}/data/", "data", recursive=True)
+        slow = server.options | {"endpoint_url": f"http://127.0.0.1:{PROXY_PORT}"}
+        sizes = {kind: sum(p.stat().st_size for p in (folder / "data" / kind).iterdir()) for kind in ("tar", "parquet")}
+
+        def settings(kind, path=None, **options):
+            # The cache holds a quarter of the data, as it would a small part of a real dataset.
+            workers = WorkerConfig(num_workers=2, block_cache_bytes=sizes[kind] // 4)
+            dataset = DatasetConfig(path=path or f"s3://data/{kind}", storage_options=slow)
+            return loading.config(**{"dataset": dataset, "micro_batch_size": 12, "workers": workers, **options})
+
+        for kind, size in sizes.items():
+            block = [encoder_rank(settings(kind, order=BLOCKS), rank) for rank in (0, 1)]
+            full = [encoder_rank(settings(kind), rank, 40) for rank in (0, 1)]
+            rates = [np.mean([rate for _, rate in runs]) for runs in (block, full)]
+            times = [sum(read for read, _ in runs) / size for runs in (block, full)]
+            table.append(
+                [
+                    kind,
+                    f"{times[0]:.2f}",
+                    f"{times[1] * ROWS / 480:.1f}",
+                    *(f"{r:.0f}" for r in rates),
+                    f"{rates[0] / rates[1]:.1f}",
+                ]
+            )
+        print(common.hardware())
+        common.show(["format", "reads, block", "reads, full", "samples/s, block", "samples/s, full", "ratio"], table)
+
+        local, table = folder / "data" / "parquet", []
+        halves = [DatasetConfig(path=f"{local}/[{shards}].parquet") for shards in ("01", "23")]
+        began_at_12 = MimoLoader(settings("parquet", local, order=BLOCKS), loading.layout(), 0).state_dict()
+        for label, options, state in [
+            ("nothing", {}, None),
+            ("balance=True", {"balance": True, "global_batch_size": 96}, None),
+            ('packing="full"', {"packing": "full", "seq_length": 512}, None),
+            ("a blend of two", {"dataset": halves}, None),
+            ("micro-batch 12 resumed at 24", {"micro_batch_size": 24}, began_at_12),
+        ]:
+            runs = [encoder_rank(settings("parquet", local, order=BLOCKS, **options), r, None, state) for r in (0, 1)]
+            table.append([label, f"{sum(read for read, _ in runs) / sizes['parquet']:.2f}"])
+        common.show(["block order with", "reads of the dataset in an epoch"], table)
+
+
+if __name__ == "__main__":
+    namespace.enter()
+    main()
