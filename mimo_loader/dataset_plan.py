@@ -53,7 +53,9 @@ class DatasetPlan:
                 lanes = schedule.origin.micro_batch_size
                 mixed = config.balance or config.packing == "full" or len(self._maker.datasets) > 1
                 readers = dp if mixed or lanes != config.micro_batch_size or not config.scalable_dp else 1
-                live = min(blocks, lanes * schedule.origin.lane_blocks * readers // dp)
+                # Packs draw on all of their window, and reading ahead reaches into the next one.
+                windows = 2 * config.pack_window * blocks // dataset.rows if config.packing == "full" else 0
+                live = min(blocks, lanes * schedule.origin.lane_blocks * readers // dp + windows)
                 visits = len(dataset.block_starts()) / blocks  # order blocks within one stored block
                 readers = max(readers, round(visits * max(0, 1 - cache / stored)))
                 fix = "keep samples in their lanes (no block_size, balance, full packing or blend)"

@@ -67,7 +67,7 @@ class FullOrder:
     def __init__(self, length: int, key: np.ndarray) -> None:
         self.epoch_length = length
         self._key = key
-        self._rounds = 8 if length > 1 << 16 else 16  # long sides mix in fewer rounds
+        self._rounds = 6 if length > 1 << 16 else 16  # long sides mix in fewer rounds
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         epochs = positions // self.epoch_length

@@ -48,8 +48,22 @@ def connect(address: str, timeout: float = _CONNECT_TIMEOUT) -> Any:
             f"Cannot join the Ray cluster {address!r}: {error} Check the address and RAY_AUTH_TOKEN, and that "
             "this machine is one of the cluster's nodes."
         ) from None
+    _check_token(ray, address)
     _connected.append(address)
     return ray
+
+
+def _check_token(ray: Any, address: str) -> None:
+    """Our workers listen on the network as all of Ray's do, and only the cluster's token guards them."""
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+
+    one_machine = ray.get_runtime_context().gcs_address.startswith(("127.", "[::1]"))
+    if not (is_token_auth_enabled() or one_machine):
+        ray.shutdown()
+        raise ConfigError(
+            f"The Ray cluster {address!r} was joined without token authentication, so anyone who reaches it could "
+            "run code in the loader's workers. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN on every node."
+        )
 
 
 def _wait_for_port(address: str, timeout: float) -> None:

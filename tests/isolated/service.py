@@ -70,7 +70,9 @@ def cluster():
 
 def test_two_jobs_share_a_pool_and_a_killed_one_reattaches_to_warm_workers(cluster, tmp_path):
     ours = config(write_jsonl(tmp_path / "a", rows(30)), workers=POOLED)
-    theirs = config(write_jsonl(tmp_path / "b", rows(40, start=50)), order=OrderConfig(seed=5), workers=POOLED)
+    theirs = config(
+        write_jsonl(tmp_path / "b", rows(40, size=(224, 224), start=50)), order=OrderConfig(seed=5), workers=POOLED
+    )
     theirs.to_yaml(tmp_path / "job.yaml")
     code = """import pickle; from support.loading import *
 loader = MimoLoader(LoaderConfig.from_yaml("job.yaml"), ONE)
@@ -84,6 +86,7 @@ for _ in loader.stream(): pass"""
         job.stdout.readline()
         assert_same(read(ours, count=8), read(dataclasses.replace(ours, workers=WorkerConfig()), count=8))
         job.kill()
+    wait_until(lambda: store_bytes() == 0, 30)  # the dead trainer's batches are freed
     batches, state = pickle.loads((tmp_path / "out").read_bytes())
     batches += read(theirs, count=4, state=state)
     assert_same(batches, read(dataclasses.replace(theirs, workers=WorkerConfig()), count=8))

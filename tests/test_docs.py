@@ -1,0 +1,87 @@
+"""Runs the docs' code samples, in a folder that holds the files that they name."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from mimo_bridge.sft import main as sft
+from mimo_loader import DatasetConfig, plugins
+from mimo_loader.cli import flags
+from mimo_loader.cli import main as cli
+from support import loading
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if blocks(page, language) and page.stem != "contributing"]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pages_with("python")
+def test_python_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = loading.rows(24, [1, 0], (56, 56))
+    loading.write_jsonl(tmp_path, source)
+    loading.write_jsonl(tmp_path, loading.rows(30, [0]), "text.jsonl")
+    names = {}
+    for block in blocks(page, "python"):
+        exec(compile(block, str(page), "exec"), names)
+    assert len(names) > 1
+
+
+@pages_with("yaml")
+def test_yaml_samples_are_valid_configs(page, tmp_path):
+    for block in blocks(page, "yaml"):
+        (tmp_path / "a.yaml").write_text(block)
+        assert flags.read_settings(sft.make_parser().parse_args(["--config", str(tmp_path / "a.yaml")])).config
+
+
+@pages_with("sh")
+def test_commands_have_only_flags_that_exist(page):
+    for line in "\n".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        for name, parser in (("mimo-loader", cli.make_parser()), ("mimo-sft", sft.make_parser())):
+            if name in words and words[0] != "cd":
+                assert parser.parse_args(words[words.index(name) + 1 :])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_a_format_a_schema_and_a_family_are_each_one_new_file(tmp_path, monkeypatch, saved):
+    added = []
+    for block in blocks(ROOT / "docs" / "contributing.md", "python"):
+        path = Path(block.splitlines()[0].removeprefix("# "))
+        package = __import__(".".join(path.parent.parts), fromlist=["*"])
+        (tmp_path / path.parent).mkdir(parents=True)
+        (tmp_path / path).write_text(block)
+        monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path / path.parent)])
+        added.append(f"{package.__name__}.{path.stem}")
+    plugins.discover.cache_clear()
+    try:
+        (tmp_path / "a.jsonseq").write_text("\x1e" + json.dumps({"instruction": "Q", "output": "A"}) + "\n")
+        folder = shutil.copytree(saved("gemma3"), tmp_path / "processor")
+        settings = loading.config(
+            dataset=DatasetConfig(path=tmp_path / "a.jsonseq"), processor=folder, micro_batch_size=1
+        )
+        with loading.MimoLoader(settings, loading.ONE) as loader:
+            assert loading.text(next(iter(loader)), folder, supervised=True) == "A<end_of_turn>"
+            assert type(loader._processor.family).__name__ == "TunedGemma3"
+    finally:
+        plugins.discover.cache_clear()
+        for name in added:
+            sys.modules.pop(name, None)

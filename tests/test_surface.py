@@ -1,0 +1,58 @@
+"""The public names, signatures, config keys and flags. A line may be added to the fixture, but never changed."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import mimo_bridge
+import mimo_loader
+from mimo_bridge.sft import main as sft
+from mimo_loader.cli import main as cli
+
+ROOT = Path(__file__).parents[1]
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(bare))
+
+
+def flags(parser):
+    return {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
+
+
+def surface():
+    for name in mimo_loader.__all__:
+        value = getattr(mimo_loader, name)
+        if inspect.isfunction(value):
+            yield f"{name}{signature(value)}"
+        elif issubclass(value, Exception):
+            yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
+        elif name == "Batch":
+            yield from (f"Batch.{attribute}" for attribute in value.__annotations__)
+        else:
+            yield f"{name}{signature(value.__init__)}"
+            for member, item in inspect.getmembers(value, lambda m: inspect.isroutine(m) or isinstance(m, property)):
+                if not member.startswith("_"):
+                    yield f"{name}.{member}{'' if isinstance(item, property) else signature(item)}"
+    yield from (f"mimo_bridge.{name}" for name in mimo_bridge.__all__)
+    yield f"mimo_bridge.data_iterators_fn{signature(mimo_bridge.data_iterators_fn)}"
+    commands = {"mimo-sft": sft.make_parser(), **cli.make_parser()._subparsers._group_actions[0].choices}
+    shared = set.intersection(*map(flags, commands.values()))
+    yield from (f"every command {flag}" for flag in sorted(shared))
+    for name, parser in commands.items():
+        yield from (f"{name} {flag}" for flag in sorted(flags(parser) - shared))
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert list(surface()) == (ROOT / "tests" / "fixtures" / "surface.txt").read_text().splitlines()
+    assert len(mimo_loader.__all__) <= 20
+    assert all(Path(package.__file__).with_name("py.typed").exists() for package in (mimo_loader, mimo_bridge))
+
+
+def test_the_reference_has_every_name_key_and_flag():
+    configs = [value for name in mimo_loader.__all__ if dataclasses.is_dataclass(value := getattr(mimo_loader, name))]
+    words = [field.name for config in configs for field in dataclasses.fields(config)]
+    words += [line.split()[-1] for line in surface() if " --" in line and "--no-" not in line]
+    page = (ROOT / "docs" / "reference.md").read_text()
+    assert [word for word in words + mimo_loader.__all__ + mimo_bridge.__all__ if f"`{word}" not in page] == []
