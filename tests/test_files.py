@@ -266,6 +266,14 @@ def test_under_block_order_the_ranks_together_read_the_data_about_once(tmp_path,
     assert 0.9 < total / os.path.getsize(path) < 1.5  # with the next epoch's first blocks, which are read ahead
 
 
+def test_a_pack_window_that_does_not_fit_the_block_cache_is_warned_of(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", rows(400, [1], (40, 40)), group=20)
+    workers = WorkerConfig(block_cache_bytes=os.path.getsize(path) // 2)
+    options = {"order": OrderConfig(shuffle="block", buffer_blocks=6), "workers": workers, "seq_length": 200}
+    with pytest.warns(UserWarning, match="times over.*raise WorkerConfig's block_cache_bytes"):
+        MimoLoader(config(path, packing="full", pack_window=200, **options), loading.layout(), 0)
+
+
 def test_the_block_cache_is_bounded_and_rereading_is_warned_of(tmp_path):
     path = write_parquet(tmp_path / "a.parquet", rows(120, [1]), group=20)
     limit = os.path.getsize(path) // 2

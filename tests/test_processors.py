@@ -158,6 +158,11 @@ def test_only_answers_and_their_end_tokens_are_supervised(saved, kind, expected)
     assert loading.text(load(folder, [conversation])[0], folder, supervised=True) == expected
 
 
+def test_a_space_that_the_model_must_write_before_a_number_is_supervised(saved):
+    row, folder = {"question": "How many?", "answer": 3}, saved("small_smolvlm")
+    assert loading.text(loading.one(row, processor=folder), folder, supervised=True) == " 3<end_of_utterance>"
+
+
 def test_a_turn_that_the_template_would_drop_makes_a_bad_sample(saved):
     turns = [*oracles.chat("Q", "A"), {"role": "system", "content": "late"}, *oracles.chat("Q", "A")]
     assert "late" in loading.text(loading.one({"messages": turns}))

@@ -107,9 +107,11 @@ class Template:
                 break
             else:
                 stop += len(self._closing)
-            start += len(self._prefill) if text.startswith(self._prefill, start) else 0
+            # What the generation prompt writes is not learnt. Any space after it is, as the model must write it.
             answer = text[start:stop]
-            spans.append((stop - len(answer.lstrip()), start + len(answer.rstrip())))
+            prefilled = self._prefill and answer.startswith(self._prefill)
+            learnt = answer[len(self._prefill) :].lstrip() if prefilled else answer.removeprefix(self._gap)
+            spans.append((stop - len(learnt), start + len(answer.rstrip())))
         if len(spans) != expected:
             raise BadSample(
                 "template",
@@ -170,7 +172,8 @@ class Template:
         starts = sorted({0, *(common.rfind(token) for token in added if token in common)}, reverse=True)
         openings = [common[start:].lstrip() for start in starts]
         self._opening = next((o for o in openings if o and text.count(o) == 2 and o not in added), openings[-1])
-        self._prefill = cue.partition(self._opening or "\0")[2].rstrip()
+        cued = cue.partition(self._opening or "\0")[2]
+        self._prefill, self._gap = cued.rstrip(), cued.removesuffix(cued.lstrip())
         self._lead_in = before_second.partition(self._opening or "\0")[2].removeprefix(self._prefill).lstrip()
         ends = [token for token in added if after_first.lstrip().startswith(token)]
         self._has_end_token = bool(ends)

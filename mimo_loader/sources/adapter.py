@@ -133,8 +133,10 @@ class Adapter:
                     f"columns maps {key!r} to {column!r}, which the rows of {name} do not have. "
                     f"{suggest(column, map(str, seen))}"
                 )
+        empty = [key for key, value in seen.items() if value is None]
         raise DataError(
-            f"The rows of {name} have the columns {list(seen)}, which fit no schema that is allowed here. "
+            f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
+            "which fit no schema that is allowed here. "
             f"{_nearest(seen)}"
         )
 
