@@ -86,7 +86,7 @@ for _ in loader.stream(): pass"""
         job.stdout.readline()
         assert_same(read(ours, count=8), read(dataclasses.replace(ours, workers=WorkerConfig()), count=8))
         job.kill()
-    wait_until(lambda: store_bytes() == 0, 30)  # the dead trainer's batches are freed
+    wait_until(lambda: store().object_store_bytes_used == 0, 30)  # the dead trainer's batches are freed
     batches, state = pickle.loads((tmp_path / "out").read_bytes())
     batches += read(theirs, count=4, state=state)
     assert_same(batches, read(dataclasses.replace(theirs, workers=WorkerConfig()), count=8))
@@ -95,20 +95,23 @@ for _ in loader.stream(): pass"""
     )
 
 
-def store_bytes():
+def store():
+    """The object store's counters, summed over nodes."""
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-    return get_memory_info_reply(get_state_from_address(ADDRESS)).store_stats.object_store_bytes_used
+    return get_memory_info_reply(get_state_from_address(ADDRESS)).store_stats
 
 
 def test_pixels_travel_as_uint8_and_a_slow_trainer_does_not_fill_the_store(cluster, tmp_path):
     settings = config(write_jsonl(tmp_path, rows(6, [1], (224, 224))), workers=POOLED)
+    batch = 2 * 6 * 224 * 224 * 3  # bytes, on the worker's node and on the trainer's
+    before = store().cumulative_created_bytes
     with MimoLoader(settings, ONE) as loader:
-        for _ in range(10):
-            take(loader, 1)
-            time.sleep(0.1)
-            assert store_bytes() < 5 * 6 * 224 * 224 * 3 * 1.1
-    wait_until(lambda: store_bytes() < 100_000, 20)
+        take(loader, 1)
+        wait_until(lambda: store().cumulative_created_bytes - before > 5 * batch, 30)  # four are prefetched
+        time.sleep(1)
+        assert store().cumulative_created_bytes - before < 6 * batch
+    wait_until(lambda: store().object_store_bytes_used < 100_000, 20)
 
 
 def test_errors_are_those_of_a_local_run(cluster):
