@@ -8,6 +8,7 @@ import time
 import psutil
 
 _WARM_UP, _WATCHED = 2, 2  # batches
+_POLL, _QUIET = 0.01, 0.3  # seconds
 
 
 def family(pid=None):
@@ -22,6 +23,22 @@ def cpu_seconds(processes):
         with contextlib.suppress(OSError):
             total += time.clock_gettime((~process.pid << 3) | 2)  # Linux's id of a process's CPU clock
     return total
+
+
+def settle(processes):
+    """Wait until the prefetch is full and the workers rest; give the CPU clock and the time at which they stopped.
+
+    Between two such moments a loader makes just as many batches as were drawn. Without them, the batches that it
+    made ahead would be free.
+    """
+    stopped = last = cpu_seconds(processes), time.perf_counter()
+    while last[1] - stopped[1] < _QUIET:
+        time.sleep(_POLL)
+        now = cpu_seconds(processes), time.perf_counter()
+        if now[0] - last[0] > (now[1] - last[1]) / 5:
+            stopped = now
+        last = now
+    return stopped
 
 
 def memory(processes):
@@ -73,10 +90,12 @@ def _run(connection, loader, job, count, options):
     for _ in range(_WARM_UP - 1):
         next(batches)
     processes, samples = family(), 0
+    settle(processes)
     cpu, began = cpu_seconds(processes), time.perf_counter()
     for last in itertools.islice(batches, count):
         samples += len(last[0])
-    cpu, wall = cpu_seconds(processes) - cpu, time.perf_counter() - began
+    spent, ended = settle(processes)
+    cpu, wall = spent - cpu, ended - began
     connection.send({"cpu": 1e3 * cpu / samples, "rate": samples / wall, "first": first, "samples": samples})
     for _ in range(_WATCHED):
         next(batches)

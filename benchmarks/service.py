@@ -12,6 +12,7 @@ from mimo_loader import MimoLoader, WorkerConfig
 from support import loading, namespace, servers
 
 COUNT = 24
+BATCHES = 80  # far more than the prefetch holds, since Ray never rests for `measure.settle`
 
 
 def run(config, cluster):
@@ -22,7 +23,7 @@ def run(config, cluster):
         loading.take(loader, 4)
         groups = [psutil.Process()], [member for node in cluster for member in measure.family(node.pid)]
         before = list(map(measure.cpu_seconds, groups))
-        samples = sum(len(batch.sample_ids) for batch in itertools.islice(loader.stream(), 4 * COUNT // 6))
+        samples = sum(len(batch.sample_ids) for batch in itertools.islice(loader.stream(), BATCHES))
         own, others = (measure.cpu_seconds(group) - first for group, first in zip(groups, before, strict=True))
     return 1e3 * own / samples, 1e3 * (own + others) / samples, statistics.mean(sent) / 1e6
 
