@@ -99,6 +99,7 @@ def _run(connection, loader, job, count, options):
     connection.send({"cpu": 1e3 * cpu / samples, "rate": samples / wall, "first": first, "samples": samples})
     for _ in range(_WATCHED):
         next(batches)
+    settle(processes)  # the peak comes while those are replaced
     connection.send(None)
     connection.recv()
     batches.close()

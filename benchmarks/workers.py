@@ -40,20 +40,23 @@ def busy_loop(path):
     table, count = [], 8_000_000
     with tempfile.TemporaryDirectory() as folder:
         processors.qwen().save_pretrained(folder)
-        for step, (kind, options) in itertools.product((spin, launch_kernels), KINDS.items()):
+        for finish, step, (kind, options) in itertools.product((True, False), (spin, launch_kernels), KINDS.items()):
             config = loading.config(path, processor=folder, workers=WorkerConfig(num_workers=1, **options))
             ratios, alone = [], []
             with MimoLoader(config, loading.layout(1, 1), 0) as loader:
+                if not finish:  # on a GPU host, the device does this step
+                    loader._processor.family.finish = lambda joined, target: {}
                 batches = loader.stream()
-                for _ in range(3):
+                for _ in range(5):
                     next(batches)
                     time.sleep(1)  # the prefetch is now full, and the workers idle
                     alone.append(timed(lambda step=step: [step(count) for _ in range(8)]))
                     next(batches)
                     loaded = timed(lambda step=step, b=batches: [(next(b), step(count)) for _ in range(8)])
                     ratios.append(100 * (loaded / alone[-1] - 1))
-            table.append([f"{step.__name__}, {125 * min(alone):.0f} ms", kind, common.spread(ratios, 0)])
-    common.show(["training step", "worker", "slower by, %"], table)
+            step_time = f"{step.__name__}, {125 * min(alone):.0f} ms"
+            table.append([step_time, "on the CPU" if finish else "left out", kind, common.spread(ratios, 0)])
+    common.show(["training step", "finishing", "worker", "slower by, %"], table)
 
 
 def soak(samples=100_000, kills=20):
