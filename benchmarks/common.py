@@ -35,6 +35,11 @@ def spread(values, digits=1):
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})"
 
 
+def leave_out_finishing(loader):
+    """On a GPU host, the device does this step."""
+    loader._processor.family.finish = lambda joined, target: {}
+
+
 def vqa_rad(folder, test=None):
     """VQA-RAD's rows with absolute image paths: all of them, or only those in or outside its test split."""
     folder = Path(folder).absolute()

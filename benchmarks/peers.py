@@ -141,8 +141,8 @@ def ours(job, workers, kind="thread", rank=0, layout=PAIR, size=BATCH, finish=Tr
     )
     with MimoLoader(config, layout, rank) as loader:
         family = loader._processor.family
-        if not finish:  # on a GPU host, the device does this step
-            family.finish = lambda joined, target: {}
+        if not finish:
+            common.leave_out_finishing(loader)
         for batch in loader:
             names = {theirs: stock for stock, theirs in family.megatron_names.items()}
             pixels = next(iter(batch["modality_inputs"]["images"].values())) if batch["modality_inputs"] else {}

@@ -44,8 +44,8 @@ def busy_loop(path):
             config = loading.config(path, processor=folder, workers=WorkerConfig(num_workers=1, **options))
             ratios, alone = [], []
             with MimoLoader(config, loading.layout(1, 1), 0) as loader:
-                if not finish:  # on a GPU host, the device does this step
-                    loader._processor.family.finish = lambda joined, target: {}
+                if not finish:
+                    common.leave_out_finishing(loader)
                 batches = loader.stream()
                 for _ in range(5):
                     next(batches)
