@@ -5,15 +5,17 @@ PYTHON ?= $(shell for p in python3.12 python3.13 python3 python3.14 python \
 	$$(ls -d "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/3.*/bin/python 2>/dev/null); do \
 	"$$p" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo "$$p" && break; done)
 
-.PHONY: install demo test lint bench
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: install demo test test-slow test-cuda lint bench
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml Makefile
 	@test -n "$(PYTHON)" || { echo "No Python 3.12 or later was found; pass PYTHON=/path/to/python."; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[megatron,ray,s3,test]'
-	@# Oracles for the tests. Their own dependencies need a GPU.
+	$(BIN)/pip install --quiet --editable '.[megatron,ray,s3,test,dev]'
+	@# Without their own dependencies, some of which build only beside CUDA. `make lint` checks the versions.
 	$(BIN)/pip install --quiet --no-deps 'trl==1.20.0' 'megatron-bridge==0.8.0'
 	touch $@
 
@@ -21,13 +23,22 @@ demo: install
 	$(BIN)/mimo-sft --config configs/images2_language3.yaml
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not slow and not cuda'
+
+test-slow: install
+	$(PYTEST) -m slow
+
+# One GPU is enough, and nothing is downloaded.
+test-cuda: install
+	$(BIN)/pytest -m cuda
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@# Bridge lacks dependencies here, but no version may be one that it, or anything else, refuses.
+	! $(BIN)/pip check | grep -v "which is not installed"
 
 # DATA= names a VQA-RAD folder or any other dataset. Without it, photographs are generated.
 bench: install

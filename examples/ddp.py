@@ -1,5 +1,6 @@
 """An unsplit transformers model under DDP. Run: torchrun --nproc-per-node 2 examples/ddp.py MODEL DATA"""
 
+import datetime
 import itertools
 import os
 import sys
@@ -11,10 +12,12 @@ from transformers import AutoModelForImageTextToText
 from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader
 
 name, path = sys.argv[1:]
-device = f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
-dist.init_process_group(
-    "gloo" if device == "cpu" else "nccl", device_id=None if device == "cpu" else torch.device(device)
-)
+on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])  # NCCL needs a GPU for each rank
+device = "cuda" if on_gpu else "cpu"
+if on_gpu:
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+# Longer than the loader's timeout, so that its error, which names the row, comes first.
+dist.init_process_group("nccl" if on_gpu else "gloo", timeout=datetime.timedelta(minutes=30))
 ranks, accumulation = dist.get_world_size(), 2
 
 model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).to(device).train()

@@ -4,12 +4,14 @@ Run: torchrun --nproc-per-node 5 examples/megatron_loop.py DATA QWEN_PROCESSOR
 """
 
 import contextlib
+import datetime
 import functools
 import os
 import sys
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.hyper_comm_grid import HyperCommGrid
 from megatron.core.models.gpt import GPTModel
@@ -24,6 +26,8 @@ from transformers import AutoProcessor
 
 from mimo_bridge import CanonicalMimoModel, CanonicalPipelineCommunicator, cpu_mode
 from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader
+
+TIMEOUT = datetime.timedelta(minutes=30)  # past the loader's, so that its error, which names the row, comes first
 
 
 class Encoder(torch.nn.Linear):
@@ -45,7 +49,7 @@ def forward_step(batches, model):
 def main(path, processor_name, device):
     dims = ["tp", "cp", "dp", "pp"]
     grids = {"images": HyperCommGrid([1, 1, 2, 1], dims, 0), "language": HyperCommGrid([1, 1, 3, 1], dims, 2)}
-    made = {name: {dim: grid.create_pg(dim) for dim in dims} for name, grid in grids.items()}
+    made = {name: {dim: grid.create_pg(dim, timeout=TIMEOUT) for dim in dims} for name, grid in grids.items()}
     config = LoaderConfig(
         dataset=DatasetConfig(path=path),
         processor=processor_name,
@@ -107,11 +111,12 @@ def main(path, processor_name, device):
 
 
 if __name__ == "__main__":
-    on_gpu = torch.cuda.is_available()
+    on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])  # NCCL needs a GPU for each rank
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         model_parallel_cuda_manual_seed(0, tp_rank=0, ep_rank=0, etp_rank=0)
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+        parallel_state._set_global_memory_buffer()  # local attention needs it, and nothing else here sets it
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=TIMEOUT)
     with contextlib.nullcontext() if on_gpu else cpu_mode():
         main(*sys.argv[1:], "cuda" if on_gpu else "cpu")
     dist.destroy_process_group()

@@ -60,8 +60,6 @@ class MimoLoader:
         self._plan = DatasetPlan(self._maker, self.role.rank)
         dp_sizes = [layout.modules[name].dp for name in (layout._media_module, LANGUAGE, *layout.modules)]
         self._schedule = self._plan.schedule(dp_sizes, evaluation)
-        if consumed_samples:
-            self._refuse_if_evaluating()
         states.start_at(self._schedule, consumed_samples, warn=self.role.rank == 0)
         self._guard = Guard(layout, self.role)
         self._stats = Stats(config.max_skips, self.role.rank, self.role.reads_media and not self.role.tp_rank)
@@ -248,6 +246,7 @@ def _finish(maker: Maker, needs: Needs, target: Target, made: Made) -> tuple[tup
         inputs = {family.megatron_names.get(name, name): tensor for name, tensor in pixels.items()}
         batch["modality_inputs"] = {needs.modality: {maker.config.encoder_key or family.encoder_key: inputs}}
     batch.sample_ids = [sample_id for mark in made.marks for sample_id in mark.sample_ids]
+    batch._slot_placeholders = [sum(mark.placeholders) for mark in made.marks]  # type: ignore[attr-defined]
     batch.num_tokens, batch.num_images = made.counts["tokens"], made.counts["images"]
     batch.num_supervised_tokens = made.counts["supervised_tokens"]
     made.fields, made.pixels = {}, None

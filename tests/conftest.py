@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support import processors
+from support import processors, ranks
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -39,3 +39,8 @@ def saved(tmp_path_factory):
         return str(folder)
 
     return save
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("megatron") and not ranks.HAS_MEGATRON:
+        pytest.skip("needs the extra `megatron`, and so Python 3.12")

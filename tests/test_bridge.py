@@ -40,12 +40,14 @@ def test_the_private_methods_that_we_override_keep_their_signatures():
             assert mine == theirs
     assert overridden == {
         *("build_comm_map", "_split_tensor_at_batch_dim", "_communicate_shapes"),
-        *("_build_bridge_comms", "set_forward_only", "_attach_modality_split_sizes"),
+        *("_build_bridge_comms", "set_forward_only"),
+        *("_attach_modality_split_sizes", "align_embeddings_by_token_positions"),
     }
     assert set(inspect.signature(mimo_bridge.CanonicalMimoModel.forward).parameters) == {"self", *MEGATRON_FIELDS}
 
 
 @needs_megatron
+@pytest.mark.slow
 def test_cpu_mode_undoes_itself_even_after_an_error():
     code = """import torch, torch.distributed as dist
 from mimo_bridge import cpu_mode
@@ -123,7 +125,7 @@ def test_ragged_rows_and_their_gradients_reach_the_right_ranks(senders, receiver
 
 
 def bridge_config(folder, load=None, **dataset):
-    """The parts of Bridge's `ConfigContainer` that the seam reads; the class itself needs a GPU to import."""
+    """The parts of Bridge's `ConfigContainer` that the seam reads. test_bridge_loop.py uses the real one."""
     return SimpleNamespace(
         dataset=SimpleNamespace(**{"megatron_mimo_scalable_dp": True, "enable_in_batch_packing": False, **dataset}),
         train=SimpleNamespace(micro_batch_size=4, global_batch_size=8, rampup_batch_size=None),
@@ -161,6 +163,26 @@ def test_the_bridge_seam_resumes_from_train_state_and_refuses_to_without_its_sta
     shutil.rmtree(tmp_path / "mimo_loader")
     outcome = on_ranks(3, bridge_launch, *resuming)[2]
     assert outcome == expected[6:] if kind == "full" else "state" in outcome
+
+
+@needs_megatron
+def test_the_seam_refuses_sizes_that_the_stock_bridge_cannot_route_and_takes_equal_rows_in_fan_in(
+    tmp_path, monkeypatch
+):
+    def batches(images, dp_sizes):
+        path = loading.write_jsonl(tmp_path, rows(48, images, (56, 56)))
+        grids = {"images": grid([dp_sizes[0]], ["dp"]), "language": grid([dp_sizes[1]], ["dp"], dp_sizes[0])}
+        settings = config(path, micro_batch_size=4, global_batch_size=8, order=OrderConfig(dataloader_type="single"))
+        return data_iterators_fn(settings)(bridge_config(tmp_path), SimpleNamespace(module_to_grid_map=grids))[0]
+
+    monkeypatch.setenv("WORLD_SIZE", "5")
+    monkeypatch.setattr("mimo_loader.loader._own_rank", lambda layout, rank: 0)
+    with pytest.raises(ConfigError, match=r"dp=2 and the language model dp=3.*mimo_bridge.pretrain"):
+        batches([1], (2, 3))
+    assert len(list(batches([1], (2, 1)))) == 12
+    ragged_later = batches([1] * 40 + [2], (2, 1))
+    with pytest.raises(ConfigError, match="from 4 to 8 image tokens"):
+        list(ragged_later)
 
 
 def test_a_bridge_config_that_would_slice_pack_or_miscount_is_refused(tmp_path):

@@ -104,6 +104,7 @@ def test_preview_marks_the_answers_and_keeps_dataset_text_as_text(command, tmp_p
     assert r"<img src=x onerror=alert(1)>\x1b[2J\u202e<|im_end|>" in "".join(marked) and "Bad sample" in page
 
 
+@pytest.mark.slow
 def test_an_error_is_one_message_without_a_traceback_or_control_codes(tmp_path):
     path = write_jsonl(tmp_path / "a\x1b[2J", [{"question": "Q", "answer": " "}] * 12)
     result = python("-m", "mimo_loader.cli.main", "dry-run", "--dataset-path", path, check=False)

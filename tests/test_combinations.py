@@ -57,9 +57,12 @@ def configs(draw, paths):
     )
 
 
-@settings(max_examples=30)
-@given(st.data())
-def test_any_combination_is_aligned_complete_and_resumes_exactly(paths, data):
+@pytest.mark.parametrize("examples", [6, pytest.param(30, marks=pytest.mark.slow)])
+def test_any_combination_is_aligned_complete_and_resumes_exactly(paths, examples):
+    settings(max_examples=examples)(given(data=st.data())(check_combination))(paths)
+
+
+def check_combination(paths, data):
     before, job, new_job = data.draw(configs(paths)), data.draw(LAYOUTS), data.draw(LAYOUTS)
     each, single = before.global_batch_size // 6, before.order.dataloader_type == "single"
     stream = joined(before, job, 24)

@@ -1,4 +1,3 @@
-import ast
 import re
 import runpy
 import subprocess
@@ -18,13 +17,15 @@ def run_example(rank, name, *arguments):
     import io
     import os
 
+    import torch
     import torch.distributed as dist
 
+    torch.cuda.device_count = lambda: 0  # test_cuda.py has the runs on a GPU
     sys.argv[1:], os.environ["LOCAL_RANK"] = arguments, str(rank)
     dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None  # this rank has joined already
     with contextlib.redirect_stdout(io.StringIO()) as out:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    return [float(loss) for loss in re.findall(r"loss (\S+)", out.getvalue())]
+    return [float(loss) for loss in re.findall(r"loss:? ([\d.E+]+)", out.getvalue())]
 
 
 def test_the_sampler_example_cuts_one_micro_batch_in_two_ways(capsys):
@@ -49,7 +50,13 @@ def test_the_megatron_example_learns():
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
 
 
-def test_the_examples_that_cannot_run_here_say_so_and_parse():
-    ast.parse((EXAMPLES / "megatron_bridge.py").read_text())
+@needs_megatron
+def test_the_megatron_bridge_example_learns_at_2_3():
+    flags = ["--tiny", "--component", "images=dp=2", "--component", "language=dp=3", "--scalable-dp"]
+    losses = on_ranks(5, run_example, "megatron_bridge.py", *flags, "--train-iters", "3")[-1]
+    assert len(losses) == 3 and losses[-1] < losses[0] - 0.3
+
+
+def test_the_slurm_example_says_that_it_was_not_run_and_parses():
     subprocess.run(["bash", "-n", EXAMPLES / "slurm.sh"], check=True)
-    assert all("NOT RUN" in (EXAMPLES / name).read_text() for name in ("megatron_bridge.py", "slurm.sh"))
+    assert "NOT RUN" in (EXAMPLES / "slurm.sh").read_text()

@@ -246,6 +246,7 @@ def test_passing_io_errors_are_retried_and_then_raised(monkeypatch, failures):
     assert outcome == (list(range(6)) if failures == 2 else True)
 
 
+@pytest.mark.slow
 def test_2000_shards_load_with_256_descriptors(tmp_path):
     for number in range(2000):
         write_tar(tmp_path / f"{number}.tar", [{"question": "Q", "answer": "A", "images": []}])

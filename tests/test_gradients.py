@@ -224,6 +224,7 @@ def unsplit_transformers(folder, source, **options):
 
 @needs_megatron
 @pytest.mark.parametrize(("job", "packing"), [(layout(2, 3), "none"), (layout(3, 1, pp=2), "in_batch")], ids=str)
+@pytest.mark.slow
 def test_a_split_transformers_model_gives_the_unsplit_ones_gradients(model, job, packing):
     source = rows(12)
     settings = config(processor=model, global_batch_size=12, packing=packing)

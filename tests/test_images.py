@@ -107,6 +107,7 @@ def test_half_a_jpeg_is_named_by_row_and_file(tmp_path):
         loading.read(loading.config(tmp_path, micro_batch_size=1))
 
 
+@pytest.mark.slow
 def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
     for name, side in (("large.png", 12_000), ("huge.png", 60_000)):
         (tmp_path / name).write_bytes(png_claiming(side, side))
@@ -141,3 +142,13 @@ def test_pngsuite_gives_its_published_pixels(shared_data):
 def test_the_exif_set_gives_one_photograph(shared_data):
     first, *others = (pixels(path.read_bytes()) for path in sorted((shared_data / "exif").glob("*.jpg")))
     assert len(others) == 7 and all(np.abs(other.astype(int) - first).mean() < 4 for other in others)
+
+
+def test_a_jpeg_with_stray_bytes_loads_and_half_of_one_never_does(monkeypatch):
+    whole = encoded(picture(0, 112, 84), "JPEG")
+    stray = whole.replace(b"\xff\xda", b"\0\0\0\xff\xda", 1)
+    batches = [loading.one({"image": data, "caption": "C"}) for data in (whole, stray)]
+    loading.assert_same(*batches)
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as other libraries set it on import
+    with pytest.raises(DataError, match="cannot be decoded"):
+        loading.one({"image": whole[: len(whole) * 3 // 4], "caption": "C"})

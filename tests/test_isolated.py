@@ -8,6 +8,8 @@ import pytest
 from support import namespace, servers
 from support.ranks import TESTS
 
+pytestmark = pytest.mark.slow
+
 
 def run(name):
     if not namespace.available():

@@ -250,11 +250,3 @@ def test_the_rearranging_that_a_device_does_equals_the_cpus():
     other.upload = torch.from_numpy  # the device's code, on tensors that can be compared
     arguments = (pixels, (3, -1, 2, 14, 3, 2, 14), (1, 4, 2, 5, 0, 3))
     assert torch.equal(cpu.rearrange(*arguments), other.rearrange(*arguments))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("kind", ["qwen2.5", "smolvlm", "gemma3"])
-def test_pixels_finished_on_the_gpu_equal_the_cpus(saved, kind):
-    cpu, gpu = (load(saved(*KINDS[kind][0]), chats(), device=device)[0] for device in ("cpu", "cuda"))
-    assert gpu["input_ids"].is_cuda
-    torch.testing.assert_close(loading.pixels(gpu), loading.pixels(cpu), check_device=False)

@@ -168,6 +168,7 @@ def save_forever(folder):
             write_state(folder, 1, {"padding": letter * 2_000_000})
 
 
+@pytest.mark.slow
 def test_a_kill_while_saving_leaves_a_whole_state(tmp_path):
     for attempt in range(6):
         folder = tmp_path / str(attempt)

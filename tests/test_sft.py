@@ -38,6 +38,7 @@ def test_the_demos_loss_falls(uninterrupted):
 
 
 @pytest.mark.parametrize("order", ["cyclic", "single"])
+@pytest.mark.slow
 def test_scalable_dp_gives_the_losses_of_full_reads_on_vqa_rad(shared_data, order):
     flags = f"--dataset-path {shared_data}/vqa_rad --dataloader-type {order} --train-iters 10 --micro-batch-size 6"
     log = sft(f"{flags} --scalable-dp")
@@ -54,6 +55,7 @@ def killed_run(flags, folder):
     return json.loads((folder / "latest.json").read_text())["iteration"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_under_other_layouts(tmp_path, uninterrupted):
     saved = killed_run("--train-iters 24", tmp_path / "run")
     assert 0 < saved < 20
@@ -62,6 +64,7 @@ def test_a_killed_run_resumes_under_other_layouts(tmp_path, uninterrupted):
         assert_same_run(log, uninterrupted[saved:])
 
 
+@pytest.mark.slow
 def test_a_killed_run_with_every_planning_feature_resumes_to_the_same_global_batches(tmp_path):
     source = rows(90)
     source[7]["answer"] = None
@@ -76,6 +79,7 @@ def test_a_killed_run_with_every_planning_feature_resumes_to_the_same_global_bat
     assert column(log, "loss") == pytest.approx(column(expected, "loss"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_full_dataset_run_resumes_from_tensor_parallel_weights(tmp_path, uninterrupted):
     flags = f"--micro-batch-size 12 --checkpoint-dir {tmp_path}"
     sft(f"{flags} --component images=dp=1 --component language=tp=2 --train-iters 17 --load-checkpoint")
@@ -101,6 +105,7 @@ def test_the_loss_is_the_mean_over_tokens_and_filler_has_no_weight(tmp_path):
         assert first[key] == pytest.approx(second[key], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_in_batch_packing_leaves_the_losses_on_receipts_unchanged(tmp_path):
     def receipt(number, row):
         menu = [{"nm": f"item {i}", "price": str(i * number)} for i in range(number % 4 + 1)]
@@ -112,6 +117,7 @@ def test_in_batch_packing_leaves_the_losses_on_receipts_unchanged(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "frozen"), [("qwen", "vision"), ("smolvlm", "llm")])
+@pytest.mark.slow
 def test_a_transformers_model_trains_and_is_saved_for_from_pretrained(tmp_path, kind, frozen):
     processor = processors.qwen() if kind == "qwen" else processors.small_smolvlm()
     before = getattr(processors, f"tiny_{kind}_model")(processor)
@@ -125,6 +131,7 @@ def test_a_transformers_model_trains_and_is_saved_for_from_pretrained(tmp_path, 
     assert AutoProcessor.from_pretrained(tmp_path / "out").chat_template == processor.chat_template
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_give_the_losses_of_one(tmp_path, uninterrupted):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -36,7 +36,7 @@ def surface():
                 if not member.startswith("_"):
                     yield f"{name}.{member}{'' if isinstance(item, property) else signature(item)}"
     yield from (f"mimo_bridge.{name}" for name in mimo_bridge.__all__)
-    yield f"mimo_bridge.data_iterators_fn{signature(mimo_bridge.data_iterators_fn)}"
+    yield from (f"mimo_bridge.{n}{signature(getattr(mimo_bridge, n))}" for n in ("data_iterators_fn", "pretrain"))
     commands = {"mimo-sft": sft.make_parser(), **cli.make_parser()._subparsers._group_actions[0].choices}
     shared = set.intersection(*map(flags, commands.values()))
     yield from (f"every command {flag}" for flag in sorted(shared))

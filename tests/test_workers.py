@@ -156,6 +156,7 @@ def test_however_a_loop_ends_no_worker_is_left(ending):
 @pytest.mark.parametrize(
     ("method", "sent"), [("fork", signal.SIGKILL), ("forkserver", signal.SIGKILL), ("fork", signal.SIGINT)]
 )
+@pytest.mark.slow
 def test_a_killed_trainer_leaves_no_process_or_shared_memory(method, sent):
     code = f"""import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
 from support.loading import *
@@ -173,6 +174,7 @@ for number, _ in enumerate(loader.stream()):
     wait_until(lambda: not alive(children) and set(Path("/dev/shm").iterdir()) <= memory, 30)
 
 
+@pytest.mark.slow
 def test_50_megabyte_batches_need_no_shared_memory():
     code = """from support.loading import *
 settings = config(workers=WorkerConfig(kind="process"), processor_kwargs={"max_pixels": 2**22}, seq_length=9999)
@@ -185,6 +187,7 @@ print(min(pixels(batch)["hidden_states"].numel() // 2 for batch in batches))"""
     assert int(subprocess.check_output(command, env=os.environ | ENVIRONMENT)) > 50e6
 
 
+@pytest.mark.slow
 def test_a_script_that_never_closes_its_loader_exits_cleanly():
     code = "from support.loading import *\nloader = MimoLoader(config(workers=WorkerConfig()), ONE, source=rows(60))\n"
     assert python("-c", code + "print(len(next(iter(loader)).sample_ids))").stdout == "6\n"
@@ -198,3 +201,13 @@ def test_stats_tell_where_the_time_and_bytes_go(tmp_path):
     assert stats["token_fill"] == stats["tokens"] / sum(batch["input_ids"].numel() for batch in batches)
     assert stats["bytes_read"] >= sum(path.stat().st_size for path in tmp_path.iterdir())
     assert (stats["samples"], stats["images_decoded"]) == (12, sum(batch.num_images for batch in batches))
+
+
+def test_a_slow_row_is_named_in_the_log_long_before_the_timeout(monkeypatch, caplog):
+    def slow(row):
+        time.sleep(1.2 if row["question"].startswith("Question 3") else 0)
+        return row
+
+    monkeypatch.setattr("mimo_loader.workers.pool._WARN_AFTER", 0.2)
+    read(config(dataset={"schema": slow}, workers={"num_workers": 1}), source=rows(6))
+    assert "Rank 0 has waited" in caplog.text and "row 3" in caplog.text

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from mimo_loader import ConfigError
 
-from .megatron_bridge import data_iterators_fn
+from .megatron_bridge import data_iterators_fn, pretrain
 
 if TYPE_CHECKING:
     from .communicator import CanonicalBridgeCommunicator, CanonicalPipelineCommunicator
@@ -20,6 +20,7 @@ __all__ = [
     "CanonicalPipelineCommunicator",
     "cpu_mode",
     "data_iterators_fn",
+    "pretrain",
 ]
 
 # These import megatron-core, which takes seconds and may be absent.

@@ -60,7 +60,16 @@ class CanonicalBridgeCommunicator(BridgeCommunicator):
         forward, backward = super()._communicate_shapes(tensor_to_send_next, recv_next, recv_prev, tensor_to_send_prev)
         if len(forward) > 1 and self.requires_backward and not self.forward_only:
             self._received.append([shape[self._batch_dim] for shape in forward])
-        return forward, backward
+        return self._one_width(forward), self._one_width(backward)
+
+    def _one_width(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """Give the parts without rows the other parts' width, so that they can be joined.
+
+        An encoder rank without images cannot know how wide its output would have been.
+        """
+        dim = self._batch_dim
+        fullest = max(shapes, key=lambda shape: shape[dim], default=())
+        return [shape if shape[dim] else (*fullest[:dim], 0, *fullest[dim + 1 :]) for shape in shapes]
 
     def _rows_per_receiver(self, rows: int, per_slot: Any) -> list[int]:
         groups = sum(self._groups_per_peer)

@@ -12,6 +12,8 @@ from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEm
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.utils import GlobalMemoryBuffer
 
+from .patching import GROUP_MAKERS, patched
+
 
 @contextlib.contextmanager
 def cpu_mode() -> Iterator[None]:
@@ -23,22 +25,20 @@ def cpu_mode() -> Iterator[None]:
     redirects: list[tuple[Any, str, Any]] = [
         (torch.cuda, "current_device", lambda: torch.device("cpu")),
         (torch.cuda, "current_stream", lambda device=None: torch.cpu.current_stream()),
+        (torch.cuda, "synchronize", lambda device=None: None),
+        (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         (torch.Tensor, "type", _cpu_type(torch.Tensor.type)),
         (CudaRNGStatesTracker, "fork", lambda *_, **__: contextlib.nullcontext()),
         (RotaryEmbedding, "_get_cached_emb", _uncached_rope),
         (parallel_state, "_GLOBAL_MEMORY_BUFFER", GlobalMemoryBuffer()),
     ]
-    for name in ("new_group", "new_subgroups_by_enumeration"):
+    for name in GROUP_MAKERS:
         redirects.append((dist, name, _swapping(getattr(dist, name), "backend", "nccl", "gloo")))
     for name in ("zeros", "ones", "empty", "tensor"):
         redirects.append((torch, name, _swapping(getattr(torch, name), "device", "cuda", "cpu")))
     with contextlib.ExitStack() as undo:
         for owner, name, replacement in redirects:
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-            else:  # inherited
-                undo.callback(delattr, owner, name)
-            setattr(owner, name, replacement)
+            undo.enter_context(patched(owner, name, replacement))
         yield
 
 

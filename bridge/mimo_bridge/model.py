@@ -1,5 +1,7 @@
 """`MimoModel`, for encoders whose DP size is larger than the language model's or does not divide it."""
 
+from typing import Any
+
 import torch
 from megatron.core.models.mimo import MimoModel
 
@@ -34,3 +36,26 @@ class CanonicalMimoModel(MimoModel):
                 "Use the processor, and the pixel settings, that belong to this model."
             )
         setattr(output, SPLIT_SIZES, sizes)
+
+    def align_embeddings_by_token_positions(
+        self,
+        modality_embeddings: dict[str, torch.Tensor],
+        input_ids: torch.Tensor,
+        special_token_ids: dict[str, int],
+        modality_token_indices: dict[str, torch.Tensor] | None = None,
+    ) -> Any:
+        # An encoder that is wider than the language model, as with DeepStack, sends wide rows even when it
+        # sends none. Reshaped, they fit, and still get their gradient.
+        width = self.config.hidden_size
+        fitted = {name: rows if len(rows) else rows.reshape(0, width) for name, rows in modality_embeddings.items()}
+        return super().align_embeddings_by_token_positions(fitted, input_ids, special_token_ids, modality_token_indices)
+
+
+def make_canonical(model: MimoModel) -> MimoModel:
+    """Mix `CanonicalMimoModel` into a built model. It keeps its own class, such as Qwen3-VL's, underneath."""
+    kind = type(model)
+    if kind is MimoModel:
+        model.__class__ = CanonicalMimoModel
+    elif not isinstance(model, CanonicalMimoModel):
+        model.__class__ = type(kind.__name__, (CanonicalMimoModel, kind), {})
+    return model

@@ -182,6 +182,12 @@ class EvaluationSchedule(Schedule):
     def restart(self) -> None:
         self.place = Place(Cursor(0, 0))
 
+    def go_to(self, consumed: int) -> None:
+        """The micro-batch in which `consumed` slots, counted over all passes, end."""
+        size = self.config.micro_batch_size
+        passes, done = divmod(consumed // size, self.micro_batches)
+        self.place = Place(Cursor(passes * self.micro_batches * size, passes), done)
+
     def __len__(self) -> int:
         return self.micro_batches
 

@@ -13,7 +13,7 @@ from ..errors import ConfigError, StateError
 from ..hashing import digest, digest_bytes
 from ..order import Origin
 from ..order.blend import Segment
-from .schedule import Extent, Place, Schedule
+from .schedule import EvaluationSchedule, Extent, Place, Schedule
 from .slots import Cursor
 
 VERSION = 1
@@ -94,6 +94,9 @@ def start_at(schedule: Schedule, consumed: int, *, warn: bool) -> None:
     if not isinstance(consumed, int) or isinstance(consumed, bool) or consumed < 0:
         raise ConfigError(f"consumed_samples={consumed!r} is not valid: it must be a whole number from 0.")
     if consumed == 0:
+        return
+    if isinstance(schedule, EvaluationSchedule):
+        schedule.go_to(consumed)
         return
     config, kind = schedule.config, schedule.config.order._kind
     needs = {

@@ -35,7 +35,7 @@ class Family:
     megatron_names: ClassVar[dict[str, str]] = {}
 
     def __init__(self, processor: Any) -> None:
-        self.processor, self.marker = processor, str(processor.image_token)
+        self.processor, self.marker = processor, _marker(processor)
         self._separator = processor.tokenizer.eos_token
         self._lock = threading.Lock()  # a call of the processor changes its tokenizer's settings
         self._measured = functools.lru_cache(4096)(self._measure)
@@ -103,6 +103,17 @@ class Family:
         ids = output["input_ids"][row][output["attention_mask"][row].bool()].tolist()
         text = self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
         return text.split(self._separator)[1:-1]
+
+
+def _marker(processor: Any) -> str:
+    """What the chat template writes for an image, and the processor then expands."""
+    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
+    names = [str(processor.image_token), getattr(processor, "boi_token", None)]
+    if names[1] is None or not (processor.chat_template or processor.tokenizer.chat_template):
+        return str(names[0])
+    # Gemma 3 writes its opening bracket, which only later versions of transformers call its image token.
+    written = processor.apply_chat_template(question, tokenize=False)
+    return next((name for name in names if name and name in written), str(names[0]))
 
 
 def pixel_fields(output: Any) -> dict[str, torch.Tensor]:

@@ -7,9 +7,8 @@ import threading
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+import simplejpeg
 from PIL import ExifTags, Image
-from torchvision.io import ImageReadMode, decode_image
 
 from ..errors import BadSample, MimoLoaderError, SampleFault
 from ..sources.image_files import EncodedImage
@@ -72,7 +71,7 @@ def decode(image: EncodedImage, header: Header, background: tuple[int, ...]) -> 
     data = image.read()
     try:
         if header.plain_jpeg and _fast_jpeg_agrees():
-            pixels = _decode_with_torchvision(data, ImageReadMode.RGB)
+            pixels = _decode_jpeg(data)
         elif image.decoded is not None:
             with _lazy_images:
                 pixels = _to_rgb(_in_memory(image.decoded), b"", background)
@@ -86,9 +85,8 @@ def decode(image: EncodedImage, header: Header, background: tuple[int, ...]) -> 
     except MemoryError:
         raise
     except Exception as error:
-        reason = str(error).rpartition(", ")[2] if isinstance(error, RuntimeError) else error
         raise SampleFault(
-            "broken pixels", f"the image {image.name} cannot be decoded: {reason}; replace or remove it"
+            "broken pixels", f"the image {image.name} cannot be decoded: {error}; replace or remove it"
         ) from None
     return pixels
 
@@ -139,20 +137,25 @@ def _too_many_pixels(image: EncodedImage, size: str) -> BadSample:
     )
 
 
-def _decode_with_torchvision(data: bytes, mode: ImageReadMode) -> np.ndarray:
-    return decode_image(torch.frombuffer(bytearray(data), dtype=torch.uint8), mode).permute(1, 2, 0).numpy()
+def _decode_jpeg(data: bytes) -> np.ndarray:
+    """With simplejpeg, which takes half of Pillow's time because it writes straight into an array."""
+    try:
+        return simplejpeg.decode_jpeg(data)
+    except ValueError as error:
+        if "Premature end of JPEG file" in str(error):  # Pillow would accept it under LOAD_TRUNCATED_IMAGES
+            raise
+    # It also stops at blemishes that every viewer passes over, such as stray bytes. Pillow judges those.
+    return np.array(Image.open(io.BytesIO(data)).convert("RGB"))
 
 
 @functools.cache
 def _fast_jpeg_agrees() -> bool:
-    """Whether torchvision's JPEG decoder, which is faster, gives Pillow's pixels on this machine."""
+    """Whether simplejpeg gives Pillow's pixels on this machine."""
     stored = io.BytesIO()
     Image.fromarray(noise(37, 53)).save(stored, "JPEG")
-    agrees = np.array_equal(
-        _decode_with_torchvision(stored.getvalue(), ImageReadMode.RGB), np.array(Image.open(stored))
-    )
+    agrees = np.array_equal(simplejpeg.decode_jpeg(stored.getvalue()), np.array(Image.open(stored)))
     if not agrees:
-        logger.warning("torchvision and Pillow decode JPEG differently here, so the slower Pillow is used.")
+        logger.warning("simplejpeg and Pillow decode JPEG differently here, so the slower Pillow is used.")
     return agrees
 
 
@@ -165,7 +168,7 @@ def noise(height: int, width: int) -> np.ndarray:
 def _to_rgb(opened: Image.Image, data: bytes, background: tuple[int, ...]) -> np.ndarray:
     if data.startswith(b"\x89PNG") and "transparency" in opened.info and data[24] != 8 and opened.mode != "P":
         # Pillow compares a colour key with pixels that it has already scaled to 8 bits.
-        values = _decode_with_torchvision(data, ImageReadMode.UNCHANGED)
+        values = _png_values(opened, data)
         key = np.array(opened.info["transparency"], ndmin=1)
         if data[24] < 8:
             key = (key & (2 ** data[24] - 1)) * (255 // (2 ** data[24] - 1))
@@ -177,6 +180,17 @@ def _to_rgb(opened: Image.Image, data: bytes, background: tuple[int, ...]) -> np
         ground = Image.new("RGBA", opened.size, (*background, 255))
         opened = Image.alpha_composite(ground, opened.convert("RGBA"))
     return np.array(opened if opened.mode == "RGB" else opened.convert("RGB"))
+
+
+def _png_values(opened: Image.Image, data: bytes) -> np.ndarray:
+    """Height x width x channels of a grey or RGB PNG, with all 16 bits where it has them."""
+    if opened.mode != "RGB":
+        grey = np.asarray(opened).astype(np.uint16) if opened.mode.startswith("I") else np.asarray(opened.convert("L"))
+        return grey[..., None]
+    # Pillow keeps the high byte of each value. Told that the bytes are swapped, it keeps the low one.
+    again: Any = Image.open(io.BytesIO(data))
+    again.tile = [tile._replace(args="RGB;16L") for tile in again.tile]
+    return np.asarray(opened).astype(np.uint16) << 8 | np.asarray(again)
 
 
 def _to_8_bits(values: np.ndarray) -> np.ndarray:

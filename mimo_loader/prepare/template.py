@@ -20,8 +20,6 @@ _FIRST_ESCAPE = 0xD800
 
 class Template:
     def __init__(self, processor: Any, control_strings: Iterable[str]) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         self._tokenizer = processor.tokenizer
         source: Any = processor.chat_template or self._tokenizer.chat_template
         self.source: str = source.get("default", "") if isinstance(source, dict) else source
@@ -31,11 +29,6 @@ class Template:
                 "instruction-tuned model's processor, or set processor_kwargs={'chat_template': ...}."
             )
         self._learn_turns()
-        # For rows of just roles and parts, which apply_chat_template would copy twice and pass on as they are.
-        constants = {**self._tokenizer.special_tokens_map, "tools": None, "documents": None}
-        self._render_plain = functools.partial(
-            _compile_jinja_template(self.source).render, add_generation_prompt=False, **constants
-        )
         self._supports = functools.cache(self._probe)
         strings = sorted({*control_strings, self._opening, self._closing}, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, strings)))
@@ -63,7 +56,7 @@ class Template:
             texts = "".join(part.get("text", "") for message in messages for part in message["content"])
             if conversation.tools or any(len(message) > 2 for message in messages) or self._control.search(texts):
                 return self._render(self._escape(messages), self._escape(conversation.tools))
-            return self._render_plain(messages=messages)
+            return self._render(messages)
         except Exception as error:  # a template may raise anything, and does so alike on every rank
             raise BadSample("template", f"the chat template refuses the row: {error}; mend its turns") from None
 

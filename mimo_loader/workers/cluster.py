@@ -55,10 +55,9 @@ def connect(address: str, timeout: float = _CONNECT_TIMEOUT) -> Any:
 
 def _check_token(ray: Any, address: str) -> None:
     """Our workers listen on the network as all of Ray's do, and only the cluster's token guards them."""
-    from ray._private.authentication.authentication_utils import is_token_auth_enabled
-
+    guarded = os.environ.get("RAY_AUTH_MODE", "disabled").lower() != "disabled"
     one_machine = ray.get_runtime_context().gcs_address.startswith(("127.", "[::1]"))
-    if not (is_token_auth_enabled() or one_machine):
+    if not (guarded or one_machine):
         ray.shutdown()
         raise ConfigError(
             f"The Ray cluster {address!r} was joined without token authentication, so anyone who reaches it could "

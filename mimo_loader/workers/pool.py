@@ -17,7 +17,8 @@ from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 
 logger = logging.getLogger("mimo_loader")
 _TRIES = 4
-_START_UP = 600.0  # seconds that a worker may take to start, on top of the timeout
+START_UP_SECONDS = 600.0  # that a worker may take to start, on top of the timeout
+_WARN_AFTER = 120.0  # seconds; well within the 600 after which NCCL ends a job whose ranks wait for this one
 _JOIN = 5.0
 
 
@@ -58,21 +59,25 @@ class Pool:
     def result(self, job: Job) -> Any:
         if not self._runners:
             return self._finish(Runner(self._maker).run(job.task, lambda: None))
-        timeout, seen, since = self._maker.config.workers.timeout, None, 0.0
+        timeout, seen, since, warned = self._maker.config.workers.timeout, None, 0.0, False
         while not wait([job.future], min(timeout / 4, 0.5)).done:
             runner = job.runner if job.ready else None
             sample = runner.current_sample() if runner else NO_SAMPLE
             if (job.ready, sample) != seen:  # the timeout is for one sample, not for the whole task
-                seen, since = (job.ready, sample), time.monotonic()
-            elif time.monotonic() - since > timeout + (0 if runner else _START_UP):
+                seen, since, warned = (job.ready, sample), time.monotonic(), False
+            waited = time.monotonic() - since
+            where = "its start" if sample == NO_SAMPLE else self._maker.describe(sample)
+            if waited > timeout + (0 if runner else START_UP_SECONDS):
                 self._stuck = job.runner
                 if runner:
                     runner.abandon()
-                where = "its start" if sample == NO_SAMPLE else self._maker.describe(sample)
                 raise WorkerError(
                     f"Rank {self._rank} waited over {timeout:g} s for a worker that is stuck at {where}. Check "
                     "the storage behind it, or raise WorkerConfig's timeout."
                 )
+            if waited > _WARN_AFTER and not warned:
+                logger.warning("Rank %d has waited %.0f s for a worker that is at %s.", self._rank, waited, where)
+                warned = True
         return job.future.result()
 
     def close(self) -> None:

@@ -39,13 +39,17 @@ class ServiceWorker:
     def open(self, key: str, recipe: Recipe) -> tuple[Any, Exception | None]:
         return attempt(self._open, key, recipe)
 
-    def run(self, key: str, caller: str, task: Task) -> tuple[Any, Exception | None] | None:
-        """None if the job is not open here, as after a restart."""
+    def run(self, key: str, caller: str, task: Task) -> Any:
+        """A reference to the outcome, or None if the job is not open here, as after a restart."""
+        import ray
+
         if key not in self._makers:
             return None
         self._makers.move_to_end(key)
         self._tasks += 1
-        return attempt(task.run, self._makers[key], lambda sample: setattr(self, "_at", (caller, sample)))
+        outcome = attempt(task.run, self._makers[key], lambda sample: setattr(self, "_at", (caller, sample)))
+        # A returned value belongs to the caller, so nobody frees one that is finished after a trainer's death.
+        return ray.put(outcome)
 
     def status(self) -> dict[str, Any]:
         return {
@@ -93,7 +97,7 @@ class ServiceRunner(Runner):
                 ready()
                 outcome = self._get(self._actor.run.remote(self._key, self._name, task))
                 if outcome is not None:
-                    return unwrap(outcome)
+                    return unwrap(self._get(outcome))
                 self._checked = False
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
             self._at, self._checked = self._at + 1, False

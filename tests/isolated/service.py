@@ -95,6 +95,24 @@ for _ in loader.stream(): pass"""
     )
 
 
+def test_batches_that_are_finished_after_their_trainers_death_are_freed(cluster, tmp_path):
+    path = write_jsonl(tmp_path, rows(6, [1], (224, 224)))
+    code = f"""import os, time; from support.loading import *
+def held_up(row):
+    open("{tmp_path}/begun", "w").close()
+    while not os.path.exists("{tmp_path}/killed"): time.sleep(0.05)
+    return row
+read(config(dataset=DatasetConfig(path={path!r}, schema=held_up), workers={POOLED!r}))"""
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | ENVIRONMENT) as job:
+        wait_until((tmp_path / "begun").exists)
+        job.kill()
+    wait_until(lambda: store().object_store_bytes_used == 0, 30)  # so Ray knows of the death
+    before = store().cumulative_created_bytes
+    (tmp_path / "killed").touch()
+    wait_until(lambda: store().cumulative_created_bytes > before, 30)
+    wait_until(lambda: store().object_store_bytes_used == 0, 30)
+
+
 def store():
     """The object store's counters, summed over nodes."""
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address

@@ -6,9 +6,13 @@ import sys
 import types
 from pathlib import Path
 
+import pytest
+
 
 def bridge_module(name):
     """A module of Megatron-Bridge's data package, whose `__init__` files would need a GPU."""
+    if not any(importlib.metadata.distributions(name="megatron-bridge")):
+        pytest.skip("needs Megatron-Bridge, and so Python 3.12")
     root = Path(importlib.metadata.distribution("megatron-bridge").locate_file("megatron/bridge"))
     for package in ("", ".data", ".data.megatron_mimo"):
         module = sys.modules.setdefault(f"megatron.bridge{package}", types.ModuleType(f"megatron.bridge{package}"))

@@ -75,6 +75,20 @@ def small_smolvlm(**options):
     return smolvlm(size={"longest_edge": 192}, max_image_size={"longest_edge": 64}, image_seq_len=4, **options)
 
 
+def offline_idefics3():
+    """On the built-in processor's tokenizer, so that nothing is downloaded."""
+    import transformers as t
+
+    from mimo_loader import demo
+
+    built_in = t.AutoProcessor.from_pretrained(demo.processor(None))
+    template = built_in.chat_template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>")
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    built_in.tokenizer.add_tokens(["<global-img>", *tiles], special_tokens=True)
+    images = t.Idefics3ImageProcessor(size={"longest_edge": 128}, max_image_size={"longest_edge": 64})
+    return t.Idefics3Processor(images, built_in.tokenizer, image_seq_len=4, chat_template=template)
+
+
 def smolvlm2():
     import transformers as t
 

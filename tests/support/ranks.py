@@ -1,8 +1,9 @@
 """Runs real processes: gloo ranks, scripts and the recipe."""
 
+import importlib.metadata
 import importlib.util
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import subprocess
@@ -15,22 +16,27 @@ from pathlib import Path
 import pytest
 
 HAS_MEGATRON = bool(importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core"))
-needs_megatron = pytest.mark.skipif(not HAS_MEGATRON, reason="needs the extra `megatron`, and so Python 3.12")
+HAS_BRIDGE = HAS_MEGATRON and any(importlib.metadata.distributions(name="megatron-bridge"))
+needs_megatron = pytest.mark.megatron  # conftest.py skips these where it is missing
 TESTS = Path(__file__).parents[1]
-ENVIRONMENT = {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT = {"PYTHONPATH": f"{TESTS}:{TESTS.parent / 'examples'}", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def fork_server():
     """Ranks forked from it share one import of the heavy libraries."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mimo_bridge.sft.preload" if HAS_MEGATRON else "mimo_loader.loader"])
+    context.set_forkserver_preload(["support.preload" if HAS_BRIDGE else "mimo_loader.loader"])
+    # The server does not get this process's path, and passes over a module that it cannot import.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+        multiprocessing.forkserver.ensure_running()
     return context
 
 
 def on_ranks(size, function, *arguments):
     """Each rank's result of `function(rank, *arguments)`, inside a gloo process group."""
     with tempfile.TemporaryDirectory() as folder:
-        shared = (size, folder, os.environ["MIMO_LOADER_CACHE"], function, arguments)
+        shared = (size, folder, dict(os.environ), function, arguments)
         ranks = [fork_server().Process(target=_rank, args=(rank, *shared)) for rank in range(size)]
         for process in ranks:
             process.start()
@@ -45,10 +51,10 @@ def on_ranks(size, function, *arguments):
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
 
 
-def _rank(rank, size, folder, cache, function, arguments):
+def _rank(rank, size, folder, environment, function, arguments):
     import torch.distributed as dist
 
-    os.environ.update(MIMO_LOADER_CACHE=cache, GLOO_SOCKET_IFNAME="lo", WORLD_SIZE=str(size))
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
         Path(folder, str(rank)).write_bytes(pickle.dumps(function(rank, *arguments)))
@@ -84,6 +90,7 @@ def sft(flags, key="loss"):
     from mimo_bridge.sft.launch import launch
     from mimo_bridge.sft.main import read_run
 
+    fork_server()
     with tempfile.TemporaryDirectory() as folder:
         launch(read_run([*flags.split(), "--log-file", f"{folder}/log"]))
         return read_log(f"{folder}/log", key)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mimo_loader import MimoLoader, StateError
 from mimo_loader.atomic import atomic_write
-from mimo_loader.checkpoint import iteration_folder
+from mimo_loader.checkpoint import iteration_name
 from mimo_loader.layout import LANGUAGE, Role
 
 from .trainer import Trainer
@@ -46,7 +46,7 @@ def save(folder: str, iteration: int, trainer: Trainer, optimizer: Any, loader: 
             for key, weight in trainer.piece.weights.items()
         }
         split = {k: dim for k, weight in trainer.piece.weights.items() if (dim := _split_dim(weight)) is not None}
-        with atomic_write(iteration_folder(folder, iteration) / name) as out:
+        with atomic_write(Path(folder, iteration_name(iteration), name)) as out:
             torch.save({"tensors": tensors, "split": split}, out)
     dist.barrier()
     if trainer.role.rank == 0:
@@ -61,7 +61,7 @@ def load(folder: str, summary: dict[str, Any], trainer: Trainer, optimizer: Any)
     shards: dict[str, list[dict[str, torch.Tensor]]] = defaultdict(list)
     split: dict[str, int] = {}
     for name in summary["files"]:
-        path = iteration_folder(folder, summary["iteration"]) / name
+        path = Path(folder, iteration_name(summary["iteration"]), name)
         try:
             stored = torch.load(path, map_location="cpu", mmap=True)
         except (OSError, RuntimeError) as error:

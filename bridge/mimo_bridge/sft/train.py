@@ -15,6 +15,7 @@ from mimo_loader.cli.flags import with_demo_parts
 from mimo_loader.layout import IMAGES, LANGUAGE
 
 from ..cpu import cpu_mode
+from ..patching import group_timeout, patient_groups
 from . import checkpoints, pretrained, tiny
 from .options import Run, TrainOptions
 from .report import Report
@@ -33,9 +34,10 @@ def train(run: Run, rendezvous: str) -> None:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     elif gpus and rank == 0:
         logger.warning("NCCL needs a GPU for each of %d ranks and there are %d, so the CPU is used.", neighbours, gpus)
-    dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, rank=rank, world_size=size)
+    timeout = group_timeout(run.config)
+    dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, timeout, rank=rank, world_size=size)
     config = dataclasses.replace(with_demo_parts(run.config, announce=rank == 0), device="cuda" if on_gpu else "cpu")
-    with contextlib.nullcontext() if on_gpu else cpu_mode(), contextlib.ExitStack() as stack:
+    with contextlib.nullcontext() if on_gpu else cpu_mode(), patient_groups(timeout), contextlib.ExitStack() as stack:
         loader = stack.enter_context(MimoLoader(config, run.layout))
         held_out = None
         if run.options.do_validation:

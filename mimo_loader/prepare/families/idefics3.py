@@ -1,6 +1,5 @@
 """Idefics3 and SmolVLM: square tiles of each image, followed by the whole image as one more tile."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,13 +23,15 @@ class TunedIdefics3(Family):
         super().__init__(processor)
         self._settings = processor.image_processor
         self._tile = self._settings.max_image_size["longest_edge"]
-        self._text = functools.cache(
-            lambda rows, columns: processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-        )
+        self._by_grid: dict[Size, Expansion] = {}
 
     def expand(self, sizes: Sequence[Size]) -> list[Expansion]:
-        grids = [self._plan(size)[1] for size in sizes]
-        return [Expansion(self._text(*((0, 0) if grid == (1, 1) else grid))) for grid in grids]
+        """An image's text depends only on its grid of tiles, so the processor is asked once for each grid."""
+        plans = [self._plan(size) for size in sizes]
+        for fitted, grid in plans:
+            if grid not in self._by_grid:
+                self._by_grid[grid] = super().expand([fitted])[0]
+        return [self._by_grid[grid] for _, grid in plans]
 
     def resize(self, pixels: np.ndarray) -> list[np.ndarray]:
         """The image in whole tiles, if it is split, and then as one tile."""

@@ -1,0 +1,130 @@
+"""Compares Megatron-Bridge's config with the loader's, so that a mismatch stops a job before its first step."""
+
+from typing import Any
+
+from mimo_loader import ConfigError, Layout, LoaderConfig
+from mimo_loader.layout import LANGUAGE
+from mimo_loader.prepare.processor import Processor, load_processor
+
+# What a vision encoder's config calls each size, and what the image processor calls it.
+_PATCH_SIZES = {
+    "patch_size": "patch_size",
+    "spatial_merge_size": "merge_size",
+    "temporal_patch_size": "temporal_patch_size",
+}
+
+
+def check_batches(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None) -> None:
+    """Bridge must take the loader's batches as they are, and count them as the loader does."""
+    if not getattr(cfg.dataset, "megatron_mimo_scalable_dp", False):
+        raise ConfigError(
+            "cfg.dataset.megatron_mimo_scalable_dp is off, so Bridge would slice each rank's share a second "
+            "time; set it to True, whatever the loader's scalable_dp is."
+        )
+    if getattr(cfg.dataset, "enable_in_batch_packing", False):
+        raise ConfigError(
+            "cfg.dataset.enable_in_batch_packing is on, so Bridge would pack batches that the loader has laid "
+            "out; turn it off, and set the loader's packing='in_batch'."
+        )
+    if validation and getattr(cfg.dataset, "dataloader_type", None) == "batch":
+        raise ConfigError(
+            "cfg.dataset.dataloader_type is 'batch', so Bridge's evaluation would take each micro-batch for a "
+            "whole global batch; set it to 'cyclic'. The order is the loader's either way."
+        )
+    expected = [
+        ("train", "micro_batch_size", config.micro_batch_size),
+        ("train", "global_batch_size", config._global_batch_size),
+        ("train", "rampup_batch_size", None),
+    ]
+    if validation:
+        expected.append(("validation", "eval_micro_batch_size", validation.micro_batch_size))
+    for section, name, ours in expected:
+        theirs = getattr(getattr(cfg, section, None), name, None)
+        if theirs not in (None, ours):
+            raise ConfigError(
+                f"cfg.{section}.{name} is {theirs}, and the loader's is {ours}, so Bridge would miscount "
+                "samples; make the two equal."
+            )
+
+
+def check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
+    """Bridge must really evaluate, on whole micro-batches of the loader's size."""
+    settings = cfg.validation
+    if not (settings.eval_interval or cfg.train.eval_interval) or not settings.eval_iters:
+        raise ConfigError(
+            f"A validation config is given, but cfg.validation has eval_interval={settings.eval_interval} and "
+            f"eval_iters={settings.eval_iters}, so Bridge would not evaluate; set both."
+        )
+    micro = settings.eval_micro_batch_size or cfg.train.micro_batch_size
+    whole = settings.eval_global_batch_size or cfg.train.global_batch_size
+    if micro != validation.micro_batch_size or whole % micro:
+        raise ConfigError(
+            f"Bridge would evaluate {whole} samples at a time in micro-batches of {micro}, and the validation "
+            f"config's micro_batch_size is {validation.micro_batch_size}; set cfg.validation.eval_micro_batch_size "
+            "to that, and eval_global_batch_size to a multiple of it."
+        )
+
+
+def check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
+    """The model must find its inputs where the loader puts them, cut as it expects them."""
+    processor = load_processor(config.processor, config.processor_kwargs)
+    module = layout._media_module
+    if module not in provider.modality_submodules_spec:
+        raise ConfigError(
+            f"The loader sends images to the module {module!r}, and the model's encoders are "
+            f"{list(provider.modality_submodules_spec)}; give that name to the one that takes them."
+        )
+    theirs, ours = provider.special_token_ids.get(module), processor.chat.placeholder_id
+    if theirs != ours:
+        raise ConfigError(
+            f"cfg.model.special_token_ids[{module!r}] is {theirs}, and the processor {config.processor!r} marks "
+            f"images with token {ours}. Name the model's own processor, or set that id to {ours}."
+        )
+    encoders = (provider.modality_submodules_spec[module].submodules or {}).get("encoders", {})
+    key = config.encoder_key or processor.family.encoder_key
+    if encoders and list(encoders) != [key]:
+        raise ConfigError(
+            f"The loader puts pixels under the encoder key {key!r}, and the module {module!r} has the encoders "
+            f"{list(encoders)}. Give it one encoder, and set the loader's encoder_key to that one's name."
+        )
+    for spec in encoders.values():
+        _check_patches(spec.params or {}, processor, config)
+    layers = getattr(_language_config(provider), "mtp_num_layers", None)
+    if layers and layout.modules[LANGUAGE].pp > 1 and not config.mtp:
+        raise ConfigError(
+            f"The model has mtp_num_layers={layers}, so its last pipeline stage needs input_ids; set the "
+            "loader's mtp=True."
+        )
+
+
+def training_flaw(cfg: Any) -> str | None:
+    """Why the run would learn something else under another layout, or learn wrongly, if it would."""
+    configs = [_language_config(cfg.model), cfg.model.standard_provider]
+    if not all(getattr(config, "calculate_per_token_loss", True) for config in configs):
+        return (
+            "The language model has calculate_per_token_loss=False, so each rank averages over its own tokens and "
+            "the loss depends on the layout. Set it to True in the model's config, before the MIMO provider is made."
+        )
+    distributed = cfg.optimizer.use_distributed_optimizer or cfg.ddp.use_distributed_optimizer
+    if not (distributed or cfg.optimizer.bf16 or cfg.optimizer.fp16):
+        return (
+            "In float32 without the distributed optimizer, Bridge's MIMO step keeps the gradients of earlier "
+            "steps. Set cfg.optimizer.use_distributed_optimizer=True."
+        )
+    return None
+
+
+def _check_patches(encoder_params: dict[str, Any], processor: Processor, config: LoaderConfig) -> None:
+    encoder_config = encoder_params.get("transformer_config") or encoder_params.get("config")
+    for their_name, our_name in _PATCH_SIZES.items():
+        theirs = encoder_params.get(their_name, getattr(encoder_config, their_name, None))
+        ours = getattr(processor.stock.image_processor, our_name, None)
+        if isinstance(theirs, int) and isinstance(ours, int) and theirs != ours:
+            raise ConfigError(
+                f"The encoder has {their_name}={theirs}, and the processor {config.processor!r} has "
+                f"{our_name}={ours}, so its pixels would not fit. Name the model's own processor."
+            )
+
+
+def _language_config(provider: Any) -> Any:
+    return provider.language_model_spec.params["config"]

@@ -1,0 +1,196 @@
+"""Runs Megatron-Bridge's `pretrain_megatron_mimo` on the loader, for any DP sizes, with the guard on."""
+
+import contextlib
+import dataclasses
+import importlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from mimo_loader import ConfigError, Layout, LoaderConfig, ModuleParallelism
+
+from . import checks
+from .iterators import Batches, open_batches
+
+if TYPE_CHECKING:
+    from mimo_loader import MimoLoader
+
+
+def pretrain(
+    cfg: Any, forward_step_func: Callable[..., Any], config: LoaderConfig, validation: LoaderConfig | None = None
+) -> "MimoLoader":
+    """Train with Megatron-Bridge's own loop, on the stream of `config`. Call it on every rank.
+
+        torch.distributed.init_process_group("nccl", timeout=datetime.timedelta(minutes=30))
+        loader = mimo_bridge.pretrain(cfg, forward_step, LoaderConfig(...))
+        print(loader.stats())
+
+    `cfg` is Bridge's `ConfigContainer`, with a `MegatronMIMOProvider` as its model; its `dataset` may be None.
+    A run resumes from `cfg.checkpoint.load` under any layout, and so does `validation`. During the run, a
+    forward step finds the loader at `data_iterator.loader`. Afterwards Bridge and `cfg` have none of our hooks.
+    """
+    import torch.distributed as dist
+
+    from ..patching import group_timeout, patient_groups
+
+    loop = _import_bridge("training.pretrain_megatron_mimo")
+    if not dist.is_initialized():
+        raise ConfigError("Bridge's MIMO loop needs torch.distributed; call init_process_group() before pretrain().")
+    layout = _layout_of(cfg.model)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_batches_taken_as_they_are(cfg, config))
+        _check(cfg, config, validation, layout)
+        run = _GuardedRun(config, validation, stack)
+        stack.enter_context(_canonical_routing(cfg.model))
+        stack.enter_context(patient_groups(group_timeout(config)))
+        stack.enter_context(run.guarding())
+        loop.pretrain_megatron_mimo(cfg, forward_step_func, run.build_data_iterators)
+    return run.training.loader
+
+
+class _GuardedRun:
+    """One launch's batches, and the alignment checks on them.
+
+    A check is a collective, so it stands where all ranks meet. Inside an iterator it would deadlock,
+    because pipeline stages draw their batches at different times.
+    """
+
+    training: Batches
+    held_out: Batches | None
+
+    def __init__(self, config: LoaderConfig, validation: LoaderConfig | None, stack: contextlib.ExitStack) -> None:
+        self._config, self._validation, self._stack = config, validation, stack
+
+    def build_data_iterators(self, cfg: Any, infra: Any, train_state: Any = None) -> tuple[Batches, Batches | None]:
+        layout = Layout.from_grids(infra.module_to_grid_map)
+        self.training, self.held_out = open_batches(cfg, layout, train_state, self._config, self._validation)
+        for batches in filter(None, (self.training, self.held_out)):
+            self._stack.enter_context(batches.loader)
+            batches.loader.check_alignment()
+        _check_length(self.training.loader, train_state.step if train_state else 0, cfg.train.train_iters)
+        self._stepped_until = self.training.loader.consumed_samples
+        return self.training, self.held_out
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Check before each optimizer step and after each evaluation."""
+        from megatron.core.models.mimo.optimizer import MimoOptimizer
+
+        from ..patching import patched
+
+        training = _import_bridge("training.train_megatron_mimo")
+        stock_step, stock_evaluate = MimoOptimizer.step, training.evaluate_and_print_results
+
+        def step(optimizer: Any) -> Any:
+            self._stepped_until += self._config._global_batch_size
+            _check_alignment(self.training, self._stepped_until)
+            return stock_step(optimizer)
+
+        def evaluate(state: Any, **arguments: Any) -> Any:
+            batches, counted = arguments["data_iterator"], state.train_state.consumed_valid_samples
+            position = batches.loader.consumed_samples
+            result = stock_evaluate(state=state, **arguments)
+            _check_alignment(batches, position + state.train_state.consumed_valid_samples - counted)
+            return result
+
+        with patched(MimoOptimizer, "step", step), patched(training, "evaluate_and_print_results", evaluate):
+            yield
+
+
+def _check_alignment(batches: Batches, position: int) -> None:
+    loader = batches.loader
+    # Bridge draws no batches on an encoder's later stages. Theirs are empty, and only keep the count.
+    while not loader.role.reads_text and loader.consumed_samples < position:
+        next(batches)
+    loader.check_alignment()
+
+
+@contextlib.contextmanager
+def _canonical_routing(provider: Any) -> Iterator[None]:
+    """Lift the three things in Bridge that hold DP sizes to divisors and images to equal sizes."""
+    from ..communicator import CanonicalPipelineCommunicator
+    from ..model import make_canonical
+    from ..patching import patched
+
+    setup, parallelism = _import_bridge("training.setup_megatron_mimo"), provider.megatron_mimo_parallelism_config
+    stock_validate = type(parallelism)._validate_parallelism_constraints
+
+    def validate_each_module_alone(self: Any) -> None:
+        for name, module in self.module_parallelisms.items():
+            stock_validate(dataclasses.replace(self, module_parallelisms={name: module}))
+
+    # Last, so that it also reaches a model that one of the user's hooks has put in place.
+    hooks = [*getattr(provider, "_pre_wrap_hooks", ()), lambda models: list(map(make_canonical, models))]
+    with (
+        patched(type(parallelism), "_validate_parallelism_constraints", validate_each_module_alone),
+        patched(setup, "MultiModulePipelineCommunicator", CanonicalPipelineCommunicator),
+        patched(provider, "_pre_wrap_hooks", hooks),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _batches_taken_as_they_are(cfg: Any, config: LoaderConfig) -> Iterator[None]:
+    """Of its dataset config, Bridge's loop reads only a length and whether to slice and pack."""
+    from ..patching import patched
+
+    dataset = cfg.dataset or _import_bridge("data.base").DataloaderConfig(dataloader_type="cyclic")
+    with (
+        patched(cfg, "dataset", dataset),
+        patched(dataset, "seq_length", getattr(dataset, "seq_length", config.seq_length)),
+        patched(dataset, "megatron_mimo_scalable_dp", True),
+    ):
+        yield
+
+
+def _check(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
+    for each in [config] if validation is None else [config, validation]:
+        if not isinstance(each, LoaderConfig):
+            raise ConfigError(f"pretrain() takes LoaderConfigs after the forward step, not a {type(each).__name__}.")
+        checks.check_model(cfg.model, each, layout)
+    checks.check_batches(cfg, config, validation)
+    if validation is not None:
+        checks.check_evaluation(cfg, validation)
+    if flaw := checks.training_flaw(cfg):
+        raise ConfigError(flaw)
+
+
+def _check_length(loader: "MimoLoader", step: int, train_iters: int) -> None:
+    config = loader.config
+    if config.order._kind == "single":
+        last = step + len(loader) * config.micro_batch_size // config._global_batch_size
+        if last < train_iters:
+            raise ConfigError(
+                f"The 'single' order ends at iteration {last}, before cfg.train.train_iters={train_iters}; lower "
+                "that, or set the loader's dataloader_type='cyclic'."
+            )
+
+
+def _layout_of(provider: Any) -> Layout:
+    """From the config, since the grids exist only once the model is being built."""
+    parallelism = getattr(provider, "megatron_mimo_parallelism_config", None)
+    if parallelism is None:
+        raise ConfigError(
+            f"cfg.model is a {type(provider).__name__} without a megatron_mimo_parallelism_config; pass a "
+            "MegatronMIMOProvider that has one."
+        )
+    return Layout(
+        {
+            name: ModuleParallelism(
+                tp=module.tensor_model_parallel_size,
+                cp=module.context_parallel_size,
+                dp=module.data_parallel_size,
+                pp=module.pipeline_model_parallel_size,
+                rank_offset=module.rank_offset,
+            )
+            for name, module in parallelism.module_parallelisms.items()
+        }
+    )
+
+
+def _import_bridge(name: str) -> Any:
+    try:
+        return importlib.import_module(f"megatron.bridge.{name}")
+    except ImportError as error:
+        raise ConfigError(
+            f"pretrain() needs Megatron-Bridge 0.8 and what that imports, but: {error}. Install it beside mimo-loader."
+        ) from error

@@ -1,0 +1,71 @@
+"""Keeps the loader's states beside Bridge's checkpoints, which hold only a count of samples.
+
+Rank 0 writes a state under the save path when a launch starts and at every save interval. A resume loads
+the last state at or before its iteration, and plans on from there to the checkpoint's count; that also
+covers a save on a signal.
+"""
+
+import os
+import posixpath
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from mimo_loader import Layout, LoaderConfig, StateError, checkpoint
+
+if TYPE_CHECKING:
+    from mimo_loader import MimoLoader
+
+_FOLDER = "mimo_loader"
+
+
+class StateWriter:
+    """`settings` is Bridge's `cfg.checkpoint`, and the loader stands at the end of `first_step`."""
+
+    def __init__(self, loader: "MimoLoader", settings: Any, first_step: int) -> None:
+        self._loader, self._first_step, self._first_sample = loader, first_step, loader.consumed_samples
+        self._interval = settings.save_interval
+        self._folder = _states_folder(settings.save) if settings.save and loader.role.rank == 0 else None
+        # An abandoned run may have left later states, which must not outlive the steps that replace it.
+        self._rewritten = {first_step, *(checkpoint.saved_iterations(self._folder) if self._folder else ())}
+
+    def write_if_due(self) -> None:
+        """Call it after each batch that the loader gives."""
+        served = self._loader.consumed_samples - self._first_sample
+        steps, partial = divmod(served, self._loader.config._global_batch_size)
+        step = self._first_step + steps
+        due = step in self._rewritten or (self._interval and step % self._interval == 0)
+        if self._folder and due and not partial:
+            self._loader.save_state(self._folder, step)
+
+
+def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_state: Any) -> "MimoLoader":
+    """A loader that stands where the checkpoint behind `train_state` was saved."""
+    from mimo_loader import MimoLoader
+
+    step, consumed = train_state.step, train_state.consumed_train_samples
+    folder = _states_folder(settings.load or settings.save or ".")
+    earlier = [iteration for iteration in checkpoint.saved_iterations(folder) if iteration <= step]
+    if earlier:
+        state, loader = checkpoint.read_state(folder, earlier[-1]), MimoLoader(config, layout)
+        loader._restore(state, False, consumed)
+        return loader
+    if len(config._datasets) > 1:
+        raise StateError(
+            f"There is no loader state in {folder}, and a blend cannot resume from a count alone, since its "
+            "weights may have changed. Copy that folder along with the checkpoint."
+        )
+    loader = MimoLoader(config, layout, consumed_samples=consumed)
+    if config.order._kind == "full" and loader.role.rank == 0:
+        warnings.warn(
+            f"There is no loader state in {folder}, so the seed and data cannot be checked. If the job began on "
+            "Bridge's own loader, set shuffle='megatron' and its origin, or samples will repeat.",
+            stacklevel=3,
+        )
+    return loader
+
+
+def _states_folder(checkpoints: checkpoint.Folder) -> str:
+    """As text, since a `Path` would spoil a URL such as msc://profile/run."""
+    root = os.fspath(checkpoints).rstrip("/")
+    parent, name = posixpath.split(root)
+    return posixpath.join(parent if name.startswith("iter_") else root, _FOLDER)

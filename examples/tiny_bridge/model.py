@@ -1,0 +1,90 @@
+"""A tiny model for a Qwen-VL processor, as a Megatron-Bridge provider. Every layout starts from the same weights."""
+
+import re
+import zlib
+
+import torch
+import torch.distributed as dist
+from megatron.bridge.models.megatron_mimo.megatron_mimo_provider import MegatronMIMOProvider
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
+from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
+
+from mimo_bridge.sft.tiny import Attention
+
+WIDTH, LAYERS = 32, 2
+
+
+class Encoder(MegatronModule):
+    """Stands for a vision tower: one embedding for each 2x2 patches."""
+
+    def __init__(self, config, patch_size, width=WIDTH, pg_collection=None):
+        super().__init__(config)
+        self.project = torch.nn.Linear(4 * 3 * 2 * patch_size**2, width)
+
+    def forward(self, hidden_states, grid_thw):
+        return self.project(hidden_states.reshape(-1, self.project.in_features)).tanh()
+
+
+class Decoder(GPTModel):
+    def forward(self, position_ids, **inputs):
+        return super().forward(position_ids=position_ids[0], **inputs)  # of M-RoPE's three axes, it knows one
+
+
+def provider(parallelism, processor, seq_length):
+    language = parallelism.module_parallelisms["language"]
+    stages = language.pipeline_model_parallel_size
+    layer = get_gpt_layer_local_spec()
+    layer.submodules.self_attention.submodules.core_attention = Attention  # the local one refuses packed rows
+    decoder = {
+        "config": _config(tensor_model_parallel_size=language.tensor_model_parallel_size, stages=stages),
+        "transformer_layer_spec": layer,
+        "vocab_size": -(-len(processor.tokenizer) // 128) * 128,
+        "max_sequence_length": seq_length,
+    }
+    encoder = ModuleSpec(Encoder, {"config": _config(), "patch_size": processor.image_processor.patch_size})
+    images = ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {"qwen_visual": encoder}})
+    model = MegatronMIMOProvider(
+        language_model_spec=ModuleSpec(Decoder, decoder),
+        modality_submodules_spec={"images": images},
+        special_token_ids={"images": processor.image_token_id},
+        megatron_mimo_parallelism_config=parallelism,
+        bf16=False,
+    )
+    model.register_pre_wrap_hook(initialise)
+    return model
+
+
+def _config(stages=1, **sizes):
+    return TransformerConfig(
+        num_layers=LAYERS,
+        hidden_size=WIDTH,
+        num_attention_heads=2,
+        pipeline_model_parallel_size=stages,
+        pipeline_dtype=torch.float32,
+        use_cpu_initialization=True,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        batch_p2p_sync=False,
+        calculate_per_token_loss=True,
+        **sizes,
+    )
+
+
+def initialise(models):
+    """Seed each weight by its name in the unsplit model."""
+    decoder = models[0].language_model
+    first_layer = decoder.decoder.layers[0].layer_number - 1 if decoder else 0
+    for name, weight in models[0].named_parameters():
+        name = re.sub(r"(?<=layers\.)\d+", lambda number: str(first_layer + int(number[0])), name)
+        if weight.ndim == 1:
+            torch.nn.init.constant_(weight, float(name.endswith("weight")))
+            continue
+        split = getattr(weight, "tensor_model_parallel", False)
+        dim, parts = (weight.partition_dim, dist.get_world_size(decoder.pg_collection.tp)) if split else (0, 1)
+        shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
+        whole = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        own = whole.chunk(parts, dim)[dist.get_rank(decoder.pg_collection.tp) if split else 0]
+        weight.data.copy_(own * (0.05 if decoder else 0.01))
+    return models

@@ -1,0 +1,231 @@
+"""`pretrain`, in Megatron-Bridge's real loop. Transformer Engine and ModelOpt are stood in for; they need a GPU."""
+
+import dataclasses
+import functools
+import json
+
+import pytest
+import torch
+
+from mimo_loader import AlignmentError, ConfigError, DatasetConfig, OrderConfig, checkpoint
+from support import bridge_runs, loading
+from support.bridge_runs import run
+from support.ranks import HAS_BRIDGE, needs_megatron, on_ranks
+
+pytestmark = [needs_megatron, pytest.mark.skipif(not HAS_BRIDGE, reason="needs Megatron-Bridge")]
+ONE_ONE, TWO_THREE = "images=dp=1 language=dp=1", "images=dp=2 language=dp=3"
+SIX_STEPS = "--train-iters 6 --eval-interval 1"
+
+
+def assert_same_run(ranks, expected, start=0, stop=None):
+    assert [rank.error for rank in ranks] == [None] * len(ranks)
+    for name in ("losses", "norms", "validation"):
+        wanted = getattr(expected[-1], name)[start:stop]
+        assert getattr(ranks[-1], name) == pytest.approx(wanted, rel=2e-5), name
+    assert ranks[-1].losses
+
+
+@pytest.fixture(scope="module")
+def reference():
+    ranks = run(ONE_ONE, SIX_STEPS)
+    assert len(set(ranks[-1].losses)) == len(set(ranks[-1].validation)) == 6
+    return ranks
+
+
+@pytest.mark.parametrize(
+    ("components", "options"),
+    [
+        ("images=dp=2 language=dp=1", {"scalable_dp": False}),
+        ("images=dp=3 language=dp=2,pp=2", {"packing": "in_batch", "balance": True}),
+    ],
+    ids=str,
+)
+def test_any_layout_gives_the_losses_and_gradient_norms_of_one_rank_each(reference, components, options):
+    assert_same_run(run(components, "--eval-interval 1", options), reference, stop=3)
+
+
+def staged_encoder(rank, cfg, config):
+    """Its second stage passes the embeddings on. Megatron asks these two things of any pipelined module."""
+    kind = cfg.model.modality_submodules_spec["images"].module
+    kind.pre_process, kind.share_embeddings_and_output_weights = True, False
+
+
+@pytest.mark.slow
+def test_encoder_stages_that_draw_no_batch_and_tensor_parallel_peers_raise_no_false_alarm(reference):
+    ranks = run("language=dp=1,tp=2 images=dp=2,pp=2", "--eval-interval 1", change=staged_encoder)
+    assert_same_run(ranks[:2], reference, stop=3)
+
+
+def test_a_run_saved_at_2_3_resumes_at_3_2_with_the_same_training_and_validation_losses(reference, tmp_path):
+    flags = f"--eval-interval 1 --checkpoint-dir {tmp_path} --checkpoint-interval 2"  # step 3 is off the interval
+    first = run(TWO_THREE, flags)
+    assert_same_run(first, reference, stop=3)
+    assert [rank.note["stats"]["samples"] for rank in first] == [18, 18, 12, 12, 12]
+    assert [bool(rank.note["stats"]["images_decoded"]) for rank in first] == [True, True, False, False, False]
+    assert_same_run(run("images=dp=3 language=dp=2", f"{flags} --train-iters 6"), reference, start=3)
+
+
+def save_through_msc(rank, cfg, config):
+    from megatron.core.msc_utils import MultiStorageClientFeature
+
+    MultiStorageClientFeature.enable()
+
+
+@pytest.mark.slow
+def test_states_follow_a_save_path_that_is_not_local(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "store").mkdir()
+    profile = {"storage_provider": {"type": "file", "options": {"base_path": str(tmp_path / "store")}}}
+    (tmp_path / "msc.json").write_text(json.dumps({"profiles": {"runs": profile}}))
+    monkeypatch.setenv("MSC_CONFIG", str(tmp_path / "msc.json"))
+    flags, blocks = "--checkpoint-dir msc://runs/a", {"order": OrderConfig(shuffle="block", block_size=4)}
+    run(ONE_ONE, f"{flags} --train-iters 2 --checkpoint-interval 2", blocks, save_through_msc)
+    assert checkpoint.saved_iterations(tmp_path / "store/a/mimo_loader") == [0, 2]
+    assert not (tmp_path / "msc:/runs/a/mimo_loader").exists()
+    resumed = run(ONE_ONE, f"{flags} --train-iters 4", blocks, save_through_msc)  # block order needs its state
+    assert_same_run(resumed, run(ONE_ONE, "--train-iters 4", blocks), start=2)
+
+
+def another_seed(rank, cfg, config):
+    return dataclasses.replace(config, order=OrderConfig(seed=7)) if rank == 1 else None
+
+
+def test_one_rank_with_another_seed_stops_every_rank_before_a_forward():
+    for rank in run("images=dp=2 language=dp=1", change=another_seed):
+        assert isinstance(rank.error, AlignmentError) and "rank 1 has 7" in str(rank.error)
+        assert rank.forwards == 0
+
+
+def in_order(path, config):
+    return dataclasses.replace(config, dataset=DatasetConfig(path=path), order=OrderConfig(dataloader_type="single"))
+
+
+def own_copy(paths, rank, cfg, config):
+    return in_order(paths[rank], config)
+
+
+def test_a_difference_that_shows_later_stops_the_job_before_that_optimizer_step(tmp_path):
+    source = loading.rows(100, [0])
+    paths = [loading.write_jsonl(tmp_path / "a", source)]
+    source[15]["answer"] = source[15]["answer"].replace("A", "B")  # in step 2, and not among the fingerprint's rows
+    paths.append(loading.write_jsonl(tmp_path / "b", source))
+    for rank in run(ONE_ONE, change=functools.partial(own_copy, paths)):
+        assert isinstance(rank.error, AlignmentError) and "tokens" in str(rank.error)
+        assert (len(rank.norms), rank.forwards) == (1, 4)
+
+
+def deep_stack(path, rank, cfg, config):
+    """An encoder three times as wide as the language model, under a model class of its family's own."""
+    from megatron.core.models.mimo import MimoModel
+
+    from tiny_bridge.model import WIDTH
+
+    class DeepStackModel(MimoModel):
+        def align_embeddings_by_token_positions(self, modality_embeddings, *arguments, **options):
+            if modality_embeddings["images"].numel():  # as Qwen3-VL's, it passes an empty one on untouched
+                first, second, third = modality_embeddings["images"].split(WIDTH, dim=-1)
+                modality_embeddings = {**modality_embeddings, "images": first + 2 * second - third}
+            return super().align_embeddings_by_token_positions(modality_embeddings, *arguments, **options)
+
+    def reclass(models):
+        models[0].__class__ = DeepStackModel
+        return models
+
+    cfg.model.register_pre_wrap_hook(reclass)
+    cfg.model.modality_submodules_spec["images"].submodules["encoders"]["qwen_visual"].params["width"] = 3 * WIDTH
+    return in_order(path, config)
+
+
+def test_a_wide_encoder_trains_though_ranks_have_no_image_and_keeps_its_model_class(tmp_path):
+    # At <2,3>: a sender with none, a receiver with none beside one with some, and a micro-batch with none at all.
+    images = [0, 0, 0, 1, 2, 1] + [1, 1, 0, 0, 0, 0] + [0] * 6 + [1, 0, 0, 0, 0, 2]
+    change = functools.partial(deep_stack, loading.write_jsonl(tmp_path, loading.rows(36, images)))
+    expected, ranks = run(ONE_ONE, change=change), run(TWO_THREE, change=change)
+    assert_same_run(ranks, expected)
+    assert ranks[0].note["classes"][1:4] == ["CanonicalMimoModel", "DeepStackModel", "MimoModel"]
+    assert_same_run(run("images=dp=1 language=dp=3", change=change, stock=True), expected)
+
+
+def test_data_iterators_fn_serves_what_the_stock_loop_can_route_and_refuses_ragged_fan_in(reference):
+    assert_same_run(run("images=dp=1 language=dp=2", "--eval-interval 1", stock=True), reference, stop=3)
+    for rank in run("images=dp=2 language=dp=1", stock=True):
+        assert isinstance(rank.error, ConfigError) and "mimo_bridge.pretrain" in str(rank.error)
+        assert rank.forwards == 0
+
+
+def language_config(cfg):
+    return cfg.model.language_model_spec.params["config"]
+
+
+def encoder_spec(cfg):
+    return cfg.model.modality_submodules_spec["images"].submodules["encoders"]["qwen_visual"]
+
+
+def plain_optimizer(cfg):
+    cfg.optimizer.use_distributed_optimizer = cfg.ddp.use_distributed_optimizer = False
+
+
+def global_batches(cfg):
+    cfg.dataset = bridge_runs.stock_dataset_config()
+    cfg.dataset.dataloader_type = "batch"
+
+
+def rename_encoder(cfg):
+    cfg.model.modality_submodules_spec["images"].submodules["encoders"] = {"clip": encoder_spec(cfg)}
+
+
+MISMATCHES = {
+    r"special_token_ids\['images'\] is 5.*set that id to \d+": lambda cfg: cfg.model.special_token_ids.update(images=5),
+    r"key 'qwen_visual'.*\['clip'\].*encoder_key": rename_encoder,
+    "patch_size=16.*patch_size=14": lambda cfg: encoder_spec(cfg).params.update(patch_size=16),
+    "spatial_merge_size=4": lambda cfg: setattr(encoder_spec(cfg).params["config"], "spatial_merge_size", 4),
+    "mtp_num_layers=1.*mtp=True": lambda cfg: setattr(language_config(cfg), "mtp_num_layers", 1),
+    "'batch'.*set it to 'cyclic'": global_batches,
+    "depends on the layout": lambda cfg: setattr(language_config(cfg), "calculate_per_token_loss", False),
+    "use_distributed_optimizer=True": plain_optimizer,
+    "global_batch_size is 24": lambda cfg: setattr(cfg.train, "global_batch_size", 24),
+    "would not evaluate": lambda cfg: setattr(cfg.validation, "eval_iters", 0),
+    "evaluate 8 samples": lambda cfg: setattr(cfg.validation, "eval_global_batch_size", 8),
+}
+
+
+def refusals(rank):
+    import mimo_bridge
+
+    for message, change in MISMATCHES.items():
+        cfg, config, validation = bridge_runs.job("images=dp=2 language=dp=3,pp=2", "--eval-interval 1")
+        change(cfg)
+        with pytest.raises(ConfigError, match=message):
+            mimo_bridge.pretrain(cfg, None, config, validation)
+    cfg, config, _ = bridge_runs.job("images=dp=1,tp=3 language=dp=1")
+    with pytest.raises(ValueError, match="power of 2"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "get_world_size", lambda: 4)
+        mimo_bridge.pretrain(cfg, None, config)
+
+
+def test_a_bridge_config_that_does_not_fit_is_refused_with_the_fix_before_a_model_is_built():
+    on_ranks(1, refusals)
+
+
+def too_short(rank, cfg, config):
+    cfg.train.train_iters = 21
+    return dataclasses.replace(config, order=OrderConfig(dataloader_type="single"))
+
+
+def test_a_single_order_that_ends_too_early_is_refused_before_a_forward():
+    for rank in run(ONE_ONE, change=too_short):
+        assert "ends at iteration 20" in str(rank.error) and rank.forwards == 0
+
+
+def group_timeouts(rank):
+    import torch.distributed as dist
+
+    from mimo_bridge.patching import group_timeout, patient_groups
+
+    with patient_groups(group_timeout(loading.config(workers={"timeout": 1000}))):
+        groups = [dist.new_group([0]), dist.new_subgroups_by_enumeration([[0]])[0]]
+    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
+
+
+def test_process_groups_wait_longer_than_the_loader():
+    assert on_ranks(1, group_timeouts) == [[2200, 2200]]
