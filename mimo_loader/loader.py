@@ -36,6 +36,7 @@ class Batch(dict[str, Any]):
     num_tokens: int
     num_supervised_tokens: int
     num_images: int
+    _slot_placeholders: list[int]
 
 
 class MimoLoader:
@@ -246,7 +247,7 @@ def _finish(maker: Maker, needs: Needs, target: Target, made: Made) -> tuple[tup
         inputs = {family.megatron_names.get(name, name): tensor for name, tensor in pixels.items()}
         batch["modality_inputs"] = {needs.modality: {maker.config.encoder_key or family.encoder_key: inputs}}
     batch.sample_ids = [sample_id for mark in made.marks for sample_id in mark.sample_ids]
-    batch._slot_placeholders = [sum(mark.placeholders) for mark in made.marks]  # type: ignore[attr-defined]
+    batch._slot_placeholders = [sum(mark.placeholders) for mark in made.marks]
     batch.num_tokens, batch.num_images = made.counts["tokens"], made.counts["images"]
     batch.num_supervised_tokens = made.counts["supervised_tokens"]
     made.fields, made.pixels = {}, None

@@ -137,15 +137,15 @@ def tiny_config(**options):
     ("job", "options", "images"),
     [
         (layout(2, 3), {}, None),
-        (layout(3, 2), {}, None),
-        (layout(1, 2, pp=2), {}, None),
-        (layout(2, 1), {}, None),
-        (layout(2, 1, tp=2), {}, None),
-        (layout(2, 1, cp=2), {}, None),
+        pytest.param(layout(3, 2), {}, None, marks=pytest.mark.slow),
+        pytest.param(layout(1, 2, pp=2), {}, None, marks=pytest.mark.slow),
+        pytest.param(layout(2, 1), {}, None, marks=pytest.mark.slow),
+        pytest.param(layout(2, 1, tp=2), {}, None, marks=pytest.mark.slow),
+        pytest.param(layout(2, 1, cp=2), {}, None, marks=pytest.mark.slow),
         (layout(2, 1, tp=2, pp=2, cp=2), {}, None),
         (layout(2, 3), {}, (0, 0, 0, 1, 2, 1, 0, 0, 0, 0, 0, 0)),  # text-only shards, then a whole micro-batch
-        (layout(2, 3), {"balance": True}, None),
-        (layout(2, 3), {"packing": "in_batch"}, None),
+        pytest.param(layout(2, 3), {"balance": True}, None, marks=pytest.mark.slow),
+        pytest.param(layout(2, 3), {"packing": "in_batch"}, None, marks=pytest.mark.slow),
         (layout(2, 3, pp=2), {"packing": "full", "balance": True, "global_batch_size": 12}, None),
     ],
     ids=str,
@@ -197,6 +197,7 @@ def two_encoder_step(rank, job, source):
     return gradients_of(trainer)
 
 
+@pytest.mark.slow
 @needs_megatron
 def test_two_encoders_route_into_one_language_model():
     for sizes in ((2, 3, 1), (2, 1, 3)):
@@ -251,6 +252,7 @@ def ddp_step(rank, folder, source):
     return {name: weight.grad for name, weight in network.module.named_parameters()}
 
 
+@pytest.mark.slow
 def test_plain_ddp_gives_one_processs_gradients_though_shards_have_no_image(model):
     source = rows(12, (0, 0, 1, 1, 0, 0, 0, 0, 2, 1, 0, 3))
     source[0]["answer"], source[2]["answer"] = "a " * 4, "b " * 94  # a mean of the ranks' means would be far off

@@ -29,7 +29,7 @@ def surface():
         elif issubclass(value, Exception):
             yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
         elif name == "Batch":
-            yield from (f"Batch.{attribute}" for attribute in value.__annotations__)
+            yield from (f"Batch.{attribute}" for attribute in value.__annotations__ if attribute[0] != "_")
         else:
             yield f"{name}{signature(value.__init__)}"
             for member, item in inspect.getmembers(value, lambda m: inspect.isroutine(m) or isinstance(m, property)):

@@ -48,8 +48,11 @@ def worker_threads():
         {"num_workers": 1},
         {"num_workers": 3, "prefetch_factor": 1, "pin_memory": True},
         {"num_workers": 3, **FORKED},
-        {"num_workers": 2, "kind": "process", "start_method": "forkserver", "persistent_workers": False},
-        {"num_workers": 1, "kind": "process", "start_method": "spawn"},
+        pytest.param(
+            {"num_workers": 2, "kind": "process", "start_method": "forkserver", "persistent_workers": False},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"num_workers": 1, "kind": "process", "start_method": "spawn"}, marks=pytest.mark.slow),
     ],
 )
 def test_batches_are_identical_for_every_kind_of_worker_and_global_state_is_untouched(workers):

@@ -24,11 +24,13 @@ class SampleSlots:
 
     def __init__(self, blend: Blend) -> None:
         self.blend = blend
-        self._chunk = functools.lru_cache(2)(lambda n: blend.ids(np.arange(n * _CHUNK, (n + 1) * _CHUNK)))
+        # An order pays for each epoch that a call reaches into, so a tiny dataset gets short chunks.
+        self._size = size = min(_CHUNK, blend.epoch_at(0).stop)
+        self._chunk = functools.lru_cache(2)(lambda n: blend.ids(np.arange(n * size, (n + 1) * size)))
 
     def take(self, cursor: Cursor, count: int) -> list[Slot]:
         positions = range(cursor.position, cursor.position + count)
-        return [(int(self._chunk(position // _CHUNK)[position % _CHUNK]),) for position in positions]
+        return [(int(self._chunk(position // self._size)[position % self._size]),) for position in positions]
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         return Cursor(cursor.consumed + count, cursor.position + count)
