@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 from mimo_loader.cli.console import quieten  # noqa: E402
+from mimo_loader.prepare.processor import load_processor  # noqa: E402
 
 quieten()
 logging.getLogger("mimo_loader").setLevel(logging.ERROR)
@@ -37,7 +38,7 @@ def spread(values, digits=1):
 
 def leave_out_finishing(loader):
     """On a GPU host, the device does this step."""
-    loader._processor.family.finish = lambda joined, target: {}
+    load_processor(loader.config).family.preparers["images"].finish = lambda joined, target: {}
 
 
 def vqa_rad(folder, test=None):

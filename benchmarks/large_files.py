@@ -9,7 +9,8 @@ import time
 import psutil
 
 import common
-from mimo_loader import DatasetConfig, LoaderConfig, MimoLoader, WorkerConfig, demo
+from mimo_loader import DatasetConfig, LoaderConfig, MimoLoader, WorkerConfig
+from mimo_loader.cli import demo
 from support.loading import ONE
 
 

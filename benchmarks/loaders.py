@@ -92,16 +92,16 @@ def chart(one_rank, job):
 def dataset_rows(path, folder, count):
     """The first turn and image of rows spread over any dataset that the loader can read."""
     from mimo_loader import LoaderConfig
-    from mimo_loader.maker import Maker
+    from mimo_loader.prepare.pipeline import Pipeline
 
-    dataset, rows = Maker(LoaderConfig(dataset={"path": path}, micro_batch_size=1)).datasets[0], []
+    dataset, rows = Pipeline(LoaderConfig(dataset={"path": path}, micro_batch_size=1)).catalog.datasets[0], []
     for number in (step * dataset.rows // count for step in range(count)):
-        chat = dataset.adapter(dataset.row(number))
+        chat = dataset.conversation(dataset.stored.get(number))
         texts = [
             "".join(p.get("text", "") for p in turn["content"]) for turn in chat.messages if turn["role"] != "system"
         ]
-        if chat.images:
-            (folder / str(number)).write_bytes(dataset.image(number, chat.images[0]).read())
+        if chat.media:
+            (folder / str(number)).write_bytes(dataset.find(number, chat.media[0]).read())
             rows.append({"image": str(folder / str(number)), "question": texts[0], "answer": texts[1]})
     return (rows * count)[:count]
 

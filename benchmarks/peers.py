@@ -14,6 +14,7 @@ from transformers import AutoProcessor
 
 import common
 from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig
+from mimo_loader.prepare.processor import load_processor
 from support import oracles
 from support.formats import tar_bytes
 
@@ -140,25 +141,26 @@ def ours(job, workers, kind="thread", rank=0, layout=PAIR, size=BATCH, finish=Tr
         workers=WorkerConfig(num_workers=workers, kind=kind, **{"start_method": "fork", **options}),
     )
     with MimoLoader(config, layout, rank) as loader:
-        family = loader._processor.family
+        preparer = load_processor(loader.config).family.preparers["images"]
         if not finish:
             common.leave_out_finishing(loader)
         for batch in loader:
-            names = {theirs: stock for stock, theirs in family.megatron_names.items()}
+            names = {theirs: stock for stock, theirs in preparer.megatron_names.items()}
             pixels = next(iter(batch["modality_inputs"]["images"].values())) if batch["modality_inputs"] else {}
             fields = {"input_ids": batch["input_ids"], **{names.get(k, k): v for k, v in pixels.items()}}
             yield [number % len(job.rows) for number in batch.sample_ids], fields
 
 
 def decoding_alone(job):
-    from mimo_loader.prepare import images
-    from mimo_loader.sources.image_files import EncodedImage
+    from mimo_loader.media.images import Images
+    from mimo_loader.sources.media_files import EncodedMedia
 
-    files = [EncodedImage("", Path(row["image"]).read_bytes()) for row in job.rows]
-    headers = list(map(images.read_header, files))
+    files = [EncodedMedia("", Path(row["image"]).read_bytes()) for row in job.rows]
+    images, config = Images(), LoaderConfig(micro_batch_size=1)
+    headers = list(map(images.measure, files))
     for numbers in itertools.batched(itertools.cycle(range(len(files))), BATCH):
         for number in numbers:
-            images.decode(files[number], headers[number], (255, 255, 255))
+            images.decode(files[number], headers[number], config)
         yield numbers, {}
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import common
 from mimo_loader import DatasetConfig, LoaderConfig, WorkerConfig
 from mimo_loader.index.build import open_index
-from mimo_loader.maker import Maker
 from mimo_loader.plan.balance import balance
 from mimo_loader.plan.slots import fill_packs
+from mimo_loader.prepare.pipeline import Pipeline
+from mimo_loader.workers.pool import run_in_order
 from support import oracles, processors, workload
 
 GLOBAL_BATCHES = 200
@@ -73,11 +74,13 @@ def indexing(path):
     with tempfile.TemporaryDirectory() as folder:
         processors.qwen().save_pretrained(folder)
         options = {"processor": folder, "cache_dir": f"{folder}/cache", "workers": WorkerConfig(num_workers=0)}
-        maker, rates = Maker(LoaderConfig(dataset=DatasetConfig(path=path), micro_batch_size=1, **options)), []
-        open_index(maker, 0)
+        pipeline, rates = Pipeline(LoaderConfig(dataset=DatasetConfig(path=path), micro_batch_size=1, **options)), []
+        open_index(pipeline, 0, run_in_order)
         for _ in range(5):
             began = time.process_time()
-            rates.append(len(open_index(maker, 0, rebuild=True).records) / (time.process_time() - began))
+            rates.append(
+                len(open_index(pipeline, 0, run_in_order, rebuild=True).records) / (time.process_time() - began)
+            )
     print(f"Indexing {path} with Qwen-VL: {common.spread(rates, 0)} samples a second on one core.")
 
 

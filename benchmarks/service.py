@@ -9,6 +9,7 @@ import psutil
 import common
 import measure
 from mimo_loader import MimoLoader, WorkerConfig
+from mimo_loader.prepare.processor import load_processor
 from support import loading, namespace, servers
 
 COUNT = 24
@@ -19,7 +20,9 @@ def run(config, cluster):
     """CPU ms a sample in the trainer's process, and in it together with all of Ray's; and MB a sample."""
     with MimoLoader(config, loading.layout(1, 1), 0) as loader:
         sent = []
-        loader._processor.family.finish = lambda joined, target: sent.extend(a.nbytes for a in joined) or {}
+        load_processor(loader.config).family.preparers["images"].finish = lambda joined, target: (
+            sent.extend(a.nbytes for a in joined) or {}
+        )
         loading.take(loader, 4)
         groups = [psutil.Process()], [member for node in cluster for member in measure.family(node.pid)]
         before = list(map(measure.cpu_seconds, groups))

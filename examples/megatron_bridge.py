@@ -17,7 +17,8 @@ import torch.distributed as dist
 from transformers import AutoProcessor
 
 import mimo_bridge
-from mimo_loader import DatasetConfig, Layout, LoaderConfig, demo
+from mimo_loader import DatasetConfig, Layout, LoaderConfig
+from mimo_loader.cli import demo
 
 
 def parse_flags(argv=None):

@@ -1,15 +1,20 @@
 """Load data for multimodal models whose modules have different data-parallel sizes.
 
 The stream of samples is a pure function of data, seed and position; the layout only cuts it.
-One sample passes through these stages, each a module or package here:
+One sample passes through these stages. Each is a package here, and imports only those before it.
 
     order     position -> sample id
     plan      sample ids -> micro-batches
-    layout    micro-batch -> this rank's share
-    sources   sample id -> conversation
-    prepare   conversation -> tensors
-    workers   run the above ahead of the trainer, in order
+    storage   bytes -> rows
+    sources   row -> conversation
+    media     encoded item -> its shape, or its content
+    prepare   conversation -> sample -> a rank's arrays
+    index     every row's measures
+    workers   run the above ahead, in order
     loader    what the trainer holds
+    cli       the commands
+
+`BatchTask.run`, in `prepare/batch_task.py`, is a sample's whole way. Start with `help(MimoLoader)` to use it.
 """
 
 import importlib
@@ -21,8 +26,8 @@ from .layout import Layout, ModuleParallelism
 from .sampler import CanonicalGroupBatchSampler
 
 if TYPE_CHECKING:
-    from .horizon import probe_horizon
     from .loader import Batch, MimoLoader
+    from .loader.horizon import probe_horizon
 
 __all__ = [
     "AlignmentError",
@@ -44,7 +49,7 @@ __all__ = [
 ]
 
 # These need torch, which the sampler and the configs do without.
-_LATE = {"Batch": ".loader", "MimoLoader": ".loader", "probe_horizon": ".horizon"}
+_LATE = {"Batch": ".loader", "MimoLoader": ".loader", "probe_horizon": ".loader.horizon"}
 
 
 def __getattr__(name: str) -> Any:

@@ -39,8 +39,12 @@ class SampleFault(DataError):
         return str(self.args[1])
 
 
-class BadSample(SampleFault):
-    """A fault that follows from the row's own bytes, so that every rank finds it alike."""
+class EveryRankFault(SampleFault):
+    """A fault that follows from the row's own bytes. Every rank finds it alike, so all may skip the sample."""
+
+
+class DecodingRankFault(SampleFault):
+    """A fault that only decoding shows. The other ranks keep the sample, so a blank takes the item's place."""
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ rank owns consecutive ones. So every module's ranks, in DP order, join to the sa
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from .errors import ConfigError
 
 LANGUAGE = "language"
 IMAGES = "images"
+_TRAVELS_WITH = {"video": IMAGES}  # where it has no module of its own
 DIMENSIONS = ("tp", "cp", "dp", "pp")  # fastest first, as in Megatron-Bridge
 
 
@@ -33,6 +34,7 @@ class ModuleParallelism(Config):
 
     @property
     def size(self) -> int:
+        """How many ranks the module takes."""
         return self.tp * self.cp * self.dp * self.pp
 
 
@@ -68,7 +70,13 @@ class Role:
 
 
 class Layout:
-    """The modules of a job: `language`, and any number of encoders."""
+    """The modules of a job: `language`, and any number of encoders. Ranks follow each other in the order given.
+
+        Layout({"images": {"dp": 2}, "language": {"pp": 2, "dp": 3}})
+        Layout.parse(["images=dp=2", "language=pp=2,dp=3"])
+
+    `modules` has each one's sizes, `world_size` counts the ranks, and `grid_size` the canonical groups.
+    """
 
     def __init__(self, modules: Mapping[str, ModuleParallelism | Mapping[str, int]]) -> None:
         if LANGUAGE not in modules:
@@ -116,7 +124,8 @@ class Layout:
         modules, orders = {}, {}
         for name, grid in grids.items():
             sizes = {dim: size for dim, size in zip(grid.dim_names, grid.shape, strict=True) if size > 1}
-            for dim in sorted(sizes.keys() - set(DIMENSIONS)):
+            if unknown := sorted(sizes.keys() - set(DIMENSIONS)):
+                dim = unknown[0]
                 raise ConfigError(
                     f"The grid of {name!r} has {dim}={sizes[dim]}, and it is not known which samples such "
                     f"ranks share. Build grids on {', '.join(DIMENSIONS)}, and register others as views."
@@ -128,6 +137,7 @@ class Layout:
         return layout
 
     def role(self, rank: int) -> Role:
+        """Which module a global rank runs, its place in each dimension, and the canonical groups that it owns."""
         name = next((name for name, ranks in self._ranks.items() if rank in ranks), None)
         if name is None:
             raise ConfigError(
@@ -149,18 +159,8 @@ class Layout:
             first_stage=first,
             last_stage=at["pp"] == module.pp - 1,
             reads_text=first or name == LANGUAGE,
-            reads_media=first and name == self._media_module,
+            reads_media=first and name in (encoders(self) or [LANGUAGE]),
         )
-
-    @property
-    def _encoders(self) -> list[str]:
-        return [name for name in self.modules if name != LANGUAGE]
-
-    @property
-    def _media_module(self) -> str:
-        """The module whose first stage takes the images."""
-        encoders = self._encoders or [LANGUAGE]
-        return encoders[0] if len(encoders) == 1 else IMAGES
 
     def _check_ranks(self) -> None:
         expected = 0
@@ -194,6 +194,36 @@ def _as_parallelism(name: str, given: object) -> ModuleParallelism:
             "context parallelism; set its cp to 1 and raise its dp instead."
         )
     return module
+
+
+def encoders(layout: Layout) -> list[str]:
+    """The names of the modules that send embeddings to the language model."""
+    return [name for name in layout.modules if name != LANGUAGE]
+
+
+def route_media(layout: Layout, modalities: Sequence[str]) -> dict[str, str]:
+    """The module that takes each of a model's modalities. Those that no module takes are left out.
+
+    A modality goes to the module of its name, and without encoders all go to the language model. A lone
+    encoder whose name is no modality's takes the first one.
+    """
+    names = encoders(layout)
+    if not names:
+        return dict.fromkeys(modalities, LANGUAGE)
+    modules = {modality: modality for modality in modalities if modality in names}
+    if not modules and len(names) == 1:
+        modules[modalities[0]] = names[0]
+    for modality, companion in _TRAVELS_WITH.items():
+        if modality in modalities and companion in modules:
+            modules.setdefault(modality, modules[companion])
+    if not modules:
+        raise ConfigError(f"The encoders are {names}; name the one that takes the {modalities[0]} {modalities[0]!r}.")
+    return {modality: modules[modality] for modality in modalities if modality in modules}
+
+
+def input_key(modality: str, module: str) -> str:
+    """Where a batch holds a modality's inputs: under its encoder's name, or in an unsplit model under its own."""
+    return _TRAVELS_WITH.get(modality, modality) if module == LANGUAGE else module
 
 
 def share(total: int, dp_size: int, dp_rank: int) -> range:

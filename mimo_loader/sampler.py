@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .config import LoaderConfig, OrderConfig
+from .config import LoaderConfig, OrderConfig, order_kind
 from .errors import ConfigError
 from .layout import check_micro_batch, share
 from .plan import state as states
-from .plan.schedule import Extent, Place, Schedule
+from .plan.extent import Extent
+from .plan.schedule import Place, Schedule
 from .plan.slots import Cursor
 
 _CHUNK = 8192  # ids for each call of the order: enough to hide its overhead, and still in cache
@@ -17,6 +18,9 @@ _CHUNK = 8192  # ids for each call of the order: enough to hide its overhead, an
 
 class CanonicalGroupBatchSampler:
     """Yields this rank's sample ids for each micro-batch; pass it as `batch_sampler=`.
+
+        sampler = CanonicalGroupBatchSampler(len(data), 12, module_dp_sizes=(2, 3), dp_size=3, dp_rank=0)
+        loader = torch.utils.data.DataLoader(data, batch_sampler=sampler)
 
     It counts a batch when it yields it, so under a prefetching `DataLoader` it runs ahead of the
     trainer: use torchdata's `StatefulDataLoader`, or rebuild it from the trainer's count.
@@ -49,9 +53,11 @@ class CanonicalGroupBatchSampler:
         self._position = consumed_samples  # a bare int, since it moves with every batch
 
     def __len__(self) -> int:
+        """The micro-batches that a new iteration would yield."""
         return len(self._synced())
 
     def __iter__(self) -> Iterator[list[int]]:
+        """The rest of the current epoch."""
         self._synced().check_not_spent()
         return _Epoch(self)
 
@@ -67,9 +73,11 @@ class CanonicalGroupBatchSampler:
         self._position = self._schedule.consumed
 
     def state_dict(self) -> dict[str, Any]:
+        """The position after the batches yielded so far, as plain JSON that is valid under any other DP sizes."""
         return states.save(self._synced())
 
     def load_state_dict(self, state: Mapping[str, Any], *, restart_if_changed: bool = False) -> None:
+        """Continue a state's stream. Another stream's state is refused, or else starts the data afresh."""
         states.restore(self._synced(), state, restart_if_changed=restart_if_changed)
         self._position = self._schedule.consumed
 
@@ -124,7 +132,7 @@ def _check_ranks(module_dp_sizes: Sequence[int], dp_size: int, dp_rank: int) -> 
 
 
 def _block_starts(order: OrderConfig, rows: int) -> np.ndarray | None:
-    if order._kind != "block":
+    if order_kind(order) != "block":
         return None
     if order.block_size is None:
         raise ConfigError("The sampler has no source to take blocks from; set OrderConfig's block_size.")

@@ -176,7 +176,7 @@ def test_the_seam_refuses_sizes_that_the_stock_bridge_cannot_route_and_takes_equ
         return data_iterators_fn(settings)(bridge_config(tmp_path), SimpleNamespace(module_to_grid_map=grids))[0]
 
     monkeypatch.setenv("WORLD_SIZE", "5")
-    monkeypatch.setattr("mimo_loader.loader._own_rank", lambda layout, rank: 0)
+    monkeypatch.setattr("mimo_loader.loader.iteration._own_rank", lambda layout, rank: 0)
     with pytest.raises(ConfigError, match=r"dp=2 and the language model dp=3.*mimo_bridge.pretrain"):
         batches([1], (2, 3))
     assert len(list(batches([1], (2, 1)))) == 12

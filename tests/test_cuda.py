@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
-from mimo_loader import demo
+from mimo_loader.cli import demo
 from support import loading, processors
 from support.ranks import needs_megatron, python, read_log
 

@@ -4,16 +4,16 @@ import json
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from mimo_bridge.sft import main as sft
-from mimo_loader import DatasetConfig, plugins
 from mimo_loader.cli import flags
 from mimo_loader.cli import main as cli
+from mimo_loader.prepare.processor import load_processor
 from support import loading
+from support.plugins import plugged_in
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,26 +62,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_a_format_a_schema_and_a_family_are_each_one_new_file(tmp_path, monkeypatch, saved):
-    added = []
-    for block in blocks(ROOT / "docs" / "contributing.md", "python"):
-        path = Path(block.splitlines()[0].removeprefix("# "))
-        package = __import__(".".join(path.parent.parts), fromlist=["*"])
-        (tmp_path / path.parent).mkdir(parents=True)
-        (tmp_path / path).write_text(block)
-        monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path / path.parent)])
-        added.append(f"{package.__name__}.{path.stem}")
-    plugins.discover.cache_clear()
-    try:
-        (tmp_path / "a.jsonseq").write_text("\x1e" + json.dumps({"instruction": "Q", "output": "A"}) + "\n")
+def test_a_format_a_schema_and_a_family_are_each_one_new_file(tmp_path, saved):
+    with plugged_in(blocks(ROOT / "docs" / "contributing.md", "python"), tmp_path):
+        (tmp_path / "a.jsonseq").write_text("\x1e" + json.dumps({"riddle": "Q", "solution": "A"}) + "\n")
         folder = shutil.copytree(saved("gemma3"), tmp_path / "processor")
-        settings = loading.config(
-            dataset=DatasetConfig(path=tmp_path / "a.jsonseq"), processor=folder, micro_batch_size=1
-        )
-        with loading.MimoLoader(settings, loading.ONE) as loader:
-            assert loading.text(next(iter(loader)), folder, supervised=True) == "A<end_of_turn>"
-            assert type(loader._processor.family).__name__ == "TunedGemma3"
-    finally:
-        plugins.discover.cache_clear()
-        for name in added:
-            sys.modules.pop(name, None)
+        settings = loading.config(tmp_path / "a.jsonseq", processor=folder, micro_batch_size=1)
+        assert loading.text(loading.read(settings)[0], folder, supervised=True) == "A<end_of_turn>"
+        assert type(load_processor(settings).family).__name__ == "TunedGemma3"

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mimo_loader import demo
+from mimo_loader.cli import demo
 from support import loading, processors
 from support.ranks import needs_megatron, on_ranks
 

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pytest
 
 from mimo_loader import ConfigError, DataError, DatasetConfig, MimoLoader, MimoLoaderError, OrderConfig, WorkerConfig
-from mimo_loader.sources import files
-from mimo_loader.sources.formats.json_rows import JsonShard
+from mimo_loader.storage import files
+from mimo_loader.storage.formats.json_rows import JsonShard
 from support import loading
 from support.formats import tar_bytes, write_parquet, write_tar
 from support.loading import ONE, assert_same, config, encoded, picture, read, rows, write_jsonl
@@ -281,5 +281,5 @@ def test_the_block_cache_is_bounded_and_rereading_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match=r"about 1\d times over.*shuffle='block'"):
         loader = MimoLoader(config(path, workers=WorkerConfig(block_cache_bytes=limit)), ONE)
     with loader:
-        assert all(loader._maker.blocks.size <= limit for _ in loader)
+        assert all(loader._pipeline.catalog.blocks.size <= limit for _ in loader)
         assert 6 < loader.stats()["bytes_read"] / os.path.getsize(path) < 20

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from transformers import AutoModelForImageTextToText
 
 from mimo_loader import Layout, MimoLoader, OrderConfig
+from mimo_loader.prepare.processor import load_processor
 from support import loading, processors
 from support.loading import ONE, config, layout, read, rows
 from support.ranks import needs_megatron, on_ranks
@@ -103,11 +104,11 @@ def unsplit_tiny(rank, source, two_encoders=False):
     from mimo_bridge.sft.trainer import Groups, _Built
 
     with cpu_mode(), MimoLoader(config(micro_batch_size=len(source), order=SINGLE), ONE, source=source) as loader:
-        groups, processor, batch = Groups(ONE), loader._processor, next(iter(loader))
+        groups, processor, batch = Groups(ONE), load_processor(loader.config), next(iter(loader))
         language = tiny.build(groups, processor, 256)
         groups.role = dataclasses.replace(groups.role, module="images")
         images = tiny.build(groups, processor, 256)
-        encoders, tokens = {"images": images.module}, {"images": processor.chat.placeholder_id}
+        encoders, tokens = {"images": images.module}, {"images": processor.builder.placeholder_ids["images"]}
         weights = language.weights | images.weights
         if two_encoders:
             encoders["second"], tokens["second"] = second_encoder(), 300
@@ -182,7 +183,7 @@ def two_encoder_step(rank, job, source):
 
     with cpu_mode(), MimoLoader(tiny_config(), job, source=source) as loader:
         groups, batches = Groups(job), list(loader)
-        piece = tiny.build(groups, loader._processor, 256)
+        piece = tiny.build(groups, load_processor(loader.config), 256)
         inputs = [add_second_modality(batch, 300, 5) for batch in batches]
         if groups.role.module == "second":
             module = second_encoder()
@@ -190,7 +191,10 @@ def two_encoder_step(rank, job, source):
             for batch, own in zip(batches, inputs, strict=True):
                 batch["modality_inputs"] = {"second": own}
         trainer = Trainer(
-            groups, piece, {"images": loader._processor.chat.placeholder_id, "second": 300}, "qwen_visual"
+            groups,
+            piece,
+            {"images": load_processor(loader.config).builder.placeholder_ids["images"], "second": 300},
+            "qwen_visual",
         )
         trainer.run(iter(batches), 4)
         loader.check_alignment()

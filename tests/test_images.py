@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from mimo_loader import DataError
-from mimo_loader.prepare.images import decode, read_header
-from mimo_loader.sources.image_files import EncodedImage
+from mimo_loader import DataError, LoaderConfig
+from mimo_loader.media.images import Images
+from mimo_loader.sources.media_files import EncodedMedia
 from support import loading
 from support.loading import encoded, picture
 from support.ranks import python
@@ -17,9 +17,9 @@ WHITE = (255, 255, 255)
 
 
 def pixels(data, background=WHITE):
-    image = EncodedImage("test", data)
-    header = read_header(image)
-    result = decode(image, header, background)
+    image = EncodedMedia("test", data)
+    header = Images().measure(image)
+    result = Images().decode(image, header, LoaderConfig(micro_batch_size=1, image_background=background))
     assert result.shape == (header.height, header.width, 3) and result.dtype == np.uint8
     return result
 

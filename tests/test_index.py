@@ -7,8 +7,8 @@ import pytest
 
 from mimo_loader import DataError, DatasetConfig, MimoLoader
 from mimo_loader.index import build
-from mimo_loader.maker import Maker
-from mimo_loader.prepare import images
+from mimo_loader.media.images import Images
+from mimo_loader.prepare.pipeline import Pipeline
 from support import loading
 from support.formats import write_parquet, write_tar
 from support.loading import ONE, config, encoded, ids, layout, picture, read, rows, write_jsonl
@@ -17,18 +17,19 @@ from test_bad_samples import damaged
 
 
 def index_of(settings, **options):
-    return MimoLoader(settings, ONE, **options)._plan.indexes[0]
+    return MimoLoader(settings, ONE, **options)._planner.indexes[0]
 
 
 def test_the_index_holds_what_batches_hold_and_decodes_nothing(monkeypatch):
     source = rows(300, size=(60, 30))
     batches = read(config(micro_batch_size=1), source=source, evaluation=True)
-    monkeypatch.delattr(images, "decode")
-    monkeypatch.delattr("mimo_loader.index.scan.decode")
+    monkeypatch.setattr(Images, "decode", None)
     index = index_of(config(use_index=True), source=source)
     assert index.records["tokens"].tolist() == [batch.num_tokens for batch in batches]
     assert index.records["supervised"].tolist() == [batch.num_supervised_tokens for batch in batches]
-    assert index.lookup(299).sizes == [(30, 60)] * 3
+    with pytest.raises(TypeError):  # the guard above does fire on a decode
+        index_of(config(verify_index=True), source=source)
+    assert index.lookup(299).shapes == {"images": [(30, 60)] * 3}
 
 
 @pytest.mark.parametrize("write", [write_tar, write_parquet, lambda path, source: write_jsonl(path.parent, source)])
@@ -94,7 +95,7 @@ def test_an_image_that_changed_after_indexing_is_an_error_even_when_skipping(tmp
 
 
 def test_an_interrupted_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
-    seen, measure = [], Maker.sample
+    seen, measure = [], Pipeline.measure
 
     def interrupted(*arguments):
         seen.append(arguments[1])
@@ -102,7 +103,7 @@ def test_an_interrupted_build_goes_on_from_where_it_stopped(tmp_path, monkeypatc
             raise KeyboardInterrupt
         return measure(*arguments)
 
-    monkeypatch.setattr(Maker, "sample", interrupted)
+    monkeypatch.setattr(Pipeline, "measure", interrupted)
     settings = config(write_jsonl(tmp_path, rows(700, [0])), use_index=True)
     with pytest.raises(KeyboardInterrupt):
         index_of(settings)

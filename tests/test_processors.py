@@ -9,8 +9,9 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from mimo_loader import DataError, MimoLoader, OrderConfig
-from mimo_loader.prepare import images
-from mimo_loader.prepare.finish import Target
+from mimo_loader.media.images import Images
+from mimo_loader.prepare.device import BatchDevice
+from mimo_loader.prepare.processor import load_processor
 from support import loading, oracles, processors
 from support.loading import ONE, encoded, picture
 
@@ -58,7 +59,7 @@ def as_rows(conversations):
 def load(folder, conversations, **options):
     settings = loading.config(processor=folder, micro_batch_size=len(conversations), order=SINGLE, **options)
     with MimoLoader(settings, ONE, source=as_rows(conversations)) as loader:
-        return next(iter(loader)), loader._processor
+        return next(iter(loader)), load_processor(loader.config)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -232,9 +233,9 @@ def test_a_tuned_path_that_differs_gives_way_and_says_why(saved, caplog):
 @pytest.mark.parametrize("kind", ["qwen2.5", "smolvlm", "gemma3"])
 def test_language_ranks_never_decode(saved, kind, monkeypatch):
     settings, source = loading.config(processor=saved(*KINDS[kind][0])), loading.rows(6)
-    monkeypatch.delattr(images, "decode")
+    monkeypatch.setattr(Images, "decode", None)
     assert len(loading.read(settings, loading.layout(), 2, source=source)) == 1
-    with pytest.raises(AttributeError):
+    with pytest.raises(TypeError):
         loading.read(settings, loading.layout(), 0, source=source)
 
 
@@ -246,7 +247,7 @@ def test_pixels_can_be_finished_into_bfloat16(saved, kind):
 
 
 def test_the_rearranging_that_a_device_does_equals_the_cpus():
-    pixels, cpu, other = images.noise(56, 84), Target(), Target("meta")
+    pixels, cpu, other = Images().example((56, 84)), BatchDevice(), BatchDevice("meta")
     other.upload = torch.from_numpy  # the device's code, on tensors that can be compared
     arguments = (pixels, (3, -1, 2, 14, 3, 2, 14), (1, 4, 2, 5, 0, 3))
     assert torch.equal(cpu.rearrange(*arguments), other.rearrange(*arguments))

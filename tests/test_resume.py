@@ -9,8 +9,8 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 from mimo_loader import ConfigError, DatasetConfig, MimoLoader, OrderConfig, StateError, WorkerConfig, probe_horizon
-from mimo_loader.checkpoint import read_state, write_state
-from mimo_loader.prepare import images
+from mimo_loader.loader.saved_states import read_state, write_state
+from mimo_loader.media.images import Images
 from mimo_loader.workers.pool import Pool
 from support import loading
 from support.loading import ONE, config, ids, layout, read, rows, take
@@ -205,7 +205,7 @@ def test_the_horizon_probe_agrees_with_the_loader_and_does_no_work(monkeypatch):
     for options, samples in [({}, 100), ({"order": OrderConfig(shuffle="megatron")}, 96), ({"packing": "full"}, 100)]:
         settings = config(global_batch_size=12, seq_length=200, workers=WorkerConfig(), **options)
         with monkeypatch.context() as patch:
-            patch.delattr(images, "decode")
+            patch.setattr(Images, "decode", None)
             patch.delattr(Pool, "_drive")
             horizon = probe_horizon(settings, 2, source=source)
         with MimoLoader(settings, layout(tp=2, pp=2), 3, source=source) as loader:

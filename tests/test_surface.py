@@ -1,4 +1,4 @@
-"""The public names, signatures, config keys and flags. A line may be added to the fixture, but never changed."""
+"""The public names, parameters, config keys and flags. A line may be added to the fixture, but never changed."""
 
 import dataclasses
 import inspect
@@ -12,9 +12,12 @@ from mimo_loader.cli import main as cli
 ROOT = Path(__file__).parents[1]
 
 
-def signature(function):
-    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(bare))
+def signature(name, function):
+    """A line for the function, and one for each parameter, with its place unless it is keyword-only."""
+    yield name
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        where = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else place
+        yield f"{name} [{where}] {parameter.replace(annotation=parameter.empty)}"
 
 
 def flags(parser):
@@ -25,18 +28,21 @@ def surface():
     for name in mimo_loader.__all__:
         value = getattr(mimo_loader, name)
         if inspect.isfunction(value):
-            yield f"{name}{signature(value)}"
+            yield from signature(name, value)
         elif issubclass(value, Exception):
             yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
         elif name == "Batch":
             yield from (f"Batch.{attribute}" for attribute in value.__annotations__ if attribute[0] != "_")
         else:
-            yield f"{name}{signature(value.__init__)}"
+            yield from signature(name, value.__init__)
             for member, item in inspect.getmembers(value, lambda m: inspect.isroutine(m) or isinstance(m, property)):
                 if not member.startswith("_"):
-                    yield f"{name}.{member}{'' if isinstance(item, property) else signature(item)}"
-    yield from (f"mimo_bridge.{name}" for name in mimo_bridge.__all__)
-    yield from (f"mimo_bridge.{n}{signature(getattr(mimo_bridge, n))}" for n in ("data_iterators_fn", "pretrain"))
+                    yield from (
+                        [f"{name}.{member}"] if isinstance(item, property) else signature(f"{name}.{member}", item)
+                    )
+    for name in mimo_bridge.__all__:
+        pinned = name in ("data_iterators_fn", "pretrain")  # the others have Megatron's own parameters
+        yield from signature(f"mimo_bridge.{name}", getattr(mimo_bridge, name)) if pinned else [f"mimo_bridge.{name}"]
     commands = {"mimo-sft": sft.make_parser(), **cli.make_parser()._subparsers._group_actions[0].choices}
     shared = set.intersection(*map(flags, commands.values()))
     yield from (f"every command {flag}" for flag in sorted(shared))
@@ -45,7 +51,9 @@ def surface():
 
 
 def test_the_public_surface_is_the_pinned_one():
-    assert list(surface()) == (ROOT / "tests" / "fixtures" / "surface.txt").read_text().splitlines()
+    pinned, found = set((ROOT / "tests" / "fixtures" / "surface.txt").read_text().splitlines()), set(surface())
+    assert sorted(pinned - found) == [], "programs rely on these"
+    assert sorted(found - pinned) == [], "add these to the fixture, if they are meant to be kept for good"
     assert len(mimo_loader.__all__) <= 20
     assert all(Path(package.__file__).with_name("py.typed").exists() for package in (mimo_loader, mimo_bridge))
 
@@ -56,3 +64,10 @@ def test_the_reference_has_every_name_key_and_flag():
     words += [line.split()[-1] for line in surface() if " --" in line and "--no-" not in line]
     page = (ROOT / "docs" / "reference.md").read_text()
     assert [word for word in words + mimo_loader.__all__ + mimo_bridge.__all__ if f"`{word}" not in page] == []
+
+
+def test_every_public_class_and_method_has_a_docstring():
+    values = [getattr(mimo_loader, name) for name in mimo_loader.__all__]
+    members = [item for value in values for name, item in vars(value).items() if not name.startswith("_")]
+    members = [item for item in members if inspect.isroutine(item) or isinstance(item, property)]
+    assert [item for item in values + members if not item.__doc__] == []

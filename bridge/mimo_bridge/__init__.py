@@ -1,17 +1,14 @@
 """Carries embeddings between Megatron MIMO modules of any DP sizes, and plugs the loader into Megatron."""
 
 import importlib
-import importlib.util
-import sys
 from typing import TYPE_CHECKING, Any
 
-from mimo_loader import ConfigError
-
-from .megatron_bridge import data_iterators_fn, pretrain
+from .requirements import require_megatron
 
 if TYPE_CHECKING:
     from .communicator import CanonicalBridgeCommunicator, CanonicalPipelineCommunicator
     from .cpu import cpu_mode
+    from .megatron_bridge import data_iterators_fn, pretrain
     from .model import CanonicalMimoModel
 
 __all__ = [
@@ -23,8 +20,9 @@ __all__ = [
     "pretrain",
 ]
 
-# These import megatron-core, which takes seconds and may be absent.
-_LATE = {
+# Imported late, since torch and megatron-core take seconds, and the latter may be absent.
+_NEED_TORCH = {"data_iterators_fn": ".megatron_bridge", "pretrain": ".megatron_bridge"}
+_NEED_MEGATRON = {
     "CanonicalBridgeCommunicator": ".communicator",
     "CanonicalMimoModel": ".model",
     "CanonicalPipelineCommunicator": ".communicator",
@@ -32,16 +30,9 @@ _LATE = {
 }
 
 
-def _require_megatron() -> None:
-    if not all(map(importlib.util.find_spec, ("megatron", "triton"))) or not importlib.util.find_spec("megatron.core"):
-        raise ConfigError(
-            "This needs megatron-core 0.21 and triton, on Python 3.12 or later (this is "
-            f"{sys.version.split()[0]}). In mimo-loader's checkout, run: pip install '.[megatron]'"
-        )
-
-
 def __getattr__(name: str) -> Any:
-    if name not in _LATE:
+    if name in _NEED_MEGATRON:
+        require_megatron()
+    elif name not in _NEED_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _require_megatron()
-    return getattr(importlib.import_module(_LATE[name], __name__), name)
+    return getattr(importlib.import_module((_NEED_MEGATRON | _NEED_TORCH)[name], __name__), name)

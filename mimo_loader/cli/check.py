@@ -1,4 +1,4 @@
-"""Scan a dataset, decoding every image, and report its bad rows and its sizes."""
+"""Scan a dataset, decoding all its media, and report its bad rows, its sizes and what goes unread."""
 
 import argparse
 import dataclasses
@@ -13,8 +13,12 @@ from ..config import LoaderConfig
 from .console import printable, table
 from .flags import read_settings, with_demo_parts
 
-_MEASURES = {"tokens": "tokens", "media_tokens": "image tokens", "supervised": "supervised tokens"}
 _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
+_TALLIES = {
+    "schemas": "Rows by schema",
+    "cut_off": "Rows by what was cut off",
+    "unread": "Rows by what goes unread (if that is meant, pass --ignore)",
+}
 _SHOWN, _LISTED = 3, 1000  # bad rows of each cause, as text and in JSON
 
 
@@ -39,31 +43,38 @@ def run(args: argparse.Namespace) -> int:
 def check(config: LoaderConfig) -> dict[str, Any]:
     from tqdm import tqdm
 
-    from ..index.scan import chunks, scan
-    from ..maker import Maker
+    from ..index.scan import ScanTask, chunks
+    from ..prepare.pipeline import Pipeline
+    from ..workers.pool import run_in_order
 
-    maker = Maker(config)
-    rows, truncated = sum(dataset.rows for dataset in maker.datasets), 0
-    histograms = {name: np.zeros(config.seq_length + 1, np.int64) for name in _MEASURES}
-    counts: Counter[str] = Counter()
+    pipeline, truncated = Pipeline(config), 0
+    rows = pipeline.catalog.rows
+    histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(config.seq_length + 1, np.int64))
+    tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
+    causes: Counter[str] = Counter()
     listed: dict[str, list[dict[str, Any]]] = defaultdict(list)
     with tqdm(total=rows, unit="row", desc="Checking", disable=None, leave=False) as bar:
-        for measured in scan(maker, chunks(0, rows), verify=True):
-            good = measured.records[measured.records["tokens"] > 0]
-            truncated += int(good["truncated"].sum())
-            for name, histogram in histograms.items():
-                np.add.at(histogram, good[name], 1)
-            for sample_id, cause, message in measured.faults:
-                counts[cause] += 1
-                listed[cause] += [{"sample_id": sample_id, "message": message}] * (counts[cause] <= _LISTED)
-            bar.update(len(measured.records))
+        for found in run_in_order(pipeline, (ScanTask(ids, verify=True) for ids in chunks(0, rows))):
+            media = {f"{pipeline.modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
+            counts = {"tokens": found.text["tokens"], **media, "supervised tokens": found.text["supervised"]}
+            for name, values in counts.items():
+                np.add.at(histograms[name], values[found.text["tokens"] > 0], 1)
+            truncated += int(found.text["truncated"].sum())
+            for tally, more in zip(tallies.values(), (found.schemas, found.truncated, found.unread), strict=True):
+                tally.update(more)
+            for fault in found.faults:
+                causes[fault.cause] += 1
+                if causes[fault.cause] <= _LISTED:
+                    listed[fault.cause].append({"sample_id": fault.sample_id, "message": fault.message})
+            bar.update(len(found.text))
     return {
         "rows": rows,
-        "bad_rows": counts.total(),
+        "bad_rows": causes.total(),
         "truncated": truncated,
         "seq_length": config.seq_length,
-        "faults": {cause: {"count": count, "rows": listed[cause]} for cause, count in counts.most_common()},
-        "spread": {_MEASURES[name]: _quantiles(values) for name, values in histograms.items() if values.any()},
+        **{name: dict(tally.most_common(_LISTED)) for name, tally in tallies.items()},
+        "faults": {cause: {"count": count, "rows": listed[cause]} for cause, count in causes.most_common()},
+        "spread": {name: _quantiles(values) for name, values in histograms.items() if values.any()},
     }
 
 
@@ -77,10 +88,13 @@ def draw(report: dict[str, Any]) -> str:
         f"{report['rows']:,} rows: {report['bad_rows']:,} bad, and {report['truncated']:,} cut to "
         f"{report['seq_length']} tokens."
     ]
+    for name, title in _TALLIES.items():
+        if counts := [f"{key} {count:,}" for key, count in report[name].items()]:
+            parts[0] += printable(f"\n{title}: {', '.join(counts[:20])}{', ...' if counts[20:] else '.'}")
     if report["spread"]:
         parts.append(table(["a sample's", *_QUANTILES], ([name, *q.values()] for name, q in report["spread"].items())))
     for cause, fault in report["faults"].items():
         shown = [f"  {printable(row['message'])}" for row in fault["rows"][:_SHOWN]]
-        more = [f"  and {fault['count'] - _SHOWN:,} more; see --json"] * (fault["count"] > _SHOWN)
+        more = [f"  and {fault['count'] - _SHOWN:,} more; see --json"] if fault["count"] > _SHOWN else []
         parts.append("\n".join([f"{cause}: {fault['count']:,}", *shown, *more]))
     return "\n\n".join(parts)

@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
-from ..config import LoaderConfig
+from ..config import LoaderConfig, global_batch_size
 from ..errors import ConfigError
 from ..layout import Layout
 from .console import table
@@ -33,22 +33,20 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
     import torch
     from tqdm import tqdm
 
-    from ..guard import misalignment
-    from ..loader import MimoLoader
+    from ..loader.guard import misalignment
+    from ..loader.iteration import MimoLoader, claims_of
 
     # Inline and on one thread, so that the seconds are those of one worker.
     torch.set_num_threads(1)
     workers = dataclasses.replace(config.workers, num_workers=0, service=None, pool=None)
-    inline, micro_batches = (
-        dataclasses.replace(config, workers=workers),
-        config._global_batch_size // config.micro_batch_size,
-    )
+    inline = dataclasses.replace(config, workers=workers)
+    micro_batches = global_batch_size(config) // config.micro_batch_size
     claims, by_role = {}, defaultdict(list)
     for rank in tqdm(range(layout.world_size), unit="rank", disable=None, leave=False):
         with MimoLoader(inline, layout, rank) as loader:
             for _ in itertools.islice(loader.stream(), steps * micro_batches):
                 pass
-            claims[rank] = list(loader._guard.claims(loader._shared_claims()))
+            claims[rank] = claims_of(loader)
             by_role[loader.role.module, loader.role.pp_rank].append(loader.stats())
     if error := misalignment(claims):
         raise error
@@ -69,11 +67,16 @@ def _cost(stats: list[dict[str, Any]], seconds_allowed: float) -> dict[str, Any]
         "ms_per_sample": sum(stages.values()),
         "ms_by_stage": stages,
         "bytes_per_sample": sum(each["bytes_read"] for each in stats) // samples,
-        **{name: sum(each[name] for each in stats) for name in ("images_decoded", "truncated")},
+        **{name: sum(each[name] for each in stats) for name in (*_decoded(stats[0]), "truncated")},
         "token_fill": sum(each["token_fill"] for each in stats) / len(stats),
         "skips": dict(sum((Counter(each["skips"]) for each in stats), Counter())),
         "workers_needed": math.ceil(busiest / seconds_allowed),
     }
+
+
+def _decoded(counts: dict[str, Any]) -> list[str]:
+    """The names of each modality's count of decoded items."""
+    return [name for name in counts if name.endswith("_decoded")]
 
 
 def draw(report: dict[str, Any]) -> str:
@@ -84,13 +87,13 @@ def draw(report: dict[str, Any]) -> str:
             role["ranks"],
             f"{total:.2f}",
             ", ".join(f"{stage} {ms / total:.0%}" for stage, ms in stages[:3] if ms),
-            role["images_decoded"],
+            sum(role[name] for name in _decoded(role)),
             f"{role['token_fill']:.0%}",
             f"{role['truncated']}, {sum(role['skips'].values())}",
             role["workers_needed"],
         ]
 
-    header = ["role", "ranks", "ms a sample", "mostly", "images decoded", "token fill", "cut, skipped", "workers"]
+    header = ["role", "ranks", "ms a sample", "mostly", "media decoded", "token fill", "cut, skipped", "workers"]
     return (
         f"All {report['world_size']} ranks hold the same samples over {report['steps']} steps.\n\n"
         f"{table(header, map(row, report['roles']))}\n\n"

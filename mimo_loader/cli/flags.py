@@ -1,19 +1,29 @@
-"""The flags that every command shares: a config file, and overrides of its keys."""
+"""Flags, each of which overrides a key of the config file; and those that every command shares."""
 
 import argparse
 import dataclasses
 import logging
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from ..config import LoaderConfig
+from ..config import LoaderConfig, datasets_of
 from ..config.yaml_file import parse_yaml, read_yaml
 from ..errors import ConfigError
 from ..layout import Layout
 
 logger = logging.getLogger("mimo_loader")
 _DEFAULT_LAYOUT = ["images=dp=2", "language=dp=3"]
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-_NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
+SWITCH = {"action": argparse.BooleanOptionalAction}
+NUMBER = {"type": int, "metavar": "N"}
+PATH, NAME = {"metavar": "PATH"}, {"metavar": "NAME"}
+
+
+class Flag(NamedTuple):
+    name: str
+    key: str  # that it sets, with a dot after a section
+    help: str
+    parsing: Mapping[str, Any]  # for argparse
+    replaces: str | None = None  # a key of the file that says the same thing otherwise
 
 
 def _pairs(text: str) -> dict[str, Any]:
@@ -23,43 +33,57 @@ def _pairs(text: str) -> dict[str, Any]:
     return {key.strip(): parse_yaml(value, text) for key, _, value in items}
 
 
-# Flag -> the config key that it sets, its help, and how argparse reads it.
-_FLAGS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "--dataset-path": ("dataset.path", "a file, folder, pattern, URL or hub name", {"metavar": "PATH"}),
-    "--dataset-name": ("dataset.name", "a preset: cord_v2, medpix, raven or rdr", {"metavar": "NAME"}),
-    "--dataset-subset": ("dataset.subset", "the dataset's subset", {"metavar": "NAME"}),
-    "--dataset-split": ("dataset.split", "the dataset's split (train)", {"metavar": "NAME"}),
-    "--schema-adapter": ("dataset.schema", "a schema, or MODULE:FUNCTION (detected)", {"metavar": "NAME"}),
-    "--columns": ("dataset.columns", "as in image=photo,answer=label", {"type": _pairs, "metavar": "PAIRS"}),
-    "--image-root": ("dataset.image_root", "the folder that image paths start from", {"metavar": "PATH"}),
-    "--processor-path": ("processor", "a hub name or folder (a small built-in one)", {"metavar": "PATH"}),
-    "--processor-kwargs": ("processor_kwargs", "as in max_pixels=200704", {"type": _pairs, "metavar": "PAIRS"}),
-    "--seq-length": ("seq_length", "the most tokens in a sample or pack (2048)", _NUMBER),
-    "--micro-batch-size": ("micro_batch_size", "across all DP ranks (twice the grid)", _NUMBER),
-    "--global-batch-size": ("global_batch_size", "for each optimizer step (one micro-batch)", _NUMBER),
-    "--dataloader-type": ("order.dataloader_type", "cyclic (default) or single", {"metavar": "TYPE"}),
-    "--shuffle": ("order.shuffle", "full (default), block or megatron", {"metavar": "KIND"}),
-    "--seed": ("order.seed", "of the shuffle (1234)", _NUMBER),
-    "--data-sharding": ("order.data_sharding", "as in Megatron, for --shuffle megatron (on)", _SWITCH),
-    "--scalable-dp": ("scalable_dp", "each rank reads only its share (on)", _SWITCH),
-    "--packing": ("packing", "none (default), in_batch or full", {"metavar": "KIND"}),
-    "--pack-sequences-in-batch": ("packing", "--packing in_batch", {"action": "store_const", "const": "in_batch"}),
-    "--balance": ("balance", "even out the ranks' work (off)", _SWITCH),
-    "--on-bad-sample": ("on_bad_sample", "error (default) or skip", {"metavar": "POLICY"}),
-    "--num-workers": ("workers.num_workers", "for each rank (2)", _NUMBER),
-    "--service": ("workers.service", "a Ray cluster's HOST:PORT, or local", {"metavar": "ADDRESS"}),
-    "--pool": ("workers.pool", "a pool that `mimo-loader serve` runs", {"metavar": "NAME"}),
-}
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+_PAIRS, _NAMES = {"type": _pairs, "metavar": "PAIRS"}, {"type": _names, "metavar": "NAMES"}
+_LOADER_FLAGS = [
+    Flag("--dataset-path", "dataset.path", "a file, folder, pattern, URL or hub name", PATH),
+    Flag("--dataset-name", "dataset.name", "a preset: cord_v2, medpix, raven or rdr", NAME),
+    Flag("--dataset-subset", "dataset.subset", "the dataset's subset", NAME),
+    Flag("--dataset-split", "dataset.split", "the dataset's split (train)", NAME),
+    Flag("--schema-adapter", "dataset.schema", "a schema, or MODULE:FUNCTION (detected)", NAME),
+    Flag("--columns", "dataset.columns", "as in image=photo,answer=label", _PAIRS),
+    Flag("--ignore", "dataset.ignore", "what may go unread, as in id,turn.score", _NAMES),
+    Flag("--image-root", "dataset.image_root", "the folder that image paths start from", PATH),
+    Flag("--processor-path", "processor", "a hub name or folder (a small built-in one)", PATH),
+    Flag("--processor-kwargs", "processor_kwargs", "as in max_pixels=200704", _PAIRS),
+    Flag("--seq-length", "seq_length", "the most tokens in a sample or pack (2048)", NUMBER),
+    Flag("--micro-batch-size", "micro_batch_size", "across all DP ranks (twice the grid)", NUMBER),
+    Flag("--global-batch-size", "global_batch_size", "for each optimizer step (one micro-batch)", NUMBER),
+    Flag("--dataloader-type", "order.dataloader_type", "cyclic (default) or single", {"metavar": "TYPE"}),
+    Flag("--shuffle", "order.shuffle", "full (default), block or megatron", {"metavar": "KIND"}),
+    Flag("--seed", "order.seed", "of the shuffle (1234)", NUMBER),
+    Flag("--data-sharding", "order.data_sharding", "as in Megatron, for --shuffle megatron (on)", SWITCH),
+    Flag("--scalable-dp", "scalable_dp", "each rank reads only its share (on)", SWITCH, "megatron_mimo_scalable_dp"),
+    Flag("--packing", "packing", "none (default), in_batch or full", {"metavar": "KIND"}),
+    Flag("--pack-sequences-in-batch", "packing", "--packing in_batch", {"action": "store_const", "const": "in_batch"}),
+    Flag("--balance", "balance", "even out the ranks' work (off)", SWITCH),
+    Flag("--on-bad-sample", "on_bad_sample", "error (default) or skip", {"metavar": "POLICY"}),
+    Flag("--num-workers", "workers.num_workers", "for each rank (2)", NUMBER),
+    Flag("--service", "workers.service", "a Ray cluster's HOST:PORT, or local", {"metavar": "ADDRESS"}),
+    Flag("--pool", "workers.pool", "a pool that `mimo-loader serve` runs", NAME),
+]
+
+
+def add_config_flags(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> Any:
+    """Add a group of flags, which `read_settings` will apply, and return it."""
+    group = parser.add_argument_group(title)
+    for flag in flags:
+        group.add_argument(flag.name, dest=flag.key, help=flag.help, default=None, **flag.parsing)
+    parser.set_defaults(config_flags=[*(parser.get_default("config_flags") or []), *flags])
+    return group
 
 
 def add_loader_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("loader (defaults in brackets; with no data named, a drawn demo set)")
+    group = add_config_flags(
+        parser, "loader (defaults in brackets; with no data named, a drawn demo set)", _LOADER_FLAGS
+    )
     group.add_argument("--config", metavar="FILE", help="YAML with the config's keys; flags override it")
     group.add_argument(
         "--component", action="append", metavar="SPEC", help="a module, as in language=pp=2,dp=3; repeat it"
     )
-    for flag, (key, text, options) in _FLAGS.items():
-        group.add_argument(flag, dest=key, help=text, default=None, **options)
     group.add_argument(
         "--set", action="append", metavar="KEY=VALUE", help="any other config key, as in order.block_size=64"
     )
@@ -74,14 +98,16 @@ class Settings:
 
 def read_settings(args: argparse.Namespace) -> Settings:
     values = read_yaml(args.config) if args.config else {}
-    overrides = {key: value for key, _, _ in _FLAGS.values() if (value := getattr(args, key)) is not None}
+    overrides = {flag.key: value for flag in args.config_flags if (value := getattr(args, flag.key)) is not None}
     for item in args.set or []:
         key, equals, text = item.partition("=")
         if not equals:
             raise ConfigError(f"--set {item} has no value; write KEY=VALUE.")
         overrides[key] = parse_yaml(text, f"--set {key}")
-    if "scalable_dp" in overrides:
-        values.pop("megatron_mimo_scalable_dp", None)
+    for flag in args.config_flags:
+        if flag.replaces and flag.key in overrides:
+            section, name = _section_of(values, flag.replaces)
+            section.pop(name, None)
     for key, value in overrides.items():
         _assign(values, key, value)
     modules, train = values.pop("layout", _DEFAULT_LAYOUT), values.pop("train", None) or {}
@@ -95,10 +121,10 @@ def read_settings(args: argparse.Namespace) -> Settings:
 
 def with_demo_parts(config: LoaderConfig, announce: bool = True) -> LoaderConfig:
     """Fill in the built-in dataset and processor where none is named."""
-    from .. import demo
+    from . import demo
 
-    first = config._datasets[0]
-    if len(config._datasets) == 1 and first.path is None and first.name is None:
+    first = datasets_of(config)[0]
+    if len(datasets_of(config)) == 1 and first.path is None and first.name is None:
         config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=demo.dataset(config.cache_dir)))
         if announce:
             logger.info("No data is named, so a drawn set of coloured shapes is used.")
@@ -108,6 +134,13 @@ def with_demo_parts(config: LoaderConfig, announce: bool = True) -> LoaderConfig
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    section, name = _section_of(values, key)
+    both_mappings = isinstance(section.get(name), dict) and isinstance(value, dict)
+    section[name] = {**section[name], **value} if both_mappings else value
+
+
+def _section_of(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The mapping that holds a dotted key, and the key's name in it."""
     *sections, name = key.split(".")
     for section in sections:
         if values.get(section) is None:
@@ -115,6 +148,4 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(values[section], dict):
             raise ConfigError(f"Cannot set {key}, because {section} is no single mapping; edit the config file.")
         values = values[section]
-    values[name] = (
-        {**values[name], **value} if isinstance(values.get(name), dict) and isinstance(value, dict) else value
-    )
+    return values, name

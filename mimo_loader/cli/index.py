@@ -8,18 +8,19 @@ from .console import printable
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--verify", action="store_true", help="also decode every image, as verify_index does")
-    parser.add_argument("--rebuild", action="store_true", help="start afresh, as after a change of image files")
+    parser.add_argument("--verify", action="store_true", help="also decode all media, as verify_index does")
+    parser.add_argument("--rebuild", action="store_true", help="start afresh, as after a change of media files")
 
 
 def run(args: argparse.Namespace) -> None:
     from ..index.build import open_index
-    from ..maker import Maker
+    from ..prepare.pipeline import Pipeline
+    from ..workers.pool import run_in_order
 
     config = scanning_config(args)
-    maker = Maker(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
-    for number, dataset in enumerate(maker.datasets):
-        index = open_index(maker, number, rebuild=args.rebuild)
+    pipeline = Pipeline(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
+    for number, dataset in enumerate(pipeline.catalog.datasets):
+        index = open_index(pipeline, number, run_in_order, rebuild=args.rebuild)
         print(printable(f"{dataset.name}: {len(index.usable):,} of {dataset.rows:,} rows are usable; {index.folder}"))
         for cause, count in index.faults.items():
             print(printable(f"  {cause}: {count:,}, such as {index.examples[cause]}"))

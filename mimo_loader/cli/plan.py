@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ..config import LoaderConfig
-from ..layout import LANGUAGE, Layout, routes
+from ..layout import LANGUAGE, Layout, encoders, routes
 from ..sampler import CanonicalGroupBatchSampler
 from .console import span, table
 from .flags import read_settings
@@ -37,7 +37,7 @@ def describe(config: LoaderConfig, layout: Layout, num_samples: int) -> dict[str
         for role in map(layout.role, range(layout.world_size))
     ]
     bridges = []
-    for name in layout._encoders:
+    for name in encoders(layout):
         # As Megatron's bridge picks them: a replica's last rank sends, and its first receives.
         senders = {rank["dp_rank"]: rank["rank"] for rank in ranks if rank["module"] == name}
         receivers = {rank["dp_rank"]: rank["rank"] for rank in reversed(ranks) if rank["module"] == LANGUAGE}
@@ -81,7 +81,7 @@ def _rank_rows(ranks: list[dict[str, Any]]) -> list[list[Any]]:
     for key, group in itertools.groupby(ranks, lambda rank: (rank["module"], rank["dp_rank"], rank["pp_rank"])):
         peers = list(group)
         first = peers[0]
-        ids = " ".join(map(str, first["sample_ids"][:6])) + " ..." * (len(first["sample_ids"]) > 6)
+        ids = " ".join(map(str, first["sample_ids"][:6])) + (" ..." if first["sample_ids"][6:] else "")
         fields = " ".join(first["fields"]) or "none"
         rows.append([span([peer["rank"] for peer in peers]), *key, span(first["groups"]), ids, fields])
     return rows

@@ -13,7 +13,9 @@ from .console import printable
 from .flags import read_settings, with_demo_parts
 
 if TYPE_CHECKING:
-    from ..maker import Maker
+    from ..prepare.pipeline import Pipeline
+    from ..prepare.sample import Sample
+    from ..prepare.sample_builder import SampleBuilder
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -30,10 +32,13 @@ pre {{ white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; line-height: 1
 pre > * {{ border-right: 1px solid #c4c9d6; unicode-bidi: isolate }}
 mark {{ background: #b9f0c4; font-weight: bold }}
 i {{ background: #dbe5ff; font-style: normal }}
+.special {{ color: #7a2ca8; font-family: ui-monospace, monospace; text-decoration: underline }}
+sup {{ color: #b05a00 }}
 .bad {{ color: #b01818 }}
 </style>
 <h1>Samples as the model sees them</h1>
-<p><mark>Supervised tokens</mark> are marked, and <i>image placeholders</i> are counted.</p>
+<p><mark>Supervised tokens</mark> are marked, with their <sup>weight</sup> unless it is 1.
+<span class="special">Special tokens</span> are underlined, and <i>placeholders</i> are counted.</p>
 {sections}
 </html>
 """
@@ -46,15 +51,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..maker import Maker
+    from ..prepare.pipeline import Pipeline
 
-    maker = Maker(with_demo_parts(read_settings(args).config))
-    rows = sum(dataset.rows for dataset in maker.datasets)
+    pipeline = Pipeline(with_demo_parts(read_settings(args).config))
+    rows = pipeline.catalog.rows
     count = min(rows, args.count)
     ids = args.sample_ids or [number * rows // count for number in range(count)]
     if not ids or not all(0 <= sample_id < rows for sample_id in ids):
         raise ConfigError(f"Cannot show the samples {ids}; ask for at least one, with ids from 0 to {rows - 1}.")
-    page = _PAGE.format(sections="\n".join(_section(maker, sample_id) for sample_id in ids))
+    page = _PAGE.format(sections="\n".join(_section(pipeline, sample_id) for sample_id in ids))
     try:
         Path(args.output).write_text(page, encoding="utf-8")
     except OSError as error:
@@ -62,45 +67,57 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {len(ids)} samples to {args.output}.")
 
 
-def _section(maker: "Maker", sample_id: int) -> str:
-    from ..maker import Timer
-    from ..prepare.images import decode
-
-    dataset, row = maker.locate(sample_id)
+def _section(pipeline: "Pipeline", sample_id: int) -> str:
+    dataset, row = pipeline.catalog.locate(sample_id)
     title = f"Sample {sample_id} <small>{_text(dataset.describe(row))}"
     try:
-        sample, found = maker.sample(sample_id, dataset.row(row), Timer())
-        pixels = [decode(image, header, maker.config.image_background) for image, header in found]
+        conversation = pipeline.conversation(sample_id, dataset.stored.get(row))
+        media = pipeline.measure(sample_id, conversation)
+        sample = pipeline.tokenize(conversation, media)
+        decoded = [pipeline.decode(item) for item in media]
     except DataError as fault:
         return f'<section><h2>{title}</small></h2><p class="bad">Bad sample: {_text(str(fault))}</p></section>'
-    seen = (maker.processor.family.view(image) for image in pixels[: len(sample.images)])
-    figures = "".join(_figure(picture) for pictures in seen for picture in pictures)
-    title += f"; {len(sample.ids)} tokens, {sample.supervised.sum()} supervised" + ", truncated" * sample.truncated
-    return f"<section><h2>{title}</small></h2>{figures}<pre>{_tokens(maker.processor.chat, sample)}</pre></section>"
+
+    facts = [f"schema {conversation.schema}", f"{len(sample.ids)} tokens, {(sample.weights > 0).sum()} supervised"]
+    if sample.truncated:
+        facts.append(f"truncated ({', '.join(sample.truncated)})")
+    if conversation.unread:
+        facts.append(f"not read: {', '.join(conversation.unread)}")
+    figures = [
+        _figure(f"{pipeline.modalities[span.modality].noun} {number}, {label}", pixels)
+        for number, span in enumerate(sample.spans, 1)
+        for label, pixels in pipeline.processor.family.preparers[span.modality].view(decoded[span.item])
+    ]
+    heading = f"<h2>{title}; {_text('; '.join(facts))}</small></h2>"
+    return f"<section>{heading}{''.join(figures)}<pre>{_tokens(pipeline.processor.builder, sample)}</pre></section>"
 
 
-def _figure(pixels: Any) -> str:
+def _figure(label: str, pixels: Any) -> str:
     from PIL import Image
 
     stored = io.BytesIO()
     Image.fromarray(pixels).save(stored, "JPEG", quality=90)
     source = f"data:image/jpeg;base64,{base64.b64encode(stored.getvalue()).decode()}"
-    caption = f"{pixels.shape[1]} x {pixels.shape[0]}"
-    return f'<figure><img src="{source}" alt="The resized image"><figcaption>{caption}</figcaption></figure>'
+    caption = f"{label}: {pixels.shape[1]} x {pixels.shape[0]}"
+    return f'<figure><img src="{source}" alt="{label}"><figcaption>{caption}</figcaption></figure>'
 
 
-def _tokens(chat: Any, sample: Any) -> str:
+def _tokens(builder: "SampleBuilder", sample: "Sample") -> str:
     from tokenizers.decoders import DecodeStream
 
     stream, pieces = DecodeStream(skip_special_tokens=False), []  # it joins the tokens of one character
-    pairs = zip(sample.ids.tolist(), sample.supervised.tolist(), strict=True)
-    for (token, supervised), run in itertools.groupby(pairs):
-        texts = [_text(stream.step(chat.backend, token) or "") for _ in run]
-        tag = "mark" if supervised else "span"
-        if token == chat.placeholder_id:
-            pieces.append(f"<i>{texts[-1]} &times; {len(texts)}</i>")
-        else:
-            pieces += [f"<{tag}>{text}</{tag}>" for text in texts if text]
+    special = {token for token, added in builder.backend.get_added_tokens_decoder().items() if added.special}
+    pairs = zip(sample.ids.tolist(), sample.weights.tolist(), strict=True)
+    for weight, stretch in itertools.groupby(pairs, lambda pair: pair[1]):
+        if weight not in (0, 1):
+            pieces.append(f"<sup>&times;{weight:g}</sup>")
+        for token, run in itertools.groupby(token for token, _ in stretch):
+            texts = [_text(stream.step(builder.backend, token) or "") for _ in run]
+            tag, style = "mark" if weight else "span", ' class="special"' if token in special else ""
+            if token in builder.placeholder_ids.values():
+                pieces.append(f"<i>{texts[-1]} &times; {len(texts)}</i>")
+            else:
+                pieces += [f"<{tag}{style}>{text}</{tag}>" for text in texts if text]
     return "".join(pieces)
 
 

@@ -1,5 +1,23 @@
 """Settings: frozen, checked when made, and read from or written to YAML."""
 
-from .options import DatasetConfig, LoaderConfig, OrderConfig, WorkerConfig
+from .options import (
+    DatasetConfig,
+    LoaderConfig,
+    OrderConfig,
+    WorkerConfig,
+    datasets_of,
+    global_batch_size,
+    order_kind,
+    uses_index,
+)
 
-__all__ = ["DatasetConfig", "LoaderConfig", "OrderConfig", "WorkerConfig"]
+__all__ = [
+    "DatasetConfig",
+    "LoaderConfig",
+    "OrderConfig",
+    "WorkerConfig",
+    "datasets_of",
+    "global_batch_size",
+    "order_kind",
+    "uses_index",
+]

@@ -26,6 +26,7 @@ _KINDS = {
     type(None): "None",
 }
 _NO_MATCH = object()
+_SHOWN = 200  # characters of a wrong value
 
 
 class _CheckedKeys(type):
@@ -49,7 +50,7 @@ class Config(metaclass=_CheckedKeys):
 
     def _checked(self, field: dataclasses.Field[Any]) -> Any:
         given, hint = getattr(self, field.name), _hints(type(self))[field.name]
-        shown = f"{field.name}={'...' if field.metadata.get('secret') else repr(given)}"
+        shown = f"{field.name}={'...' if field.metadata.get('secret') else repr(given)[:_SHOWN]}"
         for refused, reason in field.metadata.get("refused", {}).items():
             if given == refused:
                 raise ConfigError(f"{shown} is not supported: {reason}")
@@ -69,8 +70,8 @@ class Config(metaclass=_CheckedKeys):
                 if values.setdefault(name, value) != value:
                     raise ConfigError(f"{alias} and {name} are one setting but differ; keep {name}.")
         fields = {field.name: field for field in dataclasses.fields(cls)}
-        for key in sorted(values.keys() - fields.keys()):
-            raise ConfigError(f"{cls.__name__} has no key {key!r}. {cls._nearest_key(key)}")
+        if unknown := sorted(values.keys() - fields.keys()):
+            raise ConfigError(f"{cls.__name__} has no key {unknown[0]!r}. {cls._nearest_key(unknown[0])}")
         for name, field in fields.items():
             if name not in values and field.default is field.default_factory is dataclasses.MISSING:
                 raise ConfigError(f"{cls.__name__} needs {name}, which has no default; set it.")
@@ -86,10 +87,12 @@ class Config(metaclass=_CheckedKeys):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """From plain values, as `to_dict` gives them. Nested configs may be dicts, and an unknown key is refused."""
         return cls(**{str(key): value for key, value in values.items()})
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
+        """From a YAML file with the same keys. Its `layout` and `train` sections are left to the commands."""
         return cls.from_dict({k: v for k, v in read_yaml(path).items() if k not in COMMAND_SECTIONS})
 
     def to_dict(self) -> dict[str, Any]:
@@ -158,6 +161,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if hasattr(value, "save_pretrained"):
+        raise ConfigError(f"Cannot write a {type(value).__name__} to a config; save it, and name its folder.")
     if callable(value):
         name = getattr(value, "__qualname__", "<unnamed>")
         if "<" in name:

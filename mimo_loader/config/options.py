@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from ..errors import ConfigError
 from .base import Config, at_least
@@ -18,9 +18,20 @@ _REFUSED_DROP = {
 }
 
 
+@runtime_checkable
+class ProcessorObject(Protocol):
+    """A Hugging Face processor that is loaded already."""
+
+    def apply_chat_template(self, *arguments: Any, **options: Any) -> Any: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class DatasetConfig(Config):
-    """Where the rows are, and how to read one."""
+    """Where the rows are, and how to read one. Usually `path` is enough, and the schema is detected.
+
+    DatasetConfig(path="shards/*.tar")
+    DatasetConfig(path="train.jsonl", columns={"image": "photo", "answer": "label"}, ignore=["id"])
+    """
 
     path: str | None = None
     name: str | None = None
@@ -28,6 +39,8 @@ class DatasetConfig(Config):
     split: str | None = None
     schema: str | Callable[[Any], Any] | None = None
     columns: dict[str, str | tuple[str, ...] | None] | None = None
+    ignore: tuple[str, ...] = ()
+    stray_tags: Literal["error", "text"] = "error"
     prompt: str = "Describe this image."
     image_root: str | None = None
     allow_remote_images: bool = False
@@ -37,7 +50,11 @@ class DatasetConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class OrderConfig(Config):
-    """Which sample stands at each position of the stream."""
+    """Which sample stands at each position of the stream. A saved state is refused if this has changed.
+
+    OrderConfig(seed=7)  # a new full shuffle in each epoch
+    OrderConfig(shuffle="block")  # for data that is slow to read at random
+    """
 
     dataloader_type: Literal["cyclic", "single"] = field(default="cyclic", metadata={"refused": _REFUSED_TYPES})
     shuffle: Literal["full", "block", "megatron"] = "full"
@@ -68,15 +85,14 @@ class OrderConfig(Config):
                 f"origin_dp_size={self.origin_dp_size}; count it across ranks, as per-rank size x DP."
             )
 
-    @property
-    def _kind(self) -> str:
-        """The order in effect, since `single` overrides `shuffle`."""
-        return "single" if self.dataloader_type == "single" else self.shuffle
-
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig(Config):
-    """How batches are made ahead of the trainer. Nothing here changes a batch."""
+    """How batches are made ahead of the trainer. Nothing here changes a batch, so any of it may change at a resume.
+
+    WorkerConfig(num_workers=4)  # threads
+    WorkerConfig(num_workers=0)  # inline, for debugging
+    """
 
     num_workers: int = at_least(0, 2)
     kind: Literal["thread", "process"] = "thread"
@@ -99,12 +115,17 @@ class WorkerConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderConfig(Config):
-    """Everything that a `MimoLoader` needs but the layout. Give every rank the same one."""
+    """Everything that a `MimoLoader` needs but the layout. Give every rank the same one.
+
+        LoaderConfig(dataset=DatasetConfig(path="train.jsonl"), processor="my-model", micro_batch_size=12)
+
+    `micro_batch_size` counts samples across all DP ranks, and every module's DP size must divide it.
+    """
 
     _aliases: ClassVar[Mapping[str, str]] = {"megatron_mimo_scalable_dp": "scalable_dp"}
 
     dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
-    processor: str | None = None
+    processor: str | ProcessorObject | None = None
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     seq_length: int = at_least(2, 2048)
     micro_batch_size: int = at_least(1)
@@ -129,7 +150,7 @@ class LoaderConfig(Config):
     workers: WorkerConfig = field(default_factory=WorkerConfig)
 
     def _validate(self) -> None:
-        micro, whole = self.micro_batch_size, self._global_batch_size
+        micro, whole = self.micro_batch_size, global_batch_size(self)
         if whole % micro:
             raise ConfigError(
                 f"global_batch_size={whole} must be whole micro-batches of {micro}; "
@@ -139,33 +160,43 @@ class LoaderConfig(Config):
             raise ConfigError(
                 f"image_background={self.image_background} must be three values from 0 to 255, such as (255, 255, 255)."
             )
+        if self.processor_kwargs and isinstance(self.processor, ProcessorObject):
+            raise ConfigError("processor_kwargs are for loading a processor by name; set them on the object instead.")
         self._validate_blend()
 
     def _validate_blend(self) -> None:
-        weights = [dataset.weight for dataset in self._datasets]
+        weights = [dataset.weight for dataset in datasets_of(self)]
         if not weights:
             raise ConfigError("dataset is an empty list; name at least one dataset.")
         if None in weights and set(weights) != {None}:
             raise ConfigError(f"The weights are {weights}; give every dataset a weight, or none of them.")
         if set(weights) == {0}:
             raise ConfigError("Every dataset has weight 0; give at least one a positive weight.")
-        if len(weights) > 1 and self.order._kind in ("single", "megatron"):
+        if len(weights) > 1 and order_kind(self.order) in ("single", "megatron"):
             raise ConfigError(
-                f"{len(weights)} datasets cannot be blended in {self.order._kind!r} order, which is defined "
+                f"{len(weights)} datasets cannot be blended in {order_kind(self.order)!r} order, which is defined "
                 "for one dataset; use dataloader_type='cyclic' with shuffle='full' or 'block'."
             )
 
-    @property
-    def _datasets(self) -> tuple[DatasetConfig, ...]:
-        return self.dataset if isinstance(self.dataset, tuple) else (self.dataset,)
 
-    @property
-    def _global_batch_size(self) -> int:
-        return self.global_batch_size or self.micro_batch_size
+def order_kind(order: OrderConfig) -> str:
+    """The order in effect, since `single` overrides `shuffle`."""
+    return "single" if order.dataloader_type == "single" else order.shuffle
 
-    @property
-    def _indexed(self) -> bool:
-        return self.use_index or self.verify_index or self.balance or self.packing == "full"
+
+def datasets_of(config: LoaderConfig) -> tuple[DatasetConfig, ...]:
+    """The datasets of the blend. A single one is a blend of one."""
+    return config.dataset if isinstance(config.dataset, tuple) else (config.dataset,)
+
+
+def global_batch_size(config: LoaderConfig) -> int:
+    """The slots of one optimizer step: one micro-batch, unless the config gives more."""
+    return config.global_batch_size or config.micro_batch_size
+
+
+def uses_index(config: LoaderConfig) -> bool:
+    """Whether the config asks for the index, or for something that is planned from it."""
+    return config.use_index or config.verify_index or config.balance or config.packing == "full"
 
 
 def nearest_multiples(value: int, step: int) -> str:

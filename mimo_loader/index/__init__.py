@@ -1,1 +1,4 @@
-"""The index: each sample's token counts, image sizes and usability, measured once and memory-mapped."""
+"""The index: each sample's token counts, media shapes and usability, measured once and memory-mapped.
+
+`scan` measures rows, `build` has that done once for each dataset, and `store` is the format on disk.
+"""

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..config import OrderConfig
+from ..config import OrderConfig, order_kind
 from .block import BlockOrder
 from .megatron import MegatronOrder
 from .permutation import FullOrder, seed_key
@@ -42,9 +42,9 @@ class SequentialOrder:
 def make_order(config: OrderConfig, length: int, origin: Origin, salt: int, block_starts: np.ndarray | None) -> Order:
     """`salt` keeps the datasets of a blend from sharing one permutation."""
     key = seed_key(config.seed, salt)
-    if config._kind == "single":
+    if order_kind(config) == "single":
         return SequentialOrder(length)
-    if config._kind == "megatron":
+    if order_kind(config) == "megatron":
         return MegatronOrder(length, origin.framework, origin.dp_size, origin.micro_batch_size, config.data_sharding)
     if block_starts is not None:
         return BlockOrder(length, block_starts, origin.micro_batch_size, origin.lane_blocks, key)

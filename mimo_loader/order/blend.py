@@ -17,6 +17,13 @@ import numpy as np
 from . import Order
 
 
+class Draw(NamedTuple):
+    """One use of a sample. Anything random about it is seeded by these two, and so is the same on every rank."""
+
+    sample_id: int
+    pass_number: int = 0  # over its own dataset, which in a blend is not the epoch
+
+
 class Epoch(NamedTuple):
     number: int
     start: int
@@ -31,8 +38,9 @@ class Part:
     first_id: int
     usable: np.ndarray | None
 
-    def ids(self, draws: np.ndarray) -> np.ndarray:
-        rows = self.order.rows(draws)
+    def ids(self, positions: np.ndarray) -> np.ndarray:
+        """The sample ids at positions of its own order."""
+        rows = self.order.rows(positions)
         return (rows if self.usable is None else self.usable[rows].astype(np.int64)) + self.first_id
 
 
@@ -53,12 +61,16 @@ class Blend:
     def ids(self, positions: np.ndarray) -> np.ndarray:
         """The sample ids at ascending positions."""
         result = np.empty_like(positions)
-        edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
-        for segment, low, high in zip(self.segments, edges, edges[1:], strict=False):
-            steps = positions[low:high] - segment.start
-            for part, where, draws in _deal(_whole(segment.weights), 0, np.arange(low, high), steps):
-                result[where] = self.parts[part].ids(draws + segment.drawn[part])
+        for part, where, own_positions in self._by_part(positions):
+            result[where] = part.ids(own_positions)
         return result
+
+    def draws(self, positions: np.ndarray) -> list[Draw]:
+        """As `ids`, each with its pass."""
+        ids, passes = np.empty_like(positions), np.empty_like(positions)
+        for part, where, own_positions in self._by_part(positions):
+            ids[where], passes[where] = part.ids(own_positions), own_positions // part.order.epoch_length
+        return list(map(Draw, ids.tolist(), passes.tolist()))
 
     def epoch_at(self, position: int) -> Epoch:
         segment = self._segment_at(position)
@@ -83,6 +95,14 @@ class Blend:
         epoch = self.epoch_at(position)
         earlier = [segment for segment in kept if segment.start < position]
         return Blend(self.parts, [*earlier, Segment(position, epoch.number, epoch.start, weights, drawn)])
+
+    def _by_part(self, positions: np.ndarray) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+        """Each part, which of the positions it serves, and where those stand in its own order."""
+        edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
+        for segment, low, high in zip(self.segments, edges, edges[1:], strict=False):
+            steps = positions[low:high] - segment.start
+            for part, where, drawn in _deal(_whole(segment.weights), 0, np.arange(low, high), steps):
+                yield self.parts[part], where, drawn + segment.drawn[part]
 
     def _segment_at(self, position: int) -> Segment:
         return self.segments[bisect.bisect_right(self.segments, position, key=lambda s: s.start) - 1]

@@ -7,7 +7,7 @@ powers of two and odd permutations occur too.
 
 import numpy as np
 
-from ..hashing import digest
+from ..common.hashing import digest
 
 _U = np.uint64
 _GOLDEN = 0x9E3779B97F4A7C15

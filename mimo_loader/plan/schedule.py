@@ -1,43 +1,19 @@
 """The micro-batches of a run, and the run's place among them."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config import LoaderConfig
+from ..config import LoaderConfig, global_batch_size, order_kind
 from ..errors import ConfigError, StateError
 from ..order import Origin, make_order
 from ..order.blend import Blend, Part, Segment
 from ..order.block import blocks_per_lane
 from .balance import balance
+from .extent import Costs, Extent
 from .slots import Cursor, PackSlots, SampleSlots, Slot
-
-
-@dataclass(frozen=True)
-class Extent:
-    """What the plan knows of one dataset."""
-
-    rows: int
-    first_id: int = 0
-    weight: float | None = None
-    usable: np.ndarray | None = None  # the rows that the stream holds, if not all
-    block_starts: np.ndarray | None = None  # among the usable rows; only under block order
-    fingerprint: Callable[[], str] = str  # called late, because it reads rows
-    index_digest: str | None = None  # of whatever in the index shapes the stream
-
-    def __len__(self) -> int:
-        return self.rows if self.usable is None else len(self.usable)
-
-
-class Costs(NamedTuple):
-    """Token counts by sample id, from the index."""
-
-    tokens: Callable[[np.ndarray], np.ndarray]
-    media_tokens: Callable[[np.ndarray], np.ndarray]
 
 
 class Place(NamedTuple):
@@ -49,23 +25,23 @@ class Step(NamedTuple):
     """One micro-batch, across all DP ranks."""
 
     slots: list[Slot]
-    after: Place
+    after: Any  # the schedule's place once the trainer has it
 
 
 class Schedule:
-    """`dp_sizes` are those of the media module, the language module, and then any others."""
+    """The micro-batches of training. `dp_sizes` are those of all modules."""
 
     def __init__(
         self, config: LoaderConfig, extents: Sequence[Extent], dp_sizes: Sequence[int], costs: Costs | None
     ) -> None:
-        self.config, self.extents, self.dp_sizes, self._costs = config, list(extents), list(dp_sizes), costs
-        self.micro_batches = config._global_batch_size // config.micro_batch_size
+        self.config, self.dp_sizes, self.costs = config, list(dp_sizes), costs
+        self.own_extents = list(extents)  # as the config gives them; a state may put others in effect
+        self.micro_batches = global_batch_size(config) // config.micro_batch_size
         self.restart()
         self._check_size()
 
     def restart(self) -> None:
-        self.origin = self.own_origin()
-        self.extents.sort(key=lambda extent: extent.first_id)
+        self.origin, self.extents = self.own_origin(), self.own_extents
         first = Segment(0, 0, 0, self.weights(self.extents), [0] * len(self.extents))
         self.slots = self.make_slots(self.make_blend(self.extents, self.origin, [first]))
         self.place = Place(Cursor(0, 0))
@@ -91,9 +67,9 @@ class Schedule:
         return Blend(parts, segments)
 
     def make_slots(self, blend: Blend) -> SampleSlots:
-        if self._costs is None or self.config.packing != "full":
+        if self.costs is None or self.config.packing != "full":
             return SampleSlots(blend)
-        return PackSlots(blend, self._costs.tokens, self.config.seq_length, self.config.pack_window)
+        return PackSlots(blend, self.costs.lengths, self.config.seq_length, self.config.pack_window)
 
     @property
     def consumed(self) -> int:
@@ -115,7 +91,7 @@ class Schedule:
 
     def global_batches_until(self, epoch: int) -> int:
         slots = self.slots.count_until(self.place.start, self.slots.blend.epoch_start(epoch))
-        return slots // self.config._global_batch_size
+        return slots // global_batch_size(self.config)
 
     def check_not_spent(self) -> None:
         if self.spent:
@@ -125,7 +101,7 @@ class Schedule:
             )
 
     def set_epoch(self, epoch: int) -> None:
-        single = self.config.order._kind == "single"
+        single = order_kind(self.config.order) == "single"
         if not isinstance(epoch, int | np.integer) or epoch < 0 or (single and epoch):
             rule = "'single' order has only epoch 0; use 'cyclic'" if single else "use a whole number from 0"
             raise ConfigError(f"Cannot go to epoch {epoch!r}: {rule}.")
@@ -135,11 +111,14 @@ class Schedule:
             self.slots = self.make_slots(self.slots.blend.reweighted(start, self.weights(self.extents)))
             self.place = Place(self.slots.seek(self.place.start, start))
 
+    def begin_iteration(self) -> None:
+        """An iteration goes on from wherever the last one stopped."""
+
     def steps(self) -> Iterator[Step]:
         """The micro-batches from the current place on. Taking one does not move the place."""
         (start, done), size = self.place, self.config.micro_batch_size
         while not self._ends(start):
-            slots = self._arrange(self.slots.take(start, self.config._global_batch_size))
+            slots = self._arrange(self.slots.take(start, global_batch_size(self.config)))
             following = self.slots.advance(start, len(slots))
             for number in range(done + 1, self.micro_batches + 1):
                 after = Place(start, number) if number < self.micro_batches else Place(following)
@@ -147,19 +126,19 @@ class Schedule:
             start, done = following, 0
 
     def _arrange(self, slots: list[Slot]) -> list[Slot]:
-        if self._costs is None or not self.config.balance:
+        if self.costs is None or not self.config.balance:
             return slots
-        ids = np.fromiter(itertools.chain.from_iterable(slots), np.int64)
+        ids = np.array([draw.sample_id for slot in slots for draw in slot])
         starts = np.cumsum([0, *map(len, slots[:-1])])
-        costs = [np.add.reduceat(cost(ids), starts) for cost in (self._costs.media_tokens, self._costs.tokens)]
-        return [slots[i] for i in balance(costs, self.dp_sizes[:2], self.config.micro_batch_size)]
+        costs = [np.add.reduceat(load.tokens(ids), starts) for load in self.costs.loads]
+        return [slots[i] for i in balance(costs, [load.dp for load in self.costs.loads], self.config.micro_batch_size)]
 
     def _epoch_of(self, start: Cursor) -> int:
-        last = self.slots.advance(start, self.config._global_batch_size - 1)
+        last = self.slots.advance(start, global_batch_size(self.config) - 1)
         return self.slots.blend.epoch_at(last.position).number
 
     def _ends(self, start: Cursor) -> bool:
-        return self.config.order._kind == "single" and self._epoch_of(start) > 0
+        return order_kind(self.config.order) == "single" and self._epoch_of(start) > 0
 
     def _check_size(self) -> None:
         if self.epoch > 0:
@@ -167,51 +146,5 @@ class Schedule:
             unit = "packs" if self.config.packing == "full" else "samples"
             raise ConfigError(
                 f"An epoch has {found} {unit}, fewer than one global batch of "
-                f"{self.config._global_batch_size}; add data or lower the batch size."
+                f"{global_batch_size(self.config)}; add data or lower the batch size."
             )
-
-
-class EvaluationSchedule(Schedule):
-    """Every row once, in dataset order, with filler to complete the last micro-batch; then again."""
-
-    def __init__(self, config: LoaderConfig, extents: Sequence[Extent], dp_sizes: Sequence[int]) -> None:
-        self.config, self.extents, self.dp_sizes = config, list(extents), list(dp_sizes)
-        self.micro_batches = -(-sum(map(len, extents)) // config.micro_batch_size)
-        self.restart()
-
-    def restart(self) -> None:
-        self.place = Place(Cursor(0, 0))
-
-    def go_to(self, consumed: int) -> None:
-        """The micro-batch in which `consumed` slots, counted over all passes, end."""
-        size = self.config.micro_batch_size
-        passes, done = divmod(consumed // size, self.micro_batches)
-        self.place = Place(Cursor(passes * self.micro_batches * size, passes), done)
-
-    def __len__(self) -> int:
-        return self.micro_batches
-
-    def set_epoch(self, epoch: int) -> None:
-        """Every pass is the same."""
-
-    def steps(self) -> Iterator[Step]:
-        size, (start, done) = self.config.micro_batch_size, self.place
-        while True:
-            ids = (
-                extent.first_id + int(row)
-                for extent in self.extents
-                for row in (range(extent.rows) if extent.usable is None else extent.usable)
-            )
-            rest = itertools.islice(ids, done * size, None)
-            following = Cursor(start.consumed + self.micro_batches * size, start.position + 1)
-            for number in range(done + 1, self.micro_batches + 1):
-                slots: list[Slot] = [(sample_id,) for sample_id in itertools.islice(rest, size)]
-                after = Place(start, number) if number < self.micro_batches else Place(following)
-                yield Step(slots + [()] * (size - len(slots)), after)
-            start, done = following, 0
-
-    def _epoch_of(self, start: Cursor) -> int:
-        return start.position  # which here counts passes
-
-    def _ends(self, start: Cursor) -> bool:
-        return False

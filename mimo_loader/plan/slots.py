@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..order.blend import Blend
+from ..order.blend import Blend, Draw
 
-Slot = tuple[int, ...]
+Slot = tuple[Draw, ...]
+TokenCounts = Callable[[np.ndarray], np.ndarray]  # by sample id
 _CHUNK = 1024  # positions that one call of the order evaluates
 
 
@@ -26,11 +27,11 @@ class SampleSlots:
         self.blend = blend
         # An order pays for each epoch that a call reaches into, so a tiny dataset gets short chunks.
         self._size = size = min(_CHUNK, blend.epoch_at(0).stop)
-        self._chunk = functools.lru_cache(2)(lambda n: blend.ids(np.arange(n * size, (n + 1) * size)))
+        self._chunk = functools.lru_cache(2)(lambda n: blend.draws(np.arange(n * size, (n + 1) * size)))
 
     def take(self, cursor: Cursor, count: int) -> list[Slot]:
         positions = range(cursor.position, cursor.position + count)
-        return [(int(self._chunk(position // self._size)[position % self._size]),) for position in positions]
+        return [(self._chunk(position // self._size)[position % self._size],) for position in positions]
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         return Cursor(cursor.consumed + count, cursor.position + count)
@@ -49,7 +50,7 @@ class SampleSlots:
 class PackSlots(SampleSlots):
     """One pack in each slot. Packs are filled from a window of the stream, whatever the layout."""
 
-    def __init__(self, blend: Blend, lengths: Callable[[np.ndarray], np.ndarray], capacity: int, window: int) -> None:
+    def __init__(self, blend: Blend, lengths: TokenCounts, capacity: int, window: int) -> None:
         self.blend = blend
         self._lengths, self._capacity, self._window = lengths, capacity, window
         self._packs = functools.lru_cache(16)(self._plan)
@@ -92,8 +93,9 @@ class PackSlots(SampleSlots):
         return start + self._window if epoch_stop - start >= 2 * self._window else epoch_stop
 
     def _plan(self, start: int) -> list[Slot]:
-        ids = self.blend.ids(np.arange(start, self._stop(start)))
-        return [tuple(ids[pack].tolist()) for pack in fill_packs(self._lengths(ids).tolist(), self._capacity)]
+        draws = self.blend.draws(np.arange(start, self._stop(start)))
+        lengths = self._lengths(np.array([draw.sample_id for draw in draws])).tolist()
+        return [tuple(draws[index] for index in pack) for pack in fill_packs(lengths, self._capacity)]
 
 
 def fill_packs(lengths: list[int], capacity: int) -> list[list[int]]:

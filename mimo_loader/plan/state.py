@@ -4,22 +4,22 @@ Every state has the same keys, and its lists hold no dicts. `torch.distributed.c
 because it loads only the keys that the fresh state has.
 """
 
-import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..common.hashing import digest
+from ..config import global_batch_size, order_kind
 from ..errors import ConfigError, StateError
-from ..hashing import digest, digest_bytes
 from ..order import Origin
 from ..order.blend import Segment
-from .schedule import EvaluationSchedule, Extent, Place, Schedule
-from .slots import Cursor
+from . import identity
+from .extent import Extent
+from .identity import DatasetRecord, Difference
+from .schedule import Place, Schedule
+from .slots import Cursor, SampleSlots
 
-VERSION = 1
-Difference = tuple[str, object, object]
-# These are recorded only while they shape the stream, and a state without them has nothing to compare.
-_OPTIONAL = ("processor", "seq_length")
+VERSION = 2  # version 1 has the same keys, and comes from a release that read some rows otherwise
 
 
 def save(schedule: Schedule, processor: Callable[[], str] = str) -> dict[str, Any]:
@@ -33,9 +33,9 @@ def save(schedule: Schedule, processor: Callable[[], str] = str) -> dict[str, An
         "position": cursor.position,
         "pack_offset": cursor.pack_offset,
         "unfinished": [done, *_geometry(schedule)] if done else None,
-        "origin": _origin_record(schedule, schedule.origin),
-        "stream": _settings(schedule, processor),
-        "datasets": [_dataset_record(extent) for extent in schedule.extents],
+        "origin": identity.origin_record(schedule, schedule.origin),
+        "stream": identity.settings(schedule, processor),
+        "datasets": [list(identity.dataset_record(extent)) for extent in schedule.extents],
         "blend": [[*s[:3], list(s.weights), list(s.drawn)] for s in schedule.slots.blend.segments],
     }
     return {**state, "checksum": digest(state)}
@@ -51,62 +51,53 @@ def restore(
 ) -> None:
     """Move the schedule to the state, or on from it to `consumed` slots. An error leaves it unmoved."""
     _check_whole(state)
-    extents, differences = _match_datasets(state["datasets"], schedule.extents)
-    differences = _compare_settings(schedule, state, processor) + differences
-    if differences:
-        table = "\n".join(f"  {name}: saved {saved}, now {now}" for name, saved, now in differences)
-        if not restart_if_changed:
-            raise StateError(
-                f"The saved state belongs to another stream:\n{table}\nGo back to the saved values, or pass "
-                "restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh."
-            )
-        warnings.warn(f"The stream has changed, so the data starts afresh:\n{table}", stacklevel=3)
-        schedule.restart()
+    saved = [DatasetRecord(*record) for record in state["datasets"]]
+    differences = identity.compare_settings(state["stream"], identity.settings(schedule, processor))
+    differences = differences or identity.compare_origin(schedule, state["origin"])
+    matched, records = identity.match_datasets(saved, schedule.own_extents), saved
+    if not differences:
+        matched, records = _under_kept_indexes(matched, saved, state["version"])
+    if differences := differences + identity.compare_datasets(records, matched):
+        _refuse_or_restart(schedule, differences, restart_if_changed)
         return
 
+    extents = [extent for extent in matched if extent is not None]
     origin = Origin(*state["origin"]) if state["origin"] else schedule.own_origin()
     blend = schedule.make_blend(extents, origin, [Segment(*segment) for segment in state["blend"]])
-    done, *geometry = state["unfinished"] or [0]
-    begun = state["consumed_samples"] - (done and done * geometry[0])
-    cursor, slots = Cursor(begun, state["position"], state["pack_offset"]), schedule.make_slots(blend)
-    if consumed is not None and consumed < begun:
-        raise StateError(
-            f"The state is at {begun} samples, past the checkpoint's {consumed}, so it belongs to another run. "
-            "Restore the loader states that were saved with this checkpoint."
-        )
-    if consumed is not None:
-        cursor, done = slots.advance(cursor, consumed - begun), 0
-    if done and (not schedule.config.balance or geometry != _geometry(schedule)):
-        now = _geometry(schedule) if schedule.config.balance else "balance=False"
-        raise StateError(
-            f"The state was saved {done} micro-batches into a balanced global batch, whose rest depends on "
-            f"[micro-batch, global batch, encoder DP, language DP]: saved {geometry}, now {now}. Resume with "
-            "the saved values, or from a state saved between global batches."
-        )
-    planned = slots.advance(cursor, schedule.config._global_batch_size) if done else cursor
+    slots = schedule.make_slots(blend)
+    if records != saved and schedule.config.packing == "full":
+        place = _start_of_pack_window(state, consumed)
+    elif consumed is not None:
+        place = _place_at_count(state, slots, consumed)
+    else:
+        place = _saved_place(state, schedule)
+
+    # New weights take over behind everything that the run has planned already.
+    planned = slots.advance(place.start, global_batch_size(schedule.config)) if place.done else place.start
     blend = blend.reweighted(slots.settled_until(planned), schedule.weights(extents))
     schedule.origin, schedule.extents = origin, extents
-    schedule.slots, schedule.place = schedule.make_slots(blend), Place(cursor, done)
+    schedule.slots, schedule.place = schedule.make_slots(blend), place
+
+
+def check_count(consumed: object) -> None:
+    if not isinstance(consumed, int) or isinstance(consumed, bool) or consumed < 0:
+        raise ConfigError(f"consumed_samples={consumed!r} is not valid: it must be a whole number from 0.")
 
 
 def start_at(schedule: Schedule, consumed: int, *, warn: bool) -> None:
     """Go to a bare count of slots, where that is enough to tell the stream."""
-    if not isinstance(consumed, int) or isinstance(consumed, bool) or consumed < 0:
-        raise ConfigError(f"consumed_samples={consumed!r} is not valid: it must be a whole number from 0.")
+    check_count(consumed)
     if consumed == 0:
         return
-    if isinstance(schedule, EvaluationSchedule):
-        schedule.go_to(consumed)
-        return
-    config, kind = schedule.config, schedule.config.order._kind
+    config, kind = schedule.config, order_kind(schedule.config.order)
     needs = {
         "block order depends on the micro-batch size that the run began with": kind == "block",
         "a count of packs does not tell which window they end in": config.packing == "full",
-        "it may fall inside a balanced global batch": config.balance and consumed % config._global_batch_size,
+        "it may fall inside a balanced global batch": config.balance and consumed % global_batch_size(config),
     }
-    for reason in (reason for reason, holds in needs.items() if holds):
+    if reasons := [reason for reason, holds in needs.items() if holds]:
         raise StateError(
-            f"consumed_samples={consumed} is not enough to resume this stream: {reason}. "
+            f"consumed_samples={consumed} is not enough to resume this stream: {reasons[0]}. "
             "Save the loader's state_dict() and resume with load_state_dict()."
         )
     if kind == "single" and consumed > len(schedule.extents[0]):
@@ -133,83 +124,90 @@ def start_at(schedule: Schedule, consumed: int, *, warn: bool) -> None:
 def _check_whole(state: object) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError(f"The state is empty or not a loader's: {str(state)[:80]}. Pass what state_dict() returned.")
-    if state["version"] != VERSION:
+    if state["version"] not in range(1, VERSION + 1):
         raise StateError(
-            f"The state has version {state['version']!r}, and this release reads version {VERSION}; "
+            f"The state has version {state['version']!r}, and this release reads up to version {VERSION}; "
             "upgrade mimo-loader to the release that wrote it."
         )
     if state.get("checksum") != digest({str(k): v for k, v in state.items() if k != "checksum"}):
         raise StateError("The state is damaged or was edited: its checksum is wrong. Use an earlier one.")
 
 
-def _settings(schedule: Schedule, processor: Callable[[], str]) -> dict[str, Any]:
-    config, order = schedule.config, schedule.config.order
-    packed = config.packing == "full"
-    measured = packed or (config._indexed and config.on_bad_sample == "skip")
-    return {
-        "order": order._kind,
-        "seed": order.seed if order._kind in ("full", "block") else None,
-        "data_sharding": order.data_sharding if order._kind == "megatron" else None,
-        "block_size": order.block_size if order._kind == "block" else None,
-        "use_index": config._indexed,
-        "packing": "full" if packed else "none or in_batch",
-        "pack_window": config.pack_window if packed else None,
-        "seq_length": config.seq_length if measured or config.balance else None,
-        "processor": processor() if measured or config.balance else None,
-    }
+def _under_kept_indexes(
+    extents: Sequence[Extent | None], saved: Sequence[DatasetRecord], version: int
+) -> tuple[list[Extent | None], list[DatasetRecord]]:
+    """A run that began under version 1 keeps the usable rows that its index gave it, and takes today's lengths.
+
+    Returns the extents that hold for it, and its records as they would be with today's lengths.
+    """
+    extents, records = list(extents), list(saved)
+    for number, (record, extent) in enumerate(zip(saved, extents, strict=False)):
+        if extent is None or extent.under_kept_index is None or extent.fingerprint() != record.fingerprint:
+            continue
+        if version == 1 and record.index_digest not in (None, extent.index_digest):
+            extents[number] = kept = extent.under_kept_index(str(record.index_digest), record.usable_rows)
+            records[number] = record._replace(index_digest=kept.index_digest)
+        elif record.kept_index:
+            extents[number] = extent.under_kept_index(record.kept_index, record.usable_rows)
+    return extents, records
 
 
-def _compare_settings(schedule: Schedule, state: Mapping[str, Any], processor: Callable[[], str]) -> list[Difference]:
-    differences: list[Difference] = [
-        (name, state["stream"][name], now)
-        for name, now in _settings(schedule, processor).items()
-        if state["stream"][name] != now and not (name in _OPTIONAL and None in (state["stream"][name], now))
-    ]
-    if differences or not state["origin"]:
-        return differences
-    saved, own = Origin(*state["origin"]), schedule.own_origin()
-    if schedule.config.order.origin_framework and _origin_record(schedule, own) != state["origin"]:
-        differences.append(("origin", state["origin"][:3], list(dataclasses.astuple(own))[:3]))
-    # A larger micro-batch may have forced a larger buffer_blocks, and then the saved lanes simply go on.
-    lanes = saved.micro_batch_size
-    if saved.lane_blocks not in (0, own.lane_blocks) and lanes == own.micro_batch_size:
-        differences.append(("buffer_blocks", saved.lane_blocks * lanes, own.lane_blocks * lanes))
-    return differences
+def _refuse_or_restart(schedule: Schedule, differences: Sequence[Difference], restart: bool) -> None:
+    table = "\n".join(f"  {name}: saved {saved}, now {now}" for name, saved, now in differences)
+    if not restart:
+        raise StateError(
+            f"The saved state belongs to another stream:\n{table}\nGo back to the saved values, or pass "
+            "restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh."
+        )
+    warnings.warn(f"The stream has changed, so the data starts afresh:\n{table}", stacklevel=4)
+    schedule.restart()
 
 
-def _origin_record(schedule: Schedule, origin: Origin) -> list[Any] | None:
-    records: dict[str, list[Any]] = {
-        "megatron": [origin.framework, origin.dp_size, origin.micro_batch_size, 0],
-        "block": ["", 0, origin.micro_batch_size, origin.lane_blocks],
-    }
-    return records.get(schedule.config.order._kind)
+def _start_of_global_batch(state: Mapping[str, Any]) -> Cursor:
+    done, micro_batch_size, *_ = state["unfinished"] or (0, 0)
+    return Cursor(state["consumed_samples"] - done * micro_batch_size, state["position"], state["pack_offset"])
+
+
+def _saved_place(state: Mapping[str, Any], schedule: Schedule) -> Place:
+    if not state["unfinished"]:
+        return Place(_start_of_global_batch(state))
+    done, *geometry = state["unfinished"]
+    now = _geometry(schedule) if schedule.config.balance else "balance=False"
+    if geometry != now:
+        raise StateError(
+            f"The state was saved {done} micro-batches into a balanced global batch, whose rest depends on "
+            f"[micro-batch, global batch, encoder DP, language DP]: saved {geometry}, now {now}. Resume with "
+            "the saved values, or from a state saved between global batches."
+        )
+    if state["version"] == 1 and schedule.config.packing != "full":  # packs would have shown a change of lengths
+        warnings.warn(
+            "Release 0.1.0 saved this state inside a balanced global batch. If rows of that batch are read otherwise "
+            "now, it is dealt out anew, and some of its samples take the place of others.",
+            stacklevel=4,
+        )
+    return Place(_start_of_global_batch(state), done)
+
+
+def _place_at_count(state: Mapping[str, Any], slots: SampleSlots, consumed: int) -> Place:
+    start = _start_of_global_batch(state)
+    if consumed < start.consumed:
+        raise StateError(
+            f"The state is at {start.consumed} samples, past the checkpoint's {consumed}, so it belongs to another "
+            "run. Restore the loader states that were saved with this checkpoint."
+        )
+    return Place(slots.advance(start, consumed - start.consumed))
+
+
+def _start_of_pack_window(state: Mapping[str, Any], consumed: int | None) -> Place:
+    warnings.warn(
+        "Some rows have other lengths than under the release that saved this state, so the packs differ. The run "
+        f"goes on from the start of its pack window, at position {state['position']}, and repeats the samples since.",
+        stacklevel=4,
+    )
+    return Place(Cursor(state["consumed_samples"] if consumed is None else consumed, state["position"]))
 
 
 def _geometry(schedule: Schedule) -> list[int]:
-    return [schedule.config.micro_batch_size, schedule.config._global_batch_size, *schedule.dp_sizes[:2]]
-
-
-def _dataset_record(extent: Extent) -> list[Any]:
-    starts = extent.block_starts
-    blocks = None if starts is None else digest_bytes(starts.astype("<i8").tobytes())
-    return [extent.rows, extent.fingerprint(), len(extent), extent.index_digest, blocks]
-
-
-def _match_datasets(saved: list[list[Any]], extents: list[Extent]) -> tuple[list[Extent], list[Difference]]:
-    """The current datasets in the order in which they joined the run, new ones last."""
-    waiting = sorted(extents, key=lambda extent: extent.first_id)
-    matched: list[Extent] = []
-    differences: list[Difference] = []
-    names = ("rows", "fingerprint", "usable rows", "index", "blocks")
-    for number, record in enumerate(saved):
-        label = "dataset" if len(saved) == 1 else f"dataset {number}"
-        known = {other[1] for other in saved}
-        same = [i for i, extent in enumerate(waiting) if extent.fingerprint() == record[1]]
-        new = [i for i, extent in enumerate(waiting) if extent.fingerprint() not in known]
-        if not same and not new:
-            differences.append((label, f"{record[0]} rows", "absent (keep it, with weight 0)"))
-            continue
-        matched.append(waiting.pop((same or new)[0]))
-        pairs = zip(names, record, _dataset_record(matched[-1]), strict=True)
-        differences += [(f"{label} {name}", before, now) for name, before, now in pairs if before != now]
-    return matched + waiting, differences
+    """All that the arrangement of a balanced global batch depends on."""
+    dp_sizes = [load.dp for load in schedule.costs.loads] if schedule.costs else []
+    return [schedule.config.micro_batch_size, global_batch_size(schedule.config), *dp_sizes]

@@ -1,6 +1,6 @@
-"""Conversation -> tensors: tokens and masks on every rank that reads, pixels on encoder ranks only.
+"""Conversation -> sample -> a rank's arrays. `BatchTask.run`, in `batch_task`, is a sample's whole way.
 
-`images` reads headers and decodes, `chat` renders and masks, a `family` turns image sizes into
-placeholders and images into pixels, `processor` loads and proves all that, `collate` makes a batch's
-text fields, and `finish` puts a batch on the trainer's device.
+The `pipeline` holds the data and the processor. A `template` writes a conversation out, `tokens` tokenises it, and
+`sample_builder` joins the two with what a `family` says of the media. `collate` lays a share's samples out, and
+`device` puts the result where the trainer wants it. `processor` loads a model's, and `proof` checks us against it.
 """

@@ -1,15 +1,19 @@
-"""A rank's samples -> the text fields that its model stage takes."""
+"""A rank's samples -> the arrays that its model stage takes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..config import LoaderConfig
-from ..layout import IMAGES, LANGUAGE, Layout, Role
-from .chat import Sample
+from ..errors import ConfigError, EveryRankFault
+from ..layout import LANGUAGE
+from .batch_arrays import BatchArrays, Field, SlotChecksums
+from .pipeline import Pipeline
 from .processor import Processor
+from .proof import example_chat
+from .sample import Sample
+from .shares import Holding
 
 IGNORED = -100
 MEGATRON_FIELDS = (
@@ -26,37 +30,37 @@ MEGATRON_FIELDS = (
 )
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What one rank's batches hold."""
+def collate(
+    arrays: BatchArrays,
+    by_place: Mapping[int, list[tuple[int, Sample]]],
+    holding: Holding,
+    pipeline: Pipeline,
+    training: bool,
+) -> None:
+    """Fill in `arrays`. `by_place` has each slot's sample ids and samples."""
+    config, processor = pipeline.config, pipeline.processor
+    for share in holding.shares:
+        slots = [[sample for _, sample in by_place[place]] or [processor.builder.filler()] for place in share.places]
+        if config.batch_format == "transformers" and training:
+            slots += _fillers_for_idle_towers(slots, holding, pipeline)
+        samples = [sample for slot in slots for sample in slot]
+        for name in share.decodes:
+            if any(name in sample.resized for sample in samples):
+                arrays.media[name] = processor.family.preparers[name].join([s.resized.get(name, []) for s in samples])
+        if share is holding.text_share:
+            rows = TokenRows(slots, config, holding.multiple, share.module == LANGUAGE and config.packing != "none")
+            lay_out = _transformers_fields if config.batch_format == "transformers" else _megatron_fields
+            arrays.fields = lay_out(rows, holding, processor)
+            arrays.counts["padded_tokens"] = rows.shape[0] * rows.shape[1]
+            for place in share.places:
+                _record(arrays, by_place[place], holding)
 
-    fields: tuple[str, ...]
-    language: bool
-    pixels: bool
-    modality: str
-    encoders: tuple[str, ...]
-    multiple: int  # of every sequence's padded length
 
-    @classmethod
-    def of(cls, config: LoaderConfig, layout: Layout, role: Role) -> "Needs":
-        module = layout.modules[LANGUAGE]
-        return cls(
-            fields=role.fields(packed=config.packing != "none", mtp=config.mtp),
-            language=role.module == LANGUAGE,
-            pixels=role.reads_media,
-            modality=layout._media_module if layout._encoders else IMAGES,
-            encoders=tuple(layout._encoders),
-            # CP cuts a sequence into 2 x CP pieces, and sequence parallelism cuts each by TP.
-            multiple=module.tp * (2 * module.cp if module.cp > 1 else 1),
-        )
-
-
-class Sheet:
+class TokenRows:
     """Lays samples out in rows: one slot a row, or all of them in one row when packed."""
 
-    def __init__(self, slots: Sequence[Sequence[Sample]], config: LoaderConfig, needs: Needs) -> None:
-        self.samples = [sample for slot in slots for sample in slot]
-        self.packed = needs.language and config.packing != "none"
+    def __init__(self, slots: Sequence[Sequence[Sample]], config: LoaderConfig, multiple: int, packed: bool) -> None:
+        self.samples, self.packed = [sample for slot in slots for sample in slot], packed
         rows = [self.samples] if self.packed else slots
         self.places: list[tuple[int, int]] = []  # each sample's row and first column
         width = config.seq_length * (len(slots) if self.packed else 1) if config.pad_to_seq_length else 0
@@ -64,9 +68,9 @@ class Sheet:
             column = 0
             for sample in row:
                 self.places.append((number, column))
-                column += _round_up(len(sample.ids), needs.multiple)
+                column += _round_up(len(sample.ids), multiple)
             width = max(width, column)
-        self.shape = (len(rows), _round_up(width, needs.multiple))
+        self.shape = (len(rows), _round_up(width, multiple))
 
     def fill(self, values: Sequence[np.ndarray], padding: float, dtype: type = np.int64) -> np.ndarray:
         result: np.ndarray = np.full((*values[0].shape[:-1], *self.shape), padding, dtype)
@@ -84,50 +88,91 @@ class Sheet:
         return result
 
     def positions(self, processor: Processor) -> np.ndarray:
-        each = [processor.family.positions(len(sample.ids), sample.images) for sample in self.samples]
+        each = [processor.family.positions(len(sample.ids), sample.spans) for sample in self.samples]
         return self.fill(each, 0) if each[0].ndim > 1 else self.counting()
 
 
-def megatron_fields(sheet: Sheet, needs: Needs, processor: Processor) -> dict[str, Any]:
-    samples, chat = sheet.samples, processor.chat
-    fields: dict[str, Any] = {"input_ids": sheet.fill([sample.ids for sample in samples], chat.pad_id)}
-    if "position_ids" in needs.fields:
-        fields["position_ids"] = sheet.positions(processor)
-    if "labels" in needs.fields:
-        fields["labels"] = sheet.fill([_labels(sample)[1:] for sample in samples], IGNORED)
-        fields["loss_mask"] = (fields["labels"] != IGNORED).astype(np.float32)
-    if sheet.packed:
-        padded = np.array([[*(column for _, column in sheet.places), sheet.shape[1]]], np.int32)
+def _megatron_fields(rows: TokenRows, holding: Holding, processor: Processor) -> dict[str, Field]:
+    samples, wanted = rows.samples, holding.text_share.fields
+    ids = rows.fill([sample.ids for sample in samples], processor.builder.pad_id)
+    fields: dict[str, Any] = {"input_ids": ids}
+    if "position_ids" in wanted:
+        fields["position_ids"] = rows.positions(processor)
+    if "labels" in wanted:
+        fields["labels"] = rows.fill([_labels(sample)[1:] for sample in samples], IGNORED)
+        fields["loss_mask"] = rows.fill([sample.weights[1:] for sample in samples], 0, np.float32)
+    if rows.packed:
+        padded = np.array([[*(column for _, column in rows.places), rows.shape[1]]], np.int32)
         fields["cu_seqlens"] = np.cumsum([[0, *(len(sample.ids) for sample in samples)]], axis=1, dtype=np.int32)
         fields["cu_seqlens_padded"] = padded
         fields["max_seqlen"] = np.diff(padded).max(axis=1)
-    if "modality_token_indices" in needs.fields:
-        media = fields["input_ids"].ravel() == chat.placeholder_id
-        # MimoModel wants an entry for every encoder that sends to it, even one that sends no rows.
-        indices = {name: np.empty(0, np.int64) for name in needs.encoders}
-        if media.any():
-            indices[needs.modality] = np.flatnonzero(media)
-        fields["modality_token_indices"] = {**indices, "text": np.flatnonzero(~media)}
-    return {name: fields.get(name) if name in needs.fields else None for name in MEGATRON_FIELDS}
+    if "modality_token_indices" in wanted:
+        fields["modality_token_indices"] = _token_indices(ids.ravel(), holding, processor)
+    return {name: fields.get(name) if name in wanted else None for name in MEGATRON_FIELDS}
 
 
-def transformers_fields(sheet: Sheet, needs: Needs, processor: Processor) -> dict[str, Any]:
+def _token_indices(ids: np.ndarray, holding: Holding, processor: Processor) -> dict[str, np.ndarray]:
+    # MimoModel wants an entry for every encoder that sends to it, even one that sends no rows.
+    masks = {name: np.zeros(len(ids), bool) for name in holding.encoders}
+    text = np.ones(len(ids), bool)
+    for modality, key in holding.input_keys.items():
+        own = ids == processor.builder.placeholder_ids[modality]
+        if own.any():
+            masks[key] = own | masks.get(key, False)
+            text &= ~own
+    return {key: np.flatnonzero(mask) for key, mask in {**masks, "text": text}.items()}
+
+
+def _transformers_fields(rows: TokenRows, holding: Holding, processor: Processor) -> dict[str, Field]:
     """Labels are not shifted here, because the model does that."""
-    samples = sheet.samples
-    ids = sheet.fill([sample.ids for sample in samples], processor.chat.pad_id)
-    fields: dict[str, Any] = {"input_ids": ids, "labels": sheet.fill([_labels(s) for s in samples], IGNORED)}
-    fields |= {name: (ids == processor.chat.placeholder_id).astype(np.int64) for name in processor.type_fields}
-    if not sheet.packed:
-        return {**fields, "attention_mask": sheet.fill([np.ones_like(sample.ids) for sample in samples], 0)}
+    samples = rows.samples
+    ids = rows.fill([sample.ids for sample in samples], processor.builder.pad_id)
+    fields: dict[str, Field] = {"input_ids": ids, "labels": rows.fill([_labels(s) for s in samples], IGNORED)}
+    fields |= {name: processor.builder.token_types(ids) for name in processor.type_fields}
+    if not rows.packed:
+        return {**fields, "attention_mask": rows.fill([np.ones_like(sample.ids) for sample in samples], 0)}
     # transformers keeps packed samples apart by their restarting positions, if it has no mask and no cache.
-    positions = sheet.positions(processor)
+    positions = rows.positions(processor)
     if positions.ndim == 3:
-        positions = np.concatenate([sheet.counting()[None], positions])
+        positions = np.concatenate([rows.counting()[None], positions])
     return {**fields, "position_ids": positions, "use_cache": False}
 
 
+def _fillers_for_idle_towers(slots: list[list[Sample]], holding: Holding, pipeline: Pipeline) -> list[list[Sample]]:
+    """A sample without loss for each tower that has no input, or DDP would wait for that tower's gradients."""
+    busy = {holding.input_keys[span.modality] for slot in slots for sample in slot for span in sample.spans}
+    fillers = []
+    for name, key in holding.input_keys.items():
+        if key in busy:
+            continue
+        busy.add(key)
+        preparer = pipeline.processor.family.preparers[name]
+        try:
+            sample = pipeline.processor.builder.build(example_chat(name, 1), [preparer.cheapest_shape])
+        except EveryRankFault as fault:
+            raise ConfigError(f"A shard without {name} needs a blank one under DDP, but {fault}.") from None
+        sample.weights[:] = 0
+        sample.resized[name] = [
+            preparer.resize(pipeline.modalities[name].blank(preparer.cheapest_shape, pipeline.config))
+        ]
+        fillers.append([sample])
+    return fillers
+
+
+def _record(arrays: BatchArrays, slot: list[tuple[int, Sample]], holding: Holding) -> None:
+    samples, counts = [sample for _, sample in slot], arrays.counts
+    arrays.checksums.append(SlotChecksums.of([sample_id for sample_id, _ in slot], samples, holding.input_keys))
+    for sample in samples:
+        counts["tokens"] += len(sample.ids)
+        counts["supervised_tokens"] += int(np.count_nonzero(sample.weights))
+        counts["truncated"] += bool(sample.truncated)
+        for span in sample.spans:
+            counts[span.modality] += 1
+            counts["media_tokens"] += span.placeholders
+
+
 def _labels(sample: Sample) -> np.ndarray:
-    return np.where(sample.supervised, sample.ids, IGNORED)
+    return np.where(sample.weights > 0, sample.ids, IGNORED)
 
 
 def _round_up(length: int, multiple: int) -> int:

@@ -1,119 +1,106 @@
-"""Loads a Hugging Face processor, and proves that our path for it gives the processor's own output."""
+"""Loads a Hugging Face processor, and chooses the best family that gives the processor's own output."""
 
+import copy
 import functools
 import json
-import logging
 import os
-import threading
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
+import cachetools
 
-from ..errors import BadSample, ConfigError, suggest
-from ..hashing import digest
-from ..plugins import discover
-from ..sources.conversation import Conversation
-from .chat import ChatEncoder, Sample
-from .family import Family, pixel_fields
-from .finish import Target
-from .images import noise
+from ..common.hashing import digest
+from ..common.locks import ForkSafeLock
+from ..common.plugins import discover
+from ..config import LoaderConfig
+from ..errors import ConfigError, suggest
+from .family import Family
+from .proof import Proof, example_chat, prove
+from .sample_builder import SampleBuilder
 
-logger = logging.getLogger("mimo_loader")
-_PROBES = ([(37, 53), (301, 208)], [(610, 1203)])  # two samples
 _LOADING_KEYS = ("backend", "cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
-_loaded: dict[str, "Processor"] = {}
-_loading = threading.Lock()
-os.register_at_fork(after_in_child=_loading._at_fork_reinit)  # type: ignore[attr-defined]
+_loaded: "cachetools.LRUCache[str, Processor]" = cachetools.LRUCache(32)
+_loading = ForkSafeLock()
 
 
 class Processor:
-    """A loaded processor with the best family that passes the probe. `notes` are for one rank to log."""
+    """`stock` is transformers' own, `builder` makes samples, and `notes` are for one rank to log."""
 
     def __init__(self, stock: Any) -> None:
-        self.stock = stock
+        self.stock, self.name = stock, type(stock).__name__
         self.notes: list[str] = []
-        name = type(stock).__name__
-        families = discover(f"{__package__}.families").values()
-        tuned = [kind for module in families for kind in module.candidates(stock)]
-        if not tuned:
-            self.notes.append(f"There is no tuned path for {name}, so the slower processor itself is used.")
-        for kind in (*tuned, Family):
+        kinds = _candidates(stock)
+        if not any(kind.tuned for kind in kinds):
+            self.notes.append(f"There is no tuned path for {self.name}, so the slower processor itself is used.")
+        for kind in kinds:
             try:
-                self.family = kind(stock)
-                self.chat = ChatEncoder(self.family)
-                difference = self._probe()
+                self.family: Family = kind(stock)
+                self.builder = SampleBuilder(stock, self.family)
+                proofs = [prove(stock, self.builder, *pair) for pair in self.family.preparers.items()]
             except ConfigError:
                 raise
             except Exception as error:  # settings or internals that this family does not know
-                difference = repr(error)
+                proofs = [Proof(repr(error))]
+            difference = next((proof.difference for proof in proofs if proof.difference), None)
             if difference is None:
                 break
-            self.notes.append(f"{kind.__name__} differs from {name} ({difference}), so the processor is used.")
+            self.notes.append(f"{kind.__name__} differs from {self.name} ({difference}), so the processor is used.")
         else:
             raise ConfigError(
-                f"The output of {name} cannot be reproduced ({difference}), so its batches could be wrong. "
-                "Use a processor that puts one placeholder token in the text for each image embedding."
+                f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
+                "Use a processor that puts one placeholder token in the text for each embedding."
             )
-        if self.chat.template.end_token is None:
+        self.modalities = list(self.family.preparers)
+        self.type_fields = list(dict.fromkeys(name for proof in proofs for name in proof.type_fields))
+        if not self.builder.template.marks.has_end_token:
             self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
 
     @functools.cached_property
     def behaviour(self) -> str:
-        """A digest of the tokens that it gives. Unlike `settings`, it survives a library upgrade."""
-        probes = [self.chat.encode(_chat(1), [size], 1 << 30).ids.tolist() for size in ((9, 9), (3000, 4000))]
-        return digest(probes, self.chat.template.source, self.chat.backend.get_vocab_size())
+        """A digest of the tokens that it gives. States hold it, and unlike `settings` it survives a library upgrade."""
+        name, preparer = next(iter(self.family.preparers.items()))
+        probes = [self.builder.build(example_chat(name, 1), [shape]).ids.tolist() for shape in preparer.extreme_shapes]
+        return digest(probes, self.builder.template.source, self.builder.backend.get_vocab_size())
 
     @functools.cached_property
     def settings(self) -> str:
         """A digest of everything that it was configured with."""
-        values = {k: v for k, v in self.stock.image_processor.to_dict().items() if not k.startswith("_")}
-        return digest(self.behaviour, values, self.chat.definition.encode())
-
-    def _probe(self) -> str | None:
-        """What differs from the processor's own output, if anything."""
-        pixels = [[noise(*size) for size in sizes] for sizes in _PROBES]
-        chats = [_chat(len(sizes)) for sizes in _PROBES]
-        texts = self.stock.tokenizer.apply_chat_template(
-            [chat.messages for chat in chats], chat_template=self.chat.template.source, tokenize=False
-        )
-        bos = self.stock.tokenizer.bos_token
-        expected = self.stock(
-            text=texts,
-            images=[[Image.fromarray(image) for image in images] for images in pixels],
-            add_special_tokens=not (bos and texts[0].startswith(bos)),
-            padding=True,
-            return_tensors="pt",
-        )
-        self.type_fields = [name for name in expected if "token_type" in name]
-        for row, (chat, sizes) in enumerate(zip(chats, _PROBES, strict=True)):
-            ids, real = self.chat.encode(chat, sizes, 1 << 30).ids, expected["attention_mask"][row].bool()
-            if not np.array_equal(ids, expected["input_ids"][row][real]):
-                return "in input_ids"
-            for name in self.type_fields:
-                if not np.array_equal(ids == self.chat.placeholder_id, expected[name][row][real]):
-                    return f"in {name}"
-        joined = self.family.join([[self.family.resize(image) for image in images] for images in pixels])
-        ours, theirs = self.family.finish(joined, Target()), pixel_fields(expected)
-        for name in sorted(ours.keys() | theirs.keys()):
-            if name not in ours or name not in theirs or not torch.equal(ours[name], theirs[name]):
-                return f"in {name}"
-        return None
+        by_modality = {name: preparer.settings() for name, preparer in self.family.preparers.items()}
+        return digest(self.behaviour, by_modality, self.builder.backend.to_str().encode())
 
 
-def load_processor(name: str | None, options: Mapping[str, Any]) -> Processor:
-    """Loaded once for each process, since the probe takes a moment."""
-    if name is None:
+def load_processor(config: LoaderConfig) -> Processor:
+    """One that is named is loaded once for each process, since the proof takes a moment."""
+    given, options = config.processor, config.processor_kwargs
+    if given is None:
         raise ConfigError("No processor is named. Set processor to a model's hub name or folder.")
-    folder = os.path.expanduser(name)
+    if not isinstance(given, str):
+        return Processor(copy.deepcopy(given))  # workers must not share it with the trainer, which may change it
+    folder = os.path.expanduser(given)
     files = sorted((f.path, f.stat().st_mtime_ns) for f in os.scandir(folder)) if os.path.isdir(folder) else None
-    key = json.dumps([name, os.getcwd(), files, options], sort_keys=True, default=repr)
+    key = json.dumps([given, os.getcwd(), files, options], sort_keys=True, default=repr)
     with _loading:
         if key not in _loaded:
             _loaded[key] = Processor(_from_pretrained(folder, options))
         return _loaded[key]
+
+
+def encoder_key(config: LoaderConfig, processor: Processor, modality: str) -> str:
+    """The name of a modality's encoder within its module. The config's own is for the processor's first modality."""
+    own = config.encoder_key if modality == processor.modalities[0] else None
+    return own or processor.family.preparers[modality].encoder_key
+
+
+def _candidates(stock: Any) -> list[Any]:
+    modules = sorted(discover(f"{__package__}.families").values(), key=lambda m: getattr(m, "LAST_RESORT", False))
+    fast = hasattr(getattr(stock, "tokenizer", None), "backend_tokenizer")
+    kinds = [kind for module in modules for kind in module.candidates(stock)] if fast else []
+    if not kinds:
+        raise ConfigError(
+            f"The processor is a {type(stock).__name__}, but an image-text processor with a fast tokenizer and "
+            "an image token is needed; name a vision-language model."
+        )
+    return kinds
 
 
 def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
@@ -126,35 +113,13 @@ def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
             f"Cannot load the processor {name!r}: {str(error).strip()} Give a hub name, or a folder written "
             "by save_pretrained."
         ) from error
-    fast = hasattr(getattr(stock, "tokenizer", None), "backend_tokenizer")
-    if not (fast and hasattr(stock, "image_processor") and getattr(stock, "image_token", None)):
+    _candidates(stock)  # a wrong kind of processor is the likelier fault, so it is reported first
+    known = {*_LOADING_KEYS, *vars(stock), *stock.tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+    for part in vars(stock).values():
+        known.update(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
+    if unknown := sorted(options.keys() - known):  # transformers would ignore it
         raise ConfigError(
-            f"{name!r} loads as {type(stock).__name__}, but an image-text processor with a fast tokenizer and "
-            "an image token is needed; name a vision-language model."
-        )
-    declared = getattr(stock.image_processor.valid_kwargs, "__annotations__", ())
-    known = {*_LOADING_KEYS, *declared, *vars(stock), *stock.tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
-    for key in sorted(options.keys() - known):  # transformers would ignore it
-        raise ConfigError(
-            f"processor_kwargs has {key!r}, which {type(stock).__name__} does not take. "
-            f"{suggest(key, sorted(k for k in known if not k.startswith('_')))}"
+            f"processor_kwargs has {unknown[0]!r}, which {type(stock).__name__} does not take. "
+            f"{suggest(unknown[0], sorted(key for key in known if not key.startswith('_')))}"
         )
     return stock
-
-
-def _chat(images: int) -> Conversation:
-    question = [{"type": "image"}] * images + [{"type": "text", "text": "What is shown, in 2 words?"}]
-    answer = [{"type": "text", "text": "Coloured noise."}]
-    return Conversation([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
-
-
-def filler_with_image(processor: Processor) -> Sample:
-    """A sample without loss whose small image keeps the vision tower in the backward pass."""
-    pixels = np.full((4, 128, 3), 255, np.uint8)  # thin, so that it makes the fewest tiles
-    try:
-        sample = processor.chat.encode(_chat(1), [(4, 128)], 1 << 30)
-    except BadSample as fault:
-        raise ConfigError(f"A shard without images needs a blank one under DDP, but {fault}.") from None
-    sample.supervised[:] = False
-    sample.pixels = [processor.family.resize(pixels)]
-    return sample

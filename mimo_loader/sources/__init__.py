@@ -1,5 +1,6 @@
-"""Sample id -> conversation, from storage formats and row schemas. Images stay encoded.
+"""Row -> conversation. Its media are found, and stay encoded.
 
-`locate` turns a path into shards, a `formats` module fetches a shard's rows by number, and a `schemas`
-module turns a row into a `Conversation`. `dataset.Dataset` ties them together.
+A `Catalog` joins a run's datasets, and each `Dataset` has an `Adapter`. That finds a row's media (`media_columns`),
+has a module of `schemas` give its turns, reads those in any dialect (`turns`), puts the media in their places
+(`placing`), and judges whatever none of these has read (`leftovers`).
 """

@@ -1,215 +1,282 @@
-"""Row -> conversation: finds a dataset's schema and its image column, and applies them."""
+"""Row -> conversation: finds a dataset's schema and its media columns, and applies them."""
 
-import difflib
 import functools
-import inspect
-import os
-import pkgutil
-import sys
-import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..config import DatasetConfig
-from ..errors import BadSample, ConfigError, DataError, suggest
-from ..plugins import discover
-from .conversation import Conversation, build, malformed
-from .image_columns import IMAGE_COLUMNS, find_images, is_blank, named_image_columns, refuse_other_media
-from .locate import PRESETS
+from ..errors import ConfigError, DataError, EveryRankFault, suggest
+from ..storage.formats.json_rows import parse_json
+from ..storage.shard import Member, Unread
+from . import leftovers, matching
+from .conversation import DOCUMENT, Conversation, MediaItem, Message, malformed
+from .fields import Ledger, Row
+from .media_columns import MediaColumns
+from .placing import count_inline, place_media
+from .presets import PRESETS
+from .row_limits import check_text
+from .schemas import Document
+from .spelling import Spelling, kind_of
+from .turns import TurnReader
+from .user_functions import UserFunction
 
 _EXTRA_COLUMNS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
-# A row with one of these means more than any schema reads: multiple choice, preferences or boxes.
-_DOUBTFUL = ("choices", "options", "chosen", "rejected", "rejected_response", "objects")
 
 
 class Adapter:
-    def __init__(self, config: DatasetConfig, name: str, rows: Iterable[Any]) -> None:
-        """`rows` are examples to detect from. No more of them are read than it takes."""
-        self._prompt, self._columns = config.prompt, dict(config.columns or {})
-        self._function: Callable[[Any], Any] | None = None
-        self._schema: Any = None
-        self._choose(config.schema)
-        self._detected = config.schema is None
-        known_columns = {c for schema in _schemas().values() for c in _reads(schema)} | {*_EXTRA_COLUMNS}
-        self._named_images = named_image_columns(self._columns)
-        self._columns = {key: column for key, column in self._columns.items() if key not in IMAGE_COLUMNS}
-        for key, column in self._columns.items():
-            if key not in known_columns:
-                known = sorted({*known_columns, *IMAGE_COLUMNS})
-                raise ConfigError(f"columns maps {key!r}, which no schema reads. {suggest(key, known)}")
-            if isinstance(column, tuple):
-                raise ConfigError(f"columns maps {key!r} to {column}; only 'image' may have several, so name one.")
-        self._text_columns = frozenset({*known_columns, *self._columns.values()})
-        # What a rank without pixels may leave unread. A user's function may need any column.
-        self.image_columns = () if self._function else self._named_images or IMAGE_COLUMNS
-        if self._function is None:
-            self._detect(name, rows)
+    def __init__(self, config: DatasetConfig, kinds: Sequence[Spelling]) -> None:
+        self._config, self._kinds, self._turns = config, kinds, TurnReader(kinds)
+        self._ignored = frozenset(config.ignore)
+        preset = PRESETS.get(config.schema, {}) if isinstance(config.schema, str) else {}
+        self._schema, self._function = _choose(preset.get("schema", config.schema))
+        columns = {**preset.get("columns", {}), **(config.columns or {})}
+        self._columns = _text_mapping(columns, kinds)
+        required = {name for schema in matching.schemas().values() for name in matching.required_columns(schema)}
+        self._media = MediaColumns(kinds, columns, {*required, *_EXTRA_COLUMNS, *self._columns.values()})
+        self._keys = functools.lru_cache(256)(self._keys_by_name)
+        # What a rank that does not decode a modality may leave unread. A user's function may need any column.
+        self.media_columns: dict[str, tuple[Any, ...]] = {
+            kind.name: self._media.named.get(kind.name) or kind.columns
+            for kind in kinds
+            if kind.is_default or kind.name in self._media.named
+        }
+
+    @property
+    def reads_any_column(self) -> bool:
+        return self._function is not None
 
     def identity(self) -> list[Any]:
         """All that decides what conversation a row gives."""
-        schema = self._schema.__name__.rpartition(".")[2] if self._schema else _function_identity(self._function)
-        return [schema, self._detected, self._columns, self._named_images, self._prompt]
+        config = self._config
+        schema = self._function.identity() if self._function else matching.name_of(self._schema)
+        settings = [config.prompt, sorted(config.ignore), config.stray_tags]
+        return [schema, config.schema is None, self._columns, self._media.named, *settings]
 
-    def __call__(self, row: Any, image_count: int = 0) -> Conversation:
-        """`image_count` is the sample's number of images, for when their column was left unread."""
-        if self._function is not None:
-            row = self._apply_function(row)
-        if not isinstance(row, Mapping):
-            raise malformed(f"the row is {str(row)[:60]!r}; it must be an object with named columns")
-        view, guessed = self._view(row)
-        schema = self._schema or _match(view, _schemas().values())
+    def __call__(self, values: Any, counts: Mapping[str, int] | None = None) -> Conversation:
+        """`counts` has the sample's number of items by modality, for when their column was left unread."""
+        values, seen_by_function = self._apply_function(values) if self._function else (values, ())
+        row, guessed = self._open(values)
+        schema = self._schema or matching.match(row, matching.schemas().values())
         if schema is None:
-            raise ConfigError(f"The schema function returned the columns {list(row)}. {_nearest(view)}")
-        refuse_other_media(row, self._text_columns, bool(view["image"]))
-        if self._detected:
-            _refuse_doubtful(view, schema)
-        messages = schema.messages(view, self._prompt)
-        if view["system"] is not None and isinstance(messages, list) and not _has_system(messages):
-            messages = [{"role": "system", "content": view["system"]}, *messages]
-        return build(messages, view["image"], view["tools"], image_count=image_count, guessed=bool(guessed))
+            raise ConfigError(f"The schema function returned the columns {list(values)}. {matching.nearest(values)}")
+        turns, tools = self._read(schema, row)
+        media, passed_over = self._place_media(turns, row, guessed, counts or {})
+        weights = [turn.pop("weight") for turn in turns if turn["role"] == "assistant"]
+        check_text([turns, tools])
 
-    def _choose(self, schema: str | Callable[[Any], Any] | None) -> None:
-        if isinstance(schema, str) and schema in PRESETS:
-            self._columns = {**PRESETS[schema].get("columns", {}), **self._columns}
-            schema = PRESETS[schema]["schema"]
-        if callable(schema):
-            self._function = schema
-        elif schema in _schemas():
-            self._schema = _schemas()[schema]
-        elif schema is not None and ":" in schema:
-            self._function = _import_function(schema)
-        elif schema is not None:
-            raise ConfigError(
-                f"schema={schema!r} is not known. {suggest(schema, _schemas())} Or name your own function, "
-                "as in 'my_module:to_chat'."
-            )
+        left = [item for item in row.ledger.leftovers() if not isinstance(item.value, Unread)]
+        left = [item for item in left if item.name not in seen_by_function or self._is_strange_media(item.value)]
+        of_named_kinds = [
+            name for name, value in left if getattr(kind_of(value, self._kinds), "name", 0) in self._media.named
+        ]
+        unread = leftovers.judge(
+            left,
+            self._kinds,
+            harmless={*passed_over, *of_named_kinds},
+            has_media=bool(media),
+            schema_is_named=row.schema_is_named,
+        )
+        _check_something_to_learn(turns, weights)
+        name = DOCUMENT if turns[0]["role"] == DOCUMENT else matching.name_of(schema)
+        return Conversation(turns, media, tools, weights, name, unread)
 
-    def _apply_function(self, row: Any) -> Any:
-        try:
-            result = self._function(row)  # type: ignore[misc]
-        except DataError:
-            raise
-        except Exception as error:  # not skipped: it may have a cause that other ranks do not meet
-            raise DataError(f"the schema function raised {error!r}; mend the function or the row") from error
+    def unread_names(self, values: Any) -> list[str]:
+        """What goes unused of a row whose media columns may be unread. Nothing, where only a function could tell."""
+        if self._schema is None:
+            return []
+        row, _ = self._open(values)
+        self._read(self._schema, row)
+        return [item.name for item in row.ledger.leftovers() if not isinstance(item.value, Unread)]
+
+    def detect(self, name: str, examples: Iterable[Any]) -> None:
+        """Settle the schema and the media columns. No more examples are read than it takes."""
+        if self._function is not None:
+            return
+        mapped = [*self._columns.items(), *((kind, key) for kind, own in self._media.named.items() for key in own)]
+        allowed = [self._schema] if self._schema else self._schemas_that_read(self._columns)
+        seen: dict[Any, Any] = {}
+        unclear: list[EveryRankFault] = []
+        last_resort = None
+        for values in map(_as_mapping, examples):
+            if not isinstance(values, Mapping):
+                continue
+            seen |= {key: value for key, value in values.items() if value is not None or key not in seen}
+            try:
+                row, guessed = self._open(values)
+            except EveryRankFault as fault:  # its media are unclear, which is reported when its turn comes
+                unclear.append(fault)
+                row, guessed = Row(values, Ledger(self._ignored), self._keys(tuple(values)), ""), {}
+                row.media = {"unclear": []}
+            if self._schema is None and not self._columns:
+                present = {name for name, key in row.keys.items() if key in row.values}
+                allowed = [schema for schema in allowed if not present & {*getattr(schema, "UNLESS", ())}]
+            schema = matching.match(row, allowed)
+            if schema is None or not all(column in seen for _, column in mapped if column):
+                continue
+            if self._schema is None and getattr(schema, "LAST_RESORT", False):
+                last_resort = schema
+                continue
+            self._schema = schema
+            self._learn_columns(row, guessed)
+            return
+        if last_resort not in allowed:
+            raise _undetected(name, seen, mapped, unclear)
+        self._schema = last_resort
+
+    def _read(self, schema: matching.Schema, row: Row) -> tuple[list[Message], list[Any] | None]:
+        """The row's turns, and its tools."""
+        content = schema.messages(row)
+        if isinstance(content, Document):
+            return [{"role": DOCUMENT, "content": self._turns.parts(content.parts, DOCUMENT, row.ledger)}], None
+        return self._with_system(self._turns.read(content, row.ledger), row), _tools(row)
+
+    def _schemas_that_read(self, names: Iterable[str]) -> list[matching.Schema]:
+        wanted = {*names} - _EXTRA_COLUMNS.keys()
+        return [schema for schema in matching.schemas().values() if wanted <= matching.readable_columns(schema)]
+
+    def _learn_columns(self, row: Row, guessed: Mapping[str, Any]) -> None:
+        present = self._media.empty_columns(row)
+        for kind in self._kinds:
+            if kind.name in present or kind.name in guessed:
+                self.media_columns.setdefault(kind.name, kind.columns)
+            if kind.name in guessed:
+                self.media_columns[kind.name] += (guessed[kind.name],)
+                self._media.learnt[guessed[kind.name]] = kind
+
+    def _apply_function(self, values: Any) -> tuple[Any, Iterable[str]]:
+        """The function's row, and the columns in it that the function has had its chance to read."""
+        result = self._function(values)  # type: ignore[misc]
         if result is None:
             raise malformed("the schema function returned None for this row")
-        if isinstance(result, list):  # just the turns, so the images and the rest are still the row's
-            return {**(row if isinstance(row, Mapping) else {}), "messages": result}
-        return result
+        given = values if isinstance(values, Mapping) else {}
+        if isinstance(result, list):  # just the turns, so the media and the rest are still the row's
+            result = {**given, "messages": result}
+        return result, {str(key) for key in given}
 
-    def _view(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
-        """The row under the names that schemas read, with `image` always a list; and a guessed image column."""
-        if np.ndarray in map(type, row.values()):  # as pandas gives lists
-            row = {k: v.tolist() if isinstance(v, np.ndarray) and v.dtype == object else v for k, v in row.items()}
-        view = {**dict(zip(_tidy(tuple(row)), row.values(), strict=True)), **row}
-        for name, spellings in _EXTRA_COLUMNS.items():
-            view[name] = next((view[key] for key in spellings if key in view and not is_blank(view[key])), None)
-        view |= {name: row.get(str(column)) for name, column in self._columns.items()}
-        view["image"], guessed = find_images(row, self._named_images, self._text_columns)
-        return view, guessed
+    def _is_strange_media(self, value: Any) -> bool:
+        """Media that a function has passed on, and that nothing has read."""
+        return not isinstance(value, Member) and kind_of(value, self._kinds) is not None
 
-    def _detect(self, name: str, rows: Iterable[Any]) -> None:
-        seen: dict[str, Any] = {}
-        mapped = [*self._columns.items(), *(("image", column) for column in self._named_images or ())]
-        allowed = [s for s in _schemas().values() if self._columns.keys() - _EXTRA_COLUMNS.keys() <= _reads(s)]
-        for row in (row for row in rows if isinstance(row, Mapping)):
-            seen |= {key: value for key, value in row.items() if value is not None or key not in seen}
-            try:
-                view, guessed = self._view(row)
-            except BadSample:  # its images are unclear, which is reported when its turn comes
-                view, guessed = self._view({k: v for k, v in row.items() if k in self._text_columns - {"image"}})
-            if self._schema is None and not self._columns:
-                allowed = [schema for schema in allowed if not view.keys() & getattr(schema, "UNLESS", ())]
-            schema = _match(view, [self._schema] if self._schema else allowed)
-            if schema and all(column in seen for _, column in mapped if column):
-                self._schema = schema
-                self.image_columns += (guessed,) if guessed else ()
-                return
-        for key, column in mapped:
-            if column and column not in seen:
-                raise ConfigError(
-                    f"columns maps {key!r} to {column!r}, which the rows of {name} do not have. "
-                    f"{suggest(column, map(str, seen))}"
-                )
-        empty = [key for key, value in seen.items() if value is None]
-        raise DataError(
-            f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
-            "which fit no schema that is allowed here. "
-            f"{_nearest(seen)}"
+    def _open(self, values: Any) -> tuple[Row, dict[str, Any]]:
+        """The row with its media found, and the column of each modality that was only guessed."""
+        values = _as_mapping(values)
+        if not isinstance(values, Mapping):
+            raise malformed(f"the row is {str(values)[:60]!r}; it must be an object with named columns")
+        if np.ndarray in map(type, values.values()):  # as pandas gives lists
+            values = {
+                k: v.tolist() if isinstance(v, np.ndarray) and v.dtype == object else v for k, v in values.items()
+            }
+        row = Row(values, Ledger(self._ignored), self._keys(tuple(values)), self._config.prompt)
+        row.schema_is_named = self._config.schema is not None
+        return row, self._media.find(row)
+
+    def _keys_by_name(self, keys: tuple[Any, ...]) -> dict[str, Any]:
+        names = {str(key).strip().lower(): key for key in keys} | {key: key for key in keys}
+        for name in self._columns.keys() & _EXTRA_COLUMNS.keys():
+            names = {other: key for other, key in names.items() if other not in _EXTRA_COLUMNS[name]}
+        return {name: key for name, key in (names | self._columns).items() if key is not None}
+
+    def _with_system(self, turns: list[Message], row: Row) -> list[Message]:
+        if turns and turns[0]["role"] == "system":  # the turn counts, and another text in the column is a leftover
+            if [{"type": "text", "text": row.peek(*_EXTRA_COLUMNS["system"])}] == turns[0]["content"]:
+                row.take(*_EXTRA_COLUMNS["system"])
+            return turns
+        system = row.take_filled(*_EXTRA_COLUMNS["system"])
+        return self._turns.read([{"role": "system", "content": system}], row.ledger) + turns if system else turns
+
+    def _place_media(
+        self, turns: list[Message], row: Row, guessed: Mapping[str, Any], counts: Mapping[str, int]
+    ) -> tuple[list[MediaItem], list[str]]:
+        """The media in order, and the guessed columns that gave way to media inside the turns."""
+        listed, passed_over = dict(row.media), []
+        for kind in (kind for kind in self._kinds if kind.name in row.media):
+            unread = any(isinstance(item, Unread) for item in listed[kind.name])
+            inline = count_inline(turns, kind) if unread or kind.name in guessed else 0
+            if inline and kind.name in guessed:
+                del listed[kind.name]
+                row.used.remove(guessed[kind.name])
+                passed_over.append(str(guessed[kind.name]))
+            elif unread:
+                listed[kind.name] = [Unread()] * max(0, counts.get(kind.name, 0) - inline)
+        tagged = {kind.name for kind in self._kinds if kind.is_default} | self._media.empty_columns(row)
+        listed = {name: items for name, items in listed.items() if items}
+        return place_media(
+            turns, listed, self._kinds, tagged if self._config.stray_tags == "error" else ()
+        ), passed_over
+
+
+def _choose(schema: Any) -> tuple[matching.Schema | None, UserFunction | None]:
+    if schema is None:
+        return None, None
+    if callable(schema) or ":" in schema:
+        return None, UserFunction(schema, "schema")
+    if schema not in matching.schemas():
+        raise ConfigError(
+            f"schema={schema!r} is not known. {suggest(schema, matching.schemas())} Or name your own function, "
+            "as in 'my_module:to_chat'."
         )
+    return matching.schemas()[schema], None
 
 
-def _schemas() -> dict[str, Any]:
-    return discover(f"{__package__}.schemas")
+def _text_mapping(columns: Mapping[str, Any], kinds: Sequence[Spelling]) -> dict[str, Any]:
+    """The entries of a config's `columns` that are not about media."""
+    media = {column for kind in kinds for column in kind.columns}
+    known = {name for schema in matching.schemas().values() for name in matching.readable_columns(schema)}
+    known |= _EXTRA_COLUMNS.keys()
+    mapping = {name: column for name, column in columns.items() if name not in media}
+    for name, column in mapping.items():
+        if name not in known:
+            raise ConfigError(f"columns maps {name!r}, which no schema reads. {suggest(name, sorted(known | media))}")
+        if isinstance(column, tuple):
+            raise ConfigError(f"columns maps {name!r} to {column}; only media may have several, so name one.")
+    return mapping
 
 
-@functools.lru_cache(256)
-def _tidy(keys: tuple[Any, ...]) -> list[str]:
-    return [str(key).strip().lower() for key in keys]
+def _as_mapping(values: Any) -> Any:
+    """A row may be a bare list of turns."""
+    return {"messages": values} if isinstance(values, list) and values and isinstance(values[0], Mapping) else values
 
 
-def _reads(schema: Any) -> set[str]:
-    return {column for columns in schema.COLUMNS for column in columns}
+def _tools(row: Row) -> list[Any] | None:
+    tools = row.take_filled(*_EXTRA_COLUMNS["tools"])
+    tools = parse_json(tools, "the tools") if isinstance(tools, str) else tools
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise malformed(f"the tools are {str(tools)[:60]!r}; they must be a list of objects")
+    return tools or None
 
 
-def _filled(view: Mapping[str, Any]) -> set[str]:
-    return {key for key, value in view.items() if value is not None and not (isinstance(value, list) and not value)}
+def _check_something_to_learn(turns: list[Message], weights: list[float]) -> None:
+    def says_something(turn: Message) -> bool:
+        return "tool_calls" in turn or any(part.get("text", "").strip() for part in turn["content"])
 
-
-def _match(view: Mapping[str, Any], schemas: Iterable[Any]) -> Any:
-    filled = _filled(view)
-    fitting = [schema for schema in schemas if any(filled.issuperset(c) for c in schema.COLUMNS)]
-    return min(fitting, key=lambda schema: schema.PRIORITY, default=None)
-
-
-def _nearest(view: Mapping[str, Any]) -> str:
-    def likeness(columns: tuple[str, ...]) -> float:
-        ratios = [[difflib.SequenceMatcher(None, c, str(k)).ratio() for k in _filled(view)] for c in columns]
-        return sum(max(row, default=0) for row in ratios) / len(columns)
-
-    options = [(name, columns) for name, schema in _schemas().items() for columns in schema.COLUMNS]
-    nearest = sorted(options, key=lambda option: -likeness(option[1]))[:3]
-    listed = "; ".join(f"{name} ({', '.join(columns)})" for name, columns in nearest)
-    return (
-        f"The nearest schemas are {listed}. "
-        "Map your columns, as in columns={'question': 'query'}, or pass your own function as schema."
-    )
-
-
-def _import_function(name: str) -> Callable[[Any], Any]:
-    if os.getcwd() not in sys.path:  # as `python -m` has it, and an installed command does not
-        sys.path.append(os.getcwd())
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"Cannot import schema={name!r}: {error}. Write it as 'module:function'.") from error
-
-
-def _refuse_doubtful(view: Mapping[str, Any], schema: Any) -> None:
-    found = [column for column in _DOUBTFUL if column in view and not is_blank(view[column])]
-    for column in found + ["label"] * (view.get("label") is False):
+    if turns and turns[0]["role"] == DOCUMENT:
+        if not says_something(turns[0]):
+            raise EveryRankFault("no answer", "the document has no text to learn from; remove it")
+        return
+    answers = [turn for turn in turns if turn["role"] == "assistant"]
+    if not any(weight and says_something(turn) for turn, weight in zip(answers, weights, strict=True)):
+        raise EveryRankFault("no answer", "the row has no assistant text to learn from; add an answer or remove it")
+    if len(answers) == len(turns):
         raise malformed(
-            f"the column {column!r} changes what the row means, and would go unused; pass your own function as "
-            f"schema, or schema={schema.__name__.rpartition('.')[2]!r} to ignore it"
+            "the row has only assistant turns, so nothing asks for its answer; add a user turn, or give text for "
+            "pre-training in a column named `text`"
         )
 
 
-def _has_system(messages: list[Any]) -> bool:
-    first = messages[0] if messages and isinstance(messages[0], Mapping) else {}
-    return str(first.get("role") or first.get("from")).lower() == "system"
-
-
-def _function_identity(function: Any) -> list[str]:
-    """Its module's source, which holds its helpers too, and whatever it has bound."""
-    from datasets.fingerprint import Hasher
-
-    try:
-        source = inspect.getsource(inspect.getmodule(getattr(function, "func", function)))  # type: ignore[arg-type]
-    except (OSError, TypeError):  # typed at a prompt, where the hash below covers its code
-        source = ""
-    try:
-        return [source, Hasher.hash(function)]
-    except Exception:  # it holds something that cannot be hashed, so nothing built earlier can be trusted
-        return [uuid.uuid4().hex]
+def _undetected(name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]], unclear: list[Any]) -> Exception:
+    for key, column in mapped:
+        if column and column not in seen:
+            return ConfigError(
+                f"columns maps {key!r} to {column!r}, which the rows of {name} do not have. "
+                f"{suggest(column, map(str, seen))}"
+            )
+    causes = [leftovers.preference_data(key) for key in seen if leftovers.is_preference(key)] + unclear
+    if causes:
+        return DataError(f"In {name}, {causes[0]}.")
+    empty = [key for key, value in seen.items() if value is None]
+    return DataError(
+        f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
+        f"which fit no schema that is allowed here. {matching.nearest([key for key in seen if key not in empty])}"
+    )

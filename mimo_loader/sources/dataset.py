@@ -1,211 +1,163 @@
-"""One dataset: its shards joined end to end, with rows fetched by number."""
+"""One dataset: its stored rows, and how each becomes a conversation."""
 
-import array
-import bisect
+import contextlib
 import functools
-import itertools
+import json
 import os
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
-
+from ..common.deadline import within
 from ..config import DatasetConfig, LoaderConfig
-from ..errors import BadSample, DataError
-from ..hashing import digest
+from ..errors import DataError, EveryRankFault
+from ..storage.block_cache import BlockCache
+from ..storage.cache import Cache
+from ..storage.files import ByteCount, Storage, redact
+from ..storage.in_memory import open_rows
+from ..storage.locate import Location, locate, open_shards
+from ..storage.rows import StoredRows
+from ..storage.shard import Members, Shard
+from ..storage.splits import split_named_in
 from .adapter import Adapter
-from .block_cache import BlockCache
-from .cache import Cache
-from .files import Storage, redact
-from .image_columns import IMAGE_COLUMNS, named_image_columns
-from .image_files import EncodedImage, ImageFinder
-from .in_memory import open_rows
-from .locate import open_shards, with_preset
-from .shard import Block, Shard
+from .archive_rows import columns_of
+from .conversation import Conversation, MediaItem
+from .fingerprint import fingerprint, row_digest, spread
+from .media_files import EncodedMedia, MediaFinder
+from .presets import with_preset
+from .spelling import Spelling, kind_of
 
-_SAMPLED_ROWS = 16  # in a fingerprint; part of the state format
-_DETECTION_ROWS = 64
+_FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
+
+
+class Surroundings(NamedTuple):
+    """What all the datasets of a run share."""
+
+    config: LoaderConfig
+    kinds: Sequence[Spelling]
+    cache: Cache
+    blocks: BlockCache
+    bytes_read: ByteCount
 
 
 class Dataset:
-    def __init__(
-        self,
-        config: DatasetConfig,
-        source: Any,
-        loader: LoaderConfig,
-        cache: Cache,
-        blocks: BlockCache,
-        on_read: Callable[[int], None],
-    ) -> None:
-        config, storage = with_preset(config), Storage(config.storage_options, on_read)
+    """`source` is rows in memory, which take the place of the config's path."""
+
+    def __init__(self, config: DatasetConfig, source: Any, shared: Surroundings) -> None:
+        self.config = config = with_preset(config)
         self.name = "the source" if source is not None else redact(str(config.path))
-        found = open_shards(config, storage, cache) if source is None else [open_rows(source, self.name, storage)]
-        self.shards = [shard for shard in found if shard.rows]
-        if not self.shards:
-            raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
-        *self._starts, self.rows = itertools.accumulate((shard.rows for shard in self.shards), initial=0)
-        self._order, self._timeout, self._blocks = loader.order, loader.workers.timeout, blocks
-        self._images = ImageFinder(config, storage)
-        self.adapter = Adapter(config, self.name, self._examples(config))
-
-    def row(self, number: int, omit: Collection[str] = ()) -> Any:
-        """A row as its format gives it. The columns in `omit` may be left unread."""
-        shard, local = self._locate(number)
-        if not self._cached(shard):
-            return shard.read(local, local + 1, omit).row(0)
-        key, read = self.block_of(number, omit)
-        return self._blocks.get(key, read).row(local - key[1])
-
-    def reader(self) -> Callable[[int], Any]:
-        """As `row`, for rows that are asked for in turn: it reads a block at a time."""
-        held: dict[Any, Block] = {}
-
-        def row(number: int) -> Any:
-            key, read = self.block_of(number, ())
-            if key[0].whole_blocks:
-                return self.row(number)
-            if key not in held:
-                held.clear()
-                held[key] = read()
-            return held[key].row(self._locate(number)[1] - key[1])
-
-        return row
-
-    def block_of(self, number: int, omit: Collection[str]) -> tuple[tuple[Any, ...], Callable[[], Block]]:
-        """The cache key of the block that holds a row, and how to read that block."""
-        shard, local = self._locate(number)
-        offset, size = number - local, self._order.block_size
-        if size and not shard.whole_blocks:
-            start, stop = number // size * size - offset, (number // size + 1) * size - offset
+        self._kinds, self._timeout = shared.kinds, shared.config.workers.timeout
+        storage = Storage(config.storage_options, shared.bytes_read.add)
+        if source is None:
+            location = locate(config, storage)
+            shards = open_shards(location, config, storage, shared.cache)
         else:
-            after = bisect.bisect_right(self._own_blocks, number)
-            start, stop = (edge - offset for edge in self._own_blocks[after - 1 : after + 1])
-        start, stop = max(start, 0), min(stop, shard.rows)
-        return (shard, start, tuple(omit)), lambda: shard.read(start, stop, omit)
+            location, shards = Location(), [open_rows(source, self.name, storage)]
+        if not any(shard.rows for shard in shards):
+            raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
+        self.stored = StoredRows([shard for shard in shards if shard.rows], shared.config.order, shared.blocks)
+        self.rows = self.stored.count
+        self._finder = MediaFinder(config, storage, shared.kinds)
+        self.adapter = Adapter(config, shared.kinds)
+        self.adapter.detect(self.name, self._examples())
+        if location.whole_folder:
+            self._check_one_split(shared.cache)
 
-    @property
-    def cached(self) -> bool:
-        """Whether its rows come through the block cache."""
-        return self._cached(self.shards[0])
+    def conversation(self, row: Any, counts: Mapping[str, int] | None = None) -> Conversation:
+        """Of a stored row. `counts` has its number of items by modality, for columns that were left unread."""
+        return self.adapter(self._columns(row), counts)
 
-    @property
-    def stored_blocks(self) -> int:
-        """How many blocks it is read in."""
-        return len(self._own_blocks) - 1 if self.shards[0].whole_blocks else len(self.block_starts())
+    def find(self, number: int, item: MediaItem) -> EncodedMedia:
+        """The bytes behind one of the media of a row."""
+        return self._finder.find(item, _folder(self.stored.locate(number)[0]))
 
-    def block_starts(self) -> np.ndarray:
-        size = self._order.block_size
-        return np.arange(0, self.rows, size) if size else np.array(self._own_blocks[:-1])
+    def unneeded_columns(self, opened: Collection[str]) -> tuple[str, ...]:
+        """Those that a rank may leave unread if it opens only these modalities."""
+        if self.adapter.reads_any_column:
+            return ()
+        return tuple(column for name, own in self.adapter.media_columns.items() if name not in opened for column in own)
 
-    def image(self, number: int, image: Any) -> EncodedImage:
-        return self._images.find(image, self._folder(self._locate(number)[0]))
+    def unread_names(self) -> list[str]:
+        """The columns, keys and members that go unused in its first rows."""
+        names: list[str] = []
+        for number in range(0 if self.adapter.reads_any_column else min(self.rows, _FIRST_EXAMPLES)):
+            with contextlib.suppress(EveryRankFault):  # judged when its turn comes
+                names += self.adapter.unread_names(self._columns(self.peek(number, self.unneeded_columns(()))))
+        return list(dict.fromkeys(names))
 
     def describe(self, number: int) -> str:
-        shard, local = self._locate(number)
+        shard, local = self.stored.locate(number)
         return f"{shard.name}, row {local}"
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Row count, shard sizes and a fixed sample of rows: never paths or file times."""
-        sizes = [[shard.rows, shard.file and shard.file.size] for shard in self.shards]
-        # A file's size stands for the images in it, which are costly to read.
-        omit = self.adapter.image_columns if self.shards[0].file else ()
-        content = functools.partial(self._content, omit=omit)
-        return digest(sizes, [self._in_time(content, number) for number in self._spread(_SAMPLED_ROWS)])
+        default = next(kind.name for kind in self._kinds if kind.is_default)
+        in_files = self.stored.shards[0].file and not self.adapter.reads_any_column
+        omitted = self.adapter.media_columns[default] if in_files else ()
+        return fingerprint(self.stored.shards, functools.partial(self.peek, omit=omitted), omitted)
 
     def identity(self) -> list[Any]:
         """Stricter than the fingerprint, and tied to this machine: the key of anything derived from it."""
-        versions = [[s.name, s.file.stamp] if s.file else s.version for s in self.shards]
+        shards = self.stored.shards
+        versions: list[Any] = [[s.name, s.file.stamp] if s.file else s.version for s in shards]
         if "" in versions:  # rows in memory have no stamp, so all of them are looked at
-            versions = [self._content(number, (), whole_paths=True) for number in range(self.rows)]
-        roots = [self._images.identity(folder) for folder in dict.fromkeys(map(self._folder, self.shards))]
+            versions = [row_digest(self.stored.peek, number, (), whole_paths=True) for number in range(self.rows)]
+        roots = [self._finder.identity(folder) for folder in dict.fromkeys(map(_folder, shards))]
         return [self.fingerprint, versions, self.adapter.identity(), roots]
 
-    @functools.cached_property
-    def _own_blocks(self) -> Sequence[int]:
-        pairs = zip(self._starts, self.shards, strict=True)
-        starts = (first + start for first, shard in pairs for start in shard.block_starts())
-        return array.array("q", itertools.chain(starts, [self.rows]))
+    def peek(self, number: int, omit: Collection[str] = ()) -> Any:
+        """A stored row for the trainer's own thread, within the timeout."""
 
-    def _cached(self, shard: Shard) -> bool:
-        return shard.whole_blocks or (self._order._kind == "block" and shard.file is not None)
-
-    def _locate(self, number: int) -> tuple[Shard, int]:
-        which = bisect.bisect_right(self._starts, number) - 1
-        return self.shards[which], number - self._starts[which]
-
-    @staticmethod
-    def _folder(shard: Shard) -> str | None:
-        if shard.file:
-            return shard.file.folder
-        return shard.name if os.path.isdir(shard.name) else None
-
-    def _spread(self, count: int) -> list[int]:
-        return sorted({step * (self.rows - 1) // (count - 1) for step in range(count)})
-
-    def _peek(self, number: int, omit: Collection[str]) -> Any:
-        """One row, without pulling in its block where the format allows."""
-        shard, local = self._locate(number)
-        return self.row(number, omit) if shard.whole_blocks else shard.read(local, local + 1, omit).row(0)
-
-    def _in_time(self, read: Callable[[int], Any], number: int) -> Any:
-        """For the few rows that the trainer's own thread reads, which no worker's timeout covers."""
-        result: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                result.set_result(read(number))
-            except BaseException as error:  # raised below
-                result.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        if not wait([result], self._timeout).done:
-            raise DataError(
+        def late() -> DataError:
+            return DataError(
                 f"Reading {self.describe(number)} took over {self._timeout:g} s. Check the storage behind it, or "
                 "raise WorkerConfig's timeout."
             )
-        return result.result()
 
-    def _examples(self, config: DatasetConfig) -> Iterator[Any]:
-        faults, numbers = [], dict.fromkeys([*range(min(self.rows, 4)), *self._spread(_DETECTION_ROWS)])
-        omit = named_image_columns(config.columns or {}) or IMAGE_COLUMNS
+        return within(self._timeout, lambda: self.stored.peek(number, omit), late)
+
+    def _columns(self, row: Any) -> Any:
+        return columns_of(row, self._kinds, self.config.ignore) if isinstance(row, Members) else row
+
+    def _examples(self) -> Iterator[Any]:
+        numbers = dict.fromkeys([*range(min(self.rows, _FIRST_EXAMPLES)), *spread(self.rows, _SPREAD_EXAMPLES)])
+        faults, omit = [], self.unneeded_columns(())
         for number in numbers:
             try:
-                yield self._in_time(functools.partial(self._peek, omit=omit), number)
-            except BadSample as fault:  # judged again when its turn comes
+                yield self._columns(self.peek(number, omit))
+            except EveryRankFault as fault:  # judged again when its turn comes
                 faults.append(f"{self.describe(number)}: {fault}.")
         if len(faults) == len(numbers):
             raise DataError(f"None of the rows tried can be read. {faults[0]}")
 
-    def _content(self, number: int, omit: Collection[str], whole_paths: bool = False) -> str:
-        """A digest of the row's own values, so that a better schema in a later release changes nothing."""
+    def _check_one_split(self, cache: Cache) -> None:
+        """One metadata file may name the media of several splits, which `datasets` would keep apart."""
+
+        def write(out: BinaryIO) -> None:
+            read, marks = self.stored.reader(), set()
+            for number in range(self.rows):
+                marks.update(self._split_marks(read, number))
+            out.write(json.dumps(sorted(marks)).encode())
+
+        file: Any = self.stored.shards[0].file
+        marks = json.loads(cache.derived(file, "splits", write).read_bytes())
+        if len({*marks} - {""}) > 1 or marks in (["test"], ["validation"]):
+            raise DataError(
+                f"{file.name} names media of the splits {[mark for mark in marks if mark]}, and only 'train' is asked "
+                "for. Give each split's folder its own metadata file, or give this file as the path to use all rows."
+            )
+
+    def _split_marks(self, read: Any, number: int) -> list[str]:
         try:
-            row = self._peek(number, omit)
-        except BadSample:
-            return "unreadable"
-        if isinstance(row, Mapping):
-            row = {key: value for key, value in row.items() if key not in omit or self._is_named(value)}
-        return digest(_plain(row, whole_paths, 0))
-
-    @staticmethod
-    def _is_named(image: Any) -> bool:
-        return isinstance(image, str) or (isinstance(image, list) and all(isinstance(i, str) for i in image))
+            row = read(number)
+        except EveryRankFault:  # judged when its turn comes
+            return []
+        cells = [cell if isinstance(cell, list) else [cell] for cell in row.values()] if isinstance(row, dict) else []
+        paths = [item for cell in cells for item in cell if isinstance(item, str) and kind_of(item, self._kinds)]
+        relative = [path.replace("\\", "/") for path in paths if not path.startswith("/") and ":" not in path]
+        return [split_named_in(path, "train") or "" for path in relative]
 
 
-def _plain(value: Any, whole_paths: bool, depth: int) -> Any:
-    if depth > 16:
-        return None
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item, whole_paths, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, whole_paths, depth + 1) for item in value]
-    if isinstance(value, str | os.PathLike):
-        text = os.fspath(value)
-        return text if whole_paths or not text.startswith("/") else text.rpartition("/")[2]
-    if hasattr(value, "getpixel"):  # its size, since its pixels may not be decoded yet
-        return list(value.size)
-    if hasattr(value, "__array__"):
-        return np.asarray(value).tobytes()
-    return value if isinstance(value, bytes | int | float | None) else type(value).__name__
+def _folder(shard: Shard) -> str | None:
+    if shard.file:
+        return shard.file.folder
+    return shard.name if os.path.isdir(shard.name) else None

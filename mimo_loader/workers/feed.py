@@ -8,10 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..batch_task import BatchTask
+from ..config import order_kind
 from ..errors import MimoLoaderError
-from ..maker import Maker
 from ..plan.schedule import Step
+from ..prepare.batch_task import BatchTask
+from ..prepare.pipeline import Pipeline
+from ..storage.rows import BlockKey
 from .pool import Job, Pool
 
 logger = logging.getLogger("mimo_loader")
@@ -22,15 +24,15 @@ _READERS = 8
 class Feed:
     """`finish` gives each batch and its size in bytes."""
 
-    def __init__(self, maker: Maker, rank: int, finish: Callable[[Any], tuple[Any, int]]) -> None:
-        self._maker, self._workers = maker, maker.config.workers
-        self.pool = Pool(maker, rank, finish)
+    def __init__(self, pipeline: Pipeline, rank: int, finish: Callable[[Any], tuple[Any, int]]) -> None:
+        self._pipeline, self._workers = pipeline, pipeline.config.workers
+        self.pool = Pool(pipeline, rank, finish)
         self._work: Iterator[tuple[Step, BatchTask]] = iter(())
         self._planned: deque[tuple[Step, BatchTask]] = deque()
         self._running: deque[tuple[Step, Job]] = deque()
         self._largest = 0
         local = self._workers.num_workers and self._workers.service is None
-        self._readers = _Readers(maker) if local and maker.config.order._kind == "block" else None
+        self._readers = _Readers(pipeline) if local and order_kind(pipeline.config.order) == "block" else None
 
     def follow(self, work: Iterator[tuple[Step, BatchTask]]) -> None:
         """Drop whatever was on its way, and take this work instead."""
@@ -70,20 +72,20 @@ class Feed:
 class _Readers:
     """Threads that bring blocks into the cache before a worker asks for them."""
 
-    def __init__(self, maker: Maker) -> None:
-        self._maker, self._closed = maker, False
-        self._wanted: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._queued: set[Any] = set()
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._closed = pipeline, False
+        self._wanted: queue.SimpleQueue[BlockKey | None] = queue.SimpleQueue()
+        self._queued: set[BlockKey] = set()
         for _ in range(_READERS):
             threading.Thread(target=self._read, daemon=True, name="mimo-loader").start()
 
     def fetch_for(self, task: BatchTask) -> None:
-        for dataset, row in map(self._maker.locate, task.sample_ids):
-            if dataset.cached:
-                key, read = dataset.block_of(row, task.omit(dataset))
-                if key not in self._queued and not self._maker.blocks.touch(key):
+        for dataset, row in map(self._pipeline.catalog.locate, task.sample_ids):
+            if dataset.stored.cached:
+                key = dataset.stored.block_of(row, task.unneeded_columns(dataset))
+                if key not in self._queued and not self._pipeline.catalog.blocks.touch(key):
                     self._queued.add(key)
-                    self._wanted.put((key, read))
+                    self._wanted.put(key)
 
     def close(self) -> None:
         self._closed = True
@@ -91,9 +93,9 @@ class _Readers:
             self._wanted.put(None)
 
     def _read(self) -> None:
-        while (item := self._wanted.get()) and not self._closed:
+        while (key := self._wanted.get()) and not self._closed:
             try:
-                self._maker.blocks.get(*item)
+                self._pipeline.catalog.blocks.get(key, key.read)
             except MimoLoaderError as error:
                 logger.debug("Reading ahead failed, and the worker that needs it will try again: %s", error)
-            self._queued.discard(item[0])
+            self._queued.discard(key)

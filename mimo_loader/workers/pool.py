@@ -1,19 +1,22 @@
 """Runs tasks on workers: repeats those whose worker was lost, and gives up on those that hang."""
 
+import itertools
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
 
 from ..errors import WorkerError
-from ..maker import Maker, Task
+from ..prepare.pipeline import Pipeline
 from .process import ProcessRunner
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
+from .task import Task
 
 logger = logging.getLogger("mimo_loader")
 _TRIES = 4
@@ -33,10 +36,10 @@ class Job:
 class Pool:
     """`finish` turns each result into what the caller wants, in this process. No workers means inline."""
 
-    def __init__(self, maker: Maker, rank: int, finish: Callable[[Any], Any] = lambda result: result) -> None:
-        self._maker, self._rank, self._finish = maker, rank, finish
+    def __init__(self, pipeline: Pipeline, rank: int, finish: Callable[[Any], Any] = lambda result: result) -> None:
+        self._pipeline, self._rank, self._finish = pipeline, rank, finish
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._runners = _make_runners(maker, rank)
+        self._runners = _make_runners(pipeline, rank)
         self._threads: list[threading.Thread] = []
         self._stuck: Runner | None = None
         self.restarts = 0
@@ -58,15 +61,15 @@ class Pool:
 
     def result(self, job: Job) -> Any:
         if not self._runners:
-            return self._finish(Runner(self._maker).run(job.task, lambda: None))
-        timeout, seen, since, warned = self._maker.config.workers.timeout, None, 0.0, False
+            return self._finish(Runner(self._pipeline).run(job.task, lambda: None))
+        timeout, seen, since, warned = self._pipeline.config.workers.timeout, None, 0.0, False
         while not wait([job.future], min(timeout / 4, 0.5)).done:
             runner = job.runner if job.ready else None
             sample = runner.current_sample() if runner else NO_SAMPLE
             if (job.ready, sample) != seen:  # the timeout is for one sample, not for the whole task
                 seen, since, warned = (job.ready, sample), time.monotonic(), False
             waited = time.monotonic() - since
-            where = "its start" if sample == NO_SAMPLE else self._maker.describe(sample)
+            where = "its start" if sample == NO_SAMPLE else self._pipeline.catalog.describe(sample)
             if waited > timeout + (0 if runner else START_UP_SECONDS):
                 self._stuck = job.runner
                 if runner:
@@ -129,15 +132,29 @@ class Pool:
             try:
                 runner.run(task.only(sample_id), lambda: None)
             except WorkerLost:
-                return self._maker.describe(sample_id)
+                return self._pipeline.catalog.describe(sample_id)
         return f"the samples {list(task.sample_ids)[:16]} together, though at none of them alone"
 
 
-def _make_runners(maker: Maker, rank: int) -> list[Runner]:
-    workers = maker.config.workers
+def run_in_order(pipeline: Pipeline, tasks: Iterable[Task], rank: int = 0) -> Iterator[Any]:
+    """The results of the tasks, from a pool of their own."""
+    _ = pipeline.processor  # a wrong one is the config's fault, and is reported once
+    pool = Pool(pipeline, rank)
+    try:
+        jobs = map(pool.submit, tasks)
+        running = deque(itertools.islice(jobs, 2 * pipeline.config.workers.num_workers + 1))
+        while running:
+            yield pool.result(running.popleft())
+            running.extend(itertools.islice(jobs, 1))
+    finally:
+        pool.close()
+
+
+def _make_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
+    workers = pipeline.config.workers
     if workers.service is not None:
         from .service import service_runners
 
-        return service_runners(maker, rank)
+        return service_runners(pipeline, rank)
     kind = ProcessRunner if workers.kind == "process" else Runner
-    return [kind(maker) for _ in range(workers.num_workers)]
+    return [kind(pipeline) for _ in range(workers.num_workers)]

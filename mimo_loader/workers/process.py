@@ -16,17 +16,18 @@ import numpy as np
 
 from ..config import LoaderConfig
 from ..errors import ConfigError, MimoLoaderError, WorkerError
-from ..maker import Maker, Task
+from ..prepare.pipeline import Pipeline
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
+from .task import Task
 
 # A child forked while another's socket is still open here would keep that socket from ever closing.
 _starting = threading.Lock()
 
 
 class ProcessRunner(Runner):
-    def __init__(self, maker: Maker) -> None:
-        super().__init__(maker)
-        self._context: Any = multiprocessing.get_context(maker.config.workers.start_method)
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__(pipeline)
+        self._context: Any = multiprocessing.get_context(pipeline.config.workers.start_method)
         self._process: Any = None
         self._socket: Any = None
         self._remote_sample = self._context.RawValue("q", NO_SAMPLE)  # in a file that is already unlinked
@@ -38,7 +39,7 @@ class ProcessRunner(Runner):
             ready()
             self._remote_sample.value = NO_SAMPLE
             # Blocks are read here, so that all of a rank's processes share one cache.
-            _send(self._socket, task.with_rows(self.maker, self._note))
+            _send(self._socket, task.with_rows(self.pipeline, self._note))
             return unwrap(_receive(self._socket))
         except (ConnectionError, EOFError):
             code = self._reap()
@@ -61,7 +62,7 @@ class ProcessRunner(Runner):
             if self.closed:
                 raise Stopped
             self._socket, theirs = socket.socketpair()
-            arguments = (theirs, self.maker.config, self.maker.source, self._remote_sample)
+            arguments = (theirs, self.pipeline.config, self.pipeline.source, self._remote_sample)
             process = self._context.Process(target=_serve, args=arguments, daemon=True, name="mimo-loader")
             with theirs:
                 try:
@@ -96,11 +97,11 @@ def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not by a handler that a fork inherited
     threading.Thread(target=exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
-    makers: list[Maker] = []
+    pipelines: list[Pipeline] = []
 
     def start() -> None:
-        makers.append(Maker(config, source))
-        _ = makers[0].processor
+        pipelines.append(Pipeline(config, source))
+        _ = pipelines[0].processor
 
     def note(sample_id: int) -> None:
         sample.value = sample_id
@@ -108,7 +109,7 @@ def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample:
     with contextlib.suppress(ConnectionError, EOFError):  # the trainer has gone
         _send(connection, attempt(start))
         while True:
-            _send(connection, attempt(_receive(connection).run, makers[0], note))
+            _send(connection, attempt(_receive(connection).run, pipelines[0], note))
 
 
 def exit_with_parent() -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..maker import Maker, Task
+from ..prepare.pipeline import Pipeline
+from .task import Task
 
 NO_SAMPLE = -1
 
@@ -19,13 +20,13 @@ class Stopped(BaseException):
 class Runner:
     """Runs tasks in the calling thread."""
 
-    def __init__(self, maker: Maker) -> None:
-        self.maker, self.closed, self._sample = maker, False, NO_SAMPLE
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, self.closed, self._sample = pipeline, False, NO_SAMPLE
 
     def run(self, task: Task, ready: Callable[[], None]) -> Any:
         """`ready` is called once any start-up is over, which the timeout does not count."""
         ready()
-        return task.run(self.maker, self._note)
+        return task.run(self.pipeline, self._note)
 
     def current_sample(self) -> int:
         """The id of the sample at work. Another thread may ask."""

@@ -4,18 +4,20 @@ import dataclasses
 import importlib.metadata
 import os
 import uuid
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..config import DatasetConfig, LoaderConfig
+import cachetools
+
+from ..common.hashing import digest
+from ..config import DatasetConfig, LoaderConfig, datasets_of
 from ..errors import WorkerError
-from ..hashing import digest
-from ..maker import Maker, Task
-from ..sources.files import is_remote
+from ..prepare.pipeline import Pipeline
+from ..storage.files import is_remote
 from . import cluster
 from .process import attempt, unwrap
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
+from .task import Task
 
 _KEPT_JOBS = 8  # opened configs that a shared worker keeps warm
 
@@ -32,7 +34,7 @@ class ServiceWorker:
     """The actor. It is told a job's recipe once, and afterwards only the job's key."""
 
     def __init__(self) -> None:
-        self._makers: OrderedDict[str, Maker] = OrderedDict()
+        self._pipelines: cachetools.LRUCache[str, Pipeline] = cachetools.LRUCache(_KEPT_JOBS)
         self._at: tuple[str, int] = ("", NO_SAMPLE)
         self._tasks = 0
 
@@ -43,11 +45,10 @@ class ServiceWorker:
         """A reference to the outcome, or None if the job is not open here, as after a restart."""
         import ray
 
-        if key not in self._makers:
+        if key not in self._pipelines:
             return None
-        self._makers.move_to_end(key)
         self._tasks += 1
-        outcome = attempt(task.run, self._makers[key], lambda sample: setattr(self, "_at", (caller, sample)))
+        outcome = attempt(task.run, self._pipelines[key], lambda sample: setattr(self, "_at", (caller, sample)))
         # A returned value belongs to the caller, so nobody frees one that is finished after a trainer's death.
         return ray.put(outcome)
 
@@ -55,7 +56,7 @@ class ServiceWorker:
         return {
             "pid": os.getpid(),
             "version": _version(),
-            "jobs": len(self._makers),
+            "jobs": len(self._pipelines),
             "tasks": self._tasks,
             "at": self._at,
         }
@@ -64,22 +65,20 @@ class ServiceWorker:
         import torch
 
         torch.set_num_threads(1)
-        if key in self._makers:
+        if key in self._pipelines:
             return
-        maker = Maker(recipe.config, recipe.source)
-        for name, found in _identity(maker).items():
+        pipeline = Pipeline(recipe.config, recipe.source)
+        for name, found in _identity(pipeline).items():
             if found != recipe.expected[name]:
                 raise _differs(name, found, recipe.expected[name])
-        self._makers[key] = maker
-        while len(self._makers) > _KEPT_JOBS:
-            self._makers.popitem(last=False)
+        self._pipelines[key] = pipeline
 
 
 class ServiceRunner(Runner):
     """Uses one of `actors`, and moves on to the next when that one is lost."""
 
-    def __init__(self, maker: Maker, actors: list[Any], first: int, key: str, recipe: Any) -> None:
-        super().__init__(maker)
+    def __init__(self, pipeline: Pipeline, actors: list[Any], first: int, key: str, recipe: Any) -> None:
+        super().__init__(pipeline)
         self._actors, self._at, self._key, self._recipe = actors, first, key, recipe
         self._name, self._checked = uuid.uuid4().hex, False
 
@@ -122,13 +121,13 @@ class ServiceRunner(Runner):
         import ray
 
         super().close()
-        if self.maker.config.workers.pool is None and ray.is_initialized():
+        if self.pipeline.config.workers.pool is None and ray.is_initialized():
             ray.kill(self._actor)
 
     def _open(self) -> None:
         import ray
 
-        patience = max(self.maker.config.workers.timeout, cluster.START_TIMEOUT)
+        patience = max(self.pipeline.config.workers.timeout, cluster.START_TIMEOUT)
         try:
             version = self._get(cluster.ask_status(self._actor), patience)["version"]
         except ray.exceptions.GetTimeoutError:
@@ -153,25 +152,26 @@ class ServiceRunner(Runner):
         return ray.get(reference)
 
 
-def service_runners(maker: Maker, rank: int) -> list[Runner]:
-    workers = maker.config.workers
+def service_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
+    workers = pipeline.config.workers
     ray = cluster.connect(str(workers.service), workers.timeout)
     count = workers.num_workers
     actors = cluster.find_pool(workers.pool) if workers.pool else cluster.start_actors(ServiceWorker, count)
-    config, expected = _portable(maker.config), _identity(maker)
+    config, expected = _portable(pipeline.config), _identity(pipeline)
     # Only what shapes a batch is in the key, so that a restarted job finds its warm workers.
     shaping = dataclasses.replace(config, workers=type(workers)(), device="cpu")
-    plain = maker.source is None and not any(callable(dataset.schema) for dataset in config._datasets)
-    secrets = [dataset.storage_options for dataset in config._datasets]
-    identities = [dataset.identity() for dataset in maker.datasets] if plain else None
+    named = isinstance(config.processor, str) and not any(callable(dataset.schema) for dataset in datasets_of(config))
+    plain = named and pipeline.source is None
+    secrets = [dataset.storage_options for dataset in datasets_of(config)]
+    identities = [dataset.identity() for dataset in pipeline.catalog.datasets] if plain else None
     key = digest(repr(shaping), secrets, expected, identities) if plain else uuid.uuid4().hex
-    recipe = ray.put(Recipe(config, maker.source, expected))
-    return [ServiceRunner(maker, actors, rank * count + number, key, recipe) for number in range(count)]
+    recipe = ray.put(Recipe(config, pipeline.source, expected))
+    return [ServiceRunner(pipeline, actors, rank * count + number, key, recipe) for number in range(count)]
 
 
-def _identity(maker: Maker) -> dict[str, Any]:
-    fingerprints = [dataset.fingerprint for dataset in maker.datasets]
-    return {"mimo-loader version": _version(), "data": fingerprints, "processor": maker.processor.settings}
+def _identity(pipeline: Pipeline) -> dict[str, Any]:
+    fingerprints = [dataset.fingerprint for dataset in pipeline.catalog.datasets]
+    return {"mimo-loader version": _version(), "data": fingerprints, "processor": pipeline.processor.settings}
 
 
 def _version() -> str:
@@ -197,7 +197,7 @@ def _portable(config: LoaderConfig) -> LoaderConfig:
 
     return dataclasses.replace(
         config,
-        dataset=tuple(map(moved, config._datasets)),
-        processor=absolute(config.processor),
+        dataset=tuple(map(moved, datasets_of(config))),
+        processor=absolute(config.processor) if isinstance(config.processor, str) else config.processor,
         cache_dir=config.cache_dir and os.path.abspath(os.path.expanduser(config.cache_dir)),
     )

@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 from mimo_loader import DataError, DatasetConfig, MimoLoader, OrderConfig, WorkerConfig
-from mimo_loader.sources import files
+from mimo_loader.storage import files
 from support import servers
 from support.formats import write_parquet, write_tar
 from support.loading import ONE, assert_same, config, layout, read, rows, take, write_jsonl

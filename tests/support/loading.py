@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, WorkerConfig, demo
+from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, WorkerConfig
+from mimo_loader.cli import demo
 
 ONE = Layout.data_parallel(1)
 

@@ -79,7 +79,7 @@ def offline_idefics3():
     """On the built-in processor's tokenizer, so that nothing is downloaded."""
     import transformers as t
 
-    from mimo_loader import demo
+    from mimo_loader.cli import demo
 
     built_in = t.AutoProcessor.from_pretrained(demo.processor(None))
     template = built_in.chat_template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>")

@@ -3,10 +3,11 @@
 from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig
-from mimo_loader.layout import LANGUAGE
-from mimo_loader.prepare.processor import Processor, load_processor
+from mimo_loader.config import global_batch_size
+from mimo_loader.layout import LANGUAGE, route_media
+from mimo_loader.prepare.processor import Processor, encoder_key, load_processor
 
-# What a vision encoder's config calls each size, and what the image processor calls it.
+# What a vision encoder's config calls each size, and what the processor calls it.
 _PATCH_SIZES = {
     "patch_size": "patch_size",
     "spatial_merge_size": "merge_size",
@@ -33,7 +34,7 @@ def check_batches(cfg: Any, config: LoaderConfig, validation: LoaderConfig | Non
         )
     expected = [
         ("train", "micro_batch_size", config.micro_batch_size),
-        ("train", "global_batch_size", config._global_batch_size),
+        ("train", "global_batch_size", global_batch_size(config)),
         ("train", "rampup_batch_size", None),
     ]
     if validation:
@@ -67,28 +68,9 @@ def check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
 
 def check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
     """The model must find its inputs where the loader puts them, cut as it expects them."""
-    processor = load_processor(config.processor, config.processor_kwargs)
-    module = layout._media_module
-    if module not in provider.modality_submodules_spec:
-        raise ConfigError(
-            f"The loader sends images to the module {module!r}, and the model's encoders are "
-            f"{list(provider.modality_submodules_spec)}; give that name to the one that takes them."
-        )
-    theirs, ours = provider.special_token_ids.get(module), processor.chat.placeholder_id
-    if theirs != ours:
-        raise ConfigError(
-            f"cfg.model.special_token_ids[{module!r}] is {theirs}, and the processor {config.processor!r} marks "
-            f"images with token {ours}. Name the model's own processor, or set that id to {ours}."
-        )
-    encoders = (provider.modality_submodules_spec[module].submodules or {}).get("encoders", {})
-    key = config.encoder_key or processor.family.encoder_key
-    if encoders and list(encoders) != [key]:
-        raise ConfigError(
-            f"The loader puts pixels under the encoder key {key!r}, and the module {module!r} has the encoders "
-            f"{list(encoders)}. Give it one encoder, and set the loader's encoder_key to that one's name."
-        )
-    for spec in encoders.values():
-        _check_patches(spec.params or {}, processor, config)
+    processor = load_processor(config)
+    for modality, module in route_media(layout, processor.modalities).items():
+        _check_encoder(provider, config, processor, modality, module)
     layers = getattr(_language_config(provider), "mtp_num_layers", None)
     if layers and layout.modules[LANGUAGE].pp > 1 and not config.mtp:
         raise ConfigError(
@@ -114,14 +96,37 @@ def training_flaw(cfg: Any) -> str | None:
     return None
 
 
-def _check_patches(encoder_params: dict[str, Any], processor: Processor, config: LoaderConfig) -> None:
+def _check_encoder(provider: Any, config: LoaderConfig, processor: Processor, modality: str, module: str) -> None:
+    if module not in provider.modality_submodules_spec:
+        raise ConfigError(
+            f"The loader sends {modality} to the module {module!r}, and the model's encoders are "
+            f"{list(provider.modality_submodules_spec)}; give that name to the one that takes them."
+        )
+    theirs, ours = provider.special_token_ids.get(module), processor.builder.placeholder_ids[modality]
+    if theirs != ours:
+        raise ConfigError(
+            f"cfg.model.special_token_ids[{module!r}] is {theirs}, and the processor {processor.name} marks "
+            f"{modality} with token {ours}. Name the model's own processor, or set that id to {ours}."
+        )
+    encoders = (provider.modality_submodules_spec[module].submodules or {}).get("encoders", {})
+    key = encoder_key(config, processor, modality)
+    if encoders and list(encoders) != [key]:
+        raise ConfigError(
+            f"The loader puts {modality} under the encoder key {key!r}, and the module {module!r} has the encoders "
+            f"{list(encoders)}. Give it one encoder, and set the loader's encoder_key to that one's name."
+        )
+    for spec in encoders.values():
+        _check_patches(spec.params or {}, processor.family.preparers[modality].settings() or {}, processor.name)
+
+
+def _check_patches(encoder_params: dict[str, Any], settings: dict[str, Any], name: str) -> None:
     encoder_config = encoder_params.get("transformer_config") or encoder_params.get("config")
     for their_name, our_name in _PATCH_SIZES.items():
         theirs = encoder_params.get(their_name, getattr(encoder_config, their_name, None))
-        ours = getattr(processor.stock.image_processor, our_name, None)
+        ours = settings.get(our_name)
         if isinstance(theirs, int) and isinstance(ours, int) and theirs != ours:
             raise ConfigError(
-                f"The encoder has {their_name}={theirs}, and the processor {config.processor!r} has "
+                f"The encoder has {their_name}={theirs}, and the processor {name} has "
                 f"{our_name}={ours}, so its pixels would not fit. Name the model's own processor."
             )
 

@@ -1,33 +1,32 @@
 """The loader's batches, as the iterators that Bridge's `pretrain_megatron_mimo` draws from."""
 
 import dataclasses
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mimo_loader import ConfigError, Layout, LoaderConfig, WorkerConfig
-from mimo_loader.layout import LANGUAGE
+from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader, WorkerConfig
+from mimo_loader.layout import LANGUAGE, route_media
+from mimo_loader.prepare.processor import load_processor
 
 from . import checks
 from .states import StateWriter, resumed_loader
-
-if TYPE_CHECKING:
-    from mimo_loader import Batch, MimoLoader
 
 _PROBED_ROWS = 32
 _USE_PRETRAIN = "Call mimo_bridge.pretrain(cfg, forward_step_func, config) instead, which serves any layout."
 
 
-class Batches(Iterator["Batch"]):
+class Batches(Iterator[Batch]):
     """The `data_iterator` that a forward step receives. Its `loader` has the stats and the state."""
 
-    def __init__(self, loader: "MimoLoader") -> None:
+    def __init__(self, loader: MimoLoader) -> None:
         self.loader = loader
         self.on_batch: list[Callable[[Batch], None]] = []
         self._stream = loader.stream()
 
-    def __next__(self) -> "Batch":
+    def __next__(self) -> Batch:
         batch = next(self._stream)
         for callback in self.on_batch:
             callback(batch)
@@ -38,8 +37,6 @@ def open_batches(
     cfg: Any, layout: Layout, train_state: Any, config: LoaderConfig, validation: LoaderConfig | None
 ) -> tuple[Batches, Batches | None]:
     """The training and validation batches, from where `train_state` says that each of them was."""
-    from mimo_loader import MimoLoader
-
     step = train_state.step if train_state else 0
     loader = resumed_loader(config, layout, cfg.checkpoint, train_state) if step else MimoLoader(config, layout)
     states, training = StateWriter(loader, cfg.checkpoint, step), Batches(loader)
@@ -53,7 +50,7 @@ def open_batches(
 
 def data_iterators_fn(
     config: LoaderConfig, validation: LoaderConfig | None = None
-) -> Callable[..., tuple[Iterator["Batch"], Iterator["Batch"] | None]]:
+) -> Callable[..., tuple[Iterator[Batch], Iterator[Batch] | None]]:
     """A `build_data_iterators_fn` for Bridge's loop as it is: no guard, and only layouts that Bridge can route.
 
     Prefer `pretrain`. Use this as `pretrain_megatron_mimo(cfg, forward_step, data_iterators_fn(config))`.
@@ -68,15 +65,13 @@ def data_iterators_fn(
                 checks.check_model(cfg.model, each, layout)
             if flaw := checks.training_flaw(cfg):
                 warnings.warn(flaw, stacklevel=2)
-        fans_in = not _bridge_is_canonical() and _stock_bridge_fans_in(layout)
-        if fans_in:  # all ranks stop now for what the first rows show, and later rows are checked as they come
+        fanned_in = [] if _bridge_is_canonical() else _fanned_in(layout, config)
+        if fanned_in:  # all ranks stop now for what the first rows show, and later rows are checked as they come
             for each in configs:
-                _refuse_ragged(_first_rows(each))
+                _refuse_ragged(fanned_in, _first_rows(each, layout))
         opened = open_batches(cfg, layout, train_state, config, validation)
         for batches in filter(None, opened):
-            batches.on_batch.append(_drop_empty_indices)
-            if fans_in:
-                batches.on_batch.append(_refuse_ragged)
+            batches.on_batch += [_drop_empty_indices, functools.partial(_refuse_ragged, fanned_in)]
         return opened
 
     return build_data_iterators
@@ -91,8 +86,8 @@ def _bridge_is_canonical() -> bool:
     )
 
 
-def _stock_bridge_fans_in(layout: Layout) -> bool:
-    """Whether several image ranks send to one language rank. Sizes that it cannot route at all are refused."""
+def _fanned_in(layout: Layout, config: LoaderConfig) -> list[str]:
+    """The modalities of which several ranks send to one language rank. Sizes that Bridge cannot route are refused."""
     language = layout.modules[LANGUAGE].dp
     for name, module in layout.modules.items():
         if module.dp % language and language % module.dp:
@@ -100,32 +95,33 @@ def _stock_bridge_fans_in(layout: Layout) -> bool:
                 f"{name!r} has dp={module.dp} and the language model dp={language}, and Bridge's own communicator "
                 f"needs one to divide the other. {_USE_PRETRAIN}"
             )
-    images = layout.modules.get(layout._media_module)
-    return images is not None and images.dp > language
+    modules = route_media(layout, load_processor(config).modalities)
+    return [modality for modality, module in modules.items() if layout.modules[module].dp > language]
 
 
-def _first_rows(config: LoaderConfig) -> "Batch":
-    """As a language rank sees them, so that no image is decoded."""
-    from mimo_loader import MimoLoader
-
+def _first_rows(config: LoaderConfig, layout: Layout) -> Batch:
+    """As a language rank sees them, so that nothing is decoded."""
     sizes: dict[str, Any] = {"micro_batch_size": _PROBED_ROWS, "global_batch_size": None}
     inline = dataclasses.replace(config, workers=WorkerConfig(num_workers=0), device="cpu", packing="none", **sizes)
-    with MimoLoader(inline, Layout.parse(["language=dp=1", "images=dp=1"]), 0, evaluation=True) as loader:
+    single_ranks = Layout({name: {"dp": 1} for name in (LANGUAGE, *layout.modules)})
+    with MimoLoader(inline, single_ranks, 0, evaluation=True) as loader:
         batch = next(iter(loader))
-    del batch._slot_placeholders[len(batch.sample_ids) :]  # a small dataset is completed with filler
+    for counts in batch.media_tokens.values():
+        del counts[len(batch.sample_ids) :]  # a small dataset is completed with filler
     return batch
 
 
-def _refuse_ragged(batch: "Batch") -> None:
-    counts = sorted(set(batch._slot_placeholders))
-    if len(counts) > 1:
-        raise ConfigError(
-            f"Samples have from {counts[0]} to {counts[-1]} image tokens, and Bridge's own communicator needs equal "
-            f"numbers when the encoder's DP size is above the language model's. {_USE_PRETRAIN}"
-        )
+def _refuse_ragged(modalities: list[str], batch: Batch) -> None:
+    for modality in modalities:
+        counts = sorted(set(batch.media_tokens[modality]))
+        if len(counts) > 1:
+            raise ConfigError(
+                f"Samples have from {counts[0]} to {counts[-1]} tokens of {modality}, and Bridge's own communicator "
+                f"needs equal numbers when the encoder's DP size is above the language model's. {_USE_PRETRAIN}"
+            )
 
 
-def _drop_empty_indices(batch: "Batch") -> None:
+def _drop_empty_indices(batch: Batch) -> None:
     """With indices, the stock model wants even zero rows to have its own width, which a wide encoder's lack."""
-    if not batch.num_images:
+    if not any(batch.num_media.values()):
         batch["modality_token_indices"] = None

@@ -4,20 +4,18 @@ import contextlib
 import dataclasses
 import importlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mimo_loader import ConfigError, Layout, LoaderConfig, ModuleParallelism
+from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism
+from mimo_loader.config import global_batch_size, order_kind
 
 from . import checks
 from .iterators import Batches, open_batches
 
-if TYPE_CHECKING:
-    from mimo_loader import MimoLoader
-
 
 def pretrain(
     cfg: Any, forward_step_func: Callable[..., Any], config: LoaderConfig, validation: LoaderConfig | None = None
-) -> "MimoLoader":
+) -> MimoLoader:
     """Train with Megatron-Bridge's own loop, on the stream of `config`. Call it on every rank.
 
         torch.distributed.init_process_group("nccl", timeout=datetime.timedelta(minutes=30))
@@ -81,7 +79,7 @@ class _GuardedRun:
         stock_step, stock_evaluate = MimoOptimizer.step, training.evaluate_and_print_results
 
         def step(optimizer: Any) -> Any:
-            self._stepped_until += self._config._global_batch_size
+            self._stepped_until += global_batch_size(self._config)
             _check_alignment(self.training, self._stepped_until)
             return stock_step(optimizer)
 
@@ -154,10 +152,10 @@ def _check(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layo
         raise ConfigError(flaw)
 
 
-def _check_length(loader: "MimoLoader", step: int, train_iters: int) -> None:
+def _check_length(loader: MimoLoader, step: int, train_iters: int) -> None:
     config = loader.config
-    if config.order._kind == "single":
-        last = step + len(loader) * config.micro_batch_size // config._global_batch_size
+    if order_kind(config.order) == "single":
+        last = step + len(loader) * config.micro_batch_size // global_batch_size(config)
         if last < train_iters:
             raise ConfigError(
                 f"The 'single' order ends at iteration {last}, before cfg.train.train_iters={train_iters}; lower "

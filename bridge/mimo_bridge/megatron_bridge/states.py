@@ -8,12 +8,12 @@ covers a save on a signal.
 import os
 import posixpath
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mimo_loader import Layout, LoaderConfig, StateError, checkpoint
-
-if TYPE_CHECKING:
-    from mimo_loader import MimoLoader
+from mimo_loader import Layout, LoaderConfig, StateError
+from mimo_loader.config import datasets_of, global_batch_size, order_kind
+from mimo_loader.loader import saved_states
+from mimo_loader.loader.iteration import MimoLoader, restore
 
 _FOLDER = "mimo_loader"
 
@@ -21,41 +21,39 @@ _FOLDER = "mimo_loader"
 class StateWriter:
     """`settings` is Bridge's `cfg.checkpoint`, and the loader stands at the end of `first_step`."""
 
-    def __init__(self, loader: "MimoLoader", settings: Any, first_step: int) -> None:
+    def __init__(self, loader: MimoLoader, settings: Any, first_step: int) -> None:
         self._loader, self._first_step, self._first_sample = loader, first_step, loader.consumed_samples
         self._interval = settings.save_interval
         self._folder = _states_folder(settings.save) if settings.save and loader.role.rank == 0 else None
         # An abandoned run may have left later states, which must not outlive the steps that replace it.
-        self._rewritten = {first_step, *(checkpoint.saved_iterations(self._folder) if self._folder else ())}
+        self._rewritten = {first_step, *(saved_states.saved_iterations(self._folder) if self._folder else ())}
 
     def write_if_due(self) -> None:
         """Call it after each batch that the loader gives."""
         served = self._loader.consumed_samples - self._first_sample
-        steps, partial = divmod(served, self._loader.config._global_batch_size)
+        steps, partial = divmod(served, global_batch_size(self._loader.config))
         step = self._first_step + steps
         due = step in self._rewritten or (self._interval and step % self._interval == 0)
         if self._folder and due and not partial:
             self._loader.save_state(self._folder, step)
 
 
-def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_state: Any) -> "MimoLoader":
+def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_state: Any) -> MimoLoader:
     """A loader that stands where the checkpoint behind `train_state` was saved."""
-    from mimo_loader import MimoLoader
-
     step, consumed = train_state.step, train_state.consumed_train_samples
     folder = _states_folder(settings.load or settings.save or ".")
-    earlier = [iteration for iteration in checkpoint.saved_iterations(folder) if iteration <= step]
+    earlier = [iteration for iteration in saved_states.saved_iterations(folder) if iteration <= step]
     if earlier:
-        state, loader = checkpoint.read_state(folder, earlier[-1]), MimoLoader(config, layout)
-        loader._restore(state, False, consumed)
+        state, loader = saved_states.read_state(folder, earlier[-1]), MimoLoader(config, layout)
+        restore(loader, state, consumed=consumed)
         return loader
-    if len(config._datasets) > 1:
+    if len(datasets_of(config)) > 1:
         raise StateError(
             f"There is no loader state in {folder}, and a blend cannot resume from a count alone, since its "
             "weights may have changed. Copy that folder along with the checkpoint."
         )
     loader = MimoLoader(config, layout, consumed_samples=consumed)
-    if config.order._kind == "full" and loader.role.rank == 0:
+    if order_kind(config.order) == "full" and loader.role.rank == 0:
         warnings.warn(
             f"There is no loader state in {folder}, so the seed and data cannot be checked. If the job began on "
             "Bridge's own loader, set shuffle='megatron' and its origin, or samples will repeat.",
@@ -64,7 +62,7 @@ def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_st
     return loader
 
 
-def _states_folder(checkpoints: checkpoint.Folder) -> str:
+def _states_folder(checkpoints: saved_states.Folder) -> str:
     """As text, since a `Path` would spoil a URL such as msc://profile/run."""
     root = os.fspath(checkpoints).rstrip("/")
     parent, name = posixpath.split(root)

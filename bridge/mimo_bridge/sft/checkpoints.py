@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from mimo_loader import MimoLoader, StateError
-from mimo_loader.atomic import atomic_write
-from mimo_loader.checkpoint import iteration_name
+from mimo_loader.common.atomic import atomic_write
 from mimo_loader.layout import LANGUAGE, Role
+from mimo_loader.loader.saved_states import iteration_name
 
 from .trainer import Trainer
 

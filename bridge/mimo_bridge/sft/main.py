@@ -12,17 +12,17 @@ from collections.abc import Sequence
 
 from mimo_loader import ConfigError, Layout, MimoLoaderError
 from mimo_loader.cli.console import guarded, quieten
-from mimo_loader.cli.flags import add_loader_flags, read_settings
+from mimo_loader.cli.flags import add_config_flags, add_loader_flags, read_settings
 from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch
 
-from .. import _require_megatron
+from ..requirements import require_megatron
 from .launch import launch
-from .options import Run, TrainOptions, add_train_flags, read_train_options
+from .options import TRAIN_FLAGS, Run, TrainOptions
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mimo-sft", description=__doc__, allow_abbrev=False)
-    add_train_flags(parser)
+    add_config_flags(parser, "training (defaults in brackets)", TRAIN_FLAGS)
     add_loader_flags(parser)
     return parser
 
@@ -49,14 +49,13 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def read_run(argv: Sequence[str] | None) -> Run:
-    args = make_parser().parse_args(argv)
-    settings = read_settings(args)
-    options, config, layout = read_train_options(args, settings.train), settings.config, settings.layout
+    settings = read_settings(make_parser().parse_args(argv))
+    options, config, layout = TrainOptions.from_dict(settings.train), settings.config, settings.layout
     check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
     _check_layout(layout, options, packed=config.packing != "none")
     if config.batch_format != "megatron":
         raise ConfigError("batch_format='transformers' is for unsplit models; leave it unset for mimo-sft.")
-    _require_megatron()
+    require_megatron()
     return Run(dataclasses.replace(config, processor=config.processor or options.hf_model), layout, options)
 
 

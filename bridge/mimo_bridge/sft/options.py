@@ -1,30 +1,49 @@
 """The recipe's own settings: the `train` section of a config file, and the flags that override it."""
 
-import argparse
-import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig
+from mimo_loader.cli.flags import NUMBER, PATH, Flag
 from mimo_loader.config.base import Config, at_least
 
-_HELP = {
-    "hf_model": "a pretrained SmolVLM, Idefics3, Qwen2-VL or Qwen2.5-VL (a tiny new model)",
-    "train_iters": "optimizer steps in all, with those before a resume (40)",
-    "train_full_dataset": "train for one epoch instead",
-    "lr": "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)",
-    "freeze_vision": "keep the vision tower fixed; the connector still learns",
-    "freeze_llm": "keep the language model fixed",
-    "do_validation": "measure the held-out loss before and after training",
-    "validation_path": "the held-out data (the dataset's validation split)",
-    "eval_interval": "also measure it every N iterations",
-    "checkpoint_dir": "where to save checkpoints, which resume under any layout",
-    "checkpoint_interval": "save every N iterations (only at the end)",
-    "load_checkpoint": "resume from this folder; given alone, from --checkpoint-dir if that holds one",
-    "restart_if_changed": "if the data or its order has changed since the checkpoint, start it afresh",
-    "output_dir": "where to save the trained --hf-model, for from_pretrained",
-    "log_file": "append each iteration's loss and sample ids, as JSON Lines",
-}
+_ON = {"action": "store_true"}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _train_flag(name: str, text: str, parsing: Mapping[str, Any], replaces: str | None = None) -> Flag:
+    return Flag(_flag(name), f"train.{name}", text, parsing, replaces)
+
+
+TRAIN_FLAGS = [
+    _train_flag("hf_model", "a pretrained SmolVLM, Idefics3, Qwen2-VL or Qwen2.5-VL (a tiny new model)", PATH),
+    _train_flag(
+        "train_iters", "optimizer steps in all, with those before a resume (40)", NUMBER, "train.train_full_dataset"
+    ),
+    _train_flag("train_full_dataset", "train for one epoch instead", _ON, "train.train_iters"),
+    _train_flag("lr", "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)", {"type": float, "metavar": "X"}),
+    _train_flag("freeze_vision", "keep the vision tower fixed; the connector still learns", _ON),
+    _train_flag("freeze_llm", "keep the language model fixed", _ON),
+    _train_flag("do_validation", "measure the held-out loss before and after training", _ON),
+    _train_flag("validation_path", "the held-out data (the dataset's validation split)", PATH),
+    _train_flag("eval_interval", "also measure it every N iterations", NUMBER),
+    _train_flag("checkpoint_dir", "where to save checkpoints, which resume under any layout", PATH),
+    _train_flag("checkpoint_interval", "save every N iterations (only at the end)", NUMBER),
+    _train_flag(
+        "load_checkpoint",
+        "resume from this folder; given alone, from --checkpoint-dir if that holds one",
+        {"nargs": "?", "const": True, **PATH},
+    ),
+    _train_flag(
+        "restart_if_changed", "if the data or its order has changed since the checkpoint, start it afresh", _ON
+    ),
+    _train_flag("output_dir", "where to save the trained --hf-model, for from_pretrained", PATH),
+    _train_flag("log_file", "append each iteration's loss and sample ids, as JSON Lines", PATH),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,27 +84,3 @@ class Run:
     config: LoaderConfig
     layout: Layout
     options: TrainOptions
-
-
-def add_train_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("training (defaults in brackets)")
-    kinds: dict[Any, dict[str, Any]] = {
-        bool: {"action": "store_true"},
-        int | None: {"type": int, "metavar": "N"},
-        float | None: {"type": float, "metavar": "X"},
-        str | None: {"metavar": "PATH"},
-        str | bool: {"nargs": "?", "const": True, "metavar": "PATH"},
-    }
-    for field in dataclasses.fields(TrainOptions):
-        group.add_argument(_flag(field.name), default=None, help=_HELP[field.name], **kinds[field.type])
-
-
-def read_train_options(args: argparse.Namespace, section: dict[str, Any]) -> TrainOptions:
-    given = {name: value for name in _HELP if (value := getattr(args, name)) is not None}
-    length = {"train_iters", "train_full_dataset"}
-    replaced = length if length & given.keys() else set()
-    return TrainOptions.from_dict({**{k: v for k, v in section.items() if k not in replaced}, **given})
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from mimo_loader import ConfigError
-from mimo_loader.hashing import digest
-from mimo_loader.layout import LANGUAGE
+from mimo_loader.common.hashing import digest
+from mimo_loader.layout import IMAGES, LANGUAGE
 from mimo_loader.prepare.processor import Processor
 
 from .trainer import Groups, Piece, transformer_config
@@ -36,7 +36,7 @@ def build(groups: Groups, processor: Processor, seq_length: int) -> Piece:
         module = Decoder(
             config,
             layer,
-            vocab_size=-(-processor.chat.backend.get_vocab_size() // 128) * 128,
+            vocab_size=-(-processor.builder.backend.get_vocab_size() // 128) * 128,
             max_sequence_length=seq_length + 128,  # with room for padding
             pre_process=role.first_stage,
             post_process=role.last_stage,
@@ -71,7 +71,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.tower, self.connector = nn.Linear(3 * _FEATURES, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
         self._patches = getattr(processor.stock.image_processor, "merge_size", 1) ** 2
-        self._per_tile = max(processor.chat.collapse(processor.family.expand([(300, 400)])[0].text)[1])
+        self._per_tile = max(
+            processor.builder.placeholder_runs(processor.family.preparers[IMAGES].expand([(300, 400)])[0])
+        )
 
     def forward(self, hidden_states: Any = None, pixel_values: Any = None, **_: Any) -> torch.Tensor:
         if hidden_states is not None:

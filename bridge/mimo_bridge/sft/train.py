@@ -12,7 +12,9 @@ import torch.distributed as dist
 
 from mimo_loader import ConfigError, LoaderConfig, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import with_demo_parts
+from mimo_loader.config import datasets_of, global_batch_size, order_kind
 from mimo_loader.layout import IMAGES, LANGUAGE
+from mimo_loader.prepare.processor import encoder_key, load_processor
 
 from ..cpu import cpu_mode
 from ..patching import group_timeout, patient_groups
@@ -53,7 +55,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: MimoLoader | None
     rate = (2e-5 if options.hf_model else 3e-3) if options.lr is None else options.lr
     optimizer = torch.optim.AdamW(learning, rate, weight_decay=0.0) if learning else None
     first = _resume(options, trainer, optimizer, loader)
-    micro_batches = config._global_batch_size // config.micro_batch_size
+    micro_batches = global_batch_size(config) // config.micro_batch_size
     last = _last_iteration(options, loader, first, micro_batches)
     report = Report(loader, options.log_file, first, last)
 
@@ -81,7 +83,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: MimoLoader | None
 
 
 def _make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
-    groups, processor, config = Groups(loader.layout), loader._processor, loader.config
+    groups, processor, config = Groups(loader.layout), load_processor(loader.config), loader.config
     if options.hf_model:
         piece = pretrained.build(groups, options.hf_model)
     else:
@@ -90,8 +92,8 @@ def _make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
     for name, weight in piece.weights.items():
         in_tower = options.freeze_vision and not _CONNECTOR.search(name)
         weight.requires_grad_(not (options.freeze_llm if groups.role.module == LANGUAGE else in_tower))
-    key = config.encoder_key or processor.family.encoder_key
-    return Trainer(groups, piece, {IMAGES: processor.chat.placeholder_id}, key)
+    key = encoder_key(config, processor, IMAGES)
+    return Trainer(groups, piece, {IMAGES: processor.builder.placeholder_ids[IMAGES]}, key)
 
 
 def _resume(options: TrainOptions, trainer: Trainer, optimizer: Any, loader: MimoLoader) -> int:
@@ -121,7 +123,7 @@ def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro
             return probe_horizon(loader.config).iterations
         return end_of_epoch if loader.epoch == 0 else first
     last = _DEFAULT_ITERATIONS if options.train_iters is None else options.train_iters
-    if loader.config.order._kind == "single" and last > end_of_epoch:
+    if order_kind(loader.config.order) == "single" and last > end_of_epoch:
         raise ConfigError(
             f"The 'single' order ends at iteration {end_of_epoch}, before the {last} asked for; pass "
             "--train-full-dataset, a lower --train-iters or --dataloader-type cyclic."
@@ -131,12 +133,12 @@ def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro
 
 def _held_out(config: LoaderConfig, options: TrainOptions) -> LoaderConfig:
     if options.validation_path:
-        first = config._datasets[0]
+        first = datasets_of(config)[0]
         datasets = [dataclasses.replace(first, path=options.validation_path, split=None, subset=None, weight=None)]
     else:
-        datasets = [dataclasses.replace(dataset, split="validation") for dataset in config._datasets]
-        for path in (dataset.path for dataset in datasets if dataset.path and os.path.isfile(dataset.path)):
-            raise ConfigError(f"{path} is one file, so it has no validation split; pass --validation-path.")
+        datasets = [dataclasses.replace(dataset, split="validation") for dataset in datasets_of(config)]
+        if files := [dataset.path for dataset in datasets if dataset.path and os.path.isfile(dataset.path)]:
+            raise ConfigError(f"{files[0]} is one file, so it has no validation split; pass --validation-path.")
     return dataclasses.replace(config, dataset=tuple(datasets))
 
 
@@ -146,5 +148,5 @@ def _export(options: TrainOptions, trainer: Trainer, loader: MimoLoader) -> None
     dist.gather_object({name: weight.detach().cpu() for name, weight in own.items()}, pieces)
     if pieces:
         weights = {name: weight for piece in pieces for name, weight in piece.items()}
-        pretrained.save(str(options.hf_model), weights, loader._processor.stock, str(options.output_dir))
+        pretrained.save(str(options.hf_model), weights, load_processor(loader.config).stock, str(options.output_dir))
         print(f"Saved the model to {options.output_dir}.", flush=True)

@@ -96,7 +96,7 @@ class Trainer:
         )
 
     def run(self, batches: Iterator[Batch], micro_batches: int, *, training: bool = True) -> float:
-        """The mean loss over all supervised tokens. In training, also leaves its gradients on the weights."""
+        """The weighted mean loss of all supervised tokens. In training, also leaves its gradients on the weights."""
         module = self.role.module
         self.model.train(training).zero_grad()
         with torch.set_grad_enabled(training):
@@ -117,8 +117,8 @@ class Trainer:
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
         if training:
-            self._average_gradients(max(tokens, 1))
-        return loss / max(tokens, 1)
+            self._average_gradients(tokens or 1)
+        return loss / (tokens or 1)
 
     def _average_gradients(self, tokens: float) -> None:
         learning = {name: weight for name, weight in self.piece.weights.items() if weight.requires_grad}

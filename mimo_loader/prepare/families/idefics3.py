@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..family import Expansion, Family, Size, mean_and_std, resize
-from ..finish import Target
+from ...media import Shape
+from ..device import BatchDevice
+from ..family import Expansion, Family
+from .general import GeneralImages, mean_and_std, resize
 
 
 def candidates(processor: Any) -> list[type[Family]]:
@@ -17,17 +19,20 @@ def candidates(processor: Any) -> list[type[Family]]:
 
 
 class TunedIdefics3(Family):
-    tuned = True
+    def __init__(self, processor: Any) -> None:
+        super().__init__({"images": TunedIdefics3Images(processor)})
 
+
+class TunedIdefics3Images(GeneralImages):
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
         self._settings = processor.image_processor
         self._tile = self._settings.max_image_size["longest_edge"]
-        self._by_grid: dict[Size, Expansion] = {}
+        self._by_grid: dict[Shape, Expansion] = {}
 
-    def expand(self, sizes: Sequence[Size]) -> list[Expansion]:
+    def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
         """An image's text depends only on its grid of tiles, so the processor is asked once for each grid."""
-        plans = [self._plan(size) for size in sizes]
+        plans = [self._plan(shape) for shape in shapes]
         for fitted, grid in plans:
             if grid not in self._by_grid:
                 self._by_grid[grid] = super().expand([fitted])[0]
@@ -40,28 +45,35 @@ class TunedIdefics3(Family):
         tiled = resize(resize(pixels, fitted, resample), (rows * tile, columns * tile), resample)
         return [tiled] if rows * columns == 1 else [tiled, resize(tiled, (tile, tile), resample)]
 
-    def view(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return self.resize(pixels)
+    def view(self, pixels: np.ndarray) -> list[tuple[str, np.ndarray]]:
+        *split, whole = self.resize(pixels)
+        tiles = [
+            (f"tile in row {row}, column {column}", tile)
+            for sheet in split
+            for row, strip in enumerate(np.split(sheet, sheet.shape[0] // self._tile), 1)
+            for column, tile in enumerate(np.split(strip, sheet.shape[1] // self._tile, axis=1), 1)
+        ]
+        return [*tiles, ("the whole image", whole)]
 
     def join(self, samples: list[list[list[np.ndarray]]]) -> list[list[np.ndarray]]:
         return [[sheet for sheets in images for sheet in sheets] for images in samples]
 
-    def finish(self, joined: list[list[np.ndarray]], target: Target) -> dict[str, torch.Tensor]:
+    def finish(self, joined: list[list[np.ndarray]], device: BatchDevice) -> dict[str, torch.Tensor]:
         tile = self._tile
         counts = [sum(sheet.size for sheet in sheets) // (3 * tile * tile) for sheets in joined]
-        result = target.empty((len(joined), max(counts), 3, tile, tile))
-        mean, std = (values.view(3, 1, 1) for values in mean_and_std(self._settings, target.device))
+        result = device.empty((len(joined), max(counts), 3, tile, tile))
+        mean, std = (values.view(3, 1, 1) for values in mean_and_std(self._settings, device.device))
         for sheets, count, row in zip(joined, counts, result, strict=True):
-            cut = (target.rearrange(s, (3, -1, tile, s.shape[1] // tile, tile), (1, 3, 0, 2)) for s in sheets)
+            cut = (device.rearrange(s, (3, -1, tile, s.shape[1] // tile, tile), (1, 3, 0, 2)) for s in sheets)
             tiles = (piece for grid in cut for piece in grid.flatten(0, 1))
             for source, destination in zip(tiles, row, strict=False):
                 torch.div(source.float().sub_(mean), std, out=destination)
             row[count:] = 0
-        real = target.upload((np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64))
+        real = device.upload((np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64))
         # A tile is all real or all padding, so its mask needs no memory of its own.
         return {"pixel_values": result, "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile)}
 
-    def _plan(self, size: Size) -> tuple[Size, Size]:
+    def _plan(self, size: Shape) -> tuple[Shape, Shape]:
         """The size after the first resize, and the rows and columns of tiles."""
         from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 

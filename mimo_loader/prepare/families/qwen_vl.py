@@ -6,8 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ..family import Expansion, Family, Size, mean_and_std, refused_size, resize
-from ..finish import Target
+from ...media import Shape
+from ..device import BatchDevice
+from ..family import Expansion, Family
+from ..sample import Span
+from .general import GeneralImages, mean_and_std, refused_size, resize
 
 
 def candidates(processor: Any) -> list[type[Family]]:
@@ -16,19 +19,17 @@ def candidates(processor: Any) -> list[type[Family]]:
 
 
 class QwenVL(Family):
-    encoder_key = "qwen_visual"
-    megatron_names: ClassVar[dict[str, str]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
+    tuned = False
 
-    def grids(self, output: Any) -> list[Size]:
-        merge = self.processor.image_processor.merge_size
-        return [(height // merge, width // merge) for _, height, width in output["image_grid_thw"].tolist()]
+    def __init__(self, processor: Any) -> None:
+        super().__init__({"images": (TunedQwenImages if self.tuned else QwenImages)(processor)})
 
-    def positions(self, length: int, images: Sequence[tuple[int, Expansion]]) -> np.ndarray:
+    def positions(self, length: int, spans: Sequence[Span]) -> np.ndarray:
         """Time, row and column. Text advances all three; an image takes up its longer side."""
         positions = np.empty((3, length), np.int64)
         done = following = 0
-        for start, (_, grid) in images:
-            rows, columns = grid or (0, 0)
+        for span in (span for span in spans if span.grid):
+            start, (rows, columns) = span.start, span.grid or ()
             positions[:, done:start] = np.arange(following, following + start - done)
             following, done = following + start - done, start + rows * columns
             positions[0, start:done] = following
@@ -41,6 +42,17 @@ class QwenVL(Family):
 class TunedQwenVL(QwenVL):
     tuned = True
 
+
+class QwenImages(GeneralImages):
+    encoder_key = "qwen_visual"
+    megatron_names: ClassVar[dict[str, str]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
+
+    def grids(self, output: Any) -> list[Shape]:
+        merge = self.processor.image_processor.merge_size
+        return [(height // merge, width // merge) for _, height, width in output["image_grid_thw"].tolist()]
+
+
+class TunedQwenImages(QwenImages):
     def __init__(self, processor: Any) -> None:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
@@ -55,35 +67,35 @@ class TunedQwenVL(QwenVL):
         if counts != list(processor._get_num_multimodal_tokens(image_sizes=extremes).num_image_tokens):
             raise ValueError("it has other pixel limits than its image processor")
 
-    def expand(self, sizes: Sequence[Size]) -> list[Expansion]:
+    def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
         try:
-            grids = [(height // self._side, width // self._side) for height, width in map(self._fit, sizes)]
+            grids = [(height // self._side, width // self._side) for height, width in map(self._fit, shapes)]
         except ValueError as error:
-            raise refused_size(sizes, error) from None
+            raise refused_size(shapes, error) from None
         return [Expansion(self.marker * (rows * columns), (rows, columns)) for rows, columns in grids]
 
     def resize(self, pixels: np.ndarray) -> np.ndarray:
         return resize(pixels, self._fit(pixels.shape[:2]), self._settings.resample)
 
-    def view(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return [self.resize(pixels)]
+    def view(self, pixels: np.ndarray) -> list[tuple[str, np.ndarray]]:
+        return [("resized", self.resize(pixels))]
 
     def join(self, samples: list[list[np.ndarray]]) -> list[np.ndarray]:
         return [pixels for images in samples for pixels in images]
 
-    def finish(self, joined: list[np.ndarray], target: Target) -> dict[str, torch.Tensor]:
+    def finish(self, joined: list[np.ndarray], device: BatchDevice) -> dict[str, torch.Tensor]:
         patch, merge = self._settings.patch_size, self._settings.merge_size
         frames = self._settings.temporal_patch_size
         grids = [(1, pixels.shape[0] // patch, pixels.shape[1] // patch) for pixels in joined]
         counts = [rows * columns for _, rows, columns in grids]
-        result = target.empty((sum(counts), 3, frames, patch * patch))
+        result = device.empty((sum(counts), 3, frames, patch * patch))
         mean, std = (
             values.view(3, 1, 1).expand(3, 1, patch * patch).contiguous()
-            for values in mean_and_std(self._settings, target.device)
+            for values in mean_and_std(self._settings, device.device)
         )
         for pixels, out in zip(joined, result.split(counts), strict=True):
             shape = (3, -1, merge, patch, pixels.shape[1] // self._side, merge, patch)
-            patches = target.rearrange(pixels, shape, (1, 4, 2, 5, 0, 3)).view(-1, 3, 1, patch * patch)
-            for source, destination in target.chunks(patches, out):
+            patches = device.rearrange(pixels, shape, (1, 4, 2, 5, 0, 3)).view(-1, 3, 1, patch * patch)
+            for source, destination in device.chunks(patches, out):
                 destination.copy_(source.float().sub_(mean).div_(std))  # once for each frame
-        return {"pixel_values": result.flatten(1), "image_grid_thw": target.upload(np.array(grids))}
+        return {"pixel_values": result.flatten(1), "image_grid_thw": device.upload(np.array(grids))}

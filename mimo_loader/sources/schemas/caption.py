@@ -1,17 +1,33 @@
-"""An image and its caption, which answers the configured prompt."""
+"""Media and their caption, which answers the row's own prompt or else the configured one."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from ..conversation import as_text, malformed
+from ..conversation import malformed
+from ..fields import Row, as_text
+from ..placing import has_tags
+from . import MEDIA, Document
 
-COLUMNS = [("image", "caption"), ("image", "text")]
+COLUMNS = [(MEDIA, "caption"), (MEDIA, "text")]
+OPTIONAL = ("prompt",)
 PRIORITY = 9
-UNLESS = ("question", "query", "answer", "answers", "response")  # beside these, the text is no caption
+UNLESS = ("question", "query", "instruction", "answer", "answers", "response")  # beside these, the text is no caption
 
 
-def messages(row: Mapping[str, Any], prompt: str) -> Any:
-    if not row["image"]:
-        raise malformed("the row has a caption but no image; add one or remove the row")
-    caption = row.get("caption") if row.get("caption") is not None else row.get("text")
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": as_text(caption, "the caption")}]
+def fits(row: Row) -> bool:
+    """A text with tags for its media is a document, unless a prompt asks for it."""
+    text = row.peek("text")
+    return row.peek("caption", "prompt") is not None or not (isinstance(text, str) and has_tags(text, row.tags))
+
+
+def messages(row: Row) -> Any:
+    if not row.media:
+        raise malformed(
+            "the row has a caption but no media; add some, remove the row, or set schema='document' to learn plain text"
+        )
+    if not row.schema_is_named and not fits(row):
+        return Document(row.take("text"))
+    prompt = row.take_filled("prompt")
+    return [
+        {"role": "user", "content": row.prompt if prompt is None else as_text(prompt, "the prompt")},
+        {"role": "assistant", "content": as_text(row.take("caption", "text"), "the caption")},
+    ]

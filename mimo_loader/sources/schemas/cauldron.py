@@ -4,13 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..conversation import malformed
+from ..fields import Row
 
 COLUMNS = [("texts",)]
 PRIORITY = 2
 
 
-def messages(row: Mapping[str, Any], prompt: str) -> Any:
-    pairs = row.get("texts")
+def fits(row: Row) -> bool:
+    texts = row.peek("texts")
+    return not (isinstance(texts, list) and all(isinstance(text, str | None) for text in texts))
+
+
+def messages(row: Row) -> Any:
+    pairs = row.take("texts")
     if not isinstance(pairs, list) or not all(isinstance(pair, Mapping) for pair in pairs):
         raise malformed(f"texts is {str(pairs)[:60]!r}; it must be a list of {{user, assistant}} objects")
-    return [{"role": role, "content": pair.get(role)} for pair in pairs for role in ("user", "assistant")]
+    return pairs

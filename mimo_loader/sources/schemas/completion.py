@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..fields import Row
+
 COLUMNS = [("prompt", "completion")]
 PRIORITY = 1
 
 
-def messages(row: Mapping[str, Any], prompt: str) -> Any:
+def messages(row: Row) -> Any:
     before, after = (
         value if isinstance(value, list) else [{"role": role, "content": value}]
-        for role, value in (("user", row.get("prompt")), ("assistant", row.get("completion")))
+        for role, value in (("user", row.take("prompt")), ("assistant", row.take("completion")))
     )
     # As in TRL, earlier answers inside the prompt are context, and carry no loss.
     return [{**turn, "weight": 0} if isinstance(turn, Mapping) else turn for turn in before] + after

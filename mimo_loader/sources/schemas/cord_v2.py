@@ -1,23 +1,24 @@
 """CORD-v2 receipts. The answer is the first parse, written in Donut's tags with keys in reverse order."""
 
-from collections.abc import Mapping
 from typing import Any
 
+from ...storage.formats.json_rows import parse_json
+from ...storage.limits import MAX_NESTING, too_deep
 from ..conversation import malformed
-from ..formats.json_rows import parse_json
-from ..limits import MAX_NESTING, too_deep
+from ..fields import Row
+from . import MEDIA
 
-COLUMNS = [("image", "ground_truth")]
+COLUMNS = [(MEDIA, "ground_truth")]
 PRIORITY = 4
 
 
-def messages(row: Mapping[str, Any], prompt: str) -> Any:
-    truth = row.get("ground_truth")
+def messages(row: Row) -> Any:
+    truth = row.take("ground_truth")
     truth = parse_json(truth, "ground_truth") if isinstance(truth, str) else truth
     parses = truth.get("gt_parses") or [truth.get("gt_parse")] if isinstance(truth, dict) else None
-    if not row["image"] or not isinstance(parses, list) or parses[0] is None:
-        raise malformed("the row needs an image, and a ground_truth that holds gt_parse or gt_parses")
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": _tagged(parses[0], 0)}]
+    if not row.media or not isinstance(parses, list) or parses[0] is None:
+        raise malformed("the row needs a receipt, and a ground_truth that holds gt_parse or gt_parses")
+    return [{"role": "user", "content": row.prompt}, {"role": "assistant", "content": _tagged(parses[0], 0)}]
 
 
 def _tagged(value: Any, depth: int) -> str:

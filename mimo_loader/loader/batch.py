@@ -1,0 +1,64 @@
+"""A batch as the trainer gets it, and the last step that makes one."""
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..prepare.batch_arrays import BatchArrays, Field
+from ..prepare.device import BatchDevice, tensors_in
+from ..prepare.pipeline import Pipeline
+from ..prepare.processor import encoder_key
+from ..prepare.shares import Holding
+
+
+class Batch(dict[str, Any]):
+    """The keyword arguments of the model's `forward`, with what it holds as attributes.
+
+        output = model(**batch)
+        seen += batch.num_tokens
+
+    The counts are of this rank's share, without filler. Ranks that decode no media count them all the same.
+    """
+
+    sample_ids: list[int]  # in the order of the rows, or of the packed samples
+    num_tokens: int
+    num_supervised_tokens: int
+    num_images: int
+    num_media: dict[str, int]  # by modality
+    media_tokens: dict[str, list[int]]  # by modality, the placeholders in each slot
+
+
+class Finished(NamedTuple):
+    batch: Batch
+    arrays: BatchArrays  # emptied of all but its checksums and counts
+
+
+def finish(pipeline: Pipeline, holding: Holding, device: BatchDevice, arrays: BatchArrays) -> tuple[Finished, int]:
+    """Arrays become tensors on the device, and media leave their smallest type. Also gives the size in bytes."""
+    began, config, preparers = time.perf_counter(), pipeline.config, pipeline.processor.family.preparers
+    with device.side_stream():
+        batch = Batch({name: _upload(value, device) for name, value in arrays.fields.items()})
+        media = {name: preparers[name].finish(joined, device) for name, joined in arrays.media.items()}
+    for name, tensors in media.items():
+        if config.batch_format == "transformers":
+            batch.update(tensors)
+            continue
+        renamed = {preparers[name].megatron_names.get(key, key): tensor for key, tensor in tensors.items()}
+        batch["modality_inputs"] = inputs = batch["modality_inputs"] or {}
+        inputs.setdefault(holding.input_keys[name], {})[encoder_key(config, pipeline.processor, name)] = renamed
+
+    slots, counts = arrays.checksums, arrays.counts
+    batch.sample_ids = [sample_id for slot in slots for sample_id in slot.sample_ids]
+    batch.num_tokens, batch.num_supervised_tokens = counts["tokens"], counts["supervised_tokens"]
+    batch.num_images, batch.num_media = counts["images"], {name: counts[name] for name in preparers}
+    batch.media_tokens = {name: [sum(slot.placeholders.get(name, ())) for slot in slots] for name in preparers}
+    arrays.fields, arrays.media = {}, {}
+    arrays.seconds["finish"] = time.perf_counter() - began
+    return Finished(batch, arrays), max(1, sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(batch)))
+
+
+def _upload(value: Field, device: BatchDevice) -> Any:
+    if isinstance(value, dict):
+        return {name: device.upload(array) for name, array in value.items()}
+    return device.upload(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,23 @@
+"""What all ranks of a job must have alike, beside their samples."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..layout import Layout
+from ..prepare.pipeline import Pipeline
+
+_SETTINGS = ("micro_batch_size", "seq_length", "packing", "balance")
+
+
+def shared_claims(pipeline: Pipeline, layout: Layout, position: int, state: Mapping[str, Any] | None) -> dict[str, Any]:
+    """By name. An evaluation loader has no `state`."""
+    claims = {
+        "position": position,
+        "dataset": [dataset.fingerprint for dataset in pipeline.catalog.datasets],
+        "processor": pipeline.processor.settings,
+        "layout": layout,
+        **{name: getattr(pipeline.config, name) for name in _SETTINGS},
+    }
+    if state is None:
+        return claims
+    return state["stream"] | claims | {name: state[name] for name in ("origin", "datasets", "blend")}

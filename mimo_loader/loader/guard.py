@@ -1,0 +1,111 @@
+"""Checks that all ranks hold the same samples, with one all-reduce of one number.
+
+Everything that ranks must agree on is a claim: a name and a value. Of the n ranks that make a claim,
+one adds its hash -(n - 1) times and the others add theirs once. So the sum over all ranks and claims
+is zero when they agree, and its size never depends on the layout. Details travel only when it is not.
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ..common.hashing import digest
+from ..errors import AlignmentError, ConfigError
+from ..layout import LANGUAGE, Layout, Role
+from ..prepare.batch_arrays import SlotChecksums
+
+_MODULUS = 2**42 - 11  # prime, and small enough that a sum over a million ranks fits in int64
+_SHOWN = 8
+
+
+class Claim(NamedTuple):
+    name: str
+    value: str  # this rank's
+    weight: int  # in the sum
+
+
+class Guard:
+    def __init__(self, layout: Layout, role: Role) -> None:
+        self._layout, self._role = layout, role
+        readers = (m.size if name == LANGUAGE else m.size // m.pp for name, m in layout.modules.items())
+        self._readers = sum(count // m.dp for count, m in zip(readers, layout.modules.values(), strict=True))
+        self._leads = role.module == LANGUAGE and role.tp_rank == role.cp_rank == role.pp_rank == 0
+        self.reset()
+
+    def reset(self) -> None:
+        # For each group and aspect: a running checksum, and the first few values to show.
+        self._seen: dict[tuple[int, str], tuple[int, list[int]]] = defaultdict(lambda: (0, []))
+
+    def record(self, slots: Sequence[SlotChecksums]) -> None:
+        if not self._role.reads_text:
+            return
+        window = len(slots) // len(self._role.groups)
+        for number, group in enumerate(self._role.groups):
+            for aspect, values in _by_aspect(slots[number * window : (number + 1) * window]).items():
+                checksum, shown = self._seen[group, aspect]
+                shown += [value for slot in values for value in slot][: _SHOWN - len(shown)]
+                self._seen[group, aspect] = (zlib.crc32(repr(values).encode(), checksum), shown)
+
+    def claims(self, shared: Mapping[str, Any]) -> Iterator[Claim]:
+        for name, value in shared.items():
+            yield Claim(name, str(value), 1 - self._layout.world_size if self._role.rank == 0 else 1)
+        for (group, aspect), (checksum, shown) in self._seen.items():
+            value = f"checksum {checksum:08x}" if aspect == "tokens" else f"{shown} ({checksum:08x})"
+            yield Claim(f"group {group} {aspect}", value, 1 - self._readers if self._leads else 1)
+
+    def check(self, shared: Mapping[str, Any], group: Any) -> None:
+        claims = list(self.claims(shared))
+        self.reset()
+        launched = dist.get_world_size(group) if dist.is_initialized() else 1
+        if launched != self._layout.world_size:
+            raise ConfigError(
+                f"check_alignment() reaches {launched} ranks, and the layout has {self._layout.world_size}; "
+                "initialise torch.distributed, and call it on every rank."
+            )
+        if launched == 1:
+            return
+        own = sum(weight * int(digest(name, value), 16) for name, value, weight in claims) % _MODULUS
+        total = torch.tensor([own], device="cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
+        dist.all_reduce(total, group=group)
+        if total.item() % _MODULUS:
+            everyone: list[Any] = [None] * launched
+            dist.all_gather_object(everyone, (self._role.rank, claims), group=group)
+            raise misalignment(dict(everyone)) or AlignmentError(
+                "The ranks agree on their data but not on who they are; give each its own rank."
+            )
+
+
+def misalignment(claims_by_rank: Mapping[int, Sequence[Claim]]) -> AlignmentError | None:
+    ranks_by_value: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, claims in claims_by_rank.items():
+        for name, value, _ in claims:
+            ranks_by_value[name][value].append(rank)
+    lines = [
+        f"  {name}: " + "; ".join(f"{_name(ranks)} {value}" for value, ranks in list(values.items())[:4])
+        for name, values in ranks_by_value.items()
+        if len(values) > 1
+    ]
+    if not lines:
+        return None
+    more = [f"  and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
+    return AlignmentError(
+        "\n".join(["The ranks disagree, so media would be paired with the wrong text:", *lines[:_SHOWN], *more])
+        + "\nGive every rank the same config and data, and draw the same number of batches on each."
+    )
+
+
+def _by_aspect(slots: Sequence[SlotChecksums]) -> dict[str, list[tuple[int, ...]]]:
+    return {
+        "sample ids": [slot.sample_ids for slot in slots],
+        **{f"{name} placeholder counts": [slot.placeholders[name] for slot in slots] for name in slots[0].placeholders},
+        "tokens": [slot.tokens for slot in slots],
+    }
+
+
+def _name(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:_SHOWN])) + (f" and {len(ranks) - _SHOWN} more" if ranks[_SHOWN:] else "")
+    return f"rank {listed} has" if len(ranks) == 1 else f"ranks {listed} have"

@@ -1,0 +1,281 @@
+"""`MimoLoader`: iteration over one rank's batches, and the position in them."""
+
+import functools
+import logging
+import time
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import torch.distributed as dist
+
+from ..config import LoaderConfig, global_batch_size
+from ..errors import ConfigError, StateError
+from ..layout import LANGUAGE, Layout, check_micro_batch, encoders, route_media
+from ..plan import state as states
+from ..plan.evaluation import EvaluationSchedule
+from ..plan.schedule import Schedule, Step
+from ..prepare.batch_task import BatchTask
+from ..prepare.device import BatchDevice
+from ..prepare.pipeline import Pipeline
+from ..prepare.shares import Holding
+from ..workers.feed import Feed
+from . import saved_states
+from .batch import Batch, finish
+from .claims import shared_claims
+from .guard import Claim, Guard
+from .planning import Planner
+from .rereading import rereading_warning
+from .stats import Stats
+from .unread import UnreadNames
+
+logger = logging.getLogger("mimo_loader")
+
+
+class MimoLoader:
+    """One rank's batches of a stream that all ranks share. Give every rank the same config and layout.
+
+        with MimoLoader(config, Layout.parse(["images=dp=2", "language=dp=3"])) as loader:
+            loader.restore_state(folder, iteration)
+            for batch in loader:  # the rest of this epoch; `stream()` goes on through all of them
+                model(**batch)
+                loader.check_alignment()
+            loader.save_state(folder, iteration)
+
+    `rank` is torch.distributed's unless it is given, and `role` tells its module and its place there. `source` is
+    rows in memory, which take the place of the config's dataset. With `evaluation`, an iteration serves every row
+    once, in order. `consumed_samples` starts at a bare count, for checkpoints that hold no state.
+    """
+
+    def __init__(
+        self,
+        config: LoaderConfig,
+        layout: Layout,
+        rank: int | None = None,
+        *,
+        source: Any = None,
+        evaluation: bool = False,
+        consumed_samples: int = 0,
+    ) -> None:
+        _check_fit(config, layout)
+        states.check_count(consumed_samples)
+        self.config, self.layout, self.role = config, layout, layout.role(_own_rank(layout, rank))
+        self._device = BatchDevice(config.device, config.pixel_dtype, config.workers.pin_memory)
+        self._pipeline = Pipeline(config, source)
+        modalities, is_first = self._pipeline.processor.modalities, self.role.rank == 0
+        self._holding = Holding.of(config, layout, self.role, modalities)
+        self._planner = Planner(self._pipeline, self.role.rank)
+        self._schedule: Schedule | EvaluationSchedule
+        if evaluation:
+            self._schedule = self._planner.evaluation(consumed_samples)
+        else:
+            self._schedule = self._planner.training(layout)
+            states.start_at(self._schedule, consumed_samples, warn=is_first)
+
+        reports = bool(self._holding.decodes) and self.role.tp_rank == 0
+        self._guard = Guard(layout, self.role)
+        self._stats = Stats(modalities, config.max_skips, self.role.rank, reports)
+        self._unread = UnreadNames(self._pipeline.catalog.datasets, is_first) if reports or is_first else None
+        self._feed: Feed | None = None
+        if is_first:
+            self._report_start()
+
+    def __len__(self) -> int:
+        """The micro-batches that a new iteration would yield."""
+        return len(self._schedule)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The rest of the current epoch; under evaluation, one whole pass."""
+        self._schedule.check_not_spent()
+        before = self._schedule.place
+        self._schedule.begin_iteration()
+        if self._schedule.place != before:
+            self._follow_schedule()
+        return self._rest_of_epoch()
+
+    def stream(self) -> Iterator[Batch]:
+        """Batches from the current position on, across the ends of epochs."""
+        self._schedule.check_not_spent()
+        return (self._next() for _ in iter(lambda: self._schedule.spent, True))
+
+    @property
+    def consumed_samples(self) -> int:
+        """The slots (samples, or packs) in the batches received so far, over all DP ranks."""
+        return self._schedule.consumed
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next global batch ends in, from 0. It moves on by itself."""
+        return self._schedule.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Never needed: does nothing for the current epoch, and seeks to any other."""
+        before = self._schedule.place
+        self._schedule.set_epoch(epoch)
+        if self._schedule.place != before:
+            self._follow_schedule()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches received so far: plain JSON, the same on every rank, valid in any layout."""
+        return states.save(self._training_schedule(), lambda: self._pipeline.processor.behaviour)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, restart_if_changed: bool = False) -> None:
+        """Continue a state's stream. Another stream's state is refused, or else starts the data afresh."""
+        restore(self, state, restart_if_changed=restart_if_changed)
+
+    def save_state(self, folder: saved_states.Folder, iteration: int) -> None:
+        """Write the state into `folder/iter_NNNNNNN`, atomically. One rank is enough, and all may."""
+        saved_states.write_state(folder, iteration, self.state_dict())
+
+    def restore_state(self, folder: saved_states.Folder, iteration: int, *, restart_if_changed: bool = False) -> None:
+        """Load what `save_state` wrote, on every rank. Only iteration 0 may lack a state."""
+        if iteration != 0 or 0 in saved_states.saved_iterations(folder):
+            restore(self, saved_states.read_state(folder, iteration), restart_if_changed=restart_if_changed)
+
+    def check_alignment(self, group: Any = None) -> None:
+        """A collective: every rank raises `AlignmentError` unless all agree since the last check.
+
+        Call it on all ranks before each optimizer step. `group` holds them all, and is the default one unless given.
+        """
+        self._guard.check(self._shared_claims(), group)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts, seconds by stage and skips by cause, for the batches that this rank has received."""
+        self._stats.counts["bytes_read"] += self._pipeline.catalog.bytes_read.take()
+        summary = self._stats.summary()
+        summary["worker_restarts"] += self._feed.pool.restarts if self._feed else 0
+        return summary
+
+    def close(self) -> None:
+        """Stop the workers. The position stays, and iterating again starts new ones."""
+        if self._feed is not None:
+            self._stats.counts["worker_restarts"] += self._feed.pool.restarts
+            self._feed = None
+            self._close_feed()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _rest_of_epoch(self) -> Iterator[Batch]:
+        epoch = self.epoch
+        try:
+            while not self._schedule.spent and self.epoch == epoch:
+                yield self._next()
+        finally:
+            if not self.config.workers.persistent_workers:
+                self.close()
+
+    def _next(self) -> Batch:
+        asked = time.perf_counter()
+        try:
+            step, (batch, arrays) = (self._feed or self._open_feed()).next()
+            self._stats.record(arrays)
+        except BaseException:
+            self.close()  # the position has not moved, so a new iteration meets the same batch
+            raise
+        self._device.hand_over(batch)
+        if self._unread:
+            self._unread.record(arrays.unread)
+        self._guard.record(arrays.checksums)
+        self._schedule.place = step.after
+        self._stats.waiting += time.perf_counter() - asked
+        return batch
+
+    def _open_feed(self) -> Feed:
+        # Nothing that the feed holds may refer to the loader, or a dropped loader would keep its workers.
+        self._feed = Feed(
+            self._pipeline, self.role.rank, functools.partial(finish, self._pipeline, self._holding, self._device)
+        )
+        self._close_feed = weakref.finalize(self, self._feed.close)
+        self._follow_schedule()
+        return self._feed
+
+    def _follow_schedule(self) -> None:
+        if self._feed is None:
+            return
+        planner, holding, training = self._planner, self._holding, isinstance(self._schedule, Schedule)
+        own = sorted({place for share in holding.shares for place in share.places})
+        places = own if self.config.scalable_dp else range(self.config.micro_batch_size)
+
+        def work(step: Step) -> tuple[Step, BatchTask]:
+            slots = {place: step.slots[place] for place in places}
+            indexed = planner.lookup(draw.sample_id for slot in slots.values() for draw in slot)
+            return step, BatchTask(slots, holding, training, indexed)
+
+        self._feed.follow(map(work, self._schedule.steps()))
+
+    def _shared_claims(self) -> dict[str, Any]:
+        state = self.state_dict() if isinstance(self._schedule, Schedule) else None
+        return shared_claims(self._pipeline, self.layout, self.consumed_samples, state)
+
+    def _training_schedule(self) -> Schedule:
+        if not isinstance(self._schedule, Schedule):
+            raise StateError("An evaluation loader has no state, since every pass is the same; leave it out.")
+        return self._schedule
+
+    def _report_start(self) -> None:
+        config, processor, modules = self.config, self._pipeline.processor, self.layout.modules
+        for note in processor.notes:
+            logger.warning(note)
+        if config.workers.pin_memory and not self._device.pins:
+            logger.warning("pin_memory has no effect, because there is no GPU.")
+        if not isinstance(self._schedule, Schedule):
+            return
+        dp = modules[LANGUAGE].dp
+        sizes = (config.micro_batch_size // dp, dp, self._schedule.micro_batches, global_batch_size(config))
+        logger.info("Effective batch: %d per rank x %d DP x %d accumulation steps = %d.", *sizes)
+        media_dp = max(modules[name].dp for name in route_media(self.layout, processor.modalities).values())
+        for dataset in self._pipeline.catalog.datasets:
+            if message := rereading_warning(config, dataset, self._schedule.origin, media_dp):
+                warnings.warn(message, stacklevel=3)
+
+
+# The next two are for this project's own commands and trainers, and so are no methods of the public class.
+
+
+def restore(
+    loader: MimoLoader, state: Mapping[str, Any], *, restart_if_changed: bool = False, consumed: int | None = None
+) -> None:
+    """Move the loader to a state, or on from it to `consumed` slots."""
+    states.restore(
+        loader._training_schedule(),
+        state,
+        lambda: loader._pipeline.processor.behaviour,
+        restart_if_changed=restart_if_changed,
+        consumed=consumed,
+    )
+    loader._guard.reset()
+    loader._follow_schedule()
+
+
+def claims_of(loader: MimoLoader) -> list[Claim]:
+    """What `check_alignment` would compare, for ranks that are played in one process."""
+    return list(loader._guard.claims(loader._shared_claims()))
+
+
+def _check_fit(config: LoaderConfig, layout: Layout) -> None:
+    if not isinstance(config, LoaderConfig) or not isinstance(layout, Layout):
+        kinds = f"{type(config).__name__} and {type(layout).__name__}"
+        raise ConfigError(f"MimoLoader takes a LoaderConfig and then a Layout, and was given {kinds}.")
+    check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
+    if config.batch_format == "transformers" and (encoders(layout) or layout.modules[LANGUAGE].pp > 1):
+        raise ConfigError(
+            f"batch_format='transformers' feeds an unsplit model, but the layout is {layout}; use "
+            "Layout.data_parallel(n), or batch_format='megatron'."
+        )
+
+
+def _own_rank(layout: Layout, rank: int | None) -> int:
+    if rank is not None:
+        return rank
+    launched = dist.get_world_size() if dist.is_initialized() else 1
+    if launched != layout.world_size:
+        raise ConfigError(
+            f"The layout has {layout.world_size} ranks, and torch.distributed has {launched}. Launch "
+            f"{layout.world_size} ranks and initialise it before making the loader, or pass rank=."
+        )
+    return dist.get_rank() if launched > 1 else 0

@@ -1,0 +1,31 @@
+"""Says once which columns, keys and archive members go unused."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+from ..sources.dataset import Dataset
+
+logger = logging.getLogger("mimo_loader")
+_MOST = 64  # names for each dataset; rows with keys of their own must not flood the log
+
+
+class UnreadNames:
+    """Those of each dataset's first rows are known from the start, and logged if `announce` is set."""
+
+    def __init__(self, datasets: Sequence[Dataset], announce: bool) -> None:
+        self._datasets = datasets
+        self._known = [dataset.unread_names() for dataset in datasets]
+        for dataset, names in zip(datasets, self._known, strict=True):
+            if announce and names:
+                _log(dataset, names[:_MOST])
+
+    def record(self, met: Iterable[tuple[int, str]]) -> None:
+        """Each is a dataset's number and a name."""
+        for number, name in sorted(met):
+            if name not in self._known[number] and len(self._known[number]) < _MOST:
+                self._known[number].append(name)
+                _log(self._datasets[number], [name])
+
+
+def _log(dataset: Dataset, names: list[str]) -> None:
+    logger.warning("Not read in %s: %s. If that is meant, list them in the dataset's ignore.", dataset.name, names)

@@ -1,0 +1,52 @@
+"""One file for each modality: how rows name it, and how it is measured and decoded. Nothing here knows a model.
+
+Each module has `MODALITY`, an instance of its `Modality`.
+"""
+
+import functools
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..common.plugins import discover
+from ..config import LoaderConfig
+from ..sources.media_files import EncodedMedia
+from ..sources.spelling import Spelling
+
+Shape = tuple[int, ...]
+
+
+class Header(Protocol):
+    """What measuring finds. Beside the shape, it holds whatever decoding should not have to find again."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+
+class Modality(Spelling):
+    """A kind of media. The methods are called only where the model's family takes it."""
+
+    dimensions: tuple[str, ...]  # the names of the numbers in a shape
+
+    def measure(self, item: EncodedMedia) -> Header:
+        """Reads as little as it can. Raises `EveryRankFault` for an item that cannot be used."""
+        raise NotImplementedError
+
+    def decode(self, item: EncodedMedia, header: Any, config: LoaderConfig) -> np.ndarray:
+        """The content, in exactly the measured shape. Raises `DecodingRankFault` for a damaged item."""
+        raise NotImplementedError
+
+    def blank(self, shape: Shape, config: LoaderConfig) -> np.ndarray:
+        """Content that stands in for a damaged or absent item."""
+        raise NotImplementedError
+
+    def example(self, shape: Shape) -> np.ndarray:
+        """Fixed content with detail everywhere, on which a family is proved against its processor."""
+        raise NotImplementedError
+
+
+@functools.cache
+def modalities() -> dict[str, Modality]:
+    """By name, with the default one first."""
+    found = [module.MODALITY for module in discover(__name__).values()]
+    return {modality.name: modality for modality in sorted(found, key=lambda modality: not modality.is_default)}

@@ -1,0 +1,226 @@
+"""Images: the size from the header, and the pixels as upright 8-bit RGB of exactly that size."""
+
+import functools
+import io
+import logging
+import re
+from typing import Any, NamedTuple
+
+import cachetools
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image, PngImagePlugin
+
+from ..common.locks import ForkSafeLock
+from ..config import LoaderConfig
+from ..errors import DecodingRankFault, EveryRankFault, MimoLoaderError
+from ..sources.media_files import EncodedMedia
+from . import Modality, Shape
+
+MAX_PIXELS = 1 << 27
+# Pillow's own limit of 1 MiB refuses valid files with a large colour profile or XMP chunk.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)
+
+logger = logging.getLogger("mimo_loader")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM")
+_HEAD_BYTES = 16 << 10
+_HEADER_FIRST = (b"\xff\xd8", b"\x89PNG")
+# EXIF orientation -> whether to transpose, and then which axes to flip.
+_TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
+_lazy_images = ForkSafeLock()  # a PIL image in a row loads on first use, which is not thread-safe
+
+
+class ImageHeader(NamedTuple):
+    height: int
+    width: int
+    orientation: int = 1
+    plain_jpeg: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.height, self.width
+
+
+class Images(Modality):
+    name, noun, path_tag = "images", "image", "img"
+    columns = ("images", "image")
+    column_words = "image|img|photo|picture"
+    suffixes = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2", ".ppm")
+    signature = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
+    is_default = True
+    dimensions = ("height", "width")
+
+    def is_decoded(self, value: Any) -> bool:
+        return isinstance(value, Image.Image)
+
+    def measure(self, item: EncodedMedia) -> ImageHeader:
+        return _read_header(item) if item.version is None else _header_of_file(item)
+
+    def decode(self, item: EncodedMedia, header: ImageHeader, config: LoaderConfig) -> np.ndarray:
+        """Height x width x 3, uint8."""
+        return _decode(item, header, config.image_background)
+
+    def blank(self, shape: Shape, config: LoaderConfig) -> np.ndarray:
+        return np.tile(np.array(config.image_background, np.uint8), (*shape, 1))
+
+    def example(self, shape: Shape) -> np.ndarray:
+        values = np.arange(shape[0] * shape[1] * 3, dtype=np.uint32)
+        return (values * values * np.uint32(2654435761) >> 24).astype(np.uint8).reshape(*shape, 3)
+
+
+MODALITY = Images()
+
+
+@cachetools.cached(cachetools.FIFOCache(4096), key=lambda image: image.version, lock=ForkSafeLock())
+def _header_of_file(image: EncodedMedia) -> ImageHeader:
+    """Kept, since many datasets ask several questions of one image."""
+    return _read_header(image)
+
+
+def _read_header(image: EncodedMedia) -> ImageHeader:
+    try:
+        opened = _open_header(image)
+    except MimoLoaderError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise _too_many_pixels(image, str(error).partition(" exceeds")[0]) from None
+    except Exception as error:  # each of Pillow's readers has its own kinds
+        reason = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise EveryRankFault(
+            "unreadable image", f"the image {image.name} cannot be read: {reason}; replace or remove it"
+        ) from None
+    (width, height), orientation = opened.size, _orientation(opened)
+    if not 0 < width * height <= MAX_PIXELS:
+        raise _too_many_pixels(image, f"{width}x{height}")
+    if image.decoded is not None:  # decoding may turn up more EXIF, which ranks that do not decode would miss
+        orientation = opened.info.setdefault("mimo_loader_orientation", orientation)
+    if orientation >= 5:
+        width, height = height, width
+    jpeg = image.decoded is None and opened.format in ("JPEG", "MPO") and opened.mode in ("RGB", "L")
+    return ImageHeader(height, width, orientation, jpeg)
+
+
+def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...]) -> np.ndarray:
+    data = image.read()
+    try:
+        if header.plain_jpeg and _fast_jpeg_agrees():
+            pixels = _decode_jpeg(data)
+        elif image.decoded is not None:
+            with _lazy_images:
+                pixels = _to_rgb(_in_memory(image.decoded), b"", background)
+        else:
+            pixels = _to_rgb(Image.open(io.BytesIO(data), formats=_FORMATS), data, background)
+        if header.orientation in _TURNS:
+            transpose, flips = _TURNS[header.orientation]
+            pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, tuple(flips)).copy()
+        if pixels.shape != (header.height, header.width, 3):
+            raise ValueError(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise DecodingRankFault(
+            "broken pixels", f"the image {image.name} cannot be decoded: {error}; replace or remove it"
+        ) from None
+    return pixels
+
+
+def _open_header(image: EncodedMedia) -> Image.Image:
+    if image.decoded is not None:
+        return _in_memory(image.decoded)
+    head = image.read(_HEAD_BYTES)
+    while len(head) < image.size and head.startswith(_HEADER_FIRST):
+        try:
+            return Image.open(io.BytesIO(head), formats=_FORMATS)
+        except OSError:  # the header goes on; only the whole file can show that it is damaged
+            head = image.read(8 * len(head))
+    return Image.open(io.BytesIO(image.read()), formats=_FORMATS)
+
+
+def _in_memory(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    array = np.asarray(image)
+    if array.dtype != np.uint8:
+        raise ValueError(f"an array must be uint8, and this one is {array.dtype}")
+    channels_first = array.ndim == 3 and array.shape[0] == 3 and array.shape[2] > 4
+    return Image.fromarray(array.transpose(1, 2, 0) if channels_first else array)
+
+
+def _orientation(opened: Image.Image) -> int:
+    if opened.format == "TIFF" or not opened.info.keys() & {"exif", "xmp", "XML:com.adobe.xmp"}:
+        return 1  # Pillow itself turns a TIFF upright
+    try:
+        with _lazy_images:
+            # The base method, because the PNG reader's own would decode the whole image.
+            orientation = Image.Image.getexif(opened).get(ExifTags.Base.Orientation)
+        return int(orientation) if orientation in _TURNS else 1
+    except Exception as error:
+        logger.debug("Broken EXIF or XMP data (%s); the image stays unrotated.", error)
+        return 1
+
+
+def _too_many_pixels(image: EncodedMedia, size: str) -> EveryRankFault:
+    return EveryRankFault(
+        "too large",
+        f"the image {image.name} claims {size}, and the limit is {MAX_PIXELS:,} pixels; shrink or remove it",
+    )
+
+
+def _decode_jpeg(data: bytes) -> np.ndarray:
+    """With simplejpeg, which takes half of Pillow's time because it writes straight into an array."""
+    try:
+        return simplejpeg.decode_jpeg(data)
+    except ValueError as error:
+        if "Premature end of JPEG file" in str(error):  # Pillow would accept it under LOAD_TRUNCATED_IMAGES
+            raise
+    # It also stops at blemishes that every viewer passes over, such as stray bytes. Pillow judges those.
+    return np.array(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+@functools.cache
+def _fast_jpeg_agrees() -> bool:
+    """Whether simplejpeg gives Pillow's pixels on this machine."""
+    stored = io.BytesIO()
+    Image.fromarray(MODALITY.example((37, 53))).save(stored, "JPEG")
+    agrees = np.array_equal(simplejpeg.decode_jpeg(stored.getvalue()), np.array(Image.open(stored)))
+    if not agrees:
+        logger.warning("simplejpeg and Pillow decode JPEG differently here, so the slower Pillow is used.")
+    return agrees
+
+
+def _to_rgb(opened: Image.Image, data: bytes, background: tuple[int, ...]) -> np.ndarray:
+    if data.startswith(b"\x89PNG") and "transparency" in opened.info and data[24] != 8 and opened.mode != "P":
+        # Pillow compares a colour key with pixels that it has already scaled to 8 bits.
+        values = _png_values(opened, data)
+        key = np.array(opened.info["transparency"], ndmin=1)
+        if data[24] < 8:
+            key = (key & (2 ** data[24] - 1)) * (255 // (2 ** data[24] - 1))
+        keyed = (values[..., : len(key)] == key).all(axis=-1, keepdims=True)
+        return np.where(keyed, np.array(background, np.uint8), _to_8_bits(values[..., : len(key)]))
+    if opened.mode.startswith("I") or opened.mode == "F":
+        return np.repeat(_to_8_bits(np.asarray(opened))[..., None], 3, axis=2)
+    if opened.has_transparency_data:
+        ground = Image.new("RGBA", opened.size, (*background, 255))
+        opened = Image.alpha_composite(ground, opened.convert("RGBA"))
+    return np.array(opened if opened.mode == "RGB" else opened.convert("RGB"))
+
+
+def _png_values(opened: Image.Image, data: bytes) -> np.ndarray:
+    """Height x width x channels of a grey or RGB PNG, with all 16 bits where it has them."""
+    if opened.mode != "RGB":
+        grey = np.asarray(opened).astype(np.uint16) if opened.mode.startswith("I") else np.asarray(opened.convert("L"))
+        return grey[..., None]
+    # Pillow keeps the high byte of each value. Told that the bytes are swapped, it keeps the low one.
+    again: Any = Image.open(io.BytesIO(data))
+    again.tile = [tile._replace(args="RGB;16L") for tile in again.tile]
+    return np.asarray(opened).astype(np.uint16) << 8 | np.asarray(again)
+
+
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
+    """Integers span 16 bits, unless 32-bit ones fit in 8. Floats span 0 to 1, or 0 to 255 if any is larger."""
+    if values.dtype == np.uint8 or (values.dtype == np.int32 and 0 <= values.min() <= values.max() <= 255):
+        return values.astype(np.uint8)
+    top = 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
+    if not (values.min() >= 0 and values.max() <= top):
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
+    return np.rint(values.astype(np.float32) * (255 / top)).astype(np.uint8)

@@ -1,0 +1,42 @@
+"""What the plan knows of the data: each dataset's rows, and what a sample costs each module."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .slots import TokenCounts
+
+
+@dataclass(frozen=True)
+class Extent:
+    """One dataset. Its length is that of its usable rows."""
+
+    rows: int
+    first_id: int = 0
+    weight: float | None = None
+    usable: np.ndarray | None = None  # the rows that the stream holds, if not all
+    block_starts: np.ndarray | None = None  # among the usable rows; only under block order
+    fingerprint: Callable[[], str] = str  # called late, because it reads rows
+    index_digest: str | None = None  # of whatever in the index shapes the stream
+    kept_index: str | None = None  # the digest of an earlier release's index, where that decides the usable rows
+    # Gives the extent under such an index, from its digest and its number of usable rows.
+    under_kept_index: Callable[[str, int], "Extent"] | None = None
+
+    def __len__(self) -> int:
+        return self.rows if self.usable is None else len(self.usable)
+
+
+class Load(NamedTuple):
+    """The work that samples give one module, which shares it among `dp` ranks."""
+
+    dp: int
+    tokens: TokenCounts
+
+
+class Costs(NamedTuple):
+    """From the index."""
+
+    lengths: TokenCounts
+    loads: Sequence[Load]  # of each module that takes media, and then of the language model

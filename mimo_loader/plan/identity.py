@@ -1,0 +1,108 @@
+"""What a state records of its stream, and how that differs from today's."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..common.hashing import digest_bytes
+from ..config import order_kind, uses_index
+from ..order import Origin
+from .extent import Extent
+from .schedule import Schedule
+
+# These are recorded only while they shape the stream, and a state without them has nothing to compare.
+_OPTIONAL = ("processor", "seq_length")
+
+
+class Difference(NamedTuple):
+    name: str
+    saved: object
+    now: object
+
+
+class DatasetRecord(NamedTuple):
+    """Stored as a list. A new entry goes last, with the default that gives the stream of a state without it."""
+
+    rows: int
+    fingerprint: str
+    usable_rows: int
+    index_digest: str | None
+    blocks: str | None
+    kept_index: str | None = None
+
+
+def settings(schedule: Schedule, processor: Callable[[], str]) -> dict[str, Any]:
+    """A new setting must be None where it gives the old stream, since that is what older states have for it."""
+    config, order, kind = schedule.config, schedule.config.order, order_kind(schedule.config.order)
+    packed = config.packing == "full"
+    measured = packed or config.balance or (uses_index(config) and config.on_bad_sample == "skip")
+    return {
+        "order": kind,
+        "seed": order.seed if kind in ("full", "block") else None,
+        "data_sharding": order.data_sharding if kind == "megatron" else None,
+        "block_size": order.block_size if kind == "block" else None,
+        "use_index": uses_index(config),
+        "packing": "full" if packed else "none or in_batch",
+        "pack_window": config.pack_window if packed else None,
+        "seq_length": config.seq_length if measured else None,
+        "processor": processor() if measured else None,
+    }
+
+
+def origin_record(schedule: Schedule, origin: Origin) -> list[Any] | None:
+    records: dict[str, list[Any]] = {
+        "megatron": [origin.framework, origin.dp_size, origin.micro_batch_size, 0],
+        "block": ["", 0, origin.micro_batch_size, origin.lane_blocks],
+    }
+    return records.get(order_kind(schedule.config.order))
+
+
+def dataset_record(extent: Extent) -> DatasetRecord:
+    starts = extent.block_starts
+    blocks = None if starts is None else digest_bytes(starts.astype("<i8").tobytes())
+    return DatasetRecord(extent.rows, extent.fingerprint(), len(extent), extent.index_digest, blocks, extent.kept_index)
+
+
+def compare_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Difference]:
+    pairs = [Difference(name, saved.get(name), now.get(name)) for name in {**now, **saved}]
+    comparable = [pair for pair in pairs if pair.name not in _OPTIONAL or None not in (pair.saved, pair.now)]
+    return [pair for pair in comparable if pair.saved != pair.now]
+
+
+def compare_origin(schedule: Schedule, record: list[Any] | None) -> list[Difference]:
+    if not record:
+        return []
+    saved, own = Origin(*record), schedule.own_origin()
+    differences = []
+    if schedule.config.order.origin_framework and origin_record(schedule, own) != record:
+        differences.append(Difference("origin", record[:3], list(dataclasses.astuple(own))[:3]))
+    # A larger micro-batch may have forced a larger buffer_blocks, and then the saved lanes simply go on.
+    lanes = saved.micro_batch_size
+    if saved.lane_blocks not in (0, own.lane_blocks) and lanes == own.micro_batch_size:
+        differences.append(Difference("buffer_blocks", saved.lane_blocks * lanes, own.lane_blocks * lanes))
+    return differences
+
+
+def match_datasets(records: Sequence[DatasetRecord], extents: Sequence[Extent]) -> list[Extent | None]:
+    """Today's dataset for each saved one, or None if it has gone; and after those, the new ones."""
+    waiting, known = list(extents), {record.fingerprint for record in records}
+    matched: list[Extent | None] = []
+    for record in records:
+        same = [i for i, extent in enumerate(waiting) if extent.fingerprint() == record.fingerprint]
+        changed = [i for i, extent in enumerate(waiting) if extent.fingerprint() not in known]
+        matched.append(waiting.pop((same or changed)[0]) if same or changed else None)
+    return [*matched, *waiting]
+
+
+def compare_datasets(records: Sequence[DatasetRecord], extents: Sequence[Extent | None]) -> list[Difference]:
+    names = ("rows", "fingerprint", "usable rows", "index", "blocks")
+    differences = []
+    for number, record, extent in zip(itertools.count(), records, extents):
+        label = "dataset" if len(records) == 1 else f"dataset {number}"
+        if extent is None:
+            differences.append(Difference(label, f"{record.rows} rows", "absent (keep it, with weight 0)"))
+            continue
+        entries = zip(names, record, dataset_record(extent), strict=False)
+        differences += [Difference(f"{label} {name}", saved, now) for name, saved, now in entries if saved != now]
+    return differences

@@ -1,0 +1,43 @@
+"""A batch as it leaves a worker."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .sample import Sample
+
+Field = np.ndarray | dict[str, np.ndarray] | bool | None
+
+
+class SlotChecksums(NamedTuple):
+    """What a slot turned out to hold, for ranks to compare. Each tuple has an entry for each of its samples."""
+
+    sample_ids: tuple[int, ...]
+    placeholders: dict[str, tuple[int, ...]]  # by modality
+    tokens: tuple[int, ...]  # a checksum of the ids and their weights
+
+    @classmethod
+    def of(cls, sample_ids: Sequence[int], samples: Sequence[Sample], modalities: Iterable[str]) -> Self:
+        placeholders = {name: tuple(sample.placeholders(name) for sample in samples) for name in modalities}
+        tokens = tuple(zlib.crc32(sample.ids.data, zlib.crc32(sample.weights.data)) for sample in samples)
+        return cls(tuple(sample_ids), placeholders, tokens)
+
+
+class Skip(NamedTuple):
+    cause: str
+    message: str
+
+
+@dataclass
+class BatchArrays:
+    fields: dict[str, Field] = field(default_factory=dict)  # of the text
+    media: dict[str, Any] = field(default_factory=dict)  # by modality, as its preparer joined them; still unfinished
+    checksums: list[SlotChecksums] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=dict)
+    skips: list[Skip] = field(default_factory=list)
+    unread: set[tuple[int, str]] = field(default_factory=set)  # a dataset's number, and a name in it that went unused

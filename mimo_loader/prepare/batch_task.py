@@ -1,0 +1,187 @@
+"""A rank's slots of a micro-batch -> one batch: the pure function that every kind of worker runs."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import DataError, EveryRankFault, SampleFault
+from ..order.blend import Draw
+from ..plan.slots import Slot
+from ..sources.dataset import Dataset
+from .batch_arrays import BatchArrays, Skip, SlotChecksums
+from .collate import MEGATRON_FIELDS, collate
+from .pipeline import MeasuredItem, Pipeline, Progress, as_indexed
+from .sample import IndexedSample, Sample
+from .shares import Holding
+from .timer import Timer
+
+
+class _Entry(NamedTuple):
+    place: int  # of its slot
+    draw: Draw
+    sample: Sample
+    media: list[MeasuredItem]
+
+
+@dataclass(frozen=True)
+class BatchTask:
+    slots: dict[int, Slot]  # by their place in the micro-batch; without scalable_dp, those of other ranks too
+    holding: Holding
+    training: bool = True
+    indexed: dict[int, IndexedSample] = field(default_factory=dict)  # by sample id; empty without an index
+    rows: dict[int, Any] = field(default_factory=dict)  # that were read for it, by sample id
+
+    def run(self, pipeline: Pipeline, progress: Progress) -> BatchArrays:
+        """A sample's whole way, from its draw to the arrays of a batch."""
+        if not self.holding.text_share.fields:
+            return self._nothing_read()
+        arrays, timer, entries, opened = BatchArrays(), Timer(), [], self.holding.decodes
+        for place, draw in self._draws():
+            sample_id, indexed = draw.sample_id, self.indexed.get(draw.sample_id)
+            progress(sample_id)
+            try:
+                # 1. The draw gives a row.
+                row = self._row(pipeline, sample_id)
+                # 2. The row becomes a conversation, whose media are still encoded.
+                conversation = pipeline.conversation(sample_id, row, indexed)
+                # 3. Every reading rank measures the media, and tokenises.
+                media = pipeline.measure(sample_id, conversation, indexed, opened)
+                timer.lap("read")
+                sample = pipeline.tokenize(conversation, media)
+                self._check(pipeline, sample, media, indexed)
+                timer.lap("tokenize")
+            except DataError as error:
+                self._skip_or_raise(pipeline, arrays, place, sample_id, error)
+                continue
+            entries.append(_Entry(place, draw, sample, media))
+            arrays.unread.update((pipeline.catalog.number_of(sample_id), name) for name in conversation.unread)
+
+        # 4. Only the module that owns a modality decodes it. That waits until all the text is done, because each
+        # item pushes the tokenizer out of the CPU's cache.
+        for entry in entries if opened else ():
+            progress(entry.draw.sample_id)
+            for span in entry.sample.spans:
+                if self._decodes(pipeline, entry.place, span.modality):
+                    self._decode(pipeline, arrays, entry, entry.media[span.item], timer)
+
+        # 5. The rank's shares are collated.
+        samples: dict[int, list[tuple[int, Sample]]] = {place: [] for place in self.slots}
+        for entry in entries:
+            samples[entry.place].append((entry.draw.sample_id, entry.sample))
+        collate(arrays, samples, self.holding, pipeline, self.training)
+        timer.lap("collate")
+        arrays.seconds, arrays.counts["bytes_read"] = dict(timer.seconds), pipeline.catalog.bytes_read.take()
+        return arrays
+
+    @property
+    def sample_ids(self) -> list[int]:
+        """Those that it reads."""
+        return [draw.sample_id for _, draw in self._draws()] if self.holding.text_share.fields else []
+
+    def only(self, sample_id: int) -> "BatchTask":
+        draw = next(draw for _, draw in self._draws() if draw.sample_id == sample_id)
+        shares = tuple(dataclasses.replace(share, places=range(1)) for share in self.holding.shares)
+        return dataclasses.replace(self, slots={0: (draw,)}, holding=dataclasses.replace(self.holding, shares=shares))
+
+    def with_rows(self, pipeline: Pipeline, progress: Progress) -> "BatchTask":
+        rows = {}
+        for sample_id in self.sample_ids:
+            if pipeline.catalog.locate(sample_id)[0].stored.cached:
+                progress(sample_id)
+                try:
+                    rows[sample_id] = self._row(pipeline, sample_id)
+                except DataError as error:  # judged where every other fault is
+                    rows[sample_id] = error
+        return dataclasses.replace(self, rows=rows)
+
+    def unneeded_columns(self, dataset: Dataset) -> Collection[str]:
+        """With an index, a rank need not read the media that it does not decode."""
+        return dataset.unneeded_columns(self.holding.decodes) if self.indexed else ()
+
+    def _draws(self) -> Iterator[tuple[int, Draw]]:
+        return ((place, draw) for place, slot in self.slots.items() for draw in slot)
+
+    def _nothing_read(self) -> BatchArrays:
+        """An encoder's later stages only keep the count."""
+        slots = (self.slots[place] for place in self.holding.text_share.places)
+        checksums = [SlotChecksums(tuple(draw.sample_id for draw in slot), {}, ()) for slot in slots]
+        return BatchArrays(dict.fromkeys(MEGATRON_FIELDS), checksums=checksums)
+
+    def _row(self, pipeline: Pipeline, sample_id: int) -> Any:
+        if self.indexed and not self.indexed[sample_id].length:
+            raise EveryRankFault(
+                "no longer usable", "the run began on a release that accepted the row; `mimo-loader check` says why not"
+            )
+        if isinstance(self.rows.get(sample_id), DataError):
+            raise self.rows[sample_id]
+        if sample_id in self.rows:
+            return self.rows[sample_id]
+        dataset, number = pipeline.catalog.locate(sample_id)
+        return dataset.stored.get(number, self.unneeded_columns(dataset))
+
+    def _check(
+        self, pipeline: Pipeline, sample: Sample, media: list[MeasuredItem], indexed: IndexedSample | None
+    ) -> None:
+        """The last two depend on the job and not on the row, so they are never skipped."""
+        if indexed and indexed != (found := as_indexed(sample, media)):
+            raise EveryRankFault(
+                "stale index",
+                f"it has {found.length} tokens and media of {found.shapes}, not {indexed.length} and {indexed.shapes}",
+            )
+        for item in media:
+            if item.modality not in self.holding.input_keys:
+                raise DataError(f"the row has {item.modality}, which no module takes; add one named {item.modality!r}")
+        if pipeline.config.batch_format == "transformers" and (odd := {*sample.weights.tolist()} - {0, 1}):
+            raise DataError(
+                f"an answer has the weight {min(odd):g}, and transformers' labels can only count a token or leave it "
+                "out; use batch_format='megatron', whose loss_mask carries weights, or give only 0 and 1"
+            )
+
+    def _decodes(self, pipeline: Pipeline, place: int, modality: str) -> bool:
+        whole = not pipeline.config.scalable_dp
+        return any(modality in share.decodes and (whole or place in share.places) for share in self.holding.shares)
+
+    def _decode(self, pipeline: Pipeline, arrays: BatchArrays, entry: _Entry, item: MeasuredItem, timer: Timer) -> None:
+        modality = pipeline.modalities[item.modality]
+        try:
+            pipeline.fetch(item)
+            timer.lap("read")
+            decoded = pipeline.decode(item)
+        except SampleFault as fault:  # the other modules keep the sample, so this one must too
+            outcome = f"A blank {modality.noun} takes its place."
+            self._skip(pipeline, arrays, entry.place, entry.draw.sample_id, fault, outcome)
+            decoded = modality.blank(item.shape, pipeline.config)
+        except DataError as error:
+            raise DataError(f"{self._where(pipeline, entry.draw.sample_id)}: {error}") from None
+        timer.lap("decode")
+        resized = pipeline.processor.family.preparers[item.modality].resize(decoded)
+        entry.sample.resized.setdefault(item.modality, []).append(resized)
+        arrays.counts[f"{item.modality}_decoded"] += 1
+        timer.lap("resize")
+
+    def _skip_or_raise(
+        self, pipeline: Pipeline, arrays: BatchArrays, place: int, sample_id: int, error: DataError
+    ) -> None:
+        """A sample may be skipped only if every rank decides alike."""
+        where = self._where(pipeline, sample_id)
+        if not isinstance(error, EveryRankFault):
+            raise DataError(f"{where}: {str(error).rstrip('.')}.") from error.__cause__
+        if self.indexed and self.indexed[sample_id].length:  # ranks that trust the index would not see this fault
+            raise DataError(
+                f"{where} has changed since it was indexed: {error}. Restore the data, or run "
+                "`mimo-loader index --rebuild`."
+            ) from None
+        self._skip(pipeline, arrays, place, sample_id, error, "Its slot holds filler.")
+
+    def _skip(
+        self, pipeline: Pipeline, arrays: BatchArrays, place: int, sample_id: int, fault: SampleFault, outcome: str
+    ) -> None:
+        found = f"{self._where(pipeline, sample_id)}: {fault}."
+        if pipeline.config.on_bad_sample != "skip":
+            raise DataError(f"{found} To go on past such samples, set on_bad_sample='skip'.") from None
+        if any(place in share.places for share in self.holding.shares):
+            arrays.skips.append(Skip(fault.cause, f"{found} {outcome}"))
+
+    def _where(self, pipeline: Pipeline, sample_id: int) -> str:
+        return f"{pipeline.catalog.describe(sample_id)} (rank {self.holding.rank})"

@@ -1,0 +1,197 @@
+"""A conversation and the shapes of its media -> a sample: tokens, their loss weights, and where the media stand."""
+
+import bisect
+import functools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import EveryRankFault
+from ..media import Shape, modalities
+from ..sources.conversation import Conversation
+from .family import Expansion, Family
+from .sample import Sample, Span
+from .template import Template
+from .tokens import Tokenizer, Tokens, plain_copy
+from .turn_marks import Range
+
+UNLIMITED = 1 << 30
+
+
+class _Placed(NamedTuple):
+    """An item in the text. Tokenising thousands of placeholders is slow, so one stands for each run of them."""
+
+    item: int
+    characters: Range
+    runs: list[int]  # their true lengths
+    grid: Shape | None
+
+
+class SampleBuilder:
+    """`placeholder_ids` has, for each modality, the token that its embeddings replace."""
+
+    def __init__(self, processor: Any, family: Family) -> None:
+        self._preparers, stock = family.preparers, processor.tokenizer
+        self.backend = plain_copy(stock)
+        fullest = {name: self._ids(p.expand([p.fullest_shape])[0].text) for name, p in self._preparers.items()}
+        self.placeholder_ids = {name: Counter(ids).most_common(1)[0][0] for name, ids in fullest.items()}
+        self._placeholder_set = set(self.placeholder_ids.values())
+        options = (stock.pad_token_id, stock.eos_token_id, 0, 1)
+        self.pad_id: int = next(i for i in options if i is not None and i not in self._placeholder_set)
+
+        markers = {modalities()[name].noun: preparer.marker for name, preparer in self._preparers.items()}
+        in_expansions = {token for ids in fullest.values() for token in ids}
+        self.template = Template(processor, markers, self._tokens_with_a_role(processor, in_expansions))
+        self._tokenizer = Tokenizer(self.backend, self.template.protected, self.template.escaper.unescape)
+        self._modality_of = {preparer.marker: name for name, preparer in self._preparers.items()}
+        self._markers = re.compile(f"({'|'.join(map(re.escape, self._modality_of))})")
+        placeholders = (re.escape(self.backend.id_to_token(token)) for token in self._placeholder_set)
+        self._run = re.compile(rf"({'|'.join(placeholders)})\1*")
+        self._shortened = functools.lru_cache(1024)(self._shorten)
+
+        self._bos, self._eos = stock.bos_token, stock.eos_token or ""
+        adds_bos = self._bos and self.backend.encode("x").ids[0] == stock.bos_token_id
+        self._document_start = self._bos if adds_bos or (self._bos and self.template.starts_with(self._bos)) else ""
+
+    def build(self, conversation: Conversation, shapes: Sequence[Shape], limit: int = UNLIMITED) -> Sample:
+        """`shapes` has one for each of the conversation's media. The sample is cut to `limit` tokens."""
+        expansions = self._expand(conversation, shapes)
+        if conversation.is_document:
+            text = self._document_start + self.template.render_document(conversation) + self._eos
+        else:
+            text = self.template.render(conversation)
+        text, placed = self._place(text, conversation, expansions)
+        has_start = conversation.is_document or (self._bos and text.startswith(self._bos))
+        tokens = self._tokenizer.tokenize(text, add_special_tokens=not has_start)
+        weights, first_word = self._weigh(conversation, text, tokens, placed)
+
+        repeats = self._repeats(tokens, placed)
+        edges = [0, *repeats.cumsum().tolist()]  # where each token stands once the runs have their true lengths
+        spans = []
+        for each in placed:
+            start, stop = (edges[token] for token in tokens.covering(each.characters))
+            modality = conversation.media[each.item].modality
+            if start < limit < stop:
+                raise _too_long(edges[-1], limit, f"split one of its {modality}")
+            if stop <= limit:
+                spans.append(Span(each.item, modality, shapes[each.item], start, sum(each.runs), each.grid))
+
+        kept = bisect.bisect_left(edges, limit)
+        truncated: list[str] = []
+        if edges[-1] > limit:
+            truncated += dict.fromkeys(conversation.media[each.item].modality for each in placed[len(spans) :])
+            if weights[kept:].any():
+                truncated.append("text" if conversation.is_document else "answers")
+            truncated = truncated or ["context"]
+        ids = np.array(tokens.ids[:kept], np.int64).repeat(repeats[:kept])[:limit]
+        weights = weights[:kept].repeat(repeats[:kept])[:limit]
+        if first_word >= kept or not weights.any():
+            raise _too_long(edges[-1], limit, "remove every answer token")
+        return Sample(ids, weights, spans, tuple(truncated))
+
+    def filler(self) -> Sample:
+        """What a slot without a sample holds."""
+        return Sample(np.array([self.pad_id]), np.zeros(1, np.float32))
+
+    def placeholder_runs(self, expansion: Expansion) -> list[int]:
+        """The length of each unbroken run of placeholders, such as one for each tile."""
+        return self._shortened(expansion.text)[1]
+
+    def token_types(self, ids: np.ndarray) -> np.ndarray:
+        types = np.zeros(ids.shape, np.int64)
+        for name, token in self.placeholder_ids.items():
+            types[ids == token] = self._preparers[name].token_type
+        return types
+
+    def _expand(self, conversation: Conversation, shapes: Sequence[Shape]) -> dict[str, list[tuple[int, Expansion]]]:
+        """For each modality, the place of each of its items among the media, and that item's expansion."""
+        items: dict[str, list[int]] = {}
+        for number, item in enumerate(conversation.media):
+            items.setdefault(item.modality, []).append(number)
+        return {
+            name: list(zip(own, self._preparers[name].expand([shapes[number] for number in own]), strict=True))
+            for name, own in items.items()
+        }
+
+    def _place(
+        self, text: str, conversation: Conversation, expansions: dict[str, list[tuple[int, Expansion]]]
+    ) -> tuple[str, list[_Placed]]:
+        """Swap each marker for its item's expansion."""
+        pieces = self._markers.split(text)  # texts, with a marker between each two
+        for marker, name in self._modality_of.items():
+            if (written := pieces[1::2].count(marker)) != len(expansions.get(name, ())):
+                raise EveryRankFault(
+                    "template",
+                    f"the row has {len(expansions.get(name, ()))} {name}, and the chat template places {written}; "
+                    f"keep {name} in user turns",
+                )
+        waiting = {name: iter(own) for name, own in expansions.items()}
+        placed, at = [], 0
+        for number in range(1, len(pieces), 2):
+            item, expansion = next(waiting[self._modality_of[pieces[number]]])
+            pieces[number], runs = self._shortened(expansion.text)
+            start = at + len(pieces[number - 1])
+            at = start + len(pieces[number])
+            placed.append(_Placed(item, (start, at), runs, expansion.grid))
+        return "".join(pieces), placed
+
+    def _shorten(self, text: str) -> tuple[str, list[int]]:
+        """The text with each run of placeholders cut to one, and the runs' lengths."""
+        return self._run.sub(r"\1", text), [len(run[0]) // len(run[1]) for run in self._run.finditer(text)]
+
+    def _weigh(
+        self, conversation: Conversation, text: str, tokens: Tokens, placed: list[_Placed]
+    ) -> tuple[np.ndarray, int]:
+        """Each token's loss weight, and the first token to learn that is the row's own and not the template's."""
+        weights = np.zeros(len(tokens.ids), np.float32)
+        if conversation.is_document:
+            weights[:], first_word = 1, 0
+        else:
+            marks = self.template.marks
+            answers = marks.answers(text, sum(message["role"] == "assistant" for message in conversation.messages))
+            learnt = [pair for pair in zip(answers, conversation.weights or [1] * len(answers), strict=True) if pair[1]]
+            for characters, weight in learnt:
+                weights[slice(*tokens.covering(characters))] = weight
+            start, stop = learnt[0][0]
+            lead_in = len(marks.lead_in) if text.startswith(marks.lead_in, start) else 0
+            first_word = tokens.covering((start + lead_in, stop))[0]
+        for each in placed:
+            start, stop = each.characters
+            if conversation.is_document:
+                name = conversation.media[each.item].modality
+                before, after = self.template.brackets(modalities()[name].noun, self._preparers[name].marker)
+                start, stop = start - len(before), stop + len(after)
+            weights[slice(*tokens.covering((start, stop)))] = 0
+        weights[0] = 0  # nothing comes before it to predict it from
+        return weights, first_word
+
+    def _repeats(self, tokens: Tokens, placed: list[_Placed]) -> np.ndarray:
+        """How often each token stands in the sample."""
+        places = [place for place, token in enumerate(tokens.ids) if token in self._placeholder_set]
+        runs = [run for each in placed for run in each.runs]
+        if len(places) != len(runs):
+            raise EveryRankFault("template", "the text yields a placeholder where no media are; reword it")
+        repeats = np.ones(len(tokens.ids), np.int64)
+        repeats[places] = runs
+        return repeats
+
+    def _ids(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def _tokens_with_a_role(self, processor: Any, in_expansions: set[int]) -> set[str]:
+        """Those that stand for media, or that the processor names, such as its `video_token`; and BOS, EOS and pad."""
+        added = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items() if t.content.strip()}
+        named = {**vars(processor), **processor.tokenizer.special_tokens_map}
+        roles = {str(value) for name, value in named.items() if name.endswith("_token") and name != "unk_token"}
+        return {token for number, token in added.items() if number in in_expansions or token in roles}
+
+
+def _too_long(length: int, limit: int, harm: str) -> EveryRankFault:
+    return EveryRankFault(
+        "too long",
+        f"the sample has {length} tokens, and cutting it to seq_length={limit} would {harm}; raise "
+        "seq_length, or lower the pixel limit in processor_kwargs",
+    )

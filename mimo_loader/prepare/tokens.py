@@ -1,0 +1,67 @@
+"""Escaped text -> token ids. A protected token that a row has spelt is spelt out in ordinary tokens."""
+
+import bisect
+import functools
+import json
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from .escaping import ESCAPED
+from .turn_marks import Range
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    offsets: list[Range]  # each one's characters
+
+    def covering(self, characters: Range) -> Range:
+        """The tokens that overlap some characters."""
+        offsets, count = self.offsets, len(self.offsets)
+        while count and offsets[count - 1] == (0, 0):  # tokens that the tokenizer appends have no characters
+            count -= 1
+        return (
+            bisect.bisect_right(offsets, characters[0], hi=count, key=lambda offset: offset[1]),
+            bisect.bisect_left(offsets, characters[1], hi=count, key=lambda offset: offset[0]),
+        )
+
+
+def plain_copy(tokenizer: Any) -> Any:
+    """Of its fast backend, since the processor turns padding and truncation on and off in its own."""
+    backend = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, protected: Collection[str], unescape: Callable[[str], str]) -> None:
+        self._backend, self._unescape = backend, unescape
+        self._protected_ids = {backend.token_to_id(token) for token in protected}
+        self._spell = functools.lru_cache(1024)(self._in_ordinary_tokens)
+
+    def tokenize(self, escaped: str, add_special_tokens: bool) -> Tokens:
+        has_escapes = not escaped.isascii() and ESCAPED.search(escaped)
+        text = self._unescape(escaped) if has_escapes else escaped
+        encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        if not has_escapes:
+            return Tokens(encoding.ids, encoding.offsets)
+        tokens = Tokens([], [])
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            is_text = token in self._protected_ids and ESCAPED.search(escaped, start, stop)
+            spelt = self._spell(text[start:stop]) if is_text else [token]
+            tokens.ids.extend(spelt)
+            tokens.offsets.extend([(start, stop)] * len(spelt))
+        return tokens
+
+    def _in_ordinary_tokens(self, text: str) -> list[int]:
+        # After a line break, so that no tokenizer takes it for the start of a text and adds a space.
+        encoding = self._without_added_tokens.encode("\n" + text, add_special_tokens=False)
+        ids = [token for token, (_, stop) in zip(encoding.ids, encoding.offsets, strict=True) if stop > 1]
+        if len(text) > 1 and self._protected_ids.intersection(ids):
+            return [token for character in text for token in self._spell(character)]
+        return ids
+
+    @functools.cached_property
+    def _without_added_tokens(self) -> Any:
+        definition = {**json.loads(self._backend.to_str()), "added_tokens": []}
+        return type(self._backend).from_str(json.dumps(definition))

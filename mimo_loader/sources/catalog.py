@@ -1,0 +1,40 @@
+"""A run's datasets, joined end to end. A sample id counts rows through all of them."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from ..config import LoaderConfig, datasets_of
+from ..errors import ConfigError
+from ..storage.block_cache import BlockCache
+from ..storage.cache import Cache
+from ..storage.files import ByteCount
+from .dataset import Dataset, Surroundings
+from .spelling import Spelling
+
+
+class Catalog:
+    """Threads may share one."""
+
+    def __init__(self, config: LoaderConfig, source: Any, kinds: Sequence[Spelling]) -> None:
+        if source is not None and len(datasets_of(config)) > 1:
+            raise ConfigError("source= replaces one dataset, and the config blends several; save it to a path.")
+        self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
+        self.bytes_read = ByteCount()
+        shared = Surroundings(config, kinds, self.cache, self.blocks, self.bytes_read)
+        self.datasets = [Dataset(dataset, source, shared) for dataset in datasets_of(config)]
+        *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
+
+    def number_of(self, sample_id: int) -> int:
+        """Which dataset holds a sample."""
+        return bisect.bisect_right(self.first_ids, sample_id) - 1
+
+    def locate(self, sample_id: int) -> tuple[Dataset, int]:
+        """The dataset that holds a sample, and its row there."""
+        number = self.number_of(sample_id)
+        return self.datasets[number], sample_id - self.first_ids[number]
+
+    def describe(self, sample_id: int) -> str:
+        dataset, row = self.locate(sample_id)
+        return dataset.describe(row)

@@ -1,0 +1,95 @@
+"""Keeps count of what has been read of a row, so that nothing goes unused in silence."""
+
+import math
+import numbers
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from .conversation import malformed
+
+TURN, PART, MEMBER = "turn.", "part.", "member."  # what stands before a key's name, unless it is a column
+
+
+class Leftover(NamedTuple):
+    name: str  # as `ignore` spells it
+    value: Any
+
+
+class Ledger:
+    """All the mappings of one row. A key that is `ignored` is as if it were not there."""
+
+    def __init__(self, ignored: Collection[str]) -> None:
+        self.ignored = ignored
+        self.opened: list[Fields] = []
+
+    def leftovers(self) -> Iterator[Leftover]:
+        for fields in self.opened:
+            for key, value in fields.values.items():
+                if key not in fields.used and not is_blank(value):
+                    yield Leftover(f"{fields.prefix}{key}", value)
+
+
+class Fields:
+    """A row, a turn or a part, whose keys are ticked off as they are read."""
+
+    def __init__(self, values: Mapping[Any, Any], ledger: Ledger, prefix: str) -> None:
+        if ledger.ignored:
+            values = {key: value for key, value in values.items() if f"{prefix}{key}" not in ledger.ignored}
+        self.values, self.ledger, self.prefix = values, ledger, prefix
+        self.used: set[Any] = set()
+        ledger.opened.append(self)
+
+    def key_of(self, *names: str) -> Any:
+        """The key of the first of these names that has a value, or None."""
+        for name in names:
+            if self.values.get(name) is not None:
+                return name
+        return None
+
+    def peek(self, *names: str) -> Any:
+        """As `take`, for a value that is only looked at."""
+        return self.values.get(self.key_of(*names))
+
+    def take(self, *names: str) -> Any:
+        """The value of the first of these names that has one, or None."""
+        key = self.key_of(*names)
+        if key is None:
+            return None
+        self.used.add(key)
+        return self.values[key]
+
+
+class Row(Fields):
+    """A row, under the names that schemas read. `keys` gives each name's column."""
+
+    def __init__(self, values: Mapping[Any, Any], ledger: Ledger, keys: Mapping[str, Any], prompt: str) -> None:
+        super().__init__(values, ledger, "")
+        self.keys, self.prompt = keys, prompt
+        self.media: dict[str, list[Any]] = {}  # the items in its columns, by modality
+        self.tags: list[str] = []  # that would place them
+        self.schema_is_named = False
+
+    def key_of(self, *names: str) -> Any:
+        for name in names:
+            if name in self.keys and self.values.get(self.keys[name]) is not None:
+                return self.keys[name]
+        return None
+
+    def take_filled(self, *names: str) -> Any:
+        """As `take`, for a column that may be empty."""
+        return next((self.take(name) for name in names if not is_blank(self.peek(name))), None)
+
+
+def is_blank(value: Any) -> bool:
+    """Also NaN, which is how pandas writes an empty cell."""
+    if isinstance(value, str | list | dict):
+        return not value
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, numbers.Integral) or (isinstance(value, numbers.Real) and math.isfinite(value)):
+        return str(value)
+    raise malformed(f"{what} is {str(value)[:60]}; it must be text or a number")

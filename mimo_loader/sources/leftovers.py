@@ -1,0 +1,84 @@
+"""Judges what nothing has read of a row: it is refused if it would change the sample, and otherwise named."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from ..errors import EveryRankFault
+from ..storage.shard import Member
+from .fields import PART, TURN, Leftover
+from .spelling import Spelling, kind_by_content, kind_of
+
+_PREFERENCE = re.compile(r"chosen|rejected(_\w+)?|kto_tag")
+_CHANGES_MEANING = {
+    *("choices", "options", "objects", "history", "loss_weight", "sample_weight", "loss_scale", "loss_mask"),
+    *(TURN + key for key in ("train", "training", "loss", "loss_mask", "loss_weight", "loss_scale")),
+    *(TURN + key for key in ("train_detail", "training_detail", "refusal")),
+    *(PART + key for key in ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train")),
+    *(PART + key for key in ("resized_height", "resized_width", "min_pixels", "max_pixels", "total_pixels")),
+}
+# Naming a schema says that these are known of.
+_PASSED_BY_A_NAMED_SCHEMA = {"choices", "options", "objects", "chosen", "rejected", "rejected_response", "label"}
+LABEL_NAME = re.compile(r"_*(id|uid|key|source|origin\w*)_*", re.IGNORECASE)  # these tell where a row came from
+
+
+def judge(
+    leftovers: Iterable[Leftover],
+    kinds: Sequence[Spelling],
+    *,
+    harmless: Collection[str],
+    has_media: bool,
+    schema_is_named: bool,
+) -> list[str]:
+    """The names of the leftovers, if the row may be used without them. `harmless` ones only look like media."""
+    names: list[str] = []
+    for name, value in leftovers:
+        if name not in names:
+            names.append(name)
+        tidy = name.strip().lower()
+        if schema_is_named and tidy in _PASSED_BY_A_NAMED_SCHEMA:
+            continue
+        if _PREFERENCE.fullmatch(tidy) or (tidy == "label" and value is False):
+            raise preference_data(name)
+        if tidy in _CHANGES_MEANING:
+            raise _refusal(name, "changes what the row means", _fix_for(tidy))
+        if name in harmless or LABEL_NAME.fullmatch(tidy.rpartition(".")[2]):
+            continue
+        if isinstance(value, Member):
+            if not has_media or _packs_media(value, kinds):
+                raise _refusal(name, f"is {value.name}, which may hold media", "store each item as a plain file")
+        elif kind := kind_of(value, kinds):
+            raise _refusal(name, f"seems to hold {kind.name}", f"name it, as in columns={{{kind.noun!r}: {name!r}}}")
+    return names
+
+
+def is_preference(name: object) -> bool:
+    return bool(_PREFERENCE.fullmatch(str(name).strip().lower()))
+
+
+def preference_data(name: str) -> EveryRankFault:
+    return EveryRankFault(
+        "preference data",
+        f"the column {name!r} changes what the row means: it marks preference data, as for DPO or KTO, which is "
+        "not supported; pass a function as schema that gives the turns to learn from",
+    )
+
+
+def _packs_media(member: Member, kinds: Sequence[Spelling]) -> bool:
+    """Such as k.jpg.gz, or Energon's pickled k.jpgs."""
+    words = {f".{word.removesuffix('s')}" for word in member.suffix.split(".")}
+    named = any(words & {f".{kind.noun}", *kind.suffixes} for kind in kinds)
+    return named or kind_by_content(member.read(16), kinds) is not None
+
+
+def _fix_for(name: str) -> str:
+    if name.startswith(PART) and name.endswith(("pixels", "height", "width")):
+        return "set limits for all rows in processor_kwargs"
+    if "loss" in name or "weight" in name or "train" in name:
+        return "give weights to whole assistant turns, since only those carry loss"
+    return "pass your own function as schema"
+
+
+def _refusal(name: str, reason: str, fix: str) -> EveryRankFault:
+    return EveryRankFault(
+        "unread field", f"{name!r} {reason}, and would go unused; {fix}, or set the dataset's ignore=[{name!r}]"
+    )

@@ -1,0 +1,168 @@
+"""Finds the bytes behind whatever a row gives as one of its media."""
+
+import base64
+import binascii
+import functools
+import glob
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..config import DatasetConfig
+from ..errors import EveryRankFault
+from ..storage.files import File, FilePart, MissingFile, Storage, is_remote, redact
+from ..storage.limits import check_bytes
+from ..storage.zips import Zips
+from .conversation import MediaItem, malformed
+from .spelling import Spelling, kind_by_content
+
+_BARE_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
+_IN_ZIP = re.compile(r"zip://(.+?)::(.+)")  # as `datasets` writes it
+_SUBFOLDER = "images"  # where relative paths are tried next
+
+
+class EncodedMedia:
+    """An item in a file or in bytes, or else one that the row holds in memory (`decoded`)."""
+
+    def __init__(self, name: str, content: File | FilePart | bytes = b"", decoded: Any = None) -> None:
+        self.name, self.content, self.decoded = name, content, decoded
+        self.size = len(content) if isinstance(content, bytes) else content.size
+        self.version = (content.url, content.stamp) if isinstance(content, File) else None
+
+    def read(self, limit: int | None = None) -> bytes:
+        """At least the first `limit` bytes, or all of them."""
+        check_bytes(self.size, f"the file {self.name}")
+        if isinstance(self.content, bytes):
+            return self.content
+        if limit is not None and limit < self.size:
+            return self.content.read(0, limit)
+        self.content = self.content.read(0, self.size)
+        return self.content
+
+
+class MediaFinder:
+    def __init__(self, config: DatasetConfig, storage: Storage, kinds: Sequence[Spelling]) -> None:
+        self._root, self._allow_remote, self._storage = config.image_root, config.allow_remote_images, storage
+        self._kinds = {kind.name: kind for kind in kinds}
+        self._here, self._zips = os.getcwd(), Zips()
+        self._archives_in = functools.cache(self._list_archives)
+
+    def identity(self, folder: str | None) -> list[Any]:
+        return [[redact(root) for root in self._roots(folder)], self._allow_remote]
+
+    def find(self, item: MediaItem, folder: str | None) -> EncodedMedia:
+        """`folder` holds the row's data file, if it has one."""
+        kind, source, name = self._kinds[item.modality], item.source, "in the row"
+        if isinstance(source, Mapping) and not kind.is_decoded(source):
+            name = str(source.get("path") or name)
+            source = source.get("bytes") or source.get("path") or source.get("url")
+        if isinstance(source, FilePart):
+            return EncodedMedia(name, source)
+        if isinstance(source, bytes | bytearray | memoryview):
+            return EncodedMedia(name, bytes(source))
+        if isinstance(source, str | os.PathLike):
+            return self._find_named(os.fspath(source).strip(), kind, folder)
+        if kind.is_decoded(source) or hasattr(source, "__array__"):
+            return EncodedMedia(name, decoded=source)
+        raise malformed(
+            f"one of the row's {kind.name} is {str(source)[:60]!r}; it must be a path, a URL, bytes or "
+            "an object in memory"
+        )
+
+    def _find_named(self, name: str, kind: Spelling, folder: str | None) -> EncodedMedia:
+        if name.startswith("data:"):
+            return _from_base64(name.partition(",")[2], kind)
+        if _BARE_BASE64.match(name) and kind_by_content(base64.b64decode(name[:64]), [kind]):
+            return _from_base64(name, kind)
+        if not name.isprintable() or not 0 < len(name) < 4096:
+            raise malformed(f"the {kind.noun} path {name[:60]!r} is empty, too long or has control characters")
+        other = next((k for k in self._kinds.values() if name.lower().endswith(k.suffixes)), kind)
+        if other is not kind and (kind.is_default or other.is_default):
+            raise malformed(f"{redact(name)} is listed as {kind.noun} but is named as {other.noun}; move it there")
+
+        in_zip = _IN_ZIP.fullmatch(name)
+        places = self._places(in_zip[2] if in_zip else name, kind, folder)
+        for place in places:
+            try:
+                file = File(place, self._storage_for(place, folder))
+            except MissingFile:
+                continue
+            if not in_zip:
+                return EncodedMedia(file.name, file)
+            if found := self._from_archive(file, [in_zip[1]]):
+                return found
+        if not in_zip and (found := self._find_in_archives(name.replace("\\", "/"), folder)):
+            return found
+        missing = MissingFile(
+            f"the {kind.noun} {redact(name)} is at none of {', '.join(map(redact, places))}; restore it, or set the "
+            "dataset's image_root to the folder that its paths start from"
+        )
+        missing.places = [] if in_zip else [place for place in places if not is_remote(place)]
+        raise missing
+
+    def _places(self, name: str, kind: Spelling, folder: str | None) -> list[str]:
+        if not is_remote(name):
+            name = name.removeprefix("file://").replace("\\", "/")
+            return [name] if name.startswith("/") else [f"{root}/{name}" for root in self._roots(folder)]
+        if not self._allow_remote:
+            raise EveryRankFault(
+                f"remote {kind.noun}",
+                f"the {kind.noun} {redact(name)} is a URL, and rows may not make this machine fetch things; "
+                "set the dataset's allow_remote_images=True if you trust them",
+            )
+        return [name]
+
+    def _find_in_archives(self, name: str, folder: str | None) -> EncodedMedia | None:
+        """In the zip files beside the data, with or without a top folder of the archive's name."""
+        if name.startswith("/") or is_remote(name):
+            return None
+        name = name.removeprefix("./")
+        for archive in self._archives_in(self._roots(folder)[0]):
+            stem = archive.name.rpartition("/")[2].removesuffix(".zip")
+            if found := self._from_archive(archive, [name, f"{stem}/{name}", name.removeprefix(f"{stem}/")]):
+                return found
+        return None
+
+    def _from_archive(self, archive: File, names: list[str]) -> EncodedMedia | None:
+        for name in names:
+            if (data := self._zips.read(archive, name)) is not None:
+                return EncodedMedia(f"{name} in {archive.name}", data)
+        return None
+
+    def _list_archives(self, root: str) -> list[File]:
+        if root.endswith(".zip"):
+            paths = [root]
+        elif is_remote(root):  # not every server lists its files
+            paths = [f"{root}/{_SUBFOLDER}.zip"]
+        else:
+            paths = sorted(glob.glob(f"{glob.escape(root)}/*.zip"))
+        archives = []
+        for path in paths:
+            try:
+                archives.append(File(path, self._storage))
+            except MissingFile:
+                continue
+        return archives
+
+    def _storage_for(self, place: str, folder: str | None) -> Storage:
+        """The dataset's credentials go only to its own host or bucket, never to one that a row names."""
+        own = not is_remote(place) or place.split("/")[:3] in [r.split("/")[:3] for r in self._roots(folder)]
+        return self._storage if own else Storage(None, self._storage.on_read)
+
+    def _roots(self, folder: str | None) -> list[str]:
+        root = self._root
+        if root is None:
+            return [folder, f"{folder}/{_SUBFOLDER}"] if folder else [self._here]
+        if is_remote(root):
+            return [root.rstrip("/")]
+        root = os.path.expanduser(root.removeprefix("file://"))
+        beside = [f"{folder}/{root}"] if folder and not os.path.isabs(root) else []
+        return list(dict.fromkeys([os.path.normpath(os.path.join(self._here, root)), *beside]))
+
+
+def _from_base64(text: str, kind: Spelling) -> EncodedMedia:
+    try:
+        return EncodedMedia("in a data URL", base64.b64decode(text))
+    except (binascii.Error, ValueError) as error:
+        raise EveryRankFault(f"unreadable {kind.noun}", f"a data URL is not base64 ({error}); mend it") from None

@@ -1,0 +1,53 @@
+"""How rows speak of a kind of media. Each modality in `media/` fills this in."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..storage.shard import Member
+
+
+class Spelling:
+    name: str  # of the modality, and of the module that takes it
+    noun: str  # one item: its tag is <noun>, and its parts have that type
+    columns: tuple[str, ...]  # the usual names of its column, the plural first
+    column_words: str  # a pattern for the words that other names of its column are made of
+    suffixes: tuple[str, ...]
+    signature: re.Pattern[bytes]  # how its files start
+    path_tag: str | None = None  # of a tag that holds a path, as in <img>a.png</img>
+    # Bytes of no known kind are of this one, and its tag always counts, even in a row without its column.
+    is_default = False
+
+    def is_decoded(self, value: Any) -> bool:
+        """Whether a value is plainly one of its items, held in memory."""
+        return False
+
+
+def kind_of(value: Any, kinds: Sequence[Spelling]) -> Spelling | None:
+    """The kind of media that a value looks like, whatever its column is called."""
+    if isinstance(value, list | tuple) and not isinstance(value, Member):
+        return kind_of(value[0], kinds) if value and not isinstance(value[0], list | tuple) else None
+    if isinstance(value, str) and value.startswith("data:"):
+        return next((kind for kind in kinds if value.startswith(f"data:{kind.noun}")), None)
+    if isinstance(value, int | float | Member | None) or (isinstance(value, str) and "." not in value):
+        return None
+    name = file_name(value)
+    by_name = next((kind for kind in kinds if name.endswith(kind.suffixes) or kind.is_decoded(value)), None)
+    if by_name or not (isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)):
+        return by_name
+    data = value if isinstance(value, bytes) else value["bytes"]
+    return kind_by_content(data, kinds) or next(kind for kind in kinds if kind.is_default)
+
+
+def kind_by_content(data: Any, kinds: Sequence[Spelling]) -> Spelling | None:
+    return next((kind for kind in kinds if isinstance(data, bytes) and kind.signature.match(data)), None)
+
+
+def file_name(value: Any) -> str:
+    """The last part of the path or URL that a value gives, in lower case; or nothing."""
+    value = value[0] if isinstance(value, list) and value else value
+    value = value.get("path") if isinstance(value, Mapping) else value
+    if not isinstance(value, str) or len(value) > 1024:
+        return ""
+    value = value.partition("::")[0].partition("?")[0]
+    return value.replace("\\", "/").rpartition("/")[2].strip().lower()

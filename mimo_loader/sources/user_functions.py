@@ -1,0 +1,50 @@
+"""Functions that users give as a callable or as `module:function`."""
+
+import inspect
+import os
+import pkgutil
+import sys
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import ConfigError, DataError
+
+
+class UserFunction:
+    """`setting` is the config key that names it."""
+
+    def __init__(self, given: str | Callable[..., Any], setting: str) -> None:
+        self._setting = setting
+        self._function = given if callable(given) else _import(given, setting)
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            return self._function(*arguments)
+        except DataError:
+            raise
+        except Exception as error:  # not skipped: it may have a cause that other ranks do not meet
+            raise DataError(f"the {self._setting} function raised {error!r}; mend the function or the row") from error
+
+    def identity(self) -> list[str]:
+        """Its module's source, which holds its helpers too, and whatever it has bound."""
+        from datasets.fingerprint import Hasher
+
+        module: Any = inspect.getmodule(getattr(self._function, "func", self._function))
+        try:
+            source = inspect.getsource(module)
+        except (OSError, TypeError):  # typed at a prompt, where the hash below covers its code
+            source = ""
+        try:
+            return [source, Hasher.hash(self._function)]
+        except Exception:  # it holds something that cannot be hashed, so nothing built earlier can be trusted
+            return [uuid.uuid4().hex]
+
+
+def _import(name: str, setting: str) -> Callable[..., Any]:
+    if os.getcwd() not in sys.path:  # as `python -m` has it, and an installed command does not
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"Cannot import {setting}={name!r}: {error}. Write it as 'module:function'.") from error

@@ -1,0 +1,84 @@
+"""WebDataset tar shards: consecutive files whose names agree up to the first dot are one row."""
+
+import io
+import tarfile
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from ...errors import DataError, EveryRankFault
+from ..cache import Cache
+from ..files import File, FilePart
+from ..limits import check_bytes
+from ..shard import Block, Member, Members, RangeShard, Shard
+from ..stream import open_stream
+
+SUFFIXES = (".tar",)
+
+
+def open_shard(file: File, cache: Cache) -> Shard:
+    return TarShard(file, cache)
+
+
+class TarShard(RangeShard):
+    def scan(self) -> Iterator[tuple[int, int]]:
+        key, start, stop, seen = None, 0, 0, set()
+        stream = open_stream(self.file, 8 << 20 if self.file.remote else 1 << 13)
+        try:
+            archive = tarfile.TarFile(fileobj=stream)
+            for member, (member_key, _) in _members(archive):
+                if member_key != key:
+                    if key is not None:
+                        yield start, stop
+                    if member_key in seen:
+                        raise DataError(
+                            f"In {self.name}, the files of {member_key!r} are not next to each other, so they "
+                            "would not be one row. Write the tar again, with `tar --sort=name`."
+                        )
+                    key, start = member_key, member.offset
+                    seen.add(key)
+                stop = member.offset_data + -(-member.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
+            # tarfile takes a damaged header for the end of the archive.
+            if archive.offset >= self.file.size or any(c.strip(b"\0") for c in self.file.chunks(archive.offset)):
+                raise tarfile.ReadError(f"no header and no end mark at byte {archive.offset:,}")
+        except (tarfile.TarError, ValueError) as error:
+            raise DataError(f"{self.name} is damaged or cut short: {error}. Replace the file.") from None
+        if key is not None:
+            yield start, stop
+
+    def parse(self, data: bytes) -> Members:
+        return _row(io.BytesIO(data), len(data), lambda start, size: data[start : start + size])
+
+    def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
+        # Over a network, a request for each header would cost more than the bytes that it saves.
+        if not omit or (self.file.remote and stop - start > 1):
+            return super().read(start, stop, omit)
+        ranges = self.table.ranges(start, stop)
+
+        def row(number: int) -> Members:
+            stream, (low, high) = open_stream(self.file), ranges[number]
+            check_bytes(high - low, "the row")
+            stream.seek(low)
+            return _row(stream, high, lambda start, size: FilePart(self.file, start, size))
+
+        return Block(128 * len(ranges), row)
+
+
+def _members(archive: tarfile.TarFile, stop: int | None = None) -> Iterator[tuple[Any, tuple[str, str]]]:
+    """Each data file, with its key and what follows the key in its name."""
+    while member := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]
+        folder, _, name = member.name.rpartition("/")
+        stem, dot, suffix = name.partition(".")
+        if stem and dot and not member.isdir():
+            yield member, (f"{folder}/{stem}", suffix.lower())
+        if stop is not None and archive.offset >= stop:
+            return
+
+
+def _row(stream: Any, stop: int, content: Callable[[int, int], bytes | FilePart]) -> Members:
+    row = Members()
+    for member, (_, suffix) in _members(tarfile.TarFile(fileobj=stream), stop):
+        if not member.isreg() or member.issparse():
+            raise EveryRankFault("unreadable row", f"{member.name} is a link; store the file itself, whole")
+        row.append(Member(member.name, suffix, content(member.offset_data, member.size)))
+    return row

@@ -1,0 +1,91 @@
+"""What every storage format provides: rows by number, one at a time or a block at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from .cache import Cache, RowTable
+from .files import File, FilePart
+from .limits import MAX_ROW_BYTES, check_bytes
+
+_BLOCK_BYTES = 32 << 20
+_BLOCK_ROWS = 256
+
+
+class Unread:
+    """Stands in a row for a column of media that was left unread."""
+
+
+class Member(NamedTuple):
+    """One file of an archive. A row of an archive is `Members`."""
+
+    name: str
+    suffix: str  # all that follows the first dot, in lower case
+    content: bytes | FilePart
+
+    def read(self, limit: int = MAX_ROW_BYTES) -> bytes:
+        return self.content[:limit] if isinstance(self.content, bytes) else self.content.read(0, limit)
+
+
+class Members(list[Member]):
+    """The files of an archive that make one row."""
+
+
+class Block(NamedTuple):
+    """Consecutive rows in memory. `row` counts from the block's first, and parses only that one."""
+
+    size: int
+    row: Callable[[int], Any]
+
+
+class Shard(ABC):
+    name: str
+    rows: int
+    file: File | None = None
+    version = ""  # of the content, for a shard without a file; empty if there is no cheap one
+    whole_blocks = False  # whether fetching one row costs its whole block
+
+    @abstractmethod
+    def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
+        """Rows `start` to `stop`. The columns in `omit` hold media, and may be given as `Unread()`."""
+
+    def block_starts(self) -> Sequence[int]:
+        """The format's own blocks. They shape the block order, so this rule may never change."""
+        fitting = _BLOCK_BYTES * self.rows // max(self.file.size, 1) if self.file else _BLOCK_ROWS
+        return range(0, self.rows, max(1, min(_BLOCK_ROWS, fitting)))
+
+    def stored_bytes(self) -> int:
+        """About how much memory all of its blocks take."""
+        return self.file.size if self.file else 0
+
+
+class RangeShard(Shard):
+    """A format whose rows are byte ranges of one file. Subclasses find the ranges and parse one."""
+
+    file: File
+
+    def __init__(self, file: File, cache: Cache, kind: str = "rows") -> None:
+        self.file, self.name = file, file.name
+        self.table = RowTable(cache, file, kind, self.scan)
+        self.rows = self.table.rows
+
+    @abstractmethod
+    def scan(self) -> Any:
+        """Yield each row's (start, stop)."""
+
+    @abstractmethod
+    def parse(self, data: bytes) -> Any: ...
+
+    def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
+        ranges = self.table.ranges(start, stop)
+        first = ranges[0][0]
+        # An oversized row must not be read along with its neighbours.
+        together = all(high - low <= MAX_ROW_BYTES for low, high in ranges)
+        data = self.file.read(first, ranges[-1][1]) if together else b""
+
+        def row(number: int) -> Any:
+            low, high = ranges[number]
+            check_bytes(high - low, "the row")
+            return self.parse(data[low - first : high - first] if together else self.file.read(low, high))
+
+        return Block(len(data) + 128 * len(ranges), row)

@@ -1,0 +1,138 @@
+"""Which of a folder's files belong to a split. Hugging Face `datasets` decides, on their names alone.
+
+Its rule is narrowed in one way: a file whose own name marks another split stays out, so that
+`train_data/test.jsonl` is no training data.
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import ConfigError, DataError, suggest
+from .files import redact
+
+_SPLITS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
+_CARD_HEADER = re.compile(r"\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
+
+
+def files_of_split(files: list[str], folder: str, split: str, shown: str) -> list[str]:
+    """Those of `files`, which lie under `folder`, that make `split`."""
+    names = {path: path[len(folder) :].lstrip("/") for path in files}
+    marks = {path: split_named_in(name, split) for path, name in names.items()}
+    wanted, found = split_named_in(split, split), _splits_by_name(list(names.values()))
+    own = found.get(split) or found.get(str(wanted), set())
+    placed = set().union(*found.values())
+    chosen = [path for path in files if names[path] in own and (marks[path] in (wanted, None) or split not in _SPLITS)]
+    # Names that only we take for a mark, such as Train.jsonl or holdout.jsonl.
+    if not own:
+        free = files if split not in _SPLITS else [path for path in files if names[path] not in placed]
+        chosen = [path for path in free if marks[path] == wanted]
+    present = list(found) or [name for name in _SPLITS if name in marks.values()]
+    if not chosen and (split != "train" or present):
+        raise DataError(
+            f"{redact(shown)} has no files of the split {split!r}; their names mark {present or 'no split'}. "
+            "Set split to one of those, or name the files with a pattern."
+        )
+    unclear = [path for path in files if marks[path] is None and names[path] not in placed]
+    if chosen and unclear and split == "train":
+        raise DataError(
+            f"The name of {redact(chosen[0])} marks it as training data, and that of {redact(unclear[0])} marks "
+            "no split, so it is not clear whether it belongs. Name the files with a path or pattern."
+        )
+    return chosen or files
+
+
+def split_named_in(path: str, wanted: str) -> str | None:
+    """The split that a path's deepest marked name speaks of."""
+    known = any(re.fullmatch(words, wanted) for words in _SPLITS.values())
+    splits = _SPLITS if known else {wanted: re.escape(wanted), **_SPLITS}
+    for name in reversed(path.split("/")):
+        for split, words in sorted(splits.items(), key=lambda item: item[0] == "train"):
+            if re.search(rf"(?<![a-z])({words})(?![a-z])", name, re.IGNORECASE):
+                return split
+    return None
+
+
+def card_subset(card: bytes, subset: str | None, shown: str) -> dict[str, Any] | None:
+    """What a dataset card says of a subset, or of its default one. None if it does not list that subset."""
+    header = _CARD_HEADER.match(card.decode("utf-8-sig", errors="replace"))
+    try:
+        metadata = yaml.safe_load(header[1]) if header else None
+        entries = metadata.get("configs") or [] if isinstance(metadata, dict) else []
+        subsets = {str(entry["config_name"]): entry for entry in entries}
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise DataError(
+            f"The header of the dataset card in {redact(shown)} cannot be read: {error}. Mend it, or name the "
+            "files with a pattern."
+        ) from None
+    if subset is not None or not subsets:
+        return subsets.get(str(subset))
+    defaults = [entry for name, entry in subsets.items() if entry.get("default") or name == "default"]
+    if not defaults and len(subsets) > 1:
+        raise ConfigError(f"{redact(shown)} has the subsets {list(subsets)} and no default; set the dataset's subset.")
+    return (defaults or list(subsets.values()))[0]
+
+
+def files_on_card(files: list[str], folder: str, patterns: Any, split: str) -> list[str]:
+    """Those of `files` that a card's `data_files` give to `split`."""
+    from datasets.data_files import sanitize_patterns
+
+    try:
+        by_split = sanitize_patterns(patterns)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"The card in {redact(folder)} has wrong data_files: {error}. Mend it.") from None
+    if split not in by_split:
+        raise DataError(f"The card in {redact(folder)} lists no split {split!r}. {suggest(split, by_split)}")
+    names = {path: path[len(folder) :].lstrip("/") for path in files}
+    with _mirror(list(names.values())) as mirror:
+        matched = _matching(by_split[split], mirror)
+    return [path for path in files if names[path] in matched]
+
+
+def _splits_by_name(names: list[str]) -> dict[str, set[str]]:
+    """The splits that `datasets` finds, or none where it would take all files for one."""
+    from datasets.data_files import DEFAULT_PATTERNS_ALL, EmptyDatasetError, get_data_patterns
+
+    with _mirror(names) as mirror:
+        try:
+            patterns = get_data_patterns(mirror)
+        except EmptyDatasetError:  # it passes over hidden files and folders such as __pycache__
+            return {}
+        except ValueError as error:
+            raise DataError(f"The files' names give no valid splits: {error} Name them with a pattern.") from None
+        if patterns == DEFAULT_PATTERNS_ALL:
+            return {}
+        return {str(split): _matching(own, mirror) for split, own in patterns.items()}
+
+
+@contextlib.contextmanager
+def _mirror(names: list[str]) -> Iterator[str]:
+    """Empty files under the same names, so that `datasets` walks neither the media nor a remote store."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            path = Path(folder, os.path.normpath(f"/{name}")[1:])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        yield folder
+
+
+def _matching(patterns: list[str], mirror: str) -> set[str]:
+    from datasets.data_files import resolve_pattern
+
+    found: set[str] = set()
+    for pattern in patterns:
+        if "://" in pattern or "::" in pattern or os.path.isabs(pattern):
+            raise DataError(f"The dataset card names {redact(pattern)}, outside its folder; give that as the path.")
+        with contextlib.suppress(FileNotFoundError):  # its word for a pattern that matches nothing
+            found.update(os.path.relpath(path, mirror) for path in resolve_pattern(pattern, mirror))
+    return found
