@@ -125,7 +125,7 @@ def test_an_image_wholly_past_the_cut_is_left_out():
     assert loading.pixels(batch)["grid_thw"].tolist() == [[1, 4, 4]] and batch.num_images == 1
 
 
-@pytest.mark.parametrize(("length", "harm"), [(10, "split an image"), (30, "remove every answer token")])
+@pytest.mark.parametrize(("length", "harm"), [(10, "split one of its images"), (30, "remove every answer token")])
 def test_a_cut_that_would_do_harm_is_a_bad_sample_for_every_module(length, harm):
     for rank in (0, 1):
         with pytest.raises(DataError, match=rf"row 0 \(rank {rank}\).*seq_length={length} would {harm}"):

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mimo_bridge import _require_megatron, data_iterators_fn
+from mimo_bridge import data_iterators_fn
+from mimo_bridge.requirements import require_megatron
 from mimo_loader import ConfigError, DatasetConfig, Layout, OrderConfig, StateError
 from mimo_loader.layout import DIMENSIONS, share
 from support import loading, oracles
@@ -22,7 +23,7 @@ from support.ranks import needs_megatron, on_ranks, python
 def test_without_megatron_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ConfigError, match=r"Python 3.12.*pip install '.\[megatron\]'"):
-        _require_megatron()
+        require_megatron()
 
 
 @needs_megatron
@@ -181,7 +182,7 @@ def test_the_seam_refuses_sizes_that_the_stock_bridge_cannot_route_and_takes_equ
         batches([1], (2, 3))
     assert len(list(batches([1], (2, 1)))) == 12
     ragged_later = batches([1] * 40 + [2], (2, 1))
-    with pytest.raises(ConfigError, match="from 4 to 8 image tokens"):
+    with pytest.raises(ConfigError, match="from 4 to 8 tokens of images"):
         list(ragged_later)
 
 

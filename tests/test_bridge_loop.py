@@ -7,7 +7,8 @@ import json
 import pytest
 import torch
 
-from mimo_loader import AlignmentError, ConfigError, DatasetConfig, OrderConfig, checkpoint
+from mimo_loader import AlignmentError, ConfigError, DatasetConfig, OrderConfig
+from mimo_loader.loader import saved_states
 from support import bridge_runs, loading
 from support.bridge_runs import run
 from support.ranks import HAS_BRIDGE, needs_megatron, on_ranks
@@ -80,7 +81,7 @@ def test_states_follow_a_save_path_that_is_not_local(tmp_path, monkeypatch):
     monkeypatch.setenv("MSC_CONFIG", str(tmp_path / "msc.json"))
     flags, blocks = "--checkpoint-dir msc://runs/a", {"order": OrderConfig(shuffle="block", block_size=4)}
     run(ONE_ONE, f"{flags} --train-iters 2 --checkpoint-interval 2", blocks, save_through_msc)
-    assert checkpoint.saved_iterations(tmp_path / "store/a/mimo_loader") == [0, 2]
+    assert saved_states.saved_iterations(tmp_path / "store/a/mimo_loader") == [0, 2]
     assert not (tmp_path / "msc:/runs/a/mimo_loader").exists()
     resumed = run(ONE_ONE, f"{flags} --train-iters 4", blocks, save_through_msc)  # block order needs its state
     assert_same_run(resumed, run(ONE_ONE, "--train-iters 4", blocks), start=2)

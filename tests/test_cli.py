@@ -74,6 +74,30 @@ def test_check_reports_bad_rows_by_cause_and_fails(command, tmp_path):
     assert command(f"check --dataset-path {write_jsonl(tmp_path, rows(5))}")[0] == 0
 
 
+def test_check_counts_rows_by_schema_by_what_was_cut_and_by_what_goes_unread(command, tmp_path):
+    image = encoded(picture(0, 56, 56))
+    source = [
+        {"text": "A caption", "images": [image], "licence": "CC0"},
+        {"text": "A long caption" * 20, "images": [image], "licence": "CC0"},
+        {"text": "A long document " * 20 + "<image>", "images": [image]},
+    ]
+    line = f"check --dataset-path {write_jsonl(tmp_path, source)} --seq-length 100"
+    report = command(f"{line} --json")[1]
+    assert (report["schemas"], report["unread"]) == ({"caption": 2, "document": 1}, {"licence": 2})
+    assert (report["truncated"], report["cut_off"]) == (2, {"answers": 1, "images": 1, "text": 1})
+    assert "licence 2" in command(line)[1] and "licence" not in command(f"{line} --ignore id,licence")[1]
+
+
+def test_preview_labels_tiles_and_shows_weights_special_tokens_and_unread_names(command, tmp_path, saved):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "weight": 0.25}]
+    path = write_jsonl(tmp_path, [{"messages": turns, "images": [encoded(picture(0, 200, 100))], "<b>": 1}])
+    command(f"preview --dataset-path {path} --processor-path {saved('small_smolvlm')} --output {tmp_path}/page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "image 1, tile in row 2, column 3: 64 x 64" in page and "image 1, the whole image" in page
+    assert "<sup>&times;0.25</sup>" in page and '<mark class="special">&lt;end_of_utterance&gt;</mark>' in page
+    assert "not read: &lt;b&gt;" in page
+
+
 def test_index_builds_what_the_loader_then_opens_and_can_rebuild(command, tmp_path):
     path = write_jsonl(tmp_path, rows(600, [0]) + rows(1))
     image = Path(f"{path}-600-0.png").rename(tmp_path / "aside")

@@ -160,6 +160,17 @@ def test_split_ranks_give_one_processs_gradients(job, options, images):
 
 
 @needs_megatron
+def test_the_recipes_mean_is_weighted_by_each_answers_weight():
+    source = rows(24)
+    for number, row in enumerate(source):
+        answer = {"role": "assistant", "content": row.pop("answer"), "weight": 0.001 * (1 + number % 3)}
+        row["messages"] = [{"role": "user", "content": row.pop("question")}, answer]
+    loss, gradients, _ = run_split(tiny_config(), layout(1, 2), source)
+    ((expected_loss, expected),) = on_ranks(1, unsplit_tiny, source)
+    assert loss == pytest.approx(expected_loss, rel=TOLERANCE) and difference(gradients, expected) < TOLERANCE
+
+
+@needs_megatron
 def test_a_mispaired_control_fails_that_check():
     source = rows(24, [1], (56, 56))
     ((_, expected),) = on_ranks(1, unsplit_tiny, source)

@@ -34,7 +34,8 @@ def test_every_rank_raises_and_names_the_odd_rank_and_what_differs(tmp_path):
         "seed: ranks 0, 2, 3, 4 have 1234; rank 1 has 7": (
             dataclasses.replace(settings, order=OrderConfig()), 1, {"order": OrderConfig(seed=7)}, 0),
         "dataset: ranks 0, 1, 2, 4 have": (settings, 3, {"dataset": DatasetConfig(path=other)}, 0),
-        "group 0 placeholder counts: rank 0 has [4, 4]": (settings, 0, {"processor_kwargs": {"max_pixels": 4000}}, 0),
+        "group 0 images placeholder counts: rank 0 has [4, 4]": (
+            settings, 0, {"processor_kwargs": {"max_pixels": 4000}}, 0),
         "position: ranks 0, 1, 2, 3 have 12; rank 4 has 18": (settings, 4, {}, 1),
         "group 2 tokens: rank 0 has": (settings, 0, {"dataset": DatasetConfig(path=edited)}, 0),
     }  # fmt: skip

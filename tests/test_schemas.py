@@ -1,4 +1,3 @@
-import base64
 import json
 
 import datasets
@@ -6,24 +5,8 @@ import pytest
 
 from mimo_loader import ConfigError, DataError, DatasetConfig, OrderConfig
 from support import loading
-from support.loading import assert_same, config, encoded, one, picture, read
-
-IMAGE = encoded(picture(0, 56, 56))
-URL = "data:image/png;base64," + base64.b64encode(IMAGE).decode()
-SEEN = "<|vision_start|>" + "<|image_pad|>" * 4 + "<|vision_end|>"
-TEXT, ANSWER = {"type": "text", "text": "Q"}, {"role": "assistant", "content": "A"}
-
-
-def chat(*turns):
-    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)
-
-
-def asking(*parts):
-    return [{"role": "user", "content": list(parts)}, ANSWER]
-
-
-def sharegpt(*turns):
-    return [{"from": role, "value": text} for role, text in turns]
+from support.chats import ANSWER, IMAGE, SEEN, TEXT, URL, asking, chat, sharegpt
+from support.loading import assert_same, config, one, picture, read
 
 
 @pytest.mark.parametrize(
@@ -126,16 +109,16 @@ def nested(depth):
         ({"image": IMAGE, "image2": IMAGE, "question": "Q", "answer": "A"}, "both seem to hold images"),
         ({"question": "Q", "answer": 1, "choices": ["a", "b"]}, "'choices' changes what the row means"),
         ({"prompt": "Q", "completion": "A", "label": False}, "'label' changes what the row means"),
-        ({"question": "Q", "answer": "A", "speech": "a.wav"}, "video and audio are not supported"),
+        ({"question": "Q", "answer": "A", "speech": "a.wav"}, "has audio, and only images"),
         ({"question": "Q", "answer": "A", "url": "https://example.invalid/a.jpg?w=1"}, "is a URL"),
         ({"question": "Q", "answer": " "}, "no assistant text"),
         ({"question": "Q", "answer": ["a", "b"]}, "must be text or a number"),
         ({"question": "Q", "answer": float("nan")}, "must be text or a number"),
         ({"question": "\ud83d", "answer": "A"}, "surrogate"),
-        ({"question": "Q", "answer": "A", "video": "a.mp4"}, "video and audio are not supported"),
-        ({"question": "Q", "answer": "A", "audios": ["a.wav"]}, "video and audio are not supported"),
-        ({"question": "Q", "answer": "A", "image": "a.mp4"}, "video and audio are not supported"),
-        ({"messages": asking({"type": "input_audio"}, TEXT)}, "video and audio are not supported"),
+        ({"question": "Q", "answer": "A", "video": "a.mp4"}, "has video, and only images"),
+        ({"question": "Q", "answer": "A", "audios": ["a.wav"]}, "has audio, and only images"),
+        ({"question": "Q", "answer": "A", "image": "a.mp4"}, "listed as image but is named as video"),
+        ({"messages": asking({"type": "input_audio"}, TEXT)}, "lists 0 audio"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "role 'narrator'"),
         (
             {"question": "Q", "answer": "A", "left": "a.jpg", "right": "b.jpg"},
@@ -155,7 +138,7 @@ def test_a_row_that_cannot_be_trained_on_says_why(row, message):
 
 
 def test_failed_detection_shows_the_columns_and_the_nearest_schemas():
-    with pytest.raises(DataError, match=r"\['questions', 'answers'\].*nearest schemas are qa \(question, answer\)"):
+    with pytest.raises(DataError, match=r"\['questions', 'answers'\].*nearest schemas are qa \(question, answers\)"):
         one({"questions": "Q", "answers": "A"})
 
 

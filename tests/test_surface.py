@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import re
+import tomllib
 from pathlib import Path
 
 import mimo_bridge
@@ -71,3 +73,11 @@ def test_every_public_class_and_method_has_a_docstring():
     members = [item for value in values for name, item in vars(value).items() if not name.startswith("_")]
     members = [item for item in members if inspect.isroutine(item) or isinstance(item, property)]
     assert [item for item in values + members if not item.__doc__] == []
+
+
+def test_the_architecture_the_package_and_the_import_check_list_the_same_stages():
+    in_package = re.findall(r"^    (\w+) +(.+)$", mimo_loader.__doc__, re.MULTILINE)
+    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Rules")[0]
+    assert re.findall(r"^\| ([a-z]+) \| (.+) \|$", page, re.MULTILINE) == in_package
+    layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert [layer.split()[0] for layer in layers[: len(in_package)]] == [name for name, _ in reversed(in_package)]

@@ -10,11 +10,11 @@ _MOST = 64  # names for each dataset; rows with keys of their own must not flood
 
 
 class UnreadNames:
-    """Those of each dataset's first rows are known from the start, and logged if `announce` is set."""
+    """Those of each dataset's first row are known from the start, and logged if `announce` is set."""
 
     def __init__(self, datasets: Sequence[Dataset], announce: bool) -> None:
         self._datasets = datasets
-        self._known = [dataset.unread_names() for dataset in datasets]
+        self._known = [list(dataset.unread_names) for dataset in datasets]
         for dataset, names in zip(datasets, self._known, strict=True):
             if announce and names:
                 _log(dataset, names[:_MOST])

@@ -68,9 +68,9 @@ class Adapter:
 
         left = [item for item in row.ledger.leftovers() if not isinstance(item.value, Unread)]
         left = [item for item in left if item.name not in seen_by_function or self._is_strange_media(item.value)]
-        of_named_kinds = [
-            name for name, value in left if getattr(kind_of(value, self._kinds), "name", 0) in self._media.named
-        ]
+        # Whoever names a modality's columns has said that the others are not its.
+        looks = ((name, kind_of(value, self._kinds)) for name, value in left if self._media.named)
+        of_named_kinds = [name for name, kind in looks if kind and kind.name in self._media.named]
         unread = leftovers.judge(
             left,
             self._kinds,
@@ -82,18 +82,10 @@ class Adapter:
         name = DOCUMENT if turns[0]["role"] == DOCUMENT else matching.name_of(schema)
         return Conversation(turns, media, tools, weights, name, unread)
 
-    def unread_names(self, values: Any) -> list[str]:
-        """What goes unused of a row whose media columns may be unread. Nothing, where only a function could tell."""
-        if self._schema is None:
-            return []
-        row, _ = self._open(values)
-        self._read(self._schema, row)
-        return [item.name for item in row.ledger.leftovers() if not isinstance(item.value, Unread)]
-
-    def detect(self, name: str, examples: Iterable[Any]) -> None:
-        """Settle the schema and the media columns. No more examples are read than it takes."""
+    def detect(self, name: str, examples: Iterable[Any]) -> list[str]:
+        """Settle the schema and the media columns, from as few examples as it takes. Returns what goes unread."""
         if self._function is not None:
-            return
+            return []
         mapped = [*self._columns.items(), *((kind, key) for kind, own in self._media.named.items() for key in own)]
         allowed = [self._schema] if self._schema else self._schemas_that_read(self._columns)
         seen: dict[Any, Any] = {}
@@ -116,14 +108,22 @@ class Adapter:
             if schema is None or not all(column in seen for _, column in mapped if column):
                 continue
             if self._schema is None and getattr(schema, "LAST_RESORT", False):
-                last_resort = schema
+                last_resort, last_row = schema, row
                 continue
             self._schema = schema
             self._learn_columns(row, guessed)
-            return
+            return self._unread_names(schema, row)
         if last_resort not in allowed:
             raise _undetected(name, seen, mapped, unclear)
         self._schema = last_resort
+        return self._unread_names(last_resort, last_row)
+
+    def _unread_names(self, schema: matching.Schema, row: Row) -> list[str]:
+        try:
+            self._read(schema, row)
+        except EveryRankFault:  # reported when its turn comes
+            return []
+        return list(dict.fromkeys(item.name for item in row.ledger.leftovers() if not isinstance(item.value, Unread)))
 
     def _read(self, schema: matching.Schema, row: Row) -> tuple[list[Message], list[Any] | None]:
         """The row's turns, and its tools."""

@@ -1,6 +1,5 @@
 """One dataset: its stored rows, and how each becomes a conversation."""
 
-import contextlib
 import functools
 import json
 import os
@@ -58,7 +57,7 @@ class Dataset:
         self.rows = self.stored.count
         self._finder = MediaFinder(config, storage, shared.kinds)
         self.adapter = Adapter(config, shared.kinds)
-        self.adapter.detect(self.name, self._examples())
+        self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
         if location.whole_folder:
             self._check_one_split(shared.cache)
 
@@ -75,14 +74,6 @@ class Dataset:
         if self.adapter.reads_any_column:
             return ()
         return tuple(column for name, own in self.adapter.media_columns.items() if name not in opened for column in own)
-
-    def unread_names(self) -> list[str]:
-        """The columns, keys and members that go unused in its first rows."""
-        names: list[str] = []
-        for number in range(0 if self.adapter.reads_any_column else min(self.rows, _FIRST_EXAMPLES)):
-            with contextlib.suppress(EveryRankFault):  # judged when its turn comes
-                names += self.adapter.unread_names(self._columns(self.peek(number, self.unneeded_columns(()))))
-        return list(dict.fromkeys(names))
 
     def describe(self, number: int) -> str:
         shard, local = self.stored.locate(number)

@@ -10,7 +10,8 @@ from .spelling import Spelling, kind_by_content, kind_of
 
 _PREFERENCE = re.compile(r"chosen|rejected(_\w+)?|kto_tag")
 _CHANGES_MEANING = {
-    *("choices", "options", "objects", "history", "loss_weight", "sample_weight", "loss_scale", "loss_mask"),
+    *("choices", "options", "objects", "history", "corrected", "chat_template_kwargs"),
+    *("loss_weight", "sample_weight", "loss_scale", "loss_mask"),
     *(TURN + key for key in ("train", "training", "loss", "loss_mask", "loss_weight", "loss_scale")),
     *(TURN + key for key in ("train_detail", "training_detail", "refusal")),
     *(PART + key for key in ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train")),

@@ -148,7 +148,11 @@ def _in_order_of(parts: list[Part], items: list[Any], kind: Spelling) -> list[An
             )
         return [items[number - first] for number in numbers]
     if len(parts) != len(items):
-        as_text = "" if items else ", or set the dataset's stray_tags='text' if such tags are only text"
+        as_text = (
+            ""
+            if items or not kind.is_default
+            else ", or set the dataset's stray_tags='text' if such tags are only text"
+        )
         raise EveryRankFault(
             f"{kind.noun} count",
             f"the user turns have {len(parts)} {kind.noun} tags or empty {kind.noun} parts, but the row lists "

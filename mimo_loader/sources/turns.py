@@ -14,7 +14,7 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "observation", "function", "tool_response"), "tool"),
+    **dict.fromkeys(("tool", "observation", "function", "tool_response", "ipython"), "tool"),
 }
 _ASKING, _ANSWERING = ("user", "human", "input"), ("assistant", "gpt", "output")  # the keys of a pair
 _WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask")

@@ -30,6 +30,7 @@ class ProcessRunner(Runner):
         self._context: Any = multiprocessing.get_context(pipeline.config.workers.start_method)
         self._process: Any = None
         self._socket: Any = None
+        self._ending = threading.Lock()  # of two threads that wait for one process, one would return too early
         self._remote_sample = self._context.RawValue("q", NO_SAMPLE)  # in a file that is already unlinked
 
     def run(self, task: Task, ready: Callable[[], None]) -> Any:
@@ -55,7 +56,8 @@ class ProcessRunner(Runner):
             process = self._process
         if process is not None:
             process.kill()
-            process.join()
+            with self._ending:
+                process.join()
 
     def _start(self) -> None:
         with _starting:
@@ -80,13 +82,15 @@ class ProcessRunner(Runner):
             raise
 
     def _reap(self) -> int | None:
-        process, self._process = self._process, None
+        process = self._process
         self._socket.close()
         if process is None:
             return None
-        process.join(1)
-        process.kill()
-        process.join()
+        with self._ending:
+            process.join(1)
+            process.kill()
+            process.join()
+        self._process = None
         return process.exitcode
 
 
