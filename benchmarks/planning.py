@@ -12,7 +12,7 @@ from mimo_loader.index.build import open_index
 from mimo_loader.plan.balance import balance
 from mimo_loader.plan.slots import fill_packs
 from mimo_loader.prepare.pipeline import Pipeline
-from mimo_loader.workers.pool import run_in_order
+from mimo_loader.workers.pool import running
 from support import oracles, processors, workload
 
 GLOBAL_BATCHES = 200
@@ -75,12 +75,11 @@ def indexing(path):
         processors.qwen().save_pretrained(folder)
         options = {"processor": folder, "cache_dir": f"{folder}/cache", "workers": WorkerConfig(num_workers=0)}
         pipeline, rates = Pipeline(LoaderConfig(dataset=DatasetConfig(path=path), micro_batch_size=1, **options)), []
-        open_index(pipeline, 0, run_in_order)
-        for _ in range(5):
-            began = time.process_time()
-            rates.append(
-                len(open_index(pipeline, 0, run_in_order, rebuild=True).records) / (time.process_time() - began)
-            )
+        with running(pipeline) as run:
+            open_index(pipeline, 0, run)
+            for _ in range(5):
+                began = time.process_time()
+                rates.append(len(open_index(pipeline, 0, run, rebuild=True).records) / (time.process_time() - began))
     print(f"Indexing {path} with Qwen-VL: {common.spread(rates, 0)} samples a second on one core.")
 
 

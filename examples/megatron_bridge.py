@@ -35,6 +35,7 @@ def parse_flags(argv=None):
     parser.add_argument("--train-iters", type=int, default=20)
     parser.add_argument("--lr", type=float, help="3e-3 for the tiny model, otherwise 5e-6")
     parser.add_argument("--eval-interval", type=int, help="measure the loss on the validation split this often")
+    parser.add_argument("--validation-path", help="held-out data, for a dataset without that split")
     parser.add_argument("--checkpoint-dir", help="to save to, and to resume from under any layout")
     parser.add_argument("--checkpoint-interval", type=int)
     return parser.parse_args(argv)
@@ -148,7 +149,9 @@ def train(flags, on_gpu):
         provider = qwen_provider(flags.hf_model, parallelism, flags.seq_length)
     validation = None
     if flags.eval_interval:
-        validation = dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, split="validation"))
+        split = dataclasses.replace(config.dataset, split="validation")
+        held_out = DatasetConfig(path=flags.validation_path) if flags.validation_path else split
+        validation = dataclasses.replace(config, dataset=held_out)
 
     with contextlib.nullcontext() if on_gpu else mimo_bridge.cpu_mode():
         loader = mimo_bridge.pretrain(bridge_config(flags, provider), forward_step, config, validation)

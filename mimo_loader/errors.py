@@ -1,7 +1,10 @@
 """The errors that a user can cause. Each message gives the value, the rule and the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_NO_MEMORY = re.compile("out of memory|insufficient memory|allocate memory|not enough memory", re.IGNORECASE)
 
 
 class MimoLoaderError(Exception):
@@ -52,3 +55,9 @@ def suggest(word: object, known: Iterable[str]) -> str:
     known = list(known)
     near = difflib.get_close_matches(str(word), known, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"Use one of: {', '.join(known)}."
+
+
+def is_the_machines(error: BaseException) -> bool:
+    """Whether a library's error comes from memory or the operating system, and so says nothing of the data."""
+    from_system = isinstance(error, OSError) and error.errno is not None
+    return from_system or isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))

@@ -69,6 +69,31 @@ def test_tp_and_cp_peers_get_identical_batches_padded_for_them(packing):
         assert packing == "none" or not (batch["cu_seqlens_padded"] % 8).any()
 
 
+@pytest.mark.parametrize("packing", ["in_batch", "full"])
+def test_padding_keeps_packed_positions_within_seq_length(saved, packing):
+    settings = config(
+        processor=saved("gemma3"), packing=packing, pad_to_seq_length=True, seq_length=256, micro_batch_size=3
+    )
+    batch = read(settings, source=rows(60))[0]
+    assert batch["input_ids"].shape == (1, 768) and batch["position_ids"].max() < batch["max_seqlen"] <= 256
+    starts, lengths = batch["cu_seqlens_padded"][0, :-1], batch["cu_seqlens"][0].diff()
+    alone = read(config(processor=saved("gemma3"), micro_batch_size=1), source=rows(60), evaluation=True)
+    for sample_id, start, length in zip(batch.sample_ids, starts, lengths, strict=True):
+        assert torch.equal(batch["input_ids"][:, start : start + length], alone[sample_id]["input_ids"])
+
+
+@pytest.mark.parametrize("kind", ["words", "one word", "spelt tokens", "late image"])
+def test_a_very_long_row_keeps_the_tokens_that_it_would_have_whole(saved, kind):
+    answer = {"words": "Some words, 12 ünï. ", "one word": "ab", "spelt tokens": "<|im_end|>"}.get(kind, "So. ") * 9000
+    turns = [{"role": "user", "content": "<image>Q"}, {"role": "assistant", "content": answer}] * (
+        1 + (kind == "late image")
+    )
+    row = {"messages": turns, "images": rows(1, [len(turns) // 2])[0]["images"]}
+    cut, whole = (loading.one(row, processor=saved("qwen"), seq_length=length) for length in (100, 1 << 18))
+    assert torch.equal(cut["input_ids"], whole["input_ids"][:, :100]) and cut.num_images == 1
+    assert torch.equal(cut["labels"][:, :99], whole["labels"][:, :99])
+
+
 def test_padding_to_seq_length():
     settings = config(pad_to_seq_length=True, seq_length=300)
     assert read(settings, source=rows(6))[0]["labels"].shape == (6, 300)

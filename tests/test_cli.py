@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from mimo_loader import AlignmentError, DataError, MimoLoader
+from mimo_loader.cli.flags import read_settings
 from mimo_loader.cli.main import make_parser
 from support import loading
 from support.loading import config, encoded, layout, picture, read, rows, write_jsonl
@@ -134,3 +135,19 @@ def test_an_error_is_one_message_without_a_traceback_or_control_codes(tmp_path):
     result = python("-m", "mimo_loader.cli.main", "dry-run", "--dataset-path", path, check=False)
     assert result.returncode == 1 and "\x1b" not in result.stderr
     assert [line.split()[0] for line in result.stderr.splitlines()] == ["warning:", "Effective", "error:"]
+
+
+def test_a_commands_own_flags_override_set_and_replace_what_says_the_same(tmp_path):
+    from mimo_bridge.sft import main, options
+
+    def train(line):
+        args = main.make_parser().parse_args(f"--config {tmp_path}/a.yaml {line}".split())
+        return read_settings(args, options.TRAIN_FLAGS).train
+
+    (tmp_path / "a.yaml").write_text("train: {train_iters: 500}")
+    assert train("--set train.train_full_dataset=false --set train.lr=0.1 --lr 0.5") == {
+        "train_iters": 500,
+        "train_full_dataset": False,
+        "lr": 0.5,
+    }
+    assert train("--set train.train_iters=5 --train-full-dataset") == {"train_full_dataset": True}

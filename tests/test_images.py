@@ -152,3 +152,13 @@ def test_a_jpeg_with_stray_bytes_loads_and_half_of_one_never_does(monkeypatch):
     monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as other libraries set it on import
     with pytest.raises(DataError, match="cannot be decoded"):
         loading.one({"image": whole[: len(whole) * 3 // 4], "caption": "C"})
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "LA", "CMYK"])
+def test_a_large_image_is_converted_in_strips_to_the_same_pixels(monkeypatch, mode):
+    image = picture(0, 90, 70).convert("RGBA")
+    image.putalpha(picture(1, 90, 70).convert("L"))
+    data = encoded(image.convert(mode), "TIFF" if mode == "CMYK" else "PNG")
+    whole = pixels(data)
+    monkeypatch.setattr("mimo_loader.common.colour._STRIP_PIXELS", 1000)
+    assert np.array_equal(pixels(data), whole)

@@ -69,6 +69,25 @@ def test_a_row_gives_the_turns_that_it_means(row, turns):
     assert loading.text(one(row)) == chat(*turns)
 
 
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"input": "Q", "output": "A"}, {"columns": {"question": "input", "answer": "output"}}),
+        ({"prompt": "A"}, {"columns": {"caption": "prompt"}, "prompt": "Q"}),
+        ({"prompt": "A", "text": "A"}, {"prompt": "Q"}),
+        (
+            {"question": "", "context": "Q", "answer": "A"},
+            {"schema": lambda row: {**row, "question": "<image>" + row["context"]}},
+        ),
+        ({**QA, "voice": "formal", "video_id": "v1.mp4", "meta": {"from": "b.png"}}, {}),
+        ({"question": "Q", "answers": '["A", "B"]', "tools": np.array([])}, {}),
+        ({"messages": asking({"type": "image"}, "<image>\nQ")}, {}),
+    ],
+)
+def test_nothing_is_read_twice_or_for_what_it_is_not(row, options):
+    assert_same(one({**row, "image": IMAGE}, dataset=DatasetConfig(**options)), one({**QA, "image": IMAGE}))
+
+
 def test_mapped_columns_keep_the_history_and_the_input():
     row = {"ask": "Q", "input": "more", "reply": "A", "history": [["P", "B"]]}
     batch = one(row, dataset=DatasetConfig(columns={"question": "ask", "answer": "reply"}))
@@ -122,6 +141,20 @@ def test_a_tag_in_a_row_without_images_can_be_kept_as_text():
         ({"caption": "C", "image": "a.png", "padded_image": "b.png"}, "'image' and 'padded_image'"),
         ({"messages": [ANSWER]}, "only assistant turns"),
         ({"images": [IMAGE] * 2, "question": "<image1> and <image1>", "answer": "A"}, "exactly one tag"),
+        ({**QA, "image_a": "A/1.png", "image_b": "B/1.png"}, "'image_a' and 'image_b'"),
+        ({**QA, "image": IMAGE, "image2": "b.png"}, "'image' and 'image2'"),
+        ({**QA, "media": {"files": ["a.png"]}}, "'media' seems to hold images"),
+        ({**QA, "scan": "a.dcm"}, "a.dcm is at none of"),
+        ({"prompt": "Q", "completion": "A", "label": "False"}, "preference data"),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "preference data"),
+        ({**QA, "A": "red", "B": "blue"}, "'B' changes"),
+        ({**QA, "weight": 0}, "'weight' changes"),
+        (two_answers({"mask": True}), "'turn.mask' changes"),
+        ({"messages": [*asking("Q"), {"role": "user", "content": "R"}], "response": "B"}, "'response' changes"),
+        ({"image": None, "text": "A cat."}, "fit no schema"),
+        ({"image_id": 7, "text": "A cat."}, "fit no schema"),
+        ({"text": "Good.", "labels": 1}, "fit no schema"),
+        ({"image": IMAGE, "texts": ["A cat.", "It sits."]}, "None at each item"),
         (two_answers({"weight": -1}), "weight=-1"),
         (two_answers({"loss_mask": [0, 1]}), "one number"),
     ],
@@ -167,3 +200,13 @@ def test_a_language_rank_that_leaves_the_images_unread_gets_the_same_tokens(tmp_
     datasets.Dataset.from_list([row]).to_parquet(tmp_path / "a.parquet")
     with_index, without = (config(tmp_path, micro_batch_size=1, use_index=used) for used in (True, False))
     assert_same(read(with_index, loading.layout(1, 1), 1), read(without, loading.layout(1, 1), 1))
+
+
+def test_documents_with_and_without_images_share_a_parquet_file(tmp_path):
+    import datasets
+
+    source = [{"images": [], "text": "Plain."}, {"images": [IMAGE], "text": "x <image> y"}]
+    datasets.Dataset.from_list(source).to_parquet(tmp_path / "a.parquet")
+    settings = config(tmp_path, micro_batch_size=1, use_index=True)
+    batches = read(settings, loading.layout(1, 1), 1, evaluation=True)
+    assert list(map(loading.text, batches)) == ["Plain.<|im_end|>", f"x {SEEN} y<|im_end|>"]

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from mimo_loader import DataError, MimoLoader, OrderConfig
+from mimo_loader import ConfigError, DataError, MimoLoader, OrderConfig
 from mimo_loader.media.images import Images
 from mimo_loader.prepare.device import BatchDevice
 from mimo_loader.prepare.processor import load_processor
@@ -251,3 +251,22 @@ def test_the_rearranging_that_a_device_does_equals_the_cpus():
     other.upload = torch.from_numpy  # the device's code, on tensors that can be compared
     arguments = (pixels, (3, -1, 2, 14, 3, 2, 14), (1, 4, 2, 5, 0, 3))
     assert torch.equal(cpu.rearrange(*arguments), other.rearrange(*arguments))
+
+
+def test_packing_is_refused_for_a_model_whose_layers_carry_state_between_samples(saved, tmp_path):
+    import shutil
+
+    import transformers
+
+    def packed(folder):
+        return load(folder, chats(), batch_format="transformers", packing="in_batch")
+
+    with pytest.raises(ConfigError, match="linear_attention layers carry"):
+        packed(saved("qwen", "qwen3_5_think"))  # only the processor tells
+    assert packed(saved("qwen", "qwen3_vl"))
+    for kind in (transformers.Qwen3_5Config, transformers.Lfm2VlConfig):
+        folder = shutil.copytree(saved("qwen", "qwen3_vl"), tmp_path / kind.__name__)
+        text = {"layer_types": ["conv"], "num_hidden_layers": 1} if "Lfm2" in kind.__name__ else {}
+        kind(text_config=text).save_pretrained(folder)
+        with pytest.raises(ConfigError, match="layers carry"):
+            packed(str(folder))

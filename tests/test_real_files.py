@@ -46,6 +46,15 @@ def test_samples_whose_keys_have_dots_are_not_merged(tmp_path, second):
         answers(tar(tmp_path, members))
 
 
+def test_a_member_never_stands_in_for_another(tmp_path):
+    with pytest.raises(DataError, match=r"lists the images \['left.png', 'right.png'\], and has only"):
+        answers(tar(tmp_path, {"0.png": IMAGE, "0.json": qa("A", images=["left.png", "right.png"])}))
+
+
+def test_a_csv_header_with_a_spare_cell_is_no_title(tmp_path):
+    assert answers(write(tmp_path, {"a.csv": "question,answer,Question Type,\nwhy,because,open\n"})) == ["because"]
+
+
 class Trap:
     def __reduce__(self):
         return pytest.fail, ("a member was unpickled",)

@@ -9,6 +9,7 @@ import builtins
 import functools
 import importlib
 import importlib.util
+import logging
 import sys
 import types
 from pathlib import Path
@@ -23,6 +24,7 @@ def install():
     if all(map(importlib.util.find_spec, _SHELLS)):
         return
     importlib.import_module("megatron.core")
+    logging.getLogger("megatron.bridge.utils.import_utils").disabled = True  # a traceback for each absent name
     builtins.__import__ = functools.partial(_import_with_shells, builtins.__import__)
     for package in ("megatron.bridge", "megatron.bridge.models"):
         _register_lazily(package)

@@ -45,7 +45,7 @@ def check(config: LoaderConfig) -> dict[str, Any]:
 
     from ..index.scan import ScanTask, chunks
     from ..prepare.pipeline import Pipeline
-    from ..workers.pool import run_in_order
+    from ..workers.pool import running
 
     pipeline, truncated = Pipeline(config), 0
     rows = pipeline.catalog.rows
@@ -53,8 +53,8 @@ def check(config: LoaderConfig) -> dict[str, Any]:
     tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
     causes: Counter[str] = Counter()
     listed: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    with tqdm(total=rows, unit="row", desc="Checking", disable=None, leave=False) as bar:
-        for found in run_in_order(pipeline, (ScanTask(ids, verify=True) for ids in chunks(0, rows))):
+    with tqdm(total=rows, unit="row", desc="Checking", disable=None, leave=False) as bar, running(pipeline) as scan:
+        for found in scan(ScanTask(ids, verify=True) for ids in chunks(0, rows)):
             media = {f"{pipeline.modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
             counts = {"tokens": found.text["tokens"], **media, "supervised tokens": found.text["supervised"]}
             for name, values in counts.items():

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..config import LoaderConfig, datasets_of
@@ -56,7 +56,7 @@ _LOADER_FLAGS = [
     Flag("--shuffle", "order.shuffle", "full (default), block or megatron", {"metavar": "KIND"}),
     Flag("--seed", "order.seed", "of the shuffle (1234)", NUMBER),
     Flag("--data-sharding", "order.data_sharding", "as in Megatron, for --shuffle megatron (on)", SWITCH),
-    Flag("--scalable-dp", "scalable_dp", "each rank reads only its share (on)", SWITCH, "megatron_mimo_scalable_dp"),
+    Flag("--scalable-dp", "scalable_dp", "each rank reads only its share (on)", SWITCH),
     Flag("--packing", "packing", "none (default), in_batch or full", {"metavar": "KIND"}),
     Flag("--pack-sequences-in-batch", "packing", "--packing in_batch", {"action": "store_const", "const": "in_batch"}),
     Flag("--balance", "balance", "even out the ranks' work (off)", SWITCH),
@@ -68,11 +68,10 @@ _LOADER_FLAGS = [
 
 
 def add_config_flags(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> Any:
-    """Add a group of flags, which `read_settings` will apply, and return it."""
+    """Add a group of flags, for `read_settings` to apply, and return it."""
     group = parser.add_argument_group(title)
     for flag in flags:
         group.add_argument(flag.name, dest=flag.key, help=flag.help, default=None, **flag.parsing)
-    parser.set_defaults(config_flags=[*(parser.get_default("config_flags") or []), *flags])
     return group
 
 
@@ -96,20 +95,20 @@ class Settings:
     train: dict[str, Any]  # the file's section for mimo-sft
 
 
-def read_settings(args: argparse.Namespace) -> Settings:
+def read_settings(args: argparse.Namespace, own_flags: Sequence[Flag] = ()) -> Settings:
     values = read_yaml(args.config) if args.config else {}
-    overrides = {flag.key: value for flag in args.config_flags if (value := getattr(args, flag.key)) is not None}
+    if getattr(args, "scalable_dp", None) is not None or any(
+        item.startswith("scalable_dp=") for item in args.set or []
+    ):
+        values.pop("megatron_mimo_scalable_dp", None)
+    # --set overrides the loader's flags, and a command's own flags override --set.
+    _apply(values, args, _LOADER_FLAGS)
     for item in args.set or []:
         key, equals, text = item.partition("=")
         if not equals:
             raise ConfigError(f"--set {item} has no value; write KEY=VALUE.")
-        overrides[key] = parse_yaml(text, f"--set {key}")
-    for flag in args.config_flags:
-        if flag.replaces and flag.key in overrides:
-            section, name = _section_of(values, flag.replaces)
-            section.pop(name, None)
-    for key, value in overrides.items():
-        _assign(values, key, value)
+        _assign(values, key, parse_yaml(text, f"--set {key}"))
+    _apply(values, args, own_flags)
     modules, train = values.pop("layout", _DEFAULT_LAYOUT), values.pop("train", None) or {}
     modules = args.component or modules
     if not isinstance(modules, dict | list) or not isinstance(train, dict):
@@ -131,6 +130,15 @@ def with_demo_parts(config: LoaderConfig, announce: bool = True) -> LoaderConfig
     elif config.processor is None and announce:
         logger.warning("No processor is named, so token counts are those of a small built-in one.")
     return config if config.processor else dataclasses.replace(config, processor=demo.processor(config.cache_dir))
+
+
+def _apply(values: dict[str, Any], args: argparse.Namespace, flags: Sequence[Flag]) -> None:
+    typed = [flag for flag in flags if getattr(args, flag.key) is not None]
+    for key in filter(None, (flag.replaces for flag in typed)):
+        section, name = _section_of(values, key)
+        section.pop(name, None)
+    for flag in typed:
+        _assign(values, flag.key, getattr(args, flag.key))
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:

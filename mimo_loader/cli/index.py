@@ -15,12 +15,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..index.build import open_index
     from ..prepare.pipeline import Pipeline
-    from ..workers.pool import run_in_order
+    from ..workers.pool import running
 
     config = scanning_config(args)
     pipeline = Pipeline(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
-    for number, dataset in enumerate(pipeline.catalog.datasets):
-        index = open_index(pipeline, number, run_in_order, rebuild=args.rebuild)
+    datasets = pipeline.catalog.datasets
+    with running(pipeline) as run_tasks:
+        indexes = [open_index(pipeline, number, run_tasks, rebuild=args.rebuild) for number in range(len(datasets))]
+    for dataset, index in zip(datasets, indexes, strict=True):
         print(printable(f"{dataset.name}: {len(index.usable):,} of {dataset.rows:,} rows are usable; {index.folder}"))
         for cause, count in index.faults.items():
             print(printable(f"  {cause}: {count:,}, such as {index.examples[cause]}"))

@@ -1,1 +1,1 @@
-"""Small tools that every stage uses: digests, atomic writes, locks, deadlines and the discovery of plug-in files."""
+"""Small tools that know no stage: digests, atomic writes, locks, threads, colour modes and finding plug-in files."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 
 def digest(*values: object) -> str:
@@ -12,6 +13,14 @@ def digest(*values: object) -> str:
 
 def digest_bytes(data: bytes | memoryview) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def digest_file(path: Path) -> str:
+    """With a hash that keeps up with the page cache, since every start checks what it has stored."""
+    import xxhash
+
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def _plain(value: object) -> str:

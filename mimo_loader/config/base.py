@@ -1,6 +1,7 @@
 """What all configs share: fields checked against their annotations, and YAML in both directions."""
 
 import dataclasses
+import datetime
 import functools
 import numbers
 import os
@@ -138,6 +139,8 @@ def _convert(value: Any, hint: Any) -> Any:
         return typing.cast(type[Config], origin).from_dict(value)
     if isinstance(value, os.PathLike) and origin is str:
         return os.fspath(value)
+    if type(value) is datetime.date and origin is str:  # as YAML reads 2026-01-31
+        return value.isoformat()
     return value if isinstance(value, origin) else _NO_MATCH
 
 

@@ -1,5 +1,6 @@
 """The configs themselves. docs/reference.md explains every field."""
 
+import datetime
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
@@ -127,6 +128,7 @@ class LoaderConfig(Config):
     dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
     processor: str | ProcessorObject | None = None
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    template_date: str = "2026-01-01"
     seq_length: int = at_least(2, 2048)
     micro_batch_size: int = at_least(1)
     global_batch_size: int | None = at_least(1, None)
@@ -162,6 +164,10 @@ class LoaderConfig(Config):
             )
         if self.processor_kwargs and isinstance(self.processor, ProcessorObject):
             raise ConfigError("processor_kwargs are for loading a processor by name; set them on the object instead.")
+        try:
+            datetime.date.fromisoformat(self.template_date)
+        except ValueError:
+            raise ConfigError(f"template_date={self.template_date!r} is no date; write it as 2026-01-31.") from None
         self._validate_blend()
 
     def _validate_blend(self) -> None:

@@ -19,7 +19,7 @@ from .scan import BadRow, Measures, ScanTask, chunks
 from .store import SUMMARY, VERSION, Index, write_index
 
 logger = logging.getLogger("mimo_loader")
-RunTasks = Callable[[Pipeline, Iterable[ScanTask]], Iterator[Measures]]  # gives their results in order
+RunTasks = Callable[[Iterable[ScanTask]], Iterator[Measures]]  # gives their results in order
 
 
 def open_index(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool = False) -> Index:
@@ -55,16 +55,26 @@ def find_index(cache: Cache, wanted: str, rows: int) -> Index | None:
 def _build(pipeline: Pipeline, number: int, run: RunTasks, folder: Path) -> None:
     first_id, rows = pipeline.catalog.first_ids[number], pipeline.catalog.datasets[number].rows
     parts = {ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)}
-    missing = [ids for ids, path in parts.items() if not path.exists()]
+    missing = [ids for ids, path in parts.items() if not _is_whole(path)]
     done = rows - sum(map(len, missing))
     tasks = (ScanTask(ids, pipeline.config.verify_index) for ids in missing)
     with tqdm(total=rows, initial=done, unit="row", desc="Indexing", disable=None, leave=False) as bar:
-        for measures, ids in zip(run(pipeline, tasks), missing, strict=True):
+        for measures, ids in zip(run(tasks), missing, strict=True):
             _write_part(parts[ids], measures)
             bar.update(len(ids))
     held = {name for path in parts.values() for name, shapes in _read_part(path).shapes.items() if len(shapes)}
     write_index(folder, map(_read_part, parts.values()), held)
     shutil.rmtree(folder / "parts")
+
+
+def _is_whole(part: Path) -> bool:
+    try:
+        _read_part(part)
+    except Exception as error:  # a part is a zip with checksums, and damage shows in many kinds of error
+        if not isinstance(error, FileNotFoundError):
+            logger.warning("The index part %s is damaged (%r), so its rows are measured again.", part, error)
+        return False
+    return True
 
 
 def _write_part(path: Path, measures: Measures) -> None:

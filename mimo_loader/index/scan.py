@@ -1,6 +1,7 @@
 """Measures rows, for the index and for `mimo-loader check`."""
 
 import dataclasses
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -53,12 +54,12 @@ class ScanTask:
         catalog, names, count = pipeline.catalog, pipeline.processor.modalities, len(self.sample_ids)
         found = Measures(np.zeros(count, TEXT_MEASURES), {name: np.zeros(count, MEDIA_MEASURES) for name in names})
         shapes: dict[str, list[Shape]] = {name: [] for name in names}
-        readers = {dataset: dataset.stored.reader() for dataset in catalog.datasets}
+        reader_of = functools.cache(lambda dataset: dataset.stored.reader())
         for number, sample_id in enumerate(self.sample_ids):
             progress(sample_id)
             dataset, row = catalog.locate(sample_id)
             try:
-                conversation = pipeline.conversation(sample_id, readers[dataset](row))
+                conversation = pipeline.conversation(sample_id, reader_of(dataset)(row))
                 media = pipeline.measure(sample_id, conversation)
                 sample = pipeline.tokenize(conversation, media)
                 for item in media if self.verify else []:

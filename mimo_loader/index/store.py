@@ -16,6 +16,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ..common.atomic import atomic_write
+from ..common.hashing import digest_bytes, digest_file
 from ..errors import DataError
 from ..prepare.sample import IndexedSample
 from .scan import Measures
@@ -49,7 +50,10 @@ class MediaArrays(NamedTuple):
 class Index:
     def __init__(self, folder: Path) -> None:
         def load(name: str) -> np.ndarray:
-            return np.load(folder / f"{name}.npy", mmap_mode="r").view(np.ndarray)
+            path = folder / f"{name}.npy"
+            if "checksums" in summary and summary["checksums"][path.name] != digest_file(path):
+                raise ValueError(f"{path.name} is damaged")
+            return _mapped(path)
 
         self.folder = folder
         try:
@@ -68,7 +72,11 @@ class Index:
             self.missing: list[str] = summary["missing"]  # the first paths at which no file was found
             self.tokens_digest: str = summary["tokens_digest"]
             self.usable_digest: str = summary["usable_digest"]
-        except (OSError, ValueError, KeyError, EOFError) as error:
+            if len(self.usable) + sum(self.faults.values()) != len(self.records):
+                raise ValueError(f"{SUMMARY} does not fit its arrays")
+            if "checksums" not in summary:
+                self._check_by_digests()
+        except (OSError, ValueError, KeyError, EOFError, TypeError, AttributeError) as error:
             raise DataError(
                 f"The index in {folder} cannot be read: {error}. Run `mimo-loader index --rebuild`."
             ) from error
@@ -80,6 +88,22 @@ class Index:
                 first = arrays.first.item(row)
                 shapes[name] = list(map(tuple, arrays.shapes[first : first + count].tolist()))
         return IndexedSample(self.tokens.item(row), shapes)
+
+    def _check_by_digests(self) -> None:
+        """Release 0.1.0 wrote no checksums, but its digests cover all that shapes a stream."""
+        counts = np.stack([self.tokens, self.media[_IN_RECORDS].tokens], 1)
+        if (digest_bytes(counts.data), digest_bytes(self.usable.data)) != (self.tokens_digest, self.usable_digest):
+            raise ValueError("its arrays are damaged")
+
+
+def _mapped(path: Path) -> np.ndarray:
+    """Through Arrow, because NumPy's own map holds a descriptor, and a blend may have hundreds of indexes."""
+    import pyarrow
+
+    with pyarrow.memory_map(str(path)) as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        return np.frombuffer(file.read_buffer(), dtype).reshape(shape)
 
 
 def write_index(folder: Path, parts: Iterable[Measures], modalities: Iterable[str]) -> None:
@@ -116,8 +140,9 @@ def write_index(folder: Path, parts: Iterable[Measures], modalities: Iterable[st
                 examples.setdefault(fault.cause, fault.message)
     summary = {"version": VERSION, "faults": faults, "examples": examples, "missing": missing, "modalities": others}
     digests = {"tokens_digest": tokens_digest.hexdigest(), "usable_digest": usable_digest.hexdigest()}
+    checksums = {path.name: digest_file(path) for path in sorted(folder.glob("*.npy"))}
     with atomic_write(folder / SUMMARY) as out:
-        out.write(json.dumps(summary | digests, indent=1).encode())
+        out.write(json.dumps({**summary, **digests, "checksums": checksums}, indent=1).encode())
 
 
 def _media_records(part: Measures, modality: str, items_before: int) -> np.ndarray:

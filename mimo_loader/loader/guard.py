@@ -38,22 +38,25 @@ class Guard:
 
     def reset(self) -> None:
         # For each group and aspect: a running checksum, and the first few values to show.
-        self._seen: dict[tuple[int, str], tuple[int, list[int]]] = defaultdict(lambda: (0, []))
+        # It is replaced and never changed, so that the loader can go back to an earlier one.
+        self.seen: dict[tuple[int, str], tuple[int, list[int]]] = {}
 
     def record(self, slots: Sequence[SlotChecksums]) -> None:
         if not self._role.reads_text:
             return
-        window = len(slots) // len(self._role.groups)
+        window, seen = len(slots) // len(self._role.groups), dict(self.seen)
         for number, group in enumerate(self._role.groups):
             for aspect, values in _by_aspect(slots[number * window : (number + 1) * window]).items():
-                checksum, shown = self._seen[group, aspect]
-                shown += [value for slot in values for value in slot][: _SHOWN - len(shown)]
-                self._seen[group, aspect] = (zlib.crc32(repr(values).encode(), checksum), shown)
+                checksum, shown = seen.get((group, aspect), (0, []))
+                if len(shown) < _SHOWN:
+                    shown = [*shown, *(value for slot in values for value in slot)][:_SHOWN]
+                seen[group, aspect] = (zlib.crc32(repr(values).encode(), checksum), shown)
+        self.seen = seen
 
     def claims(self, shared: Mapping[str, Any]) -> Iterator[Claim]:
         for name, value in shared.items():
             yield Claim(name, str(value), 1 - self._layout.world_size if self._role.rank == 0 else 1)
-        for (group, aspect), (checksum, shown) in self._seen.items():
+        for (group, aspect), (checksum, shown) in self.seen.items():
             value = f"checksum {checksum:08x}" if aspect == "tokens" else f"{shown} ({checksum:08x})"
             yield Claim(f"group {group} {aspect}", value, 1 - self._readers if self._leads else 1)
 

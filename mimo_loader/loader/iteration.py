@@ -1,23 +1,25 @@
 """`MimoLoader`: iteration over one rank's batches, and the position in them."""
 
+import contextlib
 import functools
 import logging
 import time
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch.distributed as dist
 
 from ..config import LoaderConfig, global_batch_size
-from ..errors import ConfigError, StateError
+from ..errors import ConfigError, MimoLoaderError, StateError
 from ..layout import LANGUAGE, Layout, check_micro_batch, encoders, route_media
 from ..plan import state as states
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.schedule import Schedule, Step
 from ..prepare.batch_task import BatchTask
 from ..prepare.device import BatchDevice
+from ..prepare.packed_models import check_packing
 from ..prepare.pipeline import Pipeline
 from ..prepare.shares import Holding
 from ..workers.feed import Feed
@@ -64,6 +66,7 @@ class MimoLoader:
         self._device = BatchDevice(config.device, config.pixel_dtype, config.workers.pin_memory)
         self._pipeline = Pipeline(config, source)
         modalities, is_first = self._pipeline.processor.modalities, self.role.rank == 0
+        check_packing(config, self._pipeline.processor, warn=is_first)
         self._holding = Holding.of(config, layout, self.role, modalities)
         self._planner = Planner(self._pipeline, self.role.rank)
         self._schedule: Schedule | EvaluationSchedule
@@ -88,16 +91,17 @@ class MimoLoader:
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the current epoch; under evaluation, one whole pass."""
         self._schedule.check_not_spent()
-        before = self._schedule.place
-        self._schedule.begin_iteration()
-        if self._schedule.place != before:
-            self._follow_schedule()
-        return self._rest_of_epoch()
+        with self._moving():
+            self._schedule.begin_iteration()
+        epoch, persistent = self.epoch, self.config.workers.persistent_workers
+        return _Batches(
+            self._next, lambda: self._schedule.spent or self.epoch != epoch, None if persistent else self.close
+        )
 
     def stream(self) -> Iterator[Batch]:
         """Batches from the current position on, across the ends of epochs."""
         self._schedule.check_not_spent()
-        return (self._next() for _ in iter(lambda: self._schedule.spent, True))
+        return _Batches(self._next, lambda: self._schedule.spent, None)
 
     @property
     def consumed_samples(self) -> int:
@@ -110,11 +114,9 @@ class MimoLoader:
         return self._schedule.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Never needed: does nothing for the current epoch, and seeks to any other."""
-        before = self._schedule.place
-        self._schedule.set_epoch(epoch)
-        if self._schedule.place != before:
-            self._follow_schedule()
+        """Never needed. It seeks to an epoch's start, unless that is the current one or a restored state's."""
+        with self._moving():
+            self._schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches received so far: plain JSON, the same on every rank, valid in any layout."""
@@ -142,7 +144,7 @@ class MimoLoader:
 
     def stats(self) -> dict[str, Any]:
         """Counts, seconds by stage and skips by cause, for the batches that this rank has received."""
-        self._stats.counts["bytes_read"] += self._pipeline.catalog.bytes_read.take()
+        self._stats.overheads["bytes_read"] += self._pipeline.catalog.bytes_read.take()
         summary = self._stats.summary()
         summary["worker_restarts"] += self._feed.pool.restarts if self._feed else 0
         return summary
@@ -150,7 +152,7 @@ class MimoLoader:
     def close(self) -> None:
         """Stop the workers. The position stays, and iterating again starts new ones."""
         if self._feed is not None:
-            self._stats.counts["worker_restarts"] += self._feed.pool.restarts
+            self._stats.overheads["worker_restarts"] += self._feed.pool.restarts
             self._feed = None
             self._close_feed()
 
@@ -160,39 +162,48 @@ class MimoLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _rest_of_epoch(self) -> Iterator[Batch]:
-        epoch = self.epoch
-        try:
-            while not self._schedule.spent and self.epoch == epoch:
-                yield self._next()
-        finally:
-            if not self.config.workers.persistent_workers:
-                self.close()
-
     def _next(self) -> Batch:
-        asked = time.perf_counter()
+        """Whatever interrupts this, also Ctrl-C, either the caller has the batch or nothing has moved."""
+        asked, place = time.perf_counter(), self._schedule.place
+        seen, totals = self._guard.seen, self._stats.totals
         try:
             step, (batch, arrays) = (self._feed or self._open_feed()).next()
+            self._latest = step, arrays, seen, totals  # freeing these on return would leave time for a signal
+            self._device.hand_over(batch)
+            if self._unread:
+                self._unread.record(arrays.unread)
             self._stats.record(arrays)
+            self._guard.record(arrays.checksums)
+            self._stats.waiting += time.perf_counter() - asked
+            self._schedule.place = step.after
+            return batch
         except BaseException:
-            self.close()  # the position has not moved, so a new iteration meets the same batch
+            self._schedule.place, self._guard.seen, self._stats.totals = place, seen, totals
+            self.close()  # so the next call meets the same batch
             raise
-        self._device.hand_over(batch)
-        if self._unread:
-            self._unread.record(arrays.unread)
-        self._guard.record(arrays.checksums)
-        self._schedule.place = step.after
-        self._stats.waiting += time.perf_counter() - asked
-        return batch
 
     def _open_feed(self) -> Feed:
         # Nothing that the feed holds may refer to the loader, or a dropped loader would keep its workers.
-        self._feed = Feed(
+        feed = Feed(
             self._pipeline, self.role.rank, functools.partial(finish, self._pipeline, self._holding, self._device)
         )
-        self._close_feed = weakref.finalize(self, self._feed.close)
+        self._close_feed = weakref.finalize(self, feed.close)
+        self._feed = feed
         self._follow_schedule()
-        return self._feed
+        return feed
+
+    @contextlib.contextmanager
+    def _moving(self) -> Iterator[None]:
+        """Around anything that may move the schedule. What was on its way from the old place must never arrive."""
+        before = self._schedule.place
+        try:
+            yield
+            if self._schedule.place is not before:
+                self._follow_schedule()
+        except BaseException as error:
+            if not isinstance(error, MimoLoaderError):  # those are raised before anything has moved
+                self.close()
+            raise
 
     def _follow_schedule(self) -> None:
         if self._feed is None:
@@ -234,6 +245,27 @@ class MimoLoader:
                 warnings.warn(message, stacklevel=3)
 
 
+class _Batches(Iterator[Batch]):
+    """No generator, because an exception would end one, and its next call would look like the end of the epoch."""
+
+    def __init__(
+        self, take: Callable[[], Batch], is_over: Callable[[], bool], on_end: Callable[[], None] | None
+    ) -> None:
+        self._take, self._is_over, self._ended = take, is_over, False
+        self._on_end = weakref.finalize(self, on_end) if on_end else None
+
+    def __next__(self) -> Batch:
+        if self._ended or self._is_over():
+            self.close()
+            raise StopIteration
+        return self._take()
+
+    def close(self) -> None:
+        self._ended = True
+        if self._on_end:
+            self._on_end()
+
+
 # The next two are for this project's own commands and trainers, and so are no methods of the public class.
 
 
@@ -241,15 +273,17 @@ def restore(
     loader: MimoLoader, state: Mapping[str, Any], *, restart_if_changed: bool = False, consumed: int | None = None
 ) -> None:
     """Move the loader to a state, or on from it to `consumed` slots."""
-    states.restore(
-        loader._training_schedule(),
-        state,
-        lambda: loader._pipeline.processor.behaviour,
-        restart_if_changed=restart_if_changed,
-        consumed=consumed,
-    )
-    loader._guard.reset()
-    loader._follow_schedule()
+    processor = loader._pipeline.processor
+
+    def behaviour() -> str | None:
+        # Under version 1, a template's date was the day's, so that digest cannot be compared with any other.
+        return None if state["version"] == 1 and processor.builder.template.writes_date else processor.behaviour
+
+    with loader._moving():
+        states.restore(
+            loader._training_schedule(), state, behaviour, restart_if_changed=restart_if_changed, consumed=consumed
+        )
+        loader._guard.reset()
 
 
 def claims_of(loader: MimoLoader) -> list[Claim]:

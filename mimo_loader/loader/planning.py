@@ -16,7 +16,7 @@ from ..plan.extent import Costs, Extent, Load
 from ..plan.schedule import Schedule
 from ..prepare.pipeline import Pipeline
 from ..prepare.sample import IndexedSample
-from ..workers.pool import run_in_order
+from ..workers.pool import running
 from .bad_rows import judge_bad_rows
 
 
@@ -26,8 +26,8 @@ class Planner:
     def __init__(self, pipeline: Pipeline, rank: int = 0) -> None:
         self._pipeline, self._catalog, self._config = pipeline, pipeline.catalog, pipeline.config
         count = len(self._catalog.datasets) if uses_index(self._config) else 0
-        run = functools.partial(run_in_order, rank=rank)
-        self.indexes = [open_index(pipeline, number, run) for number in range(count)]
+        with running(pipeline, rank) as run:
+            self.indexes = [open_index(pipeline, number, run) for number in range(count)]
         for dataset, index in zip(self._catalog.datasets, self.indexes, strict=False):
             judge_bad_rows(self._config, dataset, index, rank)
 
@@ -55,11 +55,12 @@ class Planner:
         return Costs(lengths, [*loads, Load(layout.modules[LANGUAGE].dp, lengths)])
 
     def _sum(self, columns_by_dataset: Sequence[Sequence[np.ndarray]], sample_ids: np.ndarray) -> np.ndarray:
-        result = np.zeros_like(sample_ids)
-        for first_id, columns in zip(self._catalog.first_ids, columns_by_dataset, strict=True):
-            for column in columns:
-                own = (sample_ids >= first_id) & (sample_ids < first_id + len(column))
-                result[own] += column[sample_ids[own] - first_id]
+        result, order = np.zeros_like(sample_ids), np.argsort(sample_ids)
+        edges = np.searchsorted(sample_ids[order], [*self._catalog.first_ids, self._catalog.rows])
+        for number in np.flatnonzero(np.diff(edges)).tolist():
+            own = order[edges[number] : edges[number + 1]]
+            for column in columns_by_dataset[number]:
+                result[own] += column[sample_ids[own] - self._catalog.first_ids[number]]
         return result
 
     def _extents(self) -> list[Extent]:
@@ -79,6 +80,8 @@ class Planner:
             usable=usable,
             block_starts=starts,
             fingerprint=lambda: dataset.fingerprint,
+            had_fingerprint=dataset.had_fingerprint,
+            reading=dataset.adapter.reading,
         )
         if not self.indexes:
             return extent

@@ -4,6 +4,7 @@ import functools
 import io
 import logging
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cachetools
@@ -11,9 +12,10 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin
 
+from ..common.colour import to_rgb
 from ..common.locks import ForkSafeLock
 from ..config import LoaderConfig
-from ..errors import DecodingRankFault, EveryRankFault, MimoLoaderError
+from ..errors import DataError, DecodingRankFault, EveryRankFault, MimoLoaderError, is_the_machines
 from ..sources.media_files import EncodedMedia
 from . import Modality, Shape
 
@@ -45,13 +47,17 @@ class Images(Modality):
     name, noun, path_tag = "images", "image", "img"
     columns = ("images", "image")
     column_words = "image|img|photo|picture"
-    suffixes = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2", ".ppm")
+    suffixes = (
+        *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2", ".ppm"),
+        *(".heic", ".heif", ".dcm"),  # not read, but a row that names one must not be trained without it
+    )
     signature = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
     is_default = True
     dimensions = ("height", "width")
 
     def is_decoded(self, value: Any) -> bool:
-        return isinstance(value, Image.Image)
+        is_array = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3
+        return is_array or isinstance(value, Image.Image)
 
     def measure(self, item: EncodedMedia) -> ImageHeader:
         return _read_header(item) if item.version is None else _header_of_file(item)
@@ -85,6 +91,7 @@ def _read_header(image: EncodedMedia) -> ImageHeader:
     except Image.DecompressionBombError as error:
         raise _too_many_pixels(image, str(error).partition(" exceeds")[0]) from None
     except Exception as error:  # each of Pillow's readers has its own kinds
+        _raise_if_the_machines(error, image, _open_header)
         reason = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
         raise EveryRankFault(
             "unreadable image", f"the image {image.name} cannot be read: {reason}; replace or remove it"
@@ -101,27 +108,48 @@ def _read_header(image: EncodedMedia) -> ImageHeader:
 
 
 def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...]) -> np.ndarray:
-    data = image.read()
+    image.read()
     try:
-        if header.plain_jpeg and _fast_jpeg_agrees():
-            pixels = _decode_jpeg(data)
-        elif image.decoded is not None:
-            with _lazy_images:
-                pixels = _to_rgb(_in_memory(image.decoded), b"", background)
-        else:
-            pixels = _to_rgb(Image.open(io.BytesIO(data), formats=_FORMATS), data, background)
+        pixels = _stored_pixels(image, header.plain_jpeg, background)
         if header.orientation in _TURNS:
             transpose, flips = _TURNS[header.orientation]
             pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, tuple(flips)).copy()
         if pixels.shape != (header.height, header.width, 3):
             raise ValueError(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
-    except MemoryError:
-        raise
     except Exception as error:
+        _raise_if_the_machines(error, image, lambda other: _stored_pixels(other, header.plain_jpeg, background))
         raise DecodingRankFault(
             "broken pixels", f"the image {image.name} cannot be decoded: {error}; replace or remove it"
         ) from None
     return pixels
+
+
+def _stored_pixels(image: EncodedMedia, plain_jpeg: bool, background: tuple[int, ...]) -> np.ndarray:
+    data = image.read()
+    if plain_jpeg and _fast_jpeg_agrees():
+        return _decode_jpeg(data)
+    if image.decoded is None:
+        return to_rgb(Image.open(io.BytesIO(data), formats=_FORMATS), data, background)
+    with _lazy_images:
+        return to_rgb(_in_memory(image.decoded), b"", background)
+
+
+def _raise_if_the_machines(error: Exception, image: EncodedMedia, step: Callable[[EncodedMedia], object]) -> None:
+    """The image is to blame only if the same step works on a sound one of its format."""
+    if is_the_machines(error):
+        raise DataError(f"this machine failed on the image {image.name}: {error!r}; check its memory and disks")
+    Image.init()
+    head = image.read(16)[:16]
+    for kind in (kind for kind in _FORMATS if kind in Image.OPEN and Image.OPEN[kind][1](head)):  # type: ignore[misc]
+        try:
+            sound = io.BytesIO()
+            Image.new("RGB", (8, 8)).save(sound, kind)
+            step(EncodedMedia("", sound.getvalue()))
+        except Exception as failure:
+            raise DataError(
+                f"this machine's {kind} decoder fails on any image ({failure!r}), so {image.name} is not to blame; "
+                "reinstall Pillow and simplejpeg"
+            ) from None
 
 
 def _open_header(image: EncodedMedia) -> Image.Image:
@@ -186,41 +214,3 @@ def _fast_jpeg_agrees() -> bool:
     if not agrees:
         logger.warning("simplejpeg and Pillow decode JPEG differently here, so the slower Pillow is used.")
     return agrees
-
-
-def _to_rgb(opened: Image.Image, data: bytes, background: tuple[int, ...]) -> np.ndarray:
-    if data.startswith(b"\x89PNG") and "transparency" in opened.info and data[24] != 8 and opened.mode != "P":
-        # Pillow compares a colour key with pixels that it has already scaled to 8 bits.
-        values = _png_values(opened, data)
-        key = np.array(opened.info["transparency"], ndmin=1)
-        if data[24] < 8:
-            key = (key & (2 ** data[24] - 1)) * (255 // (2 ** data[24] - 1))
-        keyed = (values[..., : len(key)] == key).all(axis=-1, keepdims=True)
-        return np.where(keyed, np.array(background, np.uint8), _to_8_bits(values[..., : len(key)]))
-    if opened.mode.startswith("I") or opened.mode == "F":
-        return np.repeat(_to_8_bits(np.asarray(opened))[..., None], 3, axis=2)
-    if opened.has_transparency_data:
-        ground = Image.new("RGBA", opened.size, (*background, 255))
-        opened = Image.alpha_composite(ground, opened.convert("RGBA"))
-    return np.array(opened if opened.mode == "RGB" else opened.convert("RGB"))
-
-
-def _png_values(opened: Image.Image, data: bytes) -> np.ndarray:
-    """Height x width x channels of a grey or RGB PNG, with all 16 bits where it has them."""
-    if opened.mode != "RGB":
-        grey = np.asarray(opened).astype(np.uint16) if opened.mode.startswith("I") else np.asarray(opened.convert("L"))
-        return grey[..., None]
-    # Pillow keeps the high byte of each value. Told that the bytes are swapped, it keeps the low one.
-    again: Any = Image.open(io.BytesIO(data))
-    again.tile = [tile._replace(args="RGB;16L") for tile in again.tile]
-    return np.asarray(opened).astype(np.uint16) << 8 | np.asarray(again)
-
-
-def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Integers span 16 bits, unless 32-bit ones fit in 8. Floats span 0 to 1, or 0 to 255 if any is larger."""
-    if values.dtype == np.uint8 or (values.dtype == np.int32 and 0 <= values.min() <= values.max() <= 255):
-        return values.astype(np.uint8)
-    top = 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
-    if not (values.min() >= 0 and values.max() <= top):
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, outside 0 to {top}")
-    return np.rint(values.astype(np.float32) * (255 / top)).astype(np.uint8)

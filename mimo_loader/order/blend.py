@@ -6,6 +6,8 @@ steps, and stay within that many samples of the exact ratio.
 """
 
 import bisect
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -57,6 +59,8 @@ class Segment(NamedTuple):
 class Blend:
     def __init__(self, parts: Sequence[Part], segments: Sequence[Segment]) -> None:
         self.parts, self.segments = list(parts), list(segments)
+        self._ratios = functools.cache(lambda number: _whole(segments[number].weights))
+        self._epoch_lengths = [0, *itertools.accumulate(part.order.epoch_length for part in parts)]
 
     def ids(self, positions: np.ndarray) -> np.ndarray:
         """The sample ids at ascending positions."""
@@ -65,12 +69,12 @@ class Blend:
             result[where] = part.ids(own_positions)
         return result
 
-    def draws(self, positions: np.ndarray) -> list[Draw]:
-        """As `ids`, each with its pass."""
+    def draws(self, positions: np.ndarray) -> np.ndarray:
+        """As `ids`, with a row for each position: the fields of its `Draw`."""
         ids, passes = np.empty_like(positions), np.empty_like(positions)
         for part, where, own_positions in self._by_part(positions):
             ids[where], passes[where] = part.ids(own_positions), own_positions // part.order.epoch_length
-        return list(map(Draw, ids.tolist(), passes.tolist()))
+        return np.stack([ids, passes], 1)
 
     def epoch_at(self, position: int) -> Epoch:
         segment = self._segment_at(position)
@@ -99,16 +103,18 @@ class Blend:
     def _by_part(self, positions: np.ndarray) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
         """Each part, which of the positions it serves, and where those stand in its own order."""
         edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
-        for segment, low, high in zip(self.segments, edges, edges[1:], strict=False):
+        for number, (segment, low, high) in enumerate(zip(self.segments, edges, edges[1:], strict=False)):
+            if low == high:
+                continue
             steps = positions[low:high] - segment.start
-            for part, where, drawn in _deal(_whole(segment.weights), 0, np.arange(low, high), steps):
+            for part, where, drawn in _deal(self._ratios(number), 0, np.arange(low, high), steps):
                 yield self.parts[part], where, drawn + segment.drawn[part]
 
     def _segment_at(self, position: int) -> Segment:
         return self.segments[bisect.bisect_right(self.segments, position, key=lambda s: s.start) - 1]
 
     def _epoch_length(self, segment: Segment) -> int:
-        return sum(part.order.epoch_length for part in self.parts[: len(segment.weights)])
+        return self._epoch_lengths[len(segment.weights)]
 
 
 def _whole(weights: Sequence[float]) -> list[int]:
@@ -116,7 +122,8 @@ def _whole(weights: Sequence[float]) -> list[int]:
     exact = [Fraction(str(weight)) for weight in weights]
     scale = math.lcm(*(weight.denominator for weight in exact))
     whole = [int(weight * scale) for weight in exact]
-    return [weight // math.gcd(*whole) for weight in whole]
+    divisor = math.gcd(*whole)
+    return [weight // divisor for weight in whole]
 
 
 def _left_share(weights: list[int], steps: "np.ndarray | int") -> "np.ndarray | int":
@@ -133,7 +140,8 @@ def _deal(
     if len(weights) == 1:
         yield first, where, steps
         return
-    exact, half = steps.astype(object), len(weights) // 2  # the products can pass 64 bits
+    half, may_overflow = len(weights) // 2, (int(steps[-1]) + 2) * sum(weights) >= 1 << 63
+    exact = steps.astype(object) if may_overflow else steps
     before, after = (np.asarray(_left_share(weights, s), np.int64) for s in (exact, exact + 1))
     left = after > before
     yield from _deal(weights[:half], first, where[left], before[left])

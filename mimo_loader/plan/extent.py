@@ -19,6 +19,8 @@ class Extent:
     usable: np.ndarray | None = None  # the rows that the stream holds, if not all
     block_starts: np.ndarray | None = None  # among the usable rows; only under block order
     fingerprint: Callable[[], str] = str  # called late, because it reads rows
+    had_fingerprint: Callable[[str], bool] = lambda _: False  # whether its rows gave that one under other settings
+    reading: str | None = None  # tells it from another entry with the same rows
     index_digest: str | None = None  # of whatever in the index shapes the stream
     kept_index: str | None = None  # the digest of an earlier release's index, where that decides the usable rows
     # Gives the extent under such an index, from its digest and its number of usable rows.

@@ -1,6 +1,7 @@
 """What a state records of its stream, and how that differs from today's."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,9 +31,10 @@ class DatasetRecord(NamedTuple):
     index_digest: str | None
     blocks: str | None
     kept_index: str | None = None
+    reading: str | None = None
 
 
-def settings(schedule: Schedule, processor: Callable[[], str]) -> dict[str, Any]:
+def settings(schedule: Schedule, processor: Callable[[], str | None]) -> dict[str, Any]:
     """A new setting must be None where it gives the old stream, since that is what older states have for it."""
     config, order, kind = schedule.config, schedule.config.order, order_kind(schedule.config.order)
     packed = config.packing == "full"
@@ -61,7 +63,9 @@ def origin_record(schedule: Schedule, origin: Origin) -> list[Any] | None:
 def dataset_record(extent: Extent) -> DatasetRecord:
     starts = extent.block_starts
     blocks = None if starts is None else digest_bytes(starts.astype("<i8").tobytes())
-    return DatasetRecord(extent.rows, extent.fingerprint(), len(extent), extent.index_digest, blocks, extent.kept_index)
+    return DatasetRecord(
+        extent.rows, extent.fingerprint(), len(extent), extent.index_digest, blocks, extent.kept_index, extent.reading
+    )
 
 
 def compare_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Difference]:
@@ -86,13 +90,23 @@ def compare_origin(schedule: Schedule, record: list[Any] | None) -> list[Differe
 
 def match_datasets(records: Sequence[DatasetRecord], extents: Sequence[Extent]) -> list[Extent | None]:
     """Today's dataset for each saved one, or None if it has gone; and after those, the new ones."""
-    waiting, known = list(extents), {record.fingerprint for record in records}
-    matched: list[Extent | None] = []
-    for record in records:
-        same = [i for i, extent in enumerate(waiting) if extent.fingerprint() == record.fingerprint]
-        changed = [i for i, extent in enumerate(waiting) if extent.fingerprint() not in known]
-        matched.append(waiting.pop((same or changed)[0]) if same or changed else None)
-    return [*matched, *waiting]
+    waiting, matched = list(extents), {}
+
+    def match_by(fits: Callable[[DatasetRecord, Extent], bool]) -> None:
+        for number, record in enumerate(records):
+            if number not in matched:
+                found = next((place for place, extent in enumerate(waiting) if fits(record, extent)), None)
+                if found is not None:
+                    matched[number] = waiting.pop(found)
+
+    match_by(lambda record, extent: (extent.fingerprint(), extent.reading) == (record.fingerprint, record.reading))
+    match_by(lambda record, extent: extent.fingerprint() == record.fingerprint)
+    match_by(lambda record, extent: extent.rows == record.rows and extent.had_fingerprint(record.fingerprint))
+    for number, extent in matched.items():  # a run keeps the fingerprint that it began with
+        matched[number] = dataclasses.replace(extent, fingerprint=functools.partial(str, records[number].fingerprint))
+    known = {record.fingerprint for record in records}
+    match_by(lambda record, extent: extent.fingerprint() not in known)  # to show how it has changed
+    return [*map(matched.get, range(len(records))), *waiting]
 
 
 def compare_datasets(records: Sequence[DatasetRecord], extents: Sequence[Extent | None]) -> list[Difference]:

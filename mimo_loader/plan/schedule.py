@@ -1,6 +1,7 @@
 """The micro-batches of a run, and the run's place among them."""
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ class Schedule:
         first = Segment(0, 0, 0, self.weights(self.extents), [0] * len(self.extents))
         self.slots = self.make_slots(self.make_blend(self.extents, self.origin, [first]))
         self.place = Place(Cursor(0, 0))
+        self.resumed_at: Place | None = None
 
     def own_origin(self) -> Origin:
         order = self.config.order
@@ -95,6 +97,7 @@ class Schedule:
 
     def check_not_spent(self) -> None:
         if self.spent:
+            self.resumed_at = None  # whoever calls set_epoch(0) now does mean to start over
             raise StateError(
                 f"The 'single' order is spent: {self.consumed} samples are consumed and no whole batch is "
                 "left. Use dataloader_type='cyclic' for more epochs, or call set_epoch(0) to start over."
@@ -105,6 +108,15 @@ class Schedule:
         if not isinstance(epoch, int | np.integer) or epoch < 0 or (single and epoch):
             rule = "'single' order has only epoch 0; use 'cyclic'" if single else "use a whole number from 0"
             raise ConfigError(f"Cannot go to epoch {epoch!r}: {rule}.")
+        if self.place == self.resumed_at and epoch < self.epoch:
+            # Trainers restore and then set the epoch that they saved, which may be the one that has just ended.
+            if epoch >= self.slots.blend.epoch_at(max(0, self.place.start.position - 1)).number:
+                return
+            warnings.warn(
+                f"set_epoch({epoch}) goes back from the restored position in epoch {self.epoch}, so samples repeat. "
+                "To go on from there, leave the call out.",
+                stacklevel=3,
+            )
         if epoch != self.epoch:
             start = self.slots.blend.epoch_start(int(epoch))
             # An epoch from before a change of weights is served with today's, as a resume there would be.

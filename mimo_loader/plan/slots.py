@@ -11,7 +11,8 @@ from ..order.blend import Blend, Draw
 
 Slot = tuple[Draw, ...]
 TokenCounts = Callable[[np.ndarray], np.ndarray]  # by sample id
-_CHUNK = 1024  # positions that one call of the order evaluates
+_CHUNK, _LARGEST_CHUNK = 1024, 1 << 18  # positions that are evaluated at once: for each dataset, and in all
+_KEPT_SAMPLES = 1 << 18  # whose packs stay in memory, which is more than the global batches that are planned ahead
 
 
 class Cursor(NamedTuple):
@@ -20,18 +21,27 @@ class Cursor(NamedTuple):
     pack_offset: int = 0
 
 
+class _Chunks:
+    """A function of positions, evaluated for many at once. It pays for each dataset and epoch that a call reaches."""
+
+    def __init__(self, blend: Blend, evaluate: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._size = size = min(_CHUNK * len(blend.parts), _LARGEST_CHUNK, blend.epoch_at(0).stop)
+        self._chunk = functools.lru_cache(4)(lambda number: evaluate(np.arange(number * size, (number + 1) * size)))
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        numbers = range(start // self._size, (stop - 1) // self._size + 1)
+        pieces = (self._chunk(n)[max(0, start - n * self._size) : stop - n * self._size] for n in numbers)
+        return np.concatenate(list(pieces))
+
+
 class SampleSlots:
     """One sample in each slot."""
 
     def __init__(self, blend: Blend) -> None:
-        self.blend = blend
-        # An order pays for each epoch that a call reaches into, so a tiny dataset gets short chunks.
-        self._size = size = min(_CHUNK, blend.epoch_at(0).stop)
-        self._chunk = functools.lru_cache(2)(lambda n: blend.draws(np.arange(n * size, (n + 1) * size)))
+        self.blend, self._draws = blend, _Chunks(blend, blend.draws)
 
     def take(self, cursor: Cursor, count: int) -> list[Slot]:
-        positions = range(cursor.position, cursor.position + count)
-        return [(self._chunk(position // self._size)[position % self._size],) for position in positions]
+        return [(Draw(*row),) for row in self._draws.between(cursor.position, cursor.position + count).tolist()]
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         return Cursor(cursor.consumed + count, cursor.position + count)
@@ -51,17 +61,25 @@ class PackSlots(SampleSlots):
     """One pack in each slot. Packs are filled from a window of the stream, whatever the layout."""
 
     def __init__(self, blend: Blend, lengths: TokenCounts, capacity: int, window: int) -> None:
-        self.blend = blend
-        self._lengths, self._capacity, self._window = lengths, capacity, window
-        self._packs = functools.lru_cache(16)(self._plan)
+        def with_lengths(positions: np.ndarray) -> np.ndarray:
+            draws = blend.draws(positions)
+            return np.column_stack([draws, lengths(draws[:, 0])])
+
+        self.blend, self._draws = blend, _Chunks(blend, with_lengths)
+        self._capacity, self._window = capacity, window
+        self._packs = functools.lru_cache(max(16, _KEPT_SAMPLES // window))(self._plan)
         self._count = functools.lru_cache(1 << 16)(lambda start: len(self._packs(start)))
 
     def take(self, cursor: Cursor, count: int) -> list[Slot]:
         slots: list[Slot] = []
-        starts = self._starts(cursor.position)
-        while len(slots) < cursor.pack_offset + count:
-            slots += self._packs(next(starts))
-        return slots[cursor.pack_offset : cursor.pack_offset + count]
+        starts, passed = self._starts(cursor.position), cursor.pack_offset
+        while len(slots) < count:
+            start = next(starts)
+            packs, draws = self._packs(start), self._draws.between(start, self._stop(start))
+            for pack in packs[passed : passed + count - len(slots)]:
+                slots.append(tuple(Draw(draws.item(index, 0), draws.item(index, 1)) for index in pack))
+            passed = max(0, passed - len(packs))
+        return slots
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         start, offset = cursor.position, cursor.pack_offset + count
@@ -92,10 +110,8 @@ class PackSlots(SampleSlots):
         epoch_stop = self.blend.epoch_at(start).stop
         return start + self._window if epoch_stop - start >= 2 * self._window else epoch_stop
 
-    def _plan(self, start: int) -> list[Slot]:
-        draws = self.blend.draws(np.arange(start, self._stop(start)))
-        lengths = self._lengths(np.array([draw.sample_id for draw in draws])).tolist()
-        return [tuple(draws[index] for index in pack) for pack in fill_packs(lengths, self._capacity)]
+    def _plan(self, start: int) -> list[list[int]]:
+        return fill_packs(self._draws.between(start, self._stop(start))[:, 2].tolist(), self._capacity)
 
 
 def fill_packs(lengths: list[int], capacity: int) -> list[list[int]]:

@@ -4,6 +4,7 @@ Every state has the same keys, and its lists hold no dicts. `torch.distributed.c
 because it loads only the keys that the fresh state has.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,11 +19,10 @@ from .extent import Extent
 from .identity import DatasetRecord, Difference
 from .schedule import Place, Schedule
 from .slots import Cursor, SampleSlots
+from .state_format import VERSION, check_whole
 
-VERSION = 2  # version 1 has the same keys, and comes from a release that read some rows otherwise
 
-
-def save(schedule: Schedule, processor: Callable[[], str] = str) -> dict[str, Any]:
+def save(schedule: Schedule, processor: Callable[[], str | None] = str) -> dict[str, Any]:
     (cursor, done), config = schedule.place, schedule.config
     if not config.balance:
         cursor, done = schedule.slots.advance(cursor, done * config.micro_batch_size), 0
@@ -44,13 +44,13 @@ def save(schedule: Schedule, processor: Callable[[], str] = str) -> dict[str, An
 def restore(
     schedule: Schedule,
     state: Mapping[str, Any],
-    processor: Callable[[], str] = str,
+    processor: Callable[[], str | None] = str,
     *,
     restart_if_changed: bool = False,
     consumed: int | None = None,
 ) -> None:
     """Move the schedule to the state, or on from it to `consumed` slots. An error leaves it unmoved."""
-    _check_whole(state)
+    check_whole(state)
     saved = [DatasetRecord(*record) for record in state["datasets"]]
     differences = identity.compare_settings(state["stream"], identity.settings(schedule, processor))
     differences = differences or identity.compare_origin(schedule, state["origin"])
@@ -77,6 +77,7 @@ def restore(
     blend = blend.reweighted(slots.settled_until(planned), schedule.weights(extents))
     schedule.origin, schedule.extents = origin, extents
     schedule.slots, schedule.place = schedule.make_slots(blend), place
+    schedule.resumed_at = place
 
 
 def check_count(consumed: object) -> None:
@@ -118,19 +119,7 @@ def start_at(schedule: Schedule, consumed: int, *, warn: bool) -> None:
             "If they did, resume with load_state_dict().",
             stacklevel=3,
         )
-    schedule.place = Place(Cursor(consumed, consumed))
-
-
-def _check_whole(state: object) -> None:
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise StateError(f"The state is empty or not a loader's: {str(state)[:80]}. Pass what state_dict() returned.")
-    if state["version"] not in range(1, VERSION + 1):
-        raise StateError(
-            f"The state has version {state['version']!r}, and this release reads up to version {VERSION}; "
-            "upgrade mimo-loader to the release that wrote it."
-        )
-    if state.get("checksum") != digest({str(k): v for k, v in state.items() if k != "checksum"}):
-        raise StateError("The state is damaged or was edited: its checksum is wrong. Use an earlier one.")
+    schedule.place = schedule.resumed_at = Place(Cursor(consumed, consumed))
 
 
 def _under_kept_indexes(
@@ -144,11 +133,12 @@ def _under_kept_indexes(
     for number, (record, extent) in enumerate(zip(saved, extents, strict=False)):
         if extent is None or extent.under_kept_index is None or extent.fingerprint() != record.fingerprint:
             continue
+        kept = record.kept_index
         if version == 1 and record.index_digest not in (None, extent.index_digest):
-            extents[number] = kept = extent.under_kept_index(str(record.index_digest), record.usable_rows)
-            records[number] = record._replace(index_digest=kept.index_digest)
-        elif record.kept_index:
-            extents[number] = extent.under_kept_index(record.kept_index, record.usable_rows)
+            records[number], kept = record._replace(index_digest=extent.index_digest), record.index_digest
+        if kept:
+            found = extent.under_kept_index(kept, record.usable_rows)
+            extents[number] = dataclasses.replace(found, fingerprint=extent.fingerprint)
     return extents, records
 
 

@@ -153,7 +153,7 @@ class BatchTask:
             self._skip(pipeline, arrays, entry.place, entry.draw.sample_id, fault, outcome)
             decoded = modality.blank(item.shape, pipeline.config)
         except DataError as error:
-            raise DataError(f"{self._where(pipeline, entry.draw.sample_id)}: {error}") from None
+            raise DataError(f"{self._where(pipeline, entry.draw.sample_id)}: {str(error).rstrip('.')}.") from None
         timer.lap("decode")
         resized = pipeline.processor.family.preparers[item.modality].resize(decoded)
         entry.sample.resized.setdefault(item.modality, []).append(resized)

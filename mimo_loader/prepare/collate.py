@@ -1,5 +1,6 @@
 """A rank's samples -> the arrays that its model stage takes."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,15 +63,14 @@ class TokenRows:
     def __init__(self, slots: Sequence[Sequence[Sample]], config: LoaderConfig, multiple: int, packed: bool) -> None:
         self.samples, self.packed = [sample for slot in slots for sample in slot], packed
         rows = [self.samples] if self.packed else slots
-        self.places: list[tuple[int, int]] = []  # each sample's row and first column
+        room = _round_up(config.seq_length, multiple)
         width = config.seq_length * (len(slots) if self.packed else 1) if config.pad_to_seq_length else 0
-        for number, row in enumerate(rows):
-            column = 0
-            for sample in row:
-                self.places.append((number, column))
-                column += _round_up(len(sample.ids), multiple)
-            width = max(width, column)
-        self.shape = (len(rows), _round_up(width, multiple))
+        lengths = [[_round_up(len(sample.ids), multiple) for sample in row] for row in rows]
+        self.shape = (len(rows), _round_up(max(width, *map(sum, lengths)), multiple))
+        self.places: list[tuple[int, int]] = []  # each sample's row and first column
+        for number, own in enumerate(lengths):
+            padded = _with_padding(own, self.shape[1], room)
+            self.places += [(number, column) for column in itertools.accumulate(padded[:-1], initial=0)]
 
     def fill(self, values: Sequence[np.ndarray], padding: float, dtype: type = np.int64) -> np.ndarray:
         result: np.ndarray = np.full((*values[0].shape[:-1], *self.shape), padding, dtype)
@@ -90,6 +90,15 @@ class TokenRows:
     def positions(self, processor: Processor) -> np.ndarray:
         each = [processor.family.positions(len(sample.ids), sample.spans) for sample in self.samples]
         return self.fill(each, 0) if each[0].ndim > 1 else self.counting()
+
+
+def _with_padding(lengths: list[int], width: int, room: int) -> list[int]:
+    """A row's padding goes behind its last samples, but none may pass `room`, or its positions would too."""
+    padded, spare = list(lengths), width - sum(lengths)
+    for number in reversed(range(len(padded))):
+        added = min(spare, max(0, room - padded[number]))
+        padded[number], spare = padded[number] + added, spare - added
+    return padded
 
 
 def _megatron_fields(rows: TokenRows, holding: Holding, processor: Processor) -> dict[str, Field]:
@@ -169,6 +178,7 @@ def _record(arrays: BatchArrays, slot: list[tuple[int, Sample]], holding: Holdin
         for span in sample.spans:
             counts[span.modality] += 1
             counts["media_tokens"] += span.placeholders
+            counts[f"{span.modality}_tokens"] += span.placeholders
 
 
 def _labels(sample: Sample) -> np.ndarray:

@@ -75,6 +75,10 @@ class Family:
         """A sample's position ids."""
         return np.arange(length)
 
+    def likely_layer_types(self) -> list[str]:
+        """Of the language model, as far as the processor alone can tell."""
+        return []
+
 
 def media_fields(output: Any) -> dict[str, torch.Tensor]:
     """What a processor returns beside the fields that run along the text."""

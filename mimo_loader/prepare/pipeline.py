@@ -9,7 +9,7 @@ import numpy as np
 from ..config import LoaderConfig
 from ..errors import EveryRankFault
 from ..media import Header, Shape, modalities
-from ..sources.catalog import Catalog
+from ..sources.catalog import Catalog, Resolution
 from ..sources.conversation import Conversation
 from ..sources.media_files import EncodedMedia
 from .processor import Processor, load_processor
@@ -30,9 +30,9 @@ class MeasuredItem(NamedTuple):
 class Pipeline:
     """Threads may share one. `source` is rows in memory, which take the place of the config's dataset."""
 
-    def __init__(self, config: LoaderConfig, source: Any = None) -> None:
+    def __init__(self, config: LoaderConfig, source: Any = None, resolution: Resolution | None = None) -> None:
         self.config, self.source, self.modalities = config, source, modalities()
-        self.catalog = Catalog(config, source, list(self.modalities.values()))
+        self.catalog = Catalog(config, source, list(self.modalities.values()), resolution)
 
     @functools.cached_property
     def processor(self) -> Processor:

@@ -1,6 +1,7 @@
 """Loads a Hugging Face processor, and chooses the best family that gives the processor's own output."""
 
 import copy
+import datetime
 import functools
 import json
 import os
@@ -26,7 +27,7 @@ _loading = ForkSafeLock()
 class Processor:
     """`stock` is transformers' own, `builder` makes samples, and `notes` are for one rank to log."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, date: datetime.date) -> None:
         self.stock, self.name = stock, type(stock).__name__
         self.notes: list[str] = []
         kinds = _candidates(stock)
@@ -35,7 +36,7 @@ class Processor:
         for kind in kinds:
             try:
                 self.family: Family = kind(stock)
-                self.builder = SampleBuilder(stock, self.family)
+                self.builder = SampleBuilder(stock, self.family, date)
                 proofs = [prove(stock, self.builder, *pair) for pair in self.family.preparers.items()]
             except ConfigError:
                 raise
@@ -52,6 +53,8 @@ class Processor:
             )
         self.modalities = list(self.family.preparers)
         self.type_fields = list(dict.fromkeys(name for proof in proofs for name in proof.type_fields))
+        if self.builder.template.writes_date:
+            self.notes.append(f"The chat template writes a date, which is {date} for the whole run; see template_date.")
         if not self.builder.template.marks.has_end_token:
             self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
 
@@ -71,17 +74,19 @@ class Processor:
 
 def load_processor(config: LoaderConfig) -> Processor:
     """One that is named is loaded once for each process, since the proof takes a moment."""
-    given, options = config.processor, config.processor_kwargs
+    given, options, date = config.processor, config.processor_kwargs, datetime.date.fromisoformat(config.template_date)
     if given is None:
         raise ConfigError("No processor is named. Set processor to a model's hub name or folder.")
     if not isinstance(given, str):
-        return Processor(copy.deepcopy(given))  # workers must not share it with the trainer, which may change it
-    folder = os.path.expanduser(given)
-    files = sorted((f.path, f.stat().st_mtime_ns) for f in os.scandir(folder)) if os.path.isdir(folder) else None
-    key = json.dumps([given, os.getcwd(), files, options], sort_keys=True, default=repr)
+        return Processor(copy.deepcopy(given), date)  # workers must not share it with the trainer, which may change it
+    name, files = os.path.expanduser(given), None
+    if os.path.isdir(name):
+        name = os.path.abspath(name)
+        files = sorted((file.name, file.stat().st_mtime_ns) for file in os.scandir(name) if file.is_file())
+    key = json.dumps([name, files, options, date], sort_keys=True, default=repr)
     with _loading:
         if key not in _loaded:
-            _loaded[key] = Processor(_from_pretrained(folder, options))
+            _loaded[key] = Processor(_from_pretrained(name, options), date)
         return _loaded[key]
 
 

@@ -1,6 +1,7 @@
 """A conversation and the shapes of its media -> a sample: tokens, their loss weights, and where the media stand."""
 
 import bisect
+import datetime
 import functools
 import re
 from collections import Counter
@@ -19,6 +20,8 @@ from .tokens import Tokenizer, Tokens, plain_copy
 from .turn_marks import Range
 
 UNLIMITED = 1 << 30
+_SPARE_TOKENS = 1024  # past the limit, so that where a long text is cut cannot change the tokens that are kept
+_CHARACTERS_PER_TOKEN = 8  # a first guess
 
 
 class _Placed(NamedTuple):
@@ -33,7 +36,7 @@ class _Placed(NamedTuple):
 class SampleBuilder:
     """`placeholder_ids` has, for each modality, the token that its embeddings replace."""
 
-    def __init__(self, processor: Any, family: Family) -> None:
+    def __init__(self, processor: Any, family: Family, date: datetime.date) -> None:
         self._preparers, stock = family.preparers, processor.tokenizer
         self.backend = plain_copy(stock)
         fullest = {name: self._ids(p.expand([p.fullest_shape])[0].text) for name, p in self._preparers.items()}
@@ -44,7 +47,7 @@ class SampleBuilder:
 
         markers = {modalities()[name].noun: preparer.marker for name, preparer in self._preparers.items()}
         in_expansions = {token for ids in fullest.values() for token in ids}
-        self.template = Template(processor, markers, self._tokens_with_a_role(processor, in_expansions))
+        self.template = Template(processor, markers, self._tokens_with_a_role(processor, in_expansions), date)
         self._tokenizer = Tokenizer(self.backend, self.template.protected, self.template.escaper.unescape)
         self._modality_of = {preparer.marker: name for name, preparer in self._preparers.items()}
         self._markers = re.compile(f"({'|'.join(map(re.escape, self._modality_of))})")
@@ -65,17 +68,20 @@ class SampleBuilder:
             text = self.template.render(conversation)
         text, placed = self._place(text, conversation, expansions)
         has_start = conversation.is_document or (self._bos and text.startswith(self._bos))
-        tokens = self._tokenizer.tokenize(text, add_special_tokens=not has_start)
-        weights, first_word = self._weigh(conversation, text, tokens, placed)
+        tokens, seen = self._tokenize_enough(text, placed, limit, add_special_tokens=not has_start)
+        learnt = self._learnt(conversation, text)
+        weights, first_word = self._weigh(conversation, text, tokens, placed, learnt)
 
-        repeats = self._repeats(tokens, placed)
+        within = [each for each in placed if each.characters[1] <= seen]
+        repeats = self._repeats(tokens, within)
         edges = [0, *repeats.cumsum().tolist()]  # where each token stands once the runs have their true lengths
+        length = f"{edges[-1]}" if seen == len(text) else f"over {edges[-1]}"
         spans = []
-        for each in placed:
+        for each in within:
             start, stop = (edges[token] for token in tokens.covering(each.characters))
             modality = conversation.media[each.item].modality
             if start < limit < stop:
-                raise _too_long(edges[-1], limit, f"split one of its {modality}")
+                raise _too_long(length, limit, f"split one of its {modality}")
             if stop <= limit:
                 spans.append(Span(each.item, modality, shapes[each.item], start, sum(each.runs), each.grid))
 
@@ -83,13 +89,13 @@ class SampleBuilder:
         truncated: list[str] = []
         if edges[-1] > limit:
             truncated += dict.fromkeys(conversation.media[each.item].modality for each in placed[len(spans) :])
-            if weights[kept:].any():
+            if weights[kept:].any() or learnt[-1][0][1] > seen:
                 truncated.append("text" if conversation.is_document else "answers")
             truncated = truncated or ["context"]
         ids = np.array(tokens.ids[:kept], np.int64).repeat(repeats[:kept])[:limit]
         weights = weights[:kept].repeat(repeats[:kept])[:limit]
         if first_word >= kept or not weights.any():
-            raise _too_long(edges[-1], limit, "remove every answer token")
+            raise _too_long(length, limit, "remove every answer token")
         return Sample(ids, weights, spans, tuple(truncated))
 
     def filler(self) -> Sample:
@@ -142,22 +148,42 @@ class SampleBuilder:
         """The text with each run of placeholders cut to one, and the runs' lengths."""
         return self._run.sub(r"\1", text), [len(run[0]) // len(run[1]) for run in self._run.finditer(text)]
 
+    def _tokenize_enough(
+        self, text: str, placed: list[_Placed], limit: int, add_special_tokens: bool
+    ) -> tuple[Tokens, int]:
+        """The tokens of as many characters as it takes to pass the limit by far, and that number of characters."""
+        wanted = limit + _SPARE_TOKENS
+        seen = _CHARACTERS_PER_TOKEN * wanted
+        while seen < len(text):
+            seen = next((each.characters[1] for each in placed if each.characters[0] < seen < each.characters[1]), seen)
+            tokens = self._tokenizer.tokenize(text[:seen], add_special_tokens)
+            if len(tokens.ids) > wanted:
+                return tokens, seen
+            seen *= 2
+        return self._tokenizer.tokenize(text, add_special_tokens), len(text)
+
+    def _learnt(self, conversation: Conversation, text: str) -> list[tuple[Range, float]]:
+        """The characters that carry loss, and their weights."""
+        if conversation.is_document:
+            return [((0, len(text)), 1)]
+        count = sum(message["role"] == "assistant" for message in conversation.messages)
+        pairs = zip(self.template.marks.answers(text, count), conversation.weights or [1] * count, strict=True)
+        return [(characters, weight) for characters, weight in pairs if weight]
+
     def _weigh(
-        self, conversation: Conversation, text: str, tokens: Tokens, placed: list[_Placed]
+        self,
+        conversation: Conversation,
+        text: str,
+        tokens: Tokens,
+        placed: list[_Placed],
+        learnt: list[tuple[Range, float]],
     ) -> tuple[np.ndarray, int]:
         """Each token's loss weight, and the first token to learn that is the row's own and not the template's."""
         weights = np.zeros(len(tokens.ids), np.float32)
-        if conversation.is_document:
-            weights[:], first_word = 1, 0
-        else:
-            marks = self.template.marks
-            answers = marks.answers(text, sum(message["role"] == "assistant" for message in conversation.messages))
-            learnt = [pair for pair in zip(answers, conversation.weights or [1] * len(answers), strict=True) if pair[1]]
-            for characters, weight in learnt:
-                weights[slice(*tokens.covering(characters))] = weight
-            start, stop = learnt[0][0]
-            lead_in = len(marks.lead_in) if text.startswith(marks.lead_in, start) else 0
-            first_word = tokens.covering((start + lead_in, stop))[0]
+        for characters, weight in learnt:
+            weights[slice(*tokens.covering(characters))] = weight
+        (start, stop), lead_in = learnt[0][0], self.template.marks.lead_in
+        first_word = tokens.covering((start + len(lead_in) if text.startswith(lead_in, start) else start, stop))[0]
         for each in placed:
             start, stop = each.characters
             if conversation.is_document:
@@ -189,7 +215,7 @@ class SampleBuilder:
         return {token for number, token in added.items() if number in in_expansions or token in roles}
 
 
-def _too_long(length: int, limit: int, harm: str) -> EveryRankFault:
+def _too_long(length: str, limit: int, harm: str) -> EveryRankFault:
     return EveryRankFault(
         "too long",
         f"the sample has {length} tokens, and cutting it to seq_length={limit} would {harm}; raise "

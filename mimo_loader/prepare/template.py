@@ -1,5 +1,6 @@
 """Writes a conversation out with the model's own chat template, or a document without it."""
 
+import datetime
 import functools
 import itertools
 import re
@@ -41,8 +42,10 @@ class Template:
     `protected` has the tokens that stay text when a row spells them: those, and all that build the chat.
     """
 
-    def __init__(self, processor: Any, markers: Mapping[str, str], always_protected: Collection[str]) -> None:
-        self._tokenizer = processor.tokenizer
+    def __init__(
+        self, processor: Any, markers: Mapping[str, str], always_protected: Collection[str], date: datetime.date
+    ) -> None:
+        self._tokenizer, self._date = processor.tokenizer, date
         source: Any = processor.chat_template or self._tokenizer.chat_template
         self.source: str = source.get("default", "") if isinstance(source, dict) else source
         if not self.source:
@@ -50,6 +53,7 @@ class Template:
                 "The processor has no chat template, so conversations cannot be written out. Use an "
                 "instruction-tuned model's processor, or set processor_kwargs={'chat_template': ...}."
             )
+        self.writes_date = "strftime_now" in self.source
         added = [token for token in self._tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self.marks = learn_turn_marks(self._apply, [token.content for token in added])
         self._supports = functools.cache(self._try_feature)
@@ -82,6 +86,8 @@ class Template:
             messages, tools = self.escaper.escape(messages), self.escaper.escape(tools)
         try:
             return self._closed(messages, tools)
+        except MemoryError:
+            raise
         except Exception as error:  # a template may raise anything, and does so alike on every rank
             raise EveryRankFault("template", f"the chat template refuses the row: {error}; mend its turns") from None
 
@@ -111,7 +117,12 @@ class Template:
 
     def _apply(self, messages: Any, tools: Any = None, prompt: bool = False) -> str:
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=self.source, tokenize=False, add_generation_prompt=prompt
+            messages,
+            tools=tools,
+            chat_template=self.source,
+            tokenize=False,
+            add_generation_prompt=prompt,
+            strftime_now=self._date.strftime,  # the clock would give ranks, and a resumed run, other tokens
         )
 
     def _closed(self, messages: list[Message], tools: Any = None) -> str:

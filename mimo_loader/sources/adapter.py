@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
 from ..storage.formats.json_rows import parse_json
@@ -22,15 +23,15 @@ from .spelling import Spelling, kind_of
 from .turns import TurnReader
 from .user_functions import UserFunction
 
-_EXTRA_COLUMNS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+_EXTRA_COLUMNS = {"system": ("system", "system_prompt", "system_message"), "tools": ("tools", "functions")}
 
 
 class Adapter:
-    def __init__(self, config: DatasetConfig, kinds: Sequence[Spelling]) -> None:
+    def __init__(self, config: DatasetConfig, kinds: Sequence[Spelling], here: str) -> None:
         self._config, self._kinds, self._turns = config, kinds, TurnReader(kinds)
         self._ignored = frozenset(config.ignore)
         preset = PRESETS.get(config.schema, {}) if isinstance(config.schema, str) else {}
-        self._schema, self._function = _choose(preset.get("schema", config.schema))
+        self._schema, self._function = _choose(preset.get("schema", config.schema), here)
         columns = {**preset.get("columns", {}), **(config.columns or {})}
         self._columns = _text_mapping(columns, kinds)
         required = {name for schema in matching.schemas().values() for name in matching.required_columns(schema)}
@@ -54,10 +55,18 @@ class Adapter:
         settings = [config.prompt, sorted(config.ignore), config.stray_tags]
         return [schema, config.schema is None, self._columns, self._media.named, *settings]
 
+    @property
+    def reading(self) -> str:
+        """A digest that tells two entries of a blend apart, if they read the same rows in different ways."""
+        schema = self._function.label if self._function else self._config.schema
+        return digest(schema, self._config.columns, self._config.prompt, sorted(self._config.ignore))
+
     def __call__(self, values: Any, counts: Mapping[str, int] | None = None) -> Conversation:
         """`counts` has the sample's number of items by modality, for when their column was left unread."""
         values, seen_by_function = self._apply_function(values) if self._function else (values, ())
         row, guessed = self._open(values)
+        if counts is not None:
+            row.drop_media_if_none(counts)
         schema = self._schema or matching.match(row, matching.schemas().values())
         if schema is None:
             raise ConfigError(f"The schema function returned the columns {list(values)}. {matching.nearest(values)}")
@@ -74,9 +83,10 @@ class Adapter:
         unread = leftovers.judge(
             left,
             self._kinds,
-            harmless={*passed_over, *of_named_kinds},
+            harmless={*passed_over, *row.passed_over, *of_named_kinds},
             has_media=bool(media),
             schema_is_named=row.schema_is_named,
+            ends_unanswered=bool(turns) and turns[-1]["role"] == "user",
         )
         _check_something_to_learn(turns, weights)
         name = DOCUMENT if turns[0]["role"] == DOCUMENT else matching.name_of(schema)
@@ -90,8 +100,8 @@ class Adapter:
         allowed = [self._schema] if self._schema else self._schemas_that_read(self._columns)
         seen: dict[Any, Any] = {}
         unclear: list[EveryRankFault] = []
-        last_resort = None
-        for values in map(_as_mapping, examples):
+        uncertain: dict[matching.Schema, tuple[Row, dict[str, Any]]] = {}
+        for number, values in enumerate(map(_as_mapping, examples)):
             if not isinstance(values, Mapping):
                 continue
             seen |= {key: value for key, value in values.items() if value is not None or key not in seen}
@@ -107,18 +117,19 @@ class Adapter:
             schema = matching.match(row, allowed)
             if schema is None or not all(column in seen for _, column in mapped if column):
                 continue
-            if self._schema is None and getattr(schema, "LAST_RESORT", False):
-                last_resort, last_row = schema, row
-                continue
-            self._schema = schema
-            self._learn_columns(row, guessed)
-            return self._unread_names(schema, row)
-        if last_resort not in allowed:
-            raise _undetected(name, seen, mapped, unclear)
-        self._schema = last_resort
-        return self._unread_names(last_resort, last_row)
+            if self._schema or not hasattr(schema, "is_certain") or schema.is_certain(row):
+                return self._settle(schema, row, guessed)
+            uncertain.setdefault(schema, (row, guessed))
+            if number >= schema.PATIENCE:
+                break
+        for schema in sorted(uncertain.keys() & allowed, key=lambda schema: schema.PRIORITY):
+            if not hasattr(schema, "is_plausible") or schema.is_plausible(seen, self._kinds):
+                return self._settle(schema, *uncertain[schema])
+        raise _undetected(name, seen, mapped, unclear)
 
-    def _unread_names(self, schema: matching.Schema, row: Row) -> list[str]:
+    def _settle(self, schema: matching.Schema, row: Row, guessed: Mapping[str, Any]) -> list[str]:
+        self._schema = schema
+        self._learn_columns(row, guessed)
         try:
             self._read(schema, row)
         except EveryRankFault:  # reported when its turn comes
@@ -153,6 +164,8 @@ class Adapter:
         given = values if isinstance(values, Mapping) else {}
         if isinstance(result, list):  # just the turns, so the media and the rest are still the row's
             result = {**given, "messages": result}
+        elif isinstance(result, Mapping):
+            result = _without_what_was_merged(result, given)
         return result, {str(key) for key in given}
 
     def _is_strange_media(self, value: Any) -> bool:
@@ -166,7 +179,8 @@ class Adapter:
             raise malformed(f"the row is {str(values)[:60]!r}; it must be an object with named columns")
         if np.ndarray in map(type, values.values()):  # as pandas gives lists
             values = {
-                k: v.tolist() if isinstance(v, np.ndarray) and v.dtype == object else v for k, v in values.items()
+                k: v.tolist() if isinstance(v, np.ndarray) and (v.dtype.kind in "OU" or not v.size) else v
+                for k, v in values.items()
             }
         row = Row(values, Ledger(self._ignored), self._keys(tuple(values)), self._config.prompt)
         row.schema_is_named = self._config.schema is not None
@@ -176,6 +190,9 @@ class Adapter:
         names = {str(key).strip().lower(): key for key in keys} | {key: key for key in keys}
         for name in self._columns.keys() & _EXTRA_COLUMNS.keys():
             names = {other: key for other, key in names.items() if other not in _EXTRA_COLUMNS[name]}
+        # A column that is mapped to one name is not read again as the context or the prompt that it is called.
+        optional, mapped = matching.optional_columns(), self._columns.values()
+        names = {name: key for name, key in names.items() if name not in optional or key not in mapped}
         return {name: key for name, key in (names | self._columns).items() if key is not None}
 
     def _with_system(self, turns: list[Message], row: Row) -> list[Message]:
@@ -202,16 +219,15 @@ class Adapter:
                 listed[kind.name] = [Unread()] * max(0, counts.get(kind.name, 0) - inline)
         tagged = {kind.name for kind in self._kinds if kind.is_default} | self._media.empty_columns(row)
         listed = {name: items for name, items in listed.items() if items}
-        return place_media(
-            turns, listed, self._kinds, tagged if self._config.stray_tags == "error" else ()
-        ), passed_over
+        strict = self._config.stray_tags == "error"
+        return place_media(turns, listed, self._kinds, tagged if strict else (), numbered=strict), passed_over
 
 
-def _choose(schema: Any) -> tuple[matching.Schema | None, UserFunction | None]:
+def _choose(schema: Any, here: str) -> tuple[matching.Schema | None, UserFunction | None]:
     if schema is None:
         return None, None
     if callable(schema) or ":" in schema:
-        return None, UserFunction(schema, "schema")
+        return None, UserFunction(schema, "schema", here)
     if schema not in matching.schemas():
         raise ConfigError(
             f"schema={schema!r} is not known. {suggest(schema, matching.schemas())} Or name your own function, "
@@ -232,6 +248,14 @@ def _text_mapping(columns: Mapping[str, Any], kinds: Sequence[Spelling]) -> dict
         if isinstance(column, tuple):
             raise ConfigError(f"columns maps {name!r} to {column}; only media may have several, so name one.")
     return mapping
+
+
+def _without_what_was_merged(result: Mapping[Any, Any], given: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A function that has put the context into the question may well have left the column in."""
+    written = [value for key, value in result.items() if isinstance(value, str) and value is not given.get(key)]
+    kept = [key for key in matching.optional_columns() & result.keys() if result[key] is given.get(key)]
+    merged = {key for key in kept if isinstance(result[key], str) and any(result[key] in text for text in written)}
+    return {key: value for key, value in result.items() if key not in merged}
 
 
 def _as_mapping(values: Any) -> Any:

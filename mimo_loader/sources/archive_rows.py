@@ -8,6 +8,7 @@ from ..errors import EveryRankFault
 from ..storage.formats.json_rows import parse_json
 from ..storage.shard import Member, Members
 from .fields import MEMBER
+from .leftovers import LABEL_NAME
 from .spelling import Spelling, kind_by_content
 
 TEXT_SUFFIXES = (".json", ".txt", ".cls")
@@ -23,7 +24,8 @@ def columns_of(members: Members, kinds: Sequence[Spelling], ignored: Collection[
         ending = last_suffix(member)
         if ending in TEXT_SUFFIXES:
             for key, value in text_fields(member).items():
-                if key in row and (row[key] != value or _stand_apart(givers[key], member, members)):
+                conflicts = key in row and row[key] != value and not LABEL_NAME.fullmatch(str(key))
+                if conflicts or (key in row and _stand_apart(givers[key], member, members)):
                     raise _two_samples(givers[key], member, key)
                 row[key], givers[key] = value, member
             continue
@@ -33,8 +35,14 @@ def columns_of(members: Members, kinds: Sequence[Spelling], ignored: Collection[
         elif media.setdefault(kind, {}).setdefault(member.suffix, member) is not member:
             raise EveryRankFault("unreadable row", f"{member.name} stands twice; store it once")
     for kind, found in media.items():
-        named = [row.pop(column, None) for column in kind.columns]
-        ordered = [found[suffix] for suffix in in_order(found, next(filter(None, named), None))]
+        named = next(filter(None, [row.pop(column, None) for column in kind.columns]), None)
+        if isinstance(named, list) and len({*map(str, named)}) > len(found):
+            stored = [member.name for member in found.values()]
+            raise EveryRankFault(
+                f"{kind.noun} count",
+                f"the row lists the {kind.name} {named[:8]}, and has only {stored}; add the others",
+            )
+        ordered = [found[suffix] for suffix in in_order(found, named)]
         row[kind.columns[0]] = [{"bytes": member.content, "path": member.name} for member in ordered]
     return row
 

@@ -2,28 +2,42 @@
 
 import bisect
 import itertools
+import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import LoaderConfig, datasets_of
 from ..errors import ConfigError
 from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
 from ..storage.files import ByteCount
-from .dataset import Dataset, Surroundings
+from .dataset import Dataset, Resolved, Surroundings
 from .spelling import Spelling
 
 
-class Catalog:
-    """Threads may share one."""
+class Resolution(NamedTuple):
+    """All that opening a run's data has looked up."""
 
-    def __init__(self, config: LoaderConfig, source: Any, kinds: Sequence[Spelling]) -> None:
+    here: str  # the working directory
+    datasets: Sequence[Resolved]
+
+
+class Catalog:
+    """Threads may share one. With another's `resolution`, it opens just what that one has found."""
+
+    def __init__(
+        self, config: LoaderConfig, source: Any, kinds: Sequence[Spelling], resolution: Resolution | None = None
+    ) -> None:
         if source is not None and len(datasets_of(config)) > 1:
             raise ConfigError("source= replaces one dataset, and the config blends several; save it to a path.")
         self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
         self.bytes_read = ByteCount()
-        shared = Surroundings(config, kinds, self.cache, self.blocks, self.bytes_read)
-        self.datasets = [Dataset(dataset, source, shared) for dataset in datasets_of(config)]
+        here = resolution.here if resolution else os.getcwd()
+        resolved: Sequence[Resolved | None] = resolution.datasets if resolution else [None] * len(datasets_of(config))
+        shared = Surroundings(config, kinds, self.cache, self.blocks, self.bytes_read, here)
+        pairs = zip(datasets_of(config), resolved, strict=True)
+        self.datasets = [Dataset(dataset, source, shared, found) for dataset, found in pairs]
+        self.resolution = Resolution(here, [dataset.resolved for dataset in self.datasets])
         *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
 
     def number_of(self, sample_id: int) -> int:

@@ -11,16 +11,17 @@ from ..config import DatasetConfig, LoaderConfig
 from ..errors import DataError, EveryRankFault
 from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
-from ..storage.files import ByteCount, Storage, redact
+from ..storage.files import ByteCount, Storage
 from ..storage.in_memory import open_rows
 from ..storage.locate import Location, locate, open_shards
+from ..storage.redaction import redact
 from ..storage.rows import StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.splits import split_named_in
 from .adapter import Adapter
 from .archive_rows import columns_of
 from .conversation import Conversation, MediaItem
-from .fingerprint import fingerprint, row_digest, spread
+from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
 from .media_files import EncodedMedia, MediaFinder
 from .presets import with_preset
 from .spelling import Spelling, kind_of
@@ -36,29 +37,49 @@ class Surroundings(NamedTuple):
     cache: Cache
     blocks: BlockCache
     bytes_read: ByteCount
+    here: str  # the trainer's working directory
+
+
+class Resolved(NamedTuple):
+    """What a dataset's config stood for when the trainer opened it."""
+
+    config: DatasetConfig  # with its preset filled in
+    location: Location
+    versions: list["ShardVersion"]
+
+
+class ShardVersion(NamedTuple):
+    name: str
+    rows: int
+    size: int
+    mark: str  # a time, an ETag or a digest
 
 
 class Dataset:
-    """`source` is rows in memory, which take the place of the config's path."""
+    """`source` is rows in memory, which take the place of the config's path.
 
-    def __init__(self, config: DatasetConfig, source: Any, shared: Surroundings) -> None:
-        self.config = config = with_preset(config)
+    A worker passes what the trainer has `resolved`, and so opens the same files without looking for any.
+    """
+
+    def __init__(self, config: DatasetConfig, source: Any, shared: Surroundings, resolved: Resolved | None) -> None:
+        self.config = config = resolved.config if resolved else with_preset(config)
         self.name = "the source" if source is not None else redact(str(config.path))
         self._kinds, self._timeout = shared.kinds, shared.config.workers.timeout
-        storage = Storage(config.storage_options, shared.bytes_read.add)
+        storage = Storage(config.storage_options, shared.bytes_read.add, self._timeout)
         if source is None:
-            location = locate(config, storage)
+            location = resolved.location if resolved else locate(config, storage)
             shards = open_shards(location, config, storage, shared.cache)
         else:
             location, shards = Location(), [open_rows(source, self.name, storage)]
+        self.resolved = Resolved(config, location, list(map(_version, shards)))
         if not any(shard.rows for shard in shards):
             raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
         self.stored = StoredRows([shard for shard in shards if shard.rows], shared.config.order, shared.blocks)
         self.rows = self.stored.count
-        self._finder = MediaFinder(config, storage, shared.kinds)
-        self.adapter = Adapter(config, shared.kinds)
+        self._finder = MediaFinder(config, storage, shared.kinds, shared.here)
+        self.adapter = Adapter(config, shared.kinds, shared.here)
         self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
-        if location.whole_folder:
+        if location.whole_folder and not resolved:
             self._check_one_split(shared.cache)
 
     def conversation(self, row: Any, counts: Mapping[str, int] | None = None) -> Conversation:
@@ -86,10 +107,16 @@ class Dataset:
         omitted = self.adapter.media_columns[default] if in_files else ()
         return fingerprint(self.stored.shards, functools.partial(self.peek, omit=omitted), omitted)
 
+    def had_fingerprint(self, saved: str) -> bool:
+        """Whether these rows gave a fingerprint under another schema or columns, which left other columns out."""
+        read = functools.cache(self.peek)
+        default = next(kind for kind in self._kinds if kind.is_default)
+        return saved in other_fingerprints(self.stored.shards, read, default.columns)
+
     def identity(self) -> list[Any]:
         """Stricter than the fingerprint, and tied to this machine: the key of anything derived from it."""
         shards = self.stored.shards
-        versions: list[Any] = [[s.name, s.file.stamp] if s.file else s.version for s in shards]
+        versions: list[Any] = [[s.name, s.file.original.stamp] if s.file else s.version for s in shards]
         if "" in versions:  # rows in memory have no stamp, so all of them are looked at
             versions = [row_digest(self.stored.peek, number, (), whole_paths=True) for number in range(self.rows)]
         roots = [self._finder.identity(folder) for folder in dict.fromkeys(map(_folder, shards))]
@@ -146,6 +173,11 @@ class Dataset:
         paths = [item for cell in cells for item in cell if isinstance(item, str) and kind_of(item, self._kinds)]
         relative = [path.replace("\\", "/") for path in paths if not path.startswith("/") and ":" not in path]
         return [split_named_in(path, "train") or "" for path in relative]
+
+
+def _version(shard: Shard) -> ShardVersion:
+    size, mark = shard.file.original.stamp if shard.file else (0, shard.version)
+    return ShardVersion(shard.name, shard.rows, size, mark)
 
 
 def _folder(shard: Shard) -> str | None:

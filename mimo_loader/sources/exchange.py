@@ -6,11 +6,11 @@ from ..storage.formats.json_rows import parse_json
 from .conversation import malformed
 from .fields import Row, as_text
 
-AROUND_THE_QUESTION = ("history", "context", "article", "input")
+AROUND_THE_QUESTION = ("history", "context", "article", "passage", "input")
 
 
 def exchange(row: Row, question: Any, answer: Any) -> list[Any]:
-    context, more = row.take_filled("context", "article"), row.take_filled("input")
+    context, more = row.take_filled("context", "article", "passage"), row.take_filled("input")
     text = as_text(question, "the question")
     if more is not None:
         text = "\n".join(filter(None, [text, as_text(more, "the input")]))

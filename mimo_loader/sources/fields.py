@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..storage.shard import Unread
 from .conversation import malformed
 
 TURN, PART, MEMBER = "turn.", "part.", "member."  # what stands before a key's name, unless it is a column
@@ -67,7 +68,19 @@ class Row(Fields):
         self.keys, self.prompt = keys, prompt
         self.media: dict[str, list[Any]] = {}  # the items in its columns, by modality
         self.tags: list[str] = []  # that would place them
+        self.passed_over: set[str] = set()  # columns that only give its media again, such as a file's URL
         self.schema_is_named = False
+
+    @property
+    def has_unread_media(self) -> bool:
+        return any(isinstance(items[0], Unread) for items in self.media.values() if items)
+
+    def drop_media_if_none(self, counts: Mapping[str, int]) -> None:
+        """A column that was left unread may be empty, which only the index knows."""
+        for name, tag in list(zip(self.media, self.tags, strict=True)):
+            if not counts.get(name) and isinstance(self.media[name][0], Unread):
+                del self.media[name]
+                self.tags.remove(tag)
 
     def key_of(self, *names: str) -> Any:
         for name in names:

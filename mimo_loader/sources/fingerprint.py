@@ -4,9 +4,11 @@ States hold it, so this rule is frozen. It looks at a row's own values, and has 
 so that no new schema, column or modality changes an old dataset's.
 """
 
+import contextlib
+import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ..storage.shard import Members, Shard, Unread
 from .archive_rows import TEXT_SUFFIXES, in_order, last_suffix, text_fields
 
 _SAMPLED_ROWS = 16
+_MOST_COLUMNS = 12  # that are tried as the omitted ones
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2", ".ppm")
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 _NAMED_ONLY = {
@@ -30,6 +33,19 @@ def fingerprint(shards: Sequence[Shard], read: Callable[[int], Any], omitted: Co
     sizes = [[shard.rows, shard.file and shard.file.size] for shard in shards]
     numbers = spread(sum(shard.rows for shard in shards), _SAMPLED_ROWS)
     return digest(sizes, [row_digest(read, number, omitted) for number in numbers])
+
+
+def other_fingerprints(shards: Sequence[Shard], read: Callable[[int], Any], usual: tuple[str, ...]) -> Iterator[str]:
+    """Those that the same rows have with other columns omitted: none, the `usual` ones, or any that hold no text."""
+    found: dict[str, None] = {}
+    for number in spread(sum(shard.rows for shard in shards), _SAMPLED_ROWS):
+        with contextlib.suppress(EveryRankFault):  # its digest is the same whatever is omitted
+            row = read(number)
+            found |= {key: None for key, value in row.items() if not _is_named(value)} if isinstance(row, dict) else {}
+    columns = list(found)[:_MOST_COLUMNS]
+    chosen = [*itertools.combinations(columns, 1), *itertools.combinations(columns, 2), tuple(columns)]
+    for omitted in ((), usual, *((*usual, column) for column in columns), *chosen):
+        yield fingerprint(shards, read, omitted)
 
 
 def spread(rows: int, count: int) -> list[int]:

@@ -1,25 +1,31 @@
 """Judges what nothing has read of a row: it is refused if it would change the sample, and otherwise named."""
 
+import numbers
 import re
 from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
 
 from ..errors import EveryRankFault
 from ..storage.shard import Member
 from .fields import PART, TURN, Leftover
-from .spelling import Spelling, kind_by_content, kind_of
+from .spelling import Spelling, kind_by_content, kind_inside, kind_of
 
 _PREFERENCE = re.compile(r"chosen|rejected(_\w+)?|kto_tag")
 _CHANGES_MEANING = {
-    *("choices", "options", "objects", "history", "corrected", "chat_template_kwargs"),
+    *("choices", "options", "objects", "history", "corrected", "chat_template_kwargs", "candidates", "option_a", "opa"),
     *("loss_weight", "sample_weight", "loss_scale", "loss_mask"),
     *(TURN + key for key in ("train", "training", "loss", "loss_mask", "loss_weight", "loss_scale")),
-    *(TURN + key for key in ("train_detail", "training_detail", "refusal")),
-    *(PART + key for key in ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train")),
+    *(TURN + key for key in ("train_detail", "training_detail", "refusal", "mask", "masked", "trainable")),
+    *(PART + key for key in ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "text")),
     *(PART + key for key in ("resized_height", "resized_width", "min_pixels", "max_pixels", "total_pixels")),
 }
+_SWITCHES = ("weight", "loss", "train")  # of a whole row, where they say not to learn it
+_ANSWERS = ("response", "completion", "output", "answer")
 # Naming a schema says that these are known of.
-_PASSED_BY_A_NAMED_SCHEMA = {"choices", "options", "objects", "chosen", "rejected", "rejected_response", "label"}
-LABEL_NAME = re.compile(r"_*(id|uid|key|source|origin\w*)_*", re.IGNORECASE)  # these tell where a row came from
+_PASSED_BY_A_NAMED_SCHEMA = {"choices", "options", "objects", "rejected", "rejected_response"}
+# These tell where a row came from.
+LABEL_NAME = re.compile(r"_*(id|uid|key|source|origin(al)?(_(id|url|name|source|path|file\w*))?)_*", re.IGNORECASE)
 
 
 def judge(
@@ -29,27 +35,37 @@ def judge(
     harmless: Collection[str],
     has_media: bool,
     schema_is_named: bool,
+    ends_unanswered: bool,
 ) -> list[str]:
     """The names of the leftovers, if the row may be used without them. `harmless` ones only look like media."""
-    names: list[str] = []
+    names: dict[str, None] = {}
     for name, value in leftovers:
-        if name not in names:
-            names.append(name)
-        tidy = name.strip().lower()
+        names[name], tidy = None, name.strip().lower()
         if schema_is_named and tidy in _PASSED_BY_A_NAMED_SCHEMA:
             continue
-        if _PREFERENCE.fullmatch(tidy) or (tidy == "label" and value is False):
+        if _PREFERENCE.fullmatch(tidy) or (tidy == "label" and _is_false(value)):
             raise preference_data(name)
-        if tidy in _CHANGES_MEANING:
+        if tidy in _CHANGES_MEANING or (tidy in _SWITCHES and (_is_false(value) or _is_zero(value))):
             raise _refusal(name, "changes what the row means", _fix_for(tidy))
-        if name in harmless or LABEL_NAME.fullmatch(tidy.rpartition(".")[2]):
+        if (name == "B" and "A" in names) or (ends_unanswered and tidy in _ANSWERS):  # options, or the last answer
+            raise _refusal(name, "changes what the row means", _fix_for(tidy))
+        if name in harmless or LABEL_NAME.fullmatch(tidy.rpartition(".")[2]) or (has_media and tidy.endswith("_id")):
             continue
         if isinstance(value, Member):
             if not has_media or _packs_media(value, kinds):
                 raise _refusal(name, f"is {value.name}, which may hold media", "store each item as a plain file")
-        elif kind := kind_of(value, kinds):
+        # Beside the row's own media, a name deep in its metadata only says where they came from.
+        elif kind := (kind_of if has_media else kind_inside)(value, kinds):
             raise _refusal(name, f"seems to hold {kind.name}", f"name it, as in columns={{{kind.noun!r}: {name!r}}}")
-    return names
+    return list(names)
+
+
+def _is_false(value: object) -> bool:
+    return isinstance(value, bool | np.bool_ | str) and str(value).lower() == "false"
+
+
+def _is_zero(value: object) -> bool:
+    return isinstance(value, numbers.Real) and value == 0
 
 
 def is_preference(name: object) -> bool:

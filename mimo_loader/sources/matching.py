@@ -27,6 +27,10 @@ def readable_columns(schema: Schema) -> set[str]:
     return required_columns(schema) | {*getattr(schema, "OPTIONAL", ())}
 
 
+def optional_columns() -> set[str]:
+    return {column for schema in schemas().values() for column in getattr(schema, "OPTIONAL", ())}
+
+
 def match(row: Row, candidates: Iterable[Schema]) -> Schema | None:
     filled = {name for name in row.keys if not _is_absent(row.peek(name))}
     if row.media:
@@ -51,7 +55,7 @@ def nearest(columns: Collection[Any]) -> str:
     listed = "; ".join(f"{name} ({', '.join(best[name])})" for name in names)
     return (
         f"The nearest schemas are {listed}. "
-        "Map your columns, as in columns={'question': 'query'}, or pass your own function as schema."
+        "Name one as schema, map your columns, as in columns={'question': 'query'}, or pass your own function."
     )
 
 

@@ -9,9 +9,9 @@ from ..storage.shard import Unread
 from .conversation import malformed
 from .fields import Row, is_blank
 from .leftovers import LABEL_NAME
-from .spelling import Spelling, file_name, kind_of
+from .spelling import Spelling, kind_of, path_in
 
-_PLACE = r"s?(_?(path|file|filename|url|uri|\d+)s?)?"
+_PLACE = r"s?(_?(path|file|filename|url|uri|base64|b64|\d+)s?)?"
 
 
 class _Sorted(NamedTuple):
@@ -42,7 +42,8 @@ class MediaColumns:
             else:
                 own = usual.get(kind.name, []), others.get(kind.name, [])
                 keys = [_choose(row, kind, *own)] if any(own) else []
-                row.used.update(*own)
+                row.used.update(keys)
+                row.passed_over.update(str(key) for key in (*own[0], *own[1]) if key not in keys)
                 if keys and not own[0]:
                     guessed[kind.name] = keys[0]
             if items := [item for key in keys for item in listed(row.values[key])]:
@@ -64,7 +65,9 @@ class MediaColumns:
             else:
                 row.used.add(key)
         for key, kind in columns.suggestive:
-            if listed(values[key]) and not isinstance(values[key], int):
+            # A `movie` or a `voice` may well hold a plain word.
+            is_word = not kind.is_default and isinstance(values[key], str) and not kind_of(values[key], [kind])
+            if listed(values[key]) and not isinstance(values[key], int) and not is_word:
                 others.setdefault(kind.name, []).append(key)
         by_value = [(key, self._kind_of(key, values[key])) for key in columns.free]
         found = {*usual, *others, *self.named, *(kind.name for _, kind in by_value if kind)}
@@ -118,8 +121,8 @@ def _choose(row: Row, kind: Spelling, usual: list[Any], others: list[Any]) -> An
         return (usual + others)[0]
     used = max(usual or others, key=lambda key: (_directness(values[key]), key == kind.columns[0]))
     for key in usual + others:
-        alike = key != used and _directness(values[key]) == _directness(values[used])
-        same_file = file_name(values[key]) and file_name(values[key]) == file_name(values[used])
+        alike = key != used and (_directness(values[key]) == _directness(values[used]) or str(key)[-1].isdigit())
+        same_file = _same_file(listed(values[key])[0], listed(values[used])[0])
         judged = isinstance(values[used], Unread) or isinstance(values[key], Unread)  # when the index was built
         if alike and not same_file and not judged:
             raise malformed(
@@ -127,6 +130,14 @@ def _choose(row: Row, kind: Spelling, usual: list[Any], others: list[Any]) -> An
                 f"columns={{{kind.noun!r}: [{used!r}, {key!r}]}}, or None to train on text alone"
             )
     return used
+
+
+def _same_file(one: Any, other: Any) -> bool:
+    """Whether two items are equal, or the path of one is the end of the other's."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping) and one.get("bytes") and other.get("bytes"):
+        return one["bytes"] == other["bytes"]
+    short, long = sorted((f"/{path_in(value).removeprefix('./').lstrip('/')}" for value in (one, other)), key=len)
+    return short != "/" and long.endswith(short)
 
 
 def _directness(value: Any) -> int:

@@ -11,8 +11,9 @@ from typing import Any
 
 from ..config import DatasetConfig
 from ..errors import EveryRankFault
-from ..storage.files import File, FilePart, MissingFile, Storage, is_remote, redact
+from ..storage.files import File, FilePart, MissingFile, Storage, is_remote
 from ..storage.limits import check_bytes
+from ..storage.redaction import redact
 from ..storage.zips import Zips
 from .conversation import MediaItem, malformed
 from .spelling import Spelling, kind_by_content
@@ -42,10 +43,11 @@ class EncodedMedia:
 
 
 class MediaFinder:
-    def __init__(self, config: DatasetConfig, storage: Storage, kinds: Sequence[Spelling]) -> None:
+    def __init__(self, config: DatasetConfig, storage: Storage, kinds: Sequence[Spelling], here: str) -> None:
+        """`here` is the trainer's working directory."""
         self._root, self._allow_remote, self._storage = config.image_root, config.allow_remote_images, storage
         self._kinds = {kind.name: kind for kind in kinds}
-        self._here, self._zips = os.getcwd(), Zips()
+        self._here, self._zips = here, Zips()
         self._archives_in = functools.cache(self._list_archives)
 
     def identity(self, folder: str | None) -> list[Any]:
@@ -148,7 +150,7 @@ class MediaFinder:
     def _storage_for(self, place: str, folder: str | None) -> Storage:
         """The dataset's credentials go only to its own host or bucket, never to one that a row names."""
         own = not is_remote(place) or place.split("/")[:3] in [r.split("/")[:3] for r in self._roots(folder)]
-        return self._storage if own else Storage(None, self._storage.on_read)
+        return self._storage if own else Storage(None, self._storage.on_read, self._storage.timeout)
 
     def _roots(self, folder: str | None) -> list[str]:
         root = self._root

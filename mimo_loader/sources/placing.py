@@ -14,18 +14,25 @@ _ASKING = ("user", "tool", DOCUMENT)  # the roles whose text may hold tags
 
 
 def place_media(
-    turns: list[Message], listed: Mapping[str, list[Any]], kinds: Sequence[Spelling], tagged: Collection[str]
+    turns: list[Message],
+    listed: Mapping[str, list[Any]],
+    kinds: Sequence[Spelling],
+    tagged: Collection[str],
+    numbered: bool,
 ) -> list[MediaItem]:
     """Changes the turns, and returns the media in the order of their parts.
 
     `listed` has the items in the row's columns. The tags of the modalities in `tagged` count even if it has none.
+    Without `numbered`, tags such as <image1> are text.
     """
     typed = {part["type"] for turn in turns for part in turn["content"]}
-    patterns = [
-        pattern
-        for kind in kinds
-        if kind.noun not in typed and (pattern := _tag_pattern(turns, kind, kind.name in listed, kind.name in tagged))
-    ]
+    patterns = []
+    for kind in kinds:
+        has_items = kind.name in listed
+        if kind.noun in typed:
+            _drop_doubled_tags(turns, kind)
+        elif pattern := _tag_pattern(turns, kind, has_items and numbered, has_items or kind.name in tagged):
+            patterns.append(pattern)
     if patterns:
         _split_at_tags(turns, re.compile("|".join(patterns)))
     for kind in reversed(kinds):  # each goes in front of the last
@@ -59,14 +66,23 @@ def _patterns(kind: Spelling) -> tuple[str, str, str]:
     )
 
 
-def _tag_pattern(turns: list[Message], kind: Spelling, has_items: bool, always: bool) -> str | None:
+def _tag_pattern(turns: list[Message], kind: Spelling, numbers_count: bool, plain_counts: bool) -> str | None:
     """The form of tag that the row uses for a modality, if any."""
     plain, with_path, numbered = _patterns(kind)
     texts = [text for text in _asking_texts(turns) if "<" in text]
-    for pattern, counts in ((plain, has_items or always), (with_path, True), (numbered, has_items)):
+    for pattern, counts in ((plain, plain_counts), (with_path, True), (numbered, numbers_count)):
         if counts and any(re.search(pattern, text) for text in texts):
             return pattern
     return None
+
+
+def _drop_doubled_tags(turns: list[Message], kind: Spelling) -> None:
+    """Conversions of LLaVA's data add a typed part, and leave its tag on a line of its own in the same turn."""
+    for turn in turns:
+        if turn["role"] in _ASKING and any(part["type"] == kind.noun for part in turn["content"]):
+            for part in turn["content"]:
+                if "text" in part:
+                    part["text"] = part["text"].removeprefix(f"<{kind.noun}>\n").removesuffix(f"\n<{kind.noun}>")
 
 
 def _asking_texts(turns: list[Message]) -> list[str]:
@@ -144,21 +160,19 @@ def _in_order_of(parts: list[Part], items: list[Any], kind: Spelling) -> list[An
             raise EveryRankFault(
                 f"{kind.noun} count",
                 f"the row's {kind.noun} tags have the numbers {numbers[:20]}, and it lists {len(items)}; give each "
-                "item exactly one tag",
+                "item exactly one tag, or set the dataset's stray_tags='text' to keep numbered tags as text",
             )
         return [items[number - first] for number in numbers]
     if len(parts) != len(items):
-        as_text = (
-            ""
-            if items or not kind.is_default
-            else ", or set the dataset's stray_tags='text' if such tags are only text"
-        )
+        may_be_text = kind.is_default and not items
+        as_text = ", or set the dataset's stray_tags='text' if such tags are only text" if may_be_text else ""
         raise EveryRankFault(
             f"{kind.noun} count",
             f"the user turns have {len(parts)} {kind.noun} tags or empty {kind.noun} parts, but the row lists "
             f"{len(items)} {kind.name}; make the two equal{as_text}",
         )
     indices: list[Any] = [part.get("index") for part in parts]
-    if all(isinstance(index, int) for index in indices) and sorted(indices) == list(range(len(items))):
-        return [items[index] for index in indices]
+    for first in (0, 1) if all(isinstance(index, int) for index in indices) else ():
+        if sorted(indices) == list(range(first, first + len(items))):
+            return [items[index - first] for index in indices]
     return items

@@ -1,10 +1,15 @@
 """How rows speak of a kind of media. Each modality in `media/` fills this in."""
 
+import base64
+import itertools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..storage.shard import Member
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
 
 
 class Spelling:
@@ -31,7 +36,7 @@ def kind_of(value: Any, kinds: Sequence[Spelling]) -> Spelling | None:
         return next((kind for kind in kinds if value.startswith(f"data:{kind.noun}")), None)
     if isinstance(value, int | float | Member | None) or (isinstance(value, str) and "." not in value):
         return None
-    name = file_name(value)
+    name = path_in(value)
     by_name = next((kind for kind in kinds if name.endswith(kind.suffixes) or kind.is_decoded(value)), None)
     if by_name or not (isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)):
         return by_name
@@ -43,11 +48,19 @@ def kind_by_content(data: Any, kinds: Sequence[Spelling]) -> Spelling | None:
     return next((kind for kind in kinds if isinstance(data, bytes) and kind.signature.match(data)), None)
 
 
-def file_name(value: Any) -> str:
-    """The last part of the path or URL that a value gives, in lower case; or nothing."""
-    value = value[0] if isinstance(value, list) and value else value
+def path_in(value: Any) -> str:
+    """The path or URL that a value gives, in lower case; or nothing."""
     value = value.get("path") if isinstance(value, Mapping) else value
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or len(value) > 1024:
         return ""
-    value = value.partition("::")[0].partition("?")[0]
-    return value.replace("\\", "/").rpartition("/")[2].strip().lower()
+    return value.partition("::")[0].partition("?")[0].replace("\\", "/").strip().lower()
+
+
+def kind_inside(value: Any, kinds: Sequence[Spelling], depth: int = 3) -> Spelling | None:
+    """As `kind_of`, also for what lists and objects hold, and for text in base64."""
+    if isinstance(value, str) and _BASE64.match(value):
+        return kind_by_content(base64.b64decode(value[:64]), kinds)
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    found = (kind_inside(item, kinds, depth - 1) for item in itertools.islice(inner, 8 if depth else 0))
+    return kind_of(value, kinds) or next(filter(None, found), None)

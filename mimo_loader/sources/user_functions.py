@@ -1,7 +1,6 @@
 """Functions that users give as a callable or as `module:function`."""
 
 import inspect
-import os
 import pkgutil
 import sys
 import uuid
@@ -12,11 +11,11 @@ from ..errors import ConfigError, DataError
 
 
 class UserFunction:
-    """`setting` is the config key that names it."""
+    """`setting` is the config key that names it, and `here` the trainer's working directory."""
 
-    def __init__(self, given: str | Callable[..., Any], setting: str) -> None:
+    def __init__(self, given: str | Callable[..., Any], setting: str, here: str) -> None:
         self._setting = setting
-        self._function = given if callable(given) else _import(given, setting)
+        self._function = given if callable(given) else _import(given, setting, here)
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -25,6 +24,14 @@ class UserFunction:
             raise
         except Exception as error:  # not skipped: it may have a cause that other ranks do not meet
             raise DataError(f"the {self._setting} function raised {error!r}; mend the function or the row") from error
+
+    @property
+    def label(self) -> list[Any]:
+        """Tells it from other functions, and survives an edit of its code."""
+        function = getattr(self._function, "func", self._function)
+        bound = [*getattr(self._function, "args", ()), *getattr(self._function, "keywords", {}).values()]
+        plain = [value for value in bound if isinstance(value, str | int | float)]
+        return [getattr(function, "__qualname__", type(function).__qualname__), plain]
 
     def identity(self) -> list[str]:
         """Its module's source, which holds its helpers too, and whatever it has bound."""
@@ -41,9 +48,9 @@ class UserFunction:
             return [uuid.uuid4().hex]
 
 
-def _import(name: str, setting: str) -> Callable[..., Any]:
-    if os.getcwd() not in sys.path:  # as `python -m` has it, and an installed command does not
-        sys.path.append(os.getcwd())
+def _import(name: str, setting: str, here: str) -> Callable[..., Any]:
+    if here not in sys.path:  # as `python -m` has it, and an installed command does not
+        sys.path.append(here)
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -1,18 +1,21 @@
-"""What is derived from a data file once and then kept on disk: row tables and unpacked copies."""
+"""What is derived from a data file once and then kept on disk: row tables and unpacked copies.
 
+Each has a seal beside it, with its size, time and checksum. One whose seal is absent or does not fit is made again.
+"""
+
+import contextlib
 import itertools
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock
 
 from ..common.atomic import atomic_write
-from ..common.hashing import digest
-from ..errors import ConfigError
+from ..common.hashing import digest, digest_file
+from ..errors import ConfigError, DataError
 from .files import File
 
 _VERSION = 1
@@ -23,27 +26,51 @@ class Cache:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mimo-loader"
         self.folder = Path(folder or os.environ.get("MIMO_LOADER_CACHE") or home).expanduser().absolute()
 
-    def derived(self, file: File, kind: str, write: Callable[[BinaryIO], object]) -> Path:
-        """The file that `write` makes from `file`. However many ranks ask at once, one writes it."""
+    def derived(self, file: File, kind: str, write: Callable[[BinaryIO], object], *, bulky: bool = False) -> Path:
+        """The file that `write` makes from `file`. However many ranks ask at once, one writes it.
+
+        A `bulky` one is as large as the data, so it is read through only if its size or time has changed.
+        """
         path = self.folder / kind / digest(_VERSION, file.name, file.stamp)
-        if not path.exists():
-            with self.lock(path):
-                if not path.exists():
-                    with atomic_write(path) as out:
-                        write(out)
+        seal = path.with_suffix(".seal")
+        if _is_sealed(path, seal, _version if bulky else digest_file):
+            return path
+        with self.lock(path):
+            if _is_sealed(path, seal, _version if bulky else digest_file):
+                return path
+            if not _is_sealed(path, seal, digest_file):
+                with atomic_write(path) as out:
+                    write(out)
+            with atomic_write(seal) as out:
+                out.write(f"{_version(path)} {digest_file(path)}".encode())
         return path
 
-    @contextmanager
+    @contextlib.contextmanager
     def lock(self, path: Path) -> Iterator[None]:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{path}.lock"):
                 yield
         except OSError as error:
+            if error.errno is None:  # a library's word for damaged data
+                raise
             raise ConfigError(
                 f"Cannot write to the cache {self.folder}: {error}. Set cache_dir, or the variable "
                 "MIMO_LOADER_CACHE, to a folder that is writable and has room."
             ) from error
+
+
+def _is_sealed(path: Path, seal: Path, mark: Callable[[Path], str]) -> bool:
+    try:
+        marks = seal.read_bytes().split()
+        return mark(path).encode() in marks
+    except OSError:  # making it again either mends that, or says what is wrong with the cache
+        return False
+
+
+def _version(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size}@{status.st_mtime_ns}"
 
 
 class RowTable:
@@ -55,13 +82,22 @@ class RowTable:
         def write(out: BinaryIO) -> None:
             out.writelines(itertools.starmap(self._ENTRY.pack, scan()))
 
-        self._path = str(cache.derived(file, kind, write))
-        self._retry = file.storage.retry
-        self.rows = os.stat(self._path).st_size // self._ENTRY.size
+        self._path, self._retry = str(cache.derived(file, kind, write)), file.storage.retry
+        self._bytes = os.stat(self._path).st_size
+        self.rows = self._bytes // self._ENTRY.size
 
     def ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         def read() -> bytes:
-            with open(self._path, "rb", buffering=0) as table:
-                return os.pread(table.fileno(), (stop - start) * self._ENTRY.size, start * self._ENTRY.size)
+            with contextlib.suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as table:
+                data = os.pread(table.fileno(), (stop - start) * self._ENTRY.size, start * self._ENTRY.size)
+                if os.fstat(table.fileno()).st_size == self._bytes:
+                    return data
+            raise self._damaged()
 
-        return list(self._ENTRY.iter_unpack(self._retry(self._path, read)))
+        ranges = list(self._ENTRY.iter_unpack(self._retry(self._path, read)))
+        if (0, 0) in ranges:  # no row is empty
+            raise self._damaged()
+        return ranges
+
+    def _damaged(self) -> DataError:
+        return DataError(f"The cache file {self._path} was removed or damaged during the run; resume, which mends it.")

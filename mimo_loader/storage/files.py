@@ -2,20 +2,18 @@
 
 import errno
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..errors import ConfigError, DataError, MimoLoaderError
+from .redaction import redact, scrub
 
 T = TypeVar("T")
 _WAITS = (0.1, 0.4, 1.5, 3, 5, 5, 5, 10, 10, 10, 10)  # between tries; a minute in all, for a server to restart
 _REQUEST_TIMEOUT = 120
-_LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
-_SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*@|(?<=[^\s?])\?[\w.%-]+=[^\s'\"]*")
-_SECRET_NAME = re.compile("key|secret|token|password|credential|authorization", re.IGNORECASE)
+_NOT_THERE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 class MissingFile(DataError):
@@ -28,26 +26,26 @@ def is_remote(path: str) -> bool:
     return "://" in path and not path.startswith("file://")
 
 
-def redact(text: str) -> str:
-    """Without the user, password and query of any URL."""
-    return _SECRET_IN_URL.sub("", text)
-
-
 class Storage:
     """How one dataset's files are reached. Holds no descriptor, so any number of files may be in use."""
 
-    def __init__(self, options: Mapping[str, Any] | None, on_read: Callable[[int], None]) -> None:
-        self.options, self.on_read = dict(options or {}), on_read
+    def __init__(self, options: Mapping[str, Any] | None, on_read: Callable[[int], None], timeout: float) -> None:
+        """`timeout` bounds each operation, with all its tries."""
+        self.options, self.on_read, self.timeout = dict(options or {}), on_read, timeout
 
     def filesystem(self, url: str) -> tuple[Any, str]:
         import fsspec
 
         options = {"use_listings_cache": False, **self.options} if is_remote(url) else {}
         try:
+            if url.startswith(("http://", "https://")):
+                from .http import RangedHttp
+
+                return RangedHttp(**options), url
             return fsspec.core.url_to_fs(url, **options)
         except (ImportError, ValueError, TypeError) as error:
             raise ConfigError(
-                f"Cannot open {redact(url)}: {self._scrub(error)}. Check the URL and storage_options; "
+                f"Cannot open {redact(url)}: {scrub(error, self.options)}. Check the URL and storage_options; "
                 "s3:// needs the package s3fs, and gs:// needs gcsfs."
             ) from None
 
@@ -55,45 +53,30 @@ class Storage:
         """Call a method of the URL's fsspec file system, with a timeout and retries."""
         filesystem, path = self.filesystem(url)
         if filesystem.async_impl:
-            arguments["timeout"] = _REQUEST_TIMEOUT
+            arguments["timeout"] = min(_REQUEST_TIMEOUT, self.timeout)
         return self.retry(url, lambda: getattr(filesystem, method)(path, **arguments))
 
     def retry(self, url: str, action: Callable[[], T]) -> T:
-        waits = iter(_WAITS)
+        waits, deadline = iter(_WAITS), time.monotonic() + self.timeout
         while True:
             try:
                 return action()
             except MimoLoaderError:
                 raise
             except Exception as error:  # network libraries raise many kinds that are no OSError
-                code = getattr(error, "errno", None)
-                # fsspec's HTTP reports a refused connection as a missing file that has a cause.
-                cause = error.__cause__ if url.startswith("http") else None
-                unreachable = cause is not None and getattr(cause, "status", 500) >= 429
-                lasting = not unreachable and (isinstance(error, _LASTING) or code == errno.ENAMETOOLONG)
-                if lasting and not isinstance(error, PermissionError):
+                if isinstance(error, _NOT_THERE) or getattr(error, "errno", None) == errno.ENAMETOOLONG:
                     raise MissingFile(f"There is no file {redact(url)}; check the path.") from None
-                wait = None if lasting or getattr(error, "status", 0) in (401, 403) else next(waits, None)
-                if wait is None:
+                wait = None if isinstance(error, PermissionError) else next(waits, None)
+                if wait is None or time.monotonic() + wait > deadline:
+                    reason = (
+                        scrub(error, self.options)
+                        or f"no answer in time (WorkerConfig's timeout is {self.timeout:g} s)"
+                    )
                     raise DataError(
-                        f"Cannot read {redact(url)}: {type(error).__name__}: {self._scrub(cause or error)}. "
+                        f"Cannot read {redact(url)}: {type(error).__name__}: {reason}. "
                         "Check the storage and the access to it, then resume."
                     ) from None
             time.sleep(wait)
-
-    def _scrub(self, error: BaseException) -> str:
-        text = redact(str(error))
-        for secret in (*_secrets(self.options), *_secrets(os.environ)):
-            text = text.replace(secret, "...")
-        return text
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) > 3 and _SECRET_NAME.search(name):
-            yield value
 
 
 class File:
@@ -103,6 +86,7 @@ class File:
         self.url, self.storage, self.remote = url, storage, is_remote(url)
         self.name: str = shown_as.name if shown_as else redact(url) if self.remote else url
         self.folder: str = shown_as.folder if shown_as else self._bare_url().rpartition("/")[0]
+        self._made_from = shown_as
         self.stamp = self._stamp()
         self.size: int = self.stamp[0]
 
@@ -114,7 +98,7 @@ class File:
             try:
                 data = self.storage.call(self.url, "cat_file", start=start, end=stop)
             finally:  # after the read, so that no byte of a newer file gets through
-                self._check_unchanged(self._stamp())
+                self.check_unchanged()
         else:
             data = self.storage.retry(self.url, lambda: self._read_local(start, stop))
         if len(data) != stop - start:
@@ -124,6 +108,14 @@ class File:
             )
         self.storage.on_read(len(data))
         return data
+
+    @property
+    def original(self) -> "File":
+        """The user's own file, where this one is a copy in the cache."""
+        return self._made_from.original if self._made_from else self
+
+    def check_unchanged(self) -> None:
+        self._check_unchanged(self._stamp())
 
     def chunks(self, start: int = 0, size: int = 8 << 20) -> Iterator[bytes]:
         return (self.read(offset, offset + size) for offset in range(start, self.size, size))

@@ -12,8 +12,9 @@ from ..common.plugins import discover
 from ..config import DatasetConfig
 from ..errors import ConfigError, DataError, suggest
 from .cache import Cache
-from .files import File, MissingFile, Storage, is_remote, redact
+from .files import File, MissingFile, Storage, is_remote
 from .in_memory import open_rows
+from .redaction import redact
 from .shard import Shard
 from .splits import card_subset, files_of_split, files_on_card
 from .unpack import split_suffix, unpacked

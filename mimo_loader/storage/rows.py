@@ -70,6 +70,11 @@ class StoredRows:
             start, stop = (edge - offset for edge in self._own_blocks[after - 1 : after + 1])
         return BlockKey(shard, max(start, 0), min(stop, shard.rows), tuple(omit))
 
+    def check_unchanged(self) -> None:
+        for shard in self.shards:
+            if shard.file:
+                shard.file.original.check_unchanged()
+
     def block_starts(self) -> np.ndarray:
         """Of the blocks that the block order shuffles."""
         size = self._block_size

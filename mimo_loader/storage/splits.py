@@ -5,6 +5,7 @@ Its rule is narrowed in one way: a file whose own name marks another split stays
 """
 
 import contextlib
+import logging
 import os
 import re
 import tempfile
@@ -15,8 +16,9 @@ from typing import Any
 import yaml
 
 from ..errors import ConfigError, DataError, suggest
-from .files import redact
+from .redaction import redact
 
+logger = logging.getLogger("mimo_loader")
 _SPLITS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
@@ -33,6 +35,14 @@ def files_of_split(files: list[str], folder: str, split: str, shown: str) -> lis
     own = found.get(split) or found.get(str(wanted), set())
     placed = set().union(*found.values())
     chosen = [path for path in files if names[path] in own and (marks[path] in (wanted, None) or split not in _SPLITS)]
+    if left_out := [path for path in files if names[path] in own and path not in chosen]:
+        logger.warning(
+            "%d files such as %s are left out of the split %r, since their own names mark another. To use them, name "
+            "the files with a pattern.",
+            len(left_out),
+            redact(left_out[0]),
+            split,
+        )
     # Names that only we take for a mark, such as Train.jsonl or holdout.jsonl.
     if not own:
         free = files if split not in _SPLITS else [path for path in files if names[path] not in placed]

@@ -5,7 +5,7 @@ import shutil
 import zipfile
 from typing import Any, BinaryIO
 
-from ..errors import DataError, MimoLoaderError
+from ..errors import DataError, MimoLoaderError, is_the_machines
 from .cache import Cache
 from .files import File
 from .stream import open_stream
@@ -30,12 +30,12 @@ def unpacked(file: File, cache: Cache) -> File:
     def write(out: BinaryIO) -> None:
         try:
             shutil.copyfileobj(_decompress(open_stream(file, 8 << 20), compression), out, 1 << 20)
-        except MimoLoaderError:
-            raise
         except Exception as error:  # each codec has its own kinds
+            if isinstance(error, MimoLoaderError) or is_the_machines(error):
+                raise
             raise DataError(f"Cannot unpack {file.name} as {compression}: {error}. Replace the file.") from error
 
-    return File(str(cache.derived(file, "unpacked", write)), file.storage, shown_as=file)
+    return File(str(cache.derived(file, "unpacked", write, bulky=True)), file.storage, shown_as=file)
 
 
 def as_utf8(file: File, cache: Cache) -> File:
@@ -48,7 +48,7 @@ def as_utf8(file: File, cache: Cache) -> File:
         except UnicodeError as error:
             raise DataError(f"{file.name} starts as UTF-16 but is not: {error}. Save it as UTF-8.") from error
 
-    return File(str(cache.derived(file, "utf8", write)), file.storage, shown_as=file)
+    return File(str(cache.derived(file, "utf8", write, bulky=True)), file.storage, shown_as=file)
 
 
 def _decompress(stream: Any, compression: str) -> Any:

@@ -1,12 +1,16 @@
 """Reaching a Ray cluster, and the named pools of workers on it."""
 
+import contextlib
 import itertools
 import logging
 import os
 import secrets
+import signal
 import socket
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from ..errors import ConfigError, WorkerError
@@ -42,7 +46,8 @@ def connect(address: str, timeout: float = _CONNECT_TIMEOUT) -> Any:
     elif address != "auto":
         _wait_for_port(address, min(timeout, _CONNECT_TIMEOUT))
     try:
-        ray.init(address, **options)
+        with _signal_handler_kept():
+            ray.init(address, **options)
     except Exception as error:  # Ray has many kinds
         raise WorkerError(
             f"Cannot join the Ray cluster {address!r}: {error} Check the address and RAY_AUTH_TOKEN, and that "
@@ -51,6 +56,17 @@ def connect(address: str, timeout: float = _CONNECT_TIMEOUT) -> Any:
     _check_token(ray, address)
     _connected.append(address)
     return ray
+
+
+@contextlib.contextmanager
+def _signal_handler_kept() -> Iterator[None]:
+    """Ray makes SIGTERM exit at once, which would keep a trainer from saving on it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler not in (None, signal.SIG_DFL) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _check_token(ray: Any, address: str) -> None:

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..config import order_kind
+from ..common.ahead import Ahead
+from ..config import global_batch_size, order_kind
 from ..errors import MimoLoaderError
 from ..plan.schedule import Step
 from ..prepare.batch_task import BatchTask
@@ -19,6 +20,7 @@ from .pool import Job, Pool
 logger = logging.getLogger("mimo_loader")
 _READ_AHEAD = 16  # micro-batches past the prefetched ones whose blocks are fetched
 _READERS = 8
+_JOIN = 1.0
 
 
 class Feed:
@@ -35,10 +37,12 @@ class Feed:
         self._readers = _Readers(pipeline) if local and order_kind(pipeline.config.order) == "block" else None
 
     def follow(self, work: Iterator[tuple[Step, BatchTask]]) -> None:
-        """Drop whatever was on its way, and take this work instead."""
-        for _, job in self._running:
-            job.future.cancel()
-        self._work, self._planned, self._running = work, deque(), deque()
+        """Drop whatever was on its way, and take this work instead. With workers, it is planned on a thread."""
+        self._drop()
+        config = self._pipeline.config
+        # Two global batches, because the trainer asks which epoch the next one ends in.
+        ahead = 2 * global_batch_size(config) // config.micro_batch_size
+        self._work = Ahead(work, ahead) if self._workers.num_workers else work
 
     def next(self) -> tuple[Step, Any]:
         self._fill()
@@ -49,10 +53,17 @@ class Feed:
         return step, batch
 
     def close(self) -> None:
-        self.follow(iter(()))
+        self._drop(_JOIN)
         self.pool.close()
         if self._readers:
             self._readers.close()
+
+    def _drop(self, patience: float = 0) -> None:
+        for _, job in self._running:
+            job.future.cancel()
+        if isinstance(self._work, Ahead):
+            self._work.close(patience)
+        self._work, self._planned, self._running = iter(()), deque(), deque()
 
     def _fill(self) -> None:
         workers = self._workers

@@ -1,5 +1,7 @@
 """Runs tasks on workers: repeats those whose worker was lost, and gives up on those that hang."""
 
+import contextlib
+import functools
 import itertools
 import logging
 import queue
@@ -14,6 +16,7 @@ import torch
 
 from ..errors import WorkerError
 from ..prepare.pipeline import Pipeline
+from .manifest import manifest_of
 from .process import ProcessRunner
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .task import Task
@@ -37,6 +40,7 @@ class Pool:
     """`finish` turns each result into what the caller wants, in this process. No workers means inline."""
 
     def __init__(self, pipeline: Pipeline, rank: int, finish: Callable[[Any], Any] = lambda result: result) -> None:
+        _ = pipeline.processor  # a wrong one is the config's fault, and is reported once
         self._pipeline, self._rank, self._finish = pipeline, rank, finish
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._runners = _make_runners(pipeline, rank)
@@ -136,18 +140,23 @@ class Pool:
         return f"the samples {list(task.sample_ids)[:16]} together, though at none of them alone"
 
 
-def run_in_order(pipeline: Pipeline, tasks: Iterable[Task], rank: int = 0) -> Iterator[Any]:
-    """The results of the tasks, from a pool of their own."""
-    _ = pipeline.processor  # a wrong one is the config's fault, and is reported once
-    pool = Pool(pipeline, rank)
-    try:
-        jobs = map(pool.submit, tasks)
-        running = deque(itertools.islice(jobs, 2 * pipeline.config.workers.num_workers + 1))
-        while running:
-            yield pool.result(running.popleft())
-            running.extend(itertools.islice(jobs, 1))
-    finally:
-        pool.close()
+@contextlib.contextmanager
+def running(pipeline: Pipeline, rank: int = 0) -> Iterator[Callable[[Iterable[Task]], Iterator[Any]]]:
+    """A function that gives the results of tasks in order. Its workers start when they are first needed."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def pool() -> Pool:
+            return stack.enter_context(contextlib.closing(Pool(pipeline, rank)))
+
+        def run(tasks: Iterable[Task]) -> Iterator[Any]:
+            jobs = map(pool().submit, tasks)
+            waiting = deque(itertools.islice(jobs, 2 * pipeline.config.workers.num_workers + 1))
+            while waiting:
+                yield pool().result(waiting.popleft())
+                waiting.extend(itertools.islice(jobs, 1))
+
+        yield run
 
 
 def _make_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
@@ -156,5 +165,7 @@ def _make_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
         from .service import service_runners
 
         return service_runners(pipeline, rank)
-    kind = ProcessRunner if workers.kind == "process" else Runner
-    return [kind(pipeline) for _ in range(workers.num_workers)]
+    if workers.kind == "process" and workers.num_workers:
+        manifest = manifest_of(pipeline)
+        return [ProcessRunner(pipeline, manifest) for _ in range(workers.num_workers)]
+    return [Runner(pipeline) for _ in range(workers.num_workers)]

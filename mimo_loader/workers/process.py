@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ..config import LoaderConfig
 from ..errors import ConfigError, MimoLoaderError, WorkerError
 from ..prepare.pipeline import Pipeline
+from .manifest import Manifest, open_manifest
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .task import Task
 
@@ -25,8 +25,9 @@ _starting = threading.Lock()
 
 
 class ProcessRunner(Runner):
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, manifest: Manifest) -> None:
         super().__init__(pipeline)
+        self._manifest = manifest
         self._context: Any = multiprocessing.get_context(pipeline.config.workers.start_method)
         self._process: Any = None
         self._socket: Any = None
@@ -64,7 +65,7 @@ class ProcessRunner(Runner):
             if self.closed:
                 raise Stopped
             self._socket, theirs = socket.socketpair()
-            arguments = (theirs, self.pipeline.config, self.pipeline.source, self._remote_sample)
+            arguments = (theirs, self._manifest, self._remote_sample)
             process = self._context.Process(target=_serve, args=arguments, daemon=True, name="mimo-loader")
             with theirs:
                 try:
@@ -94,7 +95,7 @@ class ProcessRunner(Runner):
         return process.exitcode
 
 
-def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample: Any) -> None:
+def _serve(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
     import torch
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
@@ -104,15 +105,14 @@ def _serve(connection: socket.socket, config: LoaderConfig, source: Any, sample:
     pipelines: list[Pipeline] = []
 
     def start() -> None:
-        pipelines.append(Pipeline(config, source))
-        _ = pipelines[0].processor
+        pipelines.append(open_manifest(manifest))
 
     def note(sample_id: int) -> None:
         sample.value = sample_id
 
     with contextlib.suppress(ConnectionError, EOFError):  # the trainer has gone
         _send(connection, attempt(start))
-        while True:
+        while pipelines:
             _send(connection, attempt(_receive(connection).run, pipelines[0], note))
 
 

@@ -44,8 +44,10 @@ def test_a_local_service_gives_the_same_batches_and_lets_no_stranger_in():
     code = """import os, subprocess, sys
 del os.environ["RAY_AUTH_MODE"], os.environ["RAY_AUTH_TOKEN"]
 from support.loading import *
+import signal; signal.signal(signal.SIGTERM, print)
 with MimoLoader(config(workers=WorkerConfig(service="local", num_workers=1)), ONE, source=rows(12)) as loader:
     assert_same(list(loader), read(config(), source=rows(12)))
+    assert signal.getsignal(signal.SIGTERM) is print  # a trainer saves on it
     import ray
     context = ray.get_runtime_context()
     ask = f"import ray._raylet as r; r.GcsClient({context.gcs_address!r}).internal_kv_keys(b'', None, 5)"
@@ -150,8 +152,24 @@ def test_a_worker_with_another_version_or_other_data_is_refused(cluster, tmp_pat
     with MimoLoader(settings, ONE) as loader:
         loader.state_dict()  # the trainer has seen the data as it is now
         write_jsonl(tmp_path, rows(12, start=1))
-        with pytest.raises(WorkerError, match="worker's data is"):
+        with pytest.raises(WorkerError, match="worker's data in"):
             list(loader)
+
+
+def test_a_task_whose_worker_ray_killed_for_memory_is_run_again(cluster, monkeypatch):
+    """The error is Ray's own, but it is raised here: using up this machine's memory would harm other tests."""
+    import ray
+
+    get, errors = service.ServiceRunner._get, [ray.exceptions.OutOfMemoryError("killed")]
+
+    def killed_once(runner, reference, *arguments):
+        if errors and runner._checked:
+            raise errors.pop()
+        return get(runner, reference, *arguments)
+
+    monkeypatch.setattr(service.ServiceRunner, "_get", killed_once)
+    assert_same(read(config(workers=POOLED), source=rows(12)), read(config(), source=rows(12)))
+    assert not errors
 
 
 @needs_megatron

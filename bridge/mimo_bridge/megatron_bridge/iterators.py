@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader, WorkerConfig
+from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig, probe_horizon
+from mimo_loader.config import uses_index
 from mimo_loader.layout import LANGUAGE, route_media
 from mimo_loader.prepare.processor import load_processor
 
@@ -69,6 +70,8 @@ def data_iterators_fn(
         if fanned_in:  # all ranks stop now for what the first rows show, and later rows are checked as they come
             for each in configs:
                 _refuse_ragged(fanned_in, _first_rows(each, layout))
+            if validation:
+                _refuse_filler(validation)
         opened = open_batches(cfg, layout, train_state, config, validation)
         for batches in filter(None, opened):
             batches.on_batch += [_drop_empty_indices, functools.partial(_refuse_ragged, fanned_in)]
@@ -109,6 +112,18 @@ def _first_rows(config: LoaderConfig, layout: Layout) -> Batch:
     for counts in batch.media_tokens.values():
         del counts[len(batch.sample_ids) :]  # a small dataset is completed with filler
     return batch
+
+
+def _refuse_filler(validation: LoaderConfig) -> None:
+    plain: dict[str, Any] = {"order": OrderConfig(), "packing": "none", "balance": False, "global_batch_size": None}
+    rows = probe_horizon(
+        dataclasses.replace(validation, micro_batch_size=1, use_index=uses_index(validation), **plain)
+    ).samples
+    if rows % validation.micro_batch_size:
+        raise ConfigError(
+            f"The {rows} validation rows do not fill whole micro-batches of {validation.micro_batch_size}. Filler "
+            f"has no media, which Bridge's own communicator cannot route at these DP sizes. {_USE_PRETRAIN}"
+        )
 
 
 def _refuse_ragged(modalities: list[str], batch: Batch) -> None:

@@ -30,6 +30,9 @@ def pretrain(
 
     from ..patching import group_timeout, patient_groups
 
+    for each in [config] if validation is None else [config, validation]:
+        if not isinstance(each, LoaderConfig):
+            raise ConfigError(f"pretrain() takes LoaderConfigs after the forward step, not a {type(each).__name__}.")
     loop = _import_bridge("training.pretrain_megatron_mimo")
     if not dist.is_initialized():
         raise ConfigError("Bridge's MIMO loop needs torch.distributed; call init_process_group() before pretrain().")
@@ -142,8 +145,6 @@ def _batches_taken_as_they_are(cfg: Any, config: LoaderConfig) -> Iterator[None]
 
 def _check(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
     for each in [config] if validation is None else [config, validation]:
-        if not isinstance(each, LoaderConfig):
-            raise ConfigError(f"pretrain() takes LoaderConfigs after the forward step, not a {type(each).__name__}.")
         checks.check_model(cfg.model, each, layout)
     checks.check_batches(cfg, config, validation)
     if validation is not None:

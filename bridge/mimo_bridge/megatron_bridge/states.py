@@ -7,6 +7,7 @@ covers a save on a signal.
 
 import os
 import posixpath
+import re
 import warnings
 from typing import Any
 
@@ -41,11 +42,15 @@ class StateWriter:
 def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_state: Any) -> MimoLoader:
     """A loader that stands where the checkpoint behind `train_state` was saved."""
     step, consumed = train_state.step, train_state.consumed_train_samples
-    folder = _states_folder(settings.load or settings.save or ".")
+    folder = _states_folder(_run_folder(settings.load or settings.save or "."))
     earlier = [iteration for iteration in saved_states.saved_iterations(folder) if iteration <= step]
     if earlier:
         state, loader = saved_states.read_state(folder, earlier[-1]), MimoLoader(config, layout)
-        restore(loader, state, consumed=consumed)
+        try:
+            restore(loader, state, consumed=consumed)
+        except StateError as error:
+            remedy = "give the checkpoint as cfg.checkpoint.pretrained_checkpoint to start a new run from its weights."
+            raise StateError(re.sub(r"pass restart_if_changed.*", remedy, str(error))) from None
         return loader
     if len(datasets_of(config)) > 1:
         raise StateError(
@@ -64,6 +69,9 @@ def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_st
 
 def _states_folder(checkpoints: saved_states.Folder) -> str:
     """As text, since a `Path` would spoil a URL such as msc://profile/run."""
-    root = os.fspath(checkpoints).rstrip("/")
-    parent, name = posixpath.split(root)
-    return posixpath.join(parent if name.startswith("iter_") else root, _FOLDER)
+    return posixpath.join(os.fspath(checkpoints).rstrip("/"), _FOLDER)
+
+
+def _run_folder(load: saved_states.Folder) -> str:
+    """Bridge also loads from the folder of one iteration."""
+    return re.sub(r"/iter_\d{7,}/*$", "", os.fspath(load))

@@ -49,7 +49,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def read_run(argv: Sequence[str] | None) -> Run:
-    settings = read_settings(make_parser().parse_args(argv))
+    settings = read_settings(make_parser().parse_args(argv), TRAIN_FLAGS)
     options, config, layout = TrainOptions.from_dict(settings.train), settings.config, settings.layout
     check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
     _check_layout(layout, options, packed=config.packing != "none")

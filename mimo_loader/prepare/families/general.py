@@ -11,7 +11,7 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from ...errors import ConfigError, DataError, EveryRankFault
+from ...errors import ConfigError, DataError, EveryRankFault, is_the_machines
 from ...media import Shape
 from ..device import BatchDevice
 from ..family import Expansion, Family, Preparer, media_fields
@@ -87,6 +87,8 @@ class GeneralImages(Preparer):
         try:
             output = self._run([[Image.new("RGB", (width, height)) for height, width in shapes]])
         except (ValueError, RuntimeError, ZeroDivisionError) as error:
+            if is_the_machines(error):
+                raise
             raise refused_size(shapes, error) from None
         grids = iter(self.grids(output))
         return [Expansion(text, next(grids, None)) for text in self._texts(output, 0)]

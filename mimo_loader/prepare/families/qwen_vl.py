@@ -23,6 +23,12 @@ class QwenVL(Family):
 
     def __init__(self, processor: Any) -> None:
         super().__init__({"images": (TunedQwenImages if self.tuned else QwenImages)(processor)})
+        self._processor = processor
+
+    def likely_layer_types(self) -> list[str]:
+        """Qwen3.5 shares Qwen3-VL's processor class, but has a larger vocabulary and writes tool calls in XML."""
+        is_3_5 = len(self._processor.tokenizer) > 200_000 or "<function=" in str(self._processor.chat_template)
+        return ["linear_attention"] if is_3_5 else []
 
     def positions(self, length: int, spans: Sequence[Span]) -> np.ndarray:
         """Time, row and column. Text advances all three; an image takes up its longer side."""

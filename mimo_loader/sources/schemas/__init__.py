@@ -7,7 +7,8 @@ or a `Document`. It may also have:
 - `OPTIONAL`, further columns that it reads;
 - `UNLESS`, columns beside which it is not detected;
 - `fits(row)`, to be detected only on some values;
-- `LAST_RESORT`, to be detected only if no example row fits another schema.
+- `is_certain(row)`, without which up to `PATIENCE` example rows are searched for a certain match first;
+- `is_plausible(columns, kinds)`, which must hold for an uncertain match to stand.
 """
 
 from typing import Any, NamedTuple

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..fields import Row
+from ..leftovers import preference_data
 
 COLUMNS = [("prompt", "completion")]
 PRIORITY = 1
 
 
 def messages(row: Row) -> Any:
+    if str(row.peek("label")) == "0":  # KTO's false, as some formats store it
+        raise preference_data("label")
     before, after = (
         value if isinstance(value, list) else [{"role": role, "content": value}]
         for role, value in (("user", row.take("prompt")), ("assistant", row.take("completion")))

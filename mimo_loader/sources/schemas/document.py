@@ -1,15 +1,32 @@
 """Plain or interleaved text for pre-training. Tags in `text`, or the gaps in OBELICS's `texts`, place its media."""
 
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..conversation import malformed
 from ..fields import Row, as_text
+from ..spelling import Spelling
 from . import Document, caption
 
 COLUMNS = [("text",), ("texts",)]
 PRIORITY = 10
-LAST_RESORT = True  # a row of captions that has lost its media looks the same
-UNLESS = (*caption.UNLESS, "prompt", "completion", "output", "caption", "label", "summary", "target")
+PATIENCE = 1 << 10  # a row of captions that has lost its media looks the same
+UNLESS = (*caption.UNLESS, "prompt", "completion", "output", "caption")
+_TARGETS = re.compile(r"labels?|summary|target|translation|sentiment|class|file_?name|frame")
+
+
+def is_certain(row: Row) -> bool:
+    return bool(row.media)
+
+
+def is_plausible(columns: Mapping[Any, Any], kinds: Sequence[Spelling]) -> bool:
+    """Not beside a column that holds something to predict, or that speaks of media which were not found."""
+    of_media = {word for kind in kinds for word in (*kind.column_words.split("|"), *kind.columns)}
+    of_media |= {suffix[1:] for kind in kinds for suffix in kind.suffixes}
+    names = [str(key).strip().lower() for key, value in columns.items() if not (isinstance(value, list) and not value)]
+    return not any(_TARGETS.fullmatch(name) or of_media & {*name.split("_")} for name in names)
 
 
 def messages(row: Row) -> Any:
@@ -22,8 +39,12 @@ def messages(row: Row) -> Any:
 
 def _with_gaps(row: Row) -> list[Any]:
     texts = row.take("texts")
-    if not isinstance(texts, list) or (None in texts and len(row.tags) != 1):
+    if not isinstance(texts, list) or len(row.tags) != (None in texts):
         raise malformed(
             f"the text is {str(texts)[:60]!r}; it must be text, or a list with None at each item of one kind"
         )
-    return [f"{row.tags[0]}>" if text is None else as_text(text, "a text") for text in texts]
+    parts: list[str] = []
+    for before, text in itertools.pairwise([None, *texts]):
+        between = "" if before is None else "\n\n"
+        parts.append(f"{row.tags[0]}>" if text is None else between + as_text(text, "a text"))
+    return parts

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ...storage.formats.json_rows import parse_json
 from ..conversation import malformed
 from ..exchange import AROUND_THE_QUESTION, exchange
 from ..fields import Row, as_text
@@ -23,8 +24,10 @@ def messages(row: Row) -> Any:
 def _commonest(answers: Any) -> str:
     if isinstance(answers, Mapping):  # a list for each key, as in SQuAD
         answers = _text_of(answers)
-    if isinstance(answers, str) and not answers.startswith("["):
-        return answers
+    if isinstance(answers, str):
+        if not answers.startswith("["):
+            return answers
+        answers = parse_json(answers, "the list of answers")
     if not isinstance(answers, list | tuple) or not answers:
         raise malformed(f"answers is {str(answers)[:60]!r}; it must be a list of texts or of {{answer}} objects")
     texts = [as_text(_text_of(entry) if isinstance(entry, Mapping) else entry, "an answer") for entry in answers]

@@ -100,13 +100,17 @@ def _header_line(lines: list[str]) -> int:
     plain = next((number for number in filled if _is_plain_header(lines[number])), None)
     if plain is None:
         return filled[0]
-    header = _cells(lines[plain])
+    width = _width(lines[plain])
 
     def is_title(line: str) -> bool:
-        cells = _cells(line)
-        return bool(_COMMENT.match(line)) or sum(map(bool, cells)) < 2 or len(cells) != len(header)
+        return bool(_COMMENT.match(line)) or sum(map(bool, _cells(line))) < 2 or _width(line) < width
 
     return plain if all(is_title(lines[number]) for number in filled if number < plain) else filled[0]
+
+
+def _width(line: str) -> int:
+    """Up to its last filled cell. No row is wider than its header, so only a narrower line can be a title."""
+    return max((number for number, cell in enumerate(_cells(line), 1) if cell), default=0)
 
 
 def _has_content(line: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ...errors import DataError, MimoLoaderError
+from ...errors import DataError, MimoLoaderError, is_the_machines
 from ..arrow import arrow_row, class_labels, unread_columns
 from ..cache import Cache
 from ..files import File
@@ -60,7 +60,7 @@ class ParquetShard(Shard):
     def _reading(self, what: str) -> Iterator[Any]:
         try:
             yield
-        except MimoLoaderError:
-            raise
         except Exception as error:  # pyarrow reports damage as OSError, ValueError and more
+            if isinstance(error, MimoLoaderError) or is_the_machines(error):
+                raise
             raise DataError(f"{self.name} is damaged in {what}: {error}. Replace the file.") from error
