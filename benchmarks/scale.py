@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 import common
@@ -118,6 +119,7 @@ def in_a_process(function, *arguments):
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     table = []
+    torch.set_num_threads(1)  # its threads would not survive a fork
     with tempfile.TemporaryDirectory() as folder:
         processors.qwen().save_pretrained(folder)
         for processor in ({}, {"processor": folder}):  # so that no case pays for loading them

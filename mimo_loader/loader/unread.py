@@ -1,7 +1,7 @@
 """Says once which columns, keys and archive members go unused."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..sources.dataset import Dataset
 
@@ -14,14 +14,18 @@ class UnreadNames:
 
     def __init__(self, datasets: Sequence[Dataset], announce: bool) -> None:
         self._datasets = datasets
+        self._met: set[tuple[int, str]] = set()
         self._known = [list(dataset.unread_names) for dataset in datasets]
         for dataset, names in zip(datasets, self._known, strict=True):
             if announce and names:
                 _log(dataset, names[:_MOST])
 
-    def record(self, met: Iterable[tuple[int, str]]) -> None:
+    def record(self, met: set[tuple[int, str]]) -> None:
         """Each is a dataset's number and a name."""
-        for number, name in sorted(met):
+        new = met - self._met
+        if len(self._met) < _MOST * len(self._datasets):
+            self._met |= new
+        for number, name in sorted(new):
             if name not in self._known[number] and len(self._known[number]) < _MOST:
                 self._known[number].append(name)
                 _log(self._datasets[number], [name])

@@ -1,6 +1,7 @@
 """A rank's slots of a micro-batch -> one batch: the pure function that every kind of worker runs."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from ..errors import DataError, EveryRankFault, SampleFault
 from ..order.blend import Draw
 from ..plan.slots import Slot
 from ..sources.dataset import Dataset
+from ..storage.shard import Members
 from .batch_arrays import BatchArrays, Skip, SlotChecksums
 from .collate import MEGATRON_FIELDS, collate
 from .pipeline import MeasuredItem, Pipeline, Progress, as_indexed
@@ -55,7 +57,7 @@ class BatchTask:
                 self._skip_or_raise(pipeline, arrays, place, sample_id, error)
                 continue
             entries.append(_Entry(place, draw, sample, media))
-            arrays.unread.update((pipeline.catalog.number_of(sample_id), name) for name in conversation.unread)
+            arrays.unread.update(itertools.product([pipeline.catalog.number_of(sample_id)], conversation.unread))
 
         # 4. Only the module that owns a modality decodes it. That waits until all the text is done, because each
         # item pushes the tokenizer out of the CPU's cache.
@@ -93,7 +95,9 @@ class BatchTask:
                     rows[sample_id] = self._row(pipeline, sample_id)
                 except DataError as error:  # judged where every other fault is
                     rows[sample_id] = error
-        return dataclasses.replace(self, rows=rows)
+        # Members that are still in their archive are the worker's to read.
+        whole = {key: row for key, row in rows.items() if not isinstance(row, Members) or row.is_in_memory}
+        return dataclasses.replace(self, rows=whole)
 
     def unneeded_columns(self, dataset: Dataset) -> Collection[str]:
         """With an index, a rank need not read the media that it does not decode."""

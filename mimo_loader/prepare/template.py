@@ -45,7 +45,7 @@ class Template:
     def __init__(
         self, processor: Any, markers: Mapping[str, str], always_protected: Collection[str], date: datetime.date
     ) -> None:
-        self._tokenizer, self._date = processor.tokenizer, date
+        self._tokenizer = processor.tokenizer
         source: Any = processor.chat_template or self._tokenizer.chat_template
         self.source: str = source.get("default", "") if isinstance(source, dict) else source
         if not self.source:
@@ -54,6 +54,7 @@ class Template:
                 "instruction-tuned model's processor, or set processor_kwargs={'chat_template': ...}."
             )
         self.writes_date = "strftime_now" in self.source
+        self._dated_source = _fixed_clock(date) + self.source if self.writes_date else self.source
         added = [token for token in self._tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self.marks = learn_turn_marks(self._apply, [token.content for token in added])
         self._supports = functools.cache(self._try_feature)
@@ -117,12 +118,7 @@ class Template:
 
     def _apply(self, messages: Any, tools: Any = None, prompt: bool = False) -> str:
         return self._tokenizer.apply_chat_template(
-            messages,
-            tools=tools,
-            chat_template=self.source,
-            tokenize=False,
-            add_generation_prompt=prompt,
-            strftime_now=self._date.strftime,  # the clock would give ranks, and a resumed run, other tokens
+            messages, tools=tools, chat_template=self._dated_source, tokenize=False, add_generation_prompt=prompt
         )
 
     def _closed(self, messages: list[Message], tools: Any = None) -> str:
@@ -166,3 +162,10 @@ class Template:
         around = f"(?:{'|'.join(map(re.escape, extra))})*" if extra else ""
         found = re.search(f"{around}{re.escape(marker)}{around}", with_item)
         return found[0] if found else marker
+
+
+def _fixed_clock(date: datetime.date) -> str:
+    """A macro in place of transformers' function, whose clock would give ranks and a resumed run other tokens."""
+    directives = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBdDeFHIjmMpSTUwWyYzZ"]
+    filters = "".join(f" | replace({directive!r}, {date.strftime(directive)!r})" for directive in directives)
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}"

@@ -75,15 +75,18 @@ class Adapter:
         weights = [turn.pop("weight") for turn in turns if turn["role"] == "assistant"]
         check_text([turns, tools])
 
-        left = [item for item in row.ledger.leftovers() if not isinstance(item.value, Unread)]
-        left = [item for item in left if item.name not in seen_by_function or self._is_strange_media(item.value)]
-        # Whoever names a modality's columns has said that the others are not its.
-        looks = ((name, kind_of(value, self._kinds)) for name, value in left if self._media.named)
-        of_named_kinds = [name for name, kind in looks if kind and kind.name in self._media.named]
+        left, harmless = row.ledger.leftovers(), {*passed_over, *row.passed_over}
+        if seen_by_function:
+            left = [
+                (name, value) for name, value in left if name not in seen_by_function or self._is_strange_media(value)
+            ]
+        if self._media.named:  # whoever names a modality's columns has said that the others are not its
+            looks = ((name, kind_of(value, self._kinds)) for name, value in left)
+            harmless |= {name for name, kind in looks if kind and kind.name in self._media.named}
         unread = leftovers.judge(
             left,
             self._kinds,
-            harmless={*passed_over, *row.passed_over, *of_named_kinds},
+            harmless=harmless,
             has_media=bool(media),
             schema_is_named=row.schema_is_named,
             ends_unanswered=bool(turns) and turns[-1]["role"] == "user",
@@ -134,7 +137,7 @@ class Adapter:
             self._read(schema, row)
         except EveryRankFault:  # reported when its turn comes
             return []
-        return list(dict.fromkeys(item.name for item in row.ledger.leftovers() if not isinstance(item.value, Unread)))
+        return list(dict.fromkeys(name for name, _ in row.ledger.leftovers()))
 
     def _read(self, schema: matching.Schema, row: Row) -> tuple[list[Message], list[Any] | None]:
         """The row's turns, and its tools."""

@@ -2,18 +2,13 @@
 
 import math
 import numbers
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from ..storage.shard import Unread
 from .conversation import malformed
 
 TURN, PART, MEMBER = "turn.", "part.", "member."  # what stands before a key's name, unless it is a column
-
-
-class Leftover(NamedTuple):
-    name: str  # as `ignore` spells it
-    value: Any
 
 
 class Ledger:
@@ -23,11 +18,14 @@ class Ledger:
         self.ignored = ignored
         self.opened: list[Fields] = []
 
-    def leftovers(self) -> Iterator[Leftover]:
-        for fields in self.opened:
-            for key, value in fields.values.items():
-                if key not in fields.used and not is_blank(value):
-                    yield Leftover(f"{fields.prefix}{key}", value)
+    def leftovers(self) -> list[tuple[str, Any]]:
+        """The name, as `ignore` spells it, and the value of all that is filled and has not been read."""
+        return [
+            (f"{fields.prefix}{key}", value)
+            for fields in self.opened
+            for key, value in fields.values.items()
+            if key not in fields.used and not (is_blank(value) or isinstance(value, Unread))
+        ]
 
 
 class Fields:
@@ -90,12 +88,15 @@ class Row(Fields):
 
     def take_filled(self, *names: str) -> Any:
         """As `take`, for a column that may be empty."""
-        return next((self.take(name) for name in names if not is_blank(self.peek(name))), None)
+        for name in names:
+            if name in self.keys and not is_blank(self.peek(name)):
+                return self.take(name)
+        return None
 
 
 def is_blank(value: Any) -> bool:
     """Also NaN, which is how pandas writes an empty cell."""
-    if isinstance(value, str | list | dict):
+    if isinstance(value, (str, list, dict)):
         return not value
     return value is None or (isinstance(value, float) and math.isnan(value))
 

@@ -5,6 +5,7 @@ so that no new schema, column or modality changes an old dataset's.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -46,6 +47,13 @@ def other_fingerprints(shards: Sequence[Shard], read: Callable[[int], Any], usua
     chosen = [*itertools.combinations(columns, 1), *itertools.combinations(columns, 2), tuple(columns)]
     for omitted in ((), usual, *((*usual, column) for column in columns), *chosen):
         yield fingerprint(shards, read, omitted)
+        yield fingerprint(shards, functools.partial(_read_without, read, omitted), omitted)
+
+
+def _read_without(read: Callable[[int], Any], omitted: Collection[str], number: int) -> Any:
+    """As Parquet gives a row, where even an empty cell of a column of bytes is left unread."""
+    row = read(number)
+    return {**row, **dict.fromkeys(omitted, Unread())} if isinstance(row, dict) else row
 
 
 def spread(rows: int, count: int) -> list[int]:

@@ -1,15 +1,17 @@
 """Judges what nothing has read of a row: it is refused if it would change the sample, and otherwise named."""
 
+import functools
 import numbers
 import re
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..errors import EveryRankFault
 from ..storage.shard import Member
-from .fields import PART, TURN, Leftover
-from .spelling import Spelling, kind_by_content, kind_inside, kind_of
+from .fields import PART, TURN
+from .spelling import Spelling, is_plain, kind_by_content, kind_inside, kind_of
 
 _PREFERENCE = re.compile(r"chosen|rejected(_\w+)?|kto_tag")
 _CHANGES_MEANING = {
@@ -29,7 +31,7 @@ LABEL_NAME = re.compile(r"_*(id|uid|key|source|origin(al)?(_(id|url|name|source|
 
 
 def judge(
-    leftovers: Iterable[Leftover],
+    leftovers: Iterable[tuple[str, Any]],
     kinds: Sequence[Spelling],
     *,
     harmless: Collection[str],
@@ -40,7 +42,10 @@ def judge(
     """The names of the leftovers, if the row may be used without them. `harmless` ones only look like media."""
     names: dict[str, None] = {}
     for name, value in leftovers:
-        names[name], tidy = None, name.strip().lower()
+        names[name] = None
+        if is_plain(value) and not _may_have_meaning(name):
+            continue
+        tidy = name.strip().lower()
         if schema_is_named and tidy in _PASSED_BY_A_NAMED_SCHEMA:
             continue
         if _PREFERENCE.fullmatch(tidy) or (tidy == "label" and _is_false(value)):
@@ -58,6 +63,11 @@ def judge(
         elif kind := (kind_of if has_media else kind_inside)(value, kinds):
             raise _refusal(name, f"seems to hold {kind.name}", f"name it, as in columns={{{kind.noun!r}: {name!r}}}")
     return list(names)
+
+
+@functools.lru_cache(1024)
+def _may_have_meaning(name: str) -> bool:
+    return is_preference(name) or name.strip().lower() in (*_CHANGES_MEANING, *_SWITCHES, *_ANSWERS, "label", "b")
 
 
 def _is_false(value: object) -> bool:

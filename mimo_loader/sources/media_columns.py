@@ -9,7 +9,7 @@ from ..storage.shard import Unread
 from .conversation import malformed
 from .fields import Row, is_blank
 from .leftovers import LABEL_NAME
-from .spelling import Spelling, kind_of, path_in
+from .spelling import Spelling, is_plain, kind_of, path_in
 
 _PLACE = r"s?(_?(path|file|filename|url|uri|base64|b64|\d+)s?)?"
 
@@ -39,13 +39,15 @@ class MediaColumns:
             if kind.name in self.named:
                 keys = [key for key in self.named[kind.name] if key in row.values]
                 row.used.update(keys)
-            else:
+            elif kind.name in usual or kind.name in others:
                 own = usual.get(kind.name, []), others.get(kind.name, [])
-                keys = [_choose(row, kind, *own)] if any(own) else []
+                keys = [_choose(row, kind, *own)]
                 row.used.update(keys)
-                row.passed_over.update(str(key) for key in (*own[0], *own[1]) if key not in keys)
-                if keys and not own[0]:
+                row.passed_over.update(map(str, {*own[0], *own[1]} - {*keys}))
+                if not own[0]:
                     guessed[kind.name] = keys[0]
+            else:
+                continue
             if items := [item for key in keys for item in listed(row.values[key])]:
                 row.media[kind.name] = items
                 row.tags.append(f"<{kind.noun}")
@@ -69,7 +71,7 @@ class MediaColumns:
             is_word = not kind.is_default and isinstance(values[key], str) and not kind_of(values[key], [kind])
             if listed(values[key]) and not isinstance(values[key], int) and not is_word:
                 others.setdefault(kind.name, []).append(key)
-        by_value = [(key, self._kind_of(key, values[key])) for key in columns.free]
+        by_value = [(key, self._kind_of(key, values[key])) for key in columns.free if not is_plain(values[key])]
         found = {*usual, *others, *self.named, *(kind.name for _, kind in by_value if kind)}
         for key, guess in by_value:
             # Beside other media, the name of a clip may only say where a frame came from.

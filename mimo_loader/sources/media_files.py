@@ -16,7 +16,7 @@ from ..storage.limits import check_bytes
 from ..storage.redaction import redact
 from ..storage.zips import Zips
 from .conversation import MediaItem, malformed
-from .spelling import Spelling, kind_by_content
+from .spelling import Spelling, kind_by_content, kind_by_name
 
 _BARE_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
 _IN_ZIP = re.compile(r"zip://(.+?)::(.+)")  # as `datasets` writes it
@@ -46,8 +46,9 @@ class MediaFinder:
     def __init__(self, config: DatasetConfig, storage: Storage, kinds: Sequence[Spelling], here: str) -> None:
         """`here` is the trainer's working directory."""
         self._root, self._allow_remote, self._storage = config.image_root, config.allow_remote_images, storage
-        self._kinds = {kind.name: kind for kind in kinds}
+        self._all_kinds, self._kinds = kinds, {kind.name: kind for kind in kinds}
         self._here, self._zips = here, Zips()
+        self._roots = functools.cache(self._find_roots)
         self._archives_in = functools.cache(self._list_archives)
 
     def identity(self, folder: str | None) -> list[Any]:
@@ -79,7 +80,7 @@ class MediaFinder:
             return _from_base64(name, kind)
         if not name.isprintable() or not 0 < len(name) < 4096:
             raise malformed(f"the {kind.noun} path {name[:60]!r} is empty, too long or has control characters")
-        other = next((k for k in self._kinds.values() if name.lower().endswith(k.suffixes)), kind)
+        other = kind_by_name(name.lower(), self._all_kinds) or kind
         if other is not kind and (kind.is_default or other.is_default):
             raise malformed(f"{redact(name)} is listed as {kind.noun} but is named as {other.noun}; move it there")
 
@@ -152,7 +153,7 @@ class MediaFinder:
         own = not is_remote(place) or place.split("/")[:3] in [r.split("/")[:3] for r in self._roots(folder)]
         return self._storage if own else Storage(None, self._storage.on_read, self._storage.timeout)
 
-    def _roots(self, folder: str | None) -> list[str]:
+    def _find_roots(self, folder: str | None) -> list[str]:
         root = self._root
         if root is None:
             return [folder, f"{folder}/{_SUBFOLDER}"] if folder else [self._here]

@@ -26,17 +26,20 @@ def place_media(
     Without `numbered`, tags such as <image1> are text.
     """
     typed = {part["type"] for turn in turns for part in turn["content"]}
-    patterns = []
-    for kind in kinds:
-        has_items = kind.name in listed
-        if kind.noun in typed:
-            _drop_doubled_tags(turns, kind)
-        elif pattern := _tag_pattern(turns, kind, has_items and numbered, has_items or kind.name in tagged):
-            patterns.append(pattern)
-    if patterns:
-        _split_at_tags(turns, re.compile("|".join(patterns)))
+    if any("<" in text for text in _asking_texts(turns)):
+        patterns = []
+        for kind in kinds:
+            has_items = kind.name in listed
+            if kind.noun in typed:
+                _drop_doubled_tags(turns, kind)
+            elif pattern := _tag_pattern(turns, kind, has_items and numbered, has_items or kind.name in tagged):
+                patterns.append(pattern)
+        if patterns:
+            _split_at_tags(turns, re.compile("|".join(patterns)))
+            typed = {part["type"] for turn in turns for part in turn["content"]}
     for kind in reversed(kinds):  # each goes in front of the last
-        _fill_parts(turns, kind, listed.get(kind.name, []))
+        if kind.noun in typed or kind.name in listed:
+            _fill_parts(turns, kind, listed.get(kind.name, []))
     names = {kind.noun: kind.name for kind in kinds}
     parts = [part for turn in turns for part in turn["content"] if part["type"] != "text"]
     return [MediaItem(names[part["type"]], part.pop("source")) for part in parts]

@@ -31,7 +31,7 @@ def _texts_in(value: Any) -> list[str]:
             elif isinstance(item, dict):
                 inner += item
                 inner += item.values()
-            elif isinstance(item, list | tuple):
+            elif isinstance(item, (list, tuple)):
                 inner += item
         if not (level := inner):
             return texts

@@ -30,18 +30,32 @@ class Spelling:
 
 def kind_of(value: Any, kinds: Sequence[Spelling]) -> Spelling | None:
     """The kind of media that a value looks like, whatever its column is called."""
-    if isinstance(value, list | tuple) and not isinstance(value, Member):
-        return kind_of(value[0], kinds) if value and not isinstance(value[0], list | tuple) else None
-    if isinstance(value, str) and value.startswith("data:"):
-        return next((kind for kind in kinds if value.startswith(f"data:{kind.noun}")), None)
-    if isinstance(value, int | float | Member | None) or (isinstance(value, str) and "." not in value):
+    if isinstance(value, str):
+        if value.startswith("data:"):
+            return next((kind for kind in kinds if value.startswith(f"data:{kind.noun}")), None)
+        return kind_by_name(path_in(value), kinds) if "." in value else None
+    if isinstance(value, int | float | Member | None):
         return None
-    name = path_in(value)
-    by_name = next((kind for kind in kinds if name.endswith(kind.suffixes) or kind.is_decoded(value)), None)
+    if isinstance(value, list | tuple):
+        return kind_of(value[0], kinds) if value and not isinstance(value[0], list | tuple) else None
+    by_name = kind_by_name(path_in(value), kinds) or next((kind for kind in kinds if kind.is_decoded(value)), None)
     if by_name or not (isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)):
         return by_name
     data = value if isinstance(value, bytes) else value["bytes"]
     return kind_by_content(data, kinds) or next(kind for kind in kinds if kind.is_default)
+
+
+def kind_by_name(lower_case: str, kinds: Sequence[Spelling]) -> Spelling | None:
+    for kind in kinds:
+        if lower_case.endswith(kind.suffixes):
+            return kind
+    return None
+
+
+def is_plain(value: Any) -> bool:
+    """A quick test that most metadata passes: a number or a few words, which cannot be media."""
+    kind = type(value)
+    return (len(value) < 64 and "." not in value and ":" not in value) if kind is str else kind in (int, float)
 
 
 def kind_by_content(data: Any, kinds: Sequence[Spelling]) -> Spelling | None:
@@ -50,8 +64,9 @@ def kind_by_content(data: Any, kinds: Sequence[Spelling]) -> Spelling | None:
 
 def path_in(value: Any) -> str:
     """The path or URL that a value gives, in lower case; or nothing."""
-    value = value.get("path") if isinstance(value, Mapping) else value
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str):
+        value = value.get("path") if isinstance(value, Mapping) else value
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or len(value) > 1024:
         return ""
     return value.partition("::")[0].partition("?")[0].replace("\\", "/").strip().lower()

@@ -80,7 +80,9 @@ class TurnReader:
             content = [part for part in (content if isinstance(content, list | tuple) else [content]) if part]
         if turn["role"] == "assistant":
             turn["weight"] = _weight(message)
-        else:  # it has no loss anyway, so saying so is all that it may do
+        if len(message.used) == len(message.values) and isinstance(content, str) and not calls:  # the usual turn
+            return {**turn, "content": [{"type": "text", "text": content}]}
+        if turn["role"] != "assistant":  # it has no loss anyway, so saying so is all that it may do
             message.used.update(key for key in _LOSS_KEYS if key in message.values and _is_off(message.values[key]))
         for key in _PASSED_ON:
             if message.values.get(key):

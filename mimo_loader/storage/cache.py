@@ -83,19 +83,24 @@ class RowTable:
             out.writelines(itertools.starmap(self._ENTRY.pack, scan()))
 
         self._path, self._retry = str(cache.derived(file, kind, write)), file.storage.retry
-        self._bytes = os.stat(self._path).st_size
-        self.rows = self._bytes // self._ENTRY.size
+        self.rows = os.stat(self._path).st_size // self._ENTRY.size
 
     def ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
-        def read() -> bytes:
-            with contextlib.suppress(FileNotFoundError), open(self._path, "rb", buffering=0) as table:
-                data = os.pread(table.fileno(), (stop - start) * self._ENTRY.size, start * self._ENTRY.size)
-                if os.fstat(table.fileno()).st_size == self._bytes:
-                    return data
-            raise self._damaged()
+        size = (stop - start) * self._ENTRY.size
 
-        ranges = list(self._ENTRY.iter_unpack(self._retry(self._path, read)))
-        if (0, 0) in ranges:  # no row is empty
+        def read() -> bytes:
+            try:
+                descriptor = os.open(self._path, os.O_RDONLY)
+            except FileNotFoundError:
+                raise self._damaged() from None
+            try:
+                return os.pread(descriptor, size, start * self._ENTRY.size)
+            finally:
+                os.close(descriptor)
+
+        data = self._retry(self._path, read)
+        ranges = list(self._ENTRY.iter_unpack(data)) if len(data) == size else []
+        if not ranges or (0, 0) in ranges:  # no row is empty
             raise self._damaged()
         return ranges
 

@@ -30,6 +30,10 @@ class Member(NamedTuple):
 class Members(list[Member]):
     """The files of an archive that make one row."""
 
+    @property
+    def is_in_memory(self) -> bool:
+        return all(isinstance(member.content, bytes) for member in self)
+
 
 class Block(NamedTuple):
     """Consecutive rows in memory. `row` counts from the block's first, and parses only that one."""

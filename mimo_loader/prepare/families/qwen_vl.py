@@ -1,5 +1,7 @@
 """Qwen2-VL to Qwen3.5: a grid of patches for each image, and M-RoPE positions."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -39,10 +41,15 @@ class QwenVL(Family):
             positions[:, done:start] = np.arange(following, following + start - done)
             following, done = following + start - done, start + rows * columns
             positions[0, start:done] = following
-            positions[1:, start:done] = np.indices((rows, columns)).reshape(2, -1) + following
+            positions[1:, start:done] = _places((rows, columns)) + following
             following += max(rows, columns)
         positions[:, done:] = np.arange(following, following + length - done)
         return positions
+
+
+@functools.lru_cache(256)
+def _places(grid: Shape) -> np.ndarray:
+    return np.indices(grid).reshape(len(grid), -1)
 
 
 class TunedQwenVL(QwenVL):
@@ -66,7 +73,8 @@ class TunedQwenImages(QwenImages):
         self._settings = settings = processor.image_processor
         self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
         limits = settings.size["shortest_edge"], settings.size["longest_edge"]
-        self._fit = lambda size: smart_resize(*size, self._side, *limits)
+        self._fit = functools.lru_cache(4096)(lambda size: smart_resize(*size, self._side, *limits))
+        self._expansion = functools.lru_cache(1024)(lambda grid: Expansion(self.marker * math.prod(grid), grid))
         # No probe image could be large enough to meet every limit, so the processor is asked instead.
         extremes = [(9, 9), (30_000, 40_000)]
         counts = [len(expansion.text) // len(self.marker) for expansion in self.expand(extremes)]
@@ -78,7 +86,7 @@ class TunedQwenImages(QwenImages):
             grids = [(height // self._side, width // self._side) for height, width in map(self._fit, shapes)]
         except ValueError as error:
             raise refused_size(shapes, error) from None
-        return [Expansion(self.marker * (rows * columns), (rows, columns)) for rows, columns in grids]
+        return list(map(self._expansion, grids))
 
     def resize(self, pixels: np.ndarray) -> np.ndarray:
         return resize(pixels, self._fit(pixels.shape[:2]), self._settings.resample)
