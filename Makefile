@@ -14,7 +14,7 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml Makefile
 	@test -n "$(PYTHON)" || { echo "No Python 3.12 or later was found; pass PYTHON=/path/to/python."; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[megatron,ray,s3,test,dev]'
+	$(BIN)/pip install --quiet --editable '.[av,megatron,ray,s3,test,dev]'
 	@# Without their own dependencies, some of which build only beside CUDA. `make lint` checks the versions.
 	$(BIN)/pip install --quiet --no-deps 'trl==1.20.0' 'megatron-bridge==0.8.0'
 	touch $@

@@ -157,7 +157,7 @@ def decoding_alone(job):
 
     files = [EncodedMedia("", Path(row["image"]).read_bytes()) for row in job.rows]
     images, config = Images(), LoaderConfig(micro_batch_size=1)
-    headers = list(map(images.measure, files))
+    headers = [images.measure(file, config) for file in files]
     for numbers in itertools.batched(itertools.cycle(range(len(files))), BATCH):
         for number in numbers:
             images.decode(files[number], headers[number], config)

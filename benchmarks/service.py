@@ -21,7 +21,7 @@ def run(config, cluster):
     with MimoLoader(config, loading.layout(1, 1), 0) as loader:
         sent = []
         load_processor(loader.config).family.preparers["images"].finish = lambda joined, target: (
-            sent.extend(a.nbytes for a in joined) or {}
+            sent.extend(a.pixels.nbytes for a in joined) or {}
         )
         loading.take(loader, 4)
         groups = [psutil.Process()], [member for node in cluster for member in measure.family(node.pid)]

@@ -42,7 +42,7 @@ def test_the_private_methods_that_we_override_keep_their_signatures():
     assert overridden == {
         *("build_comm_map", "_split_tensor_at_batch_dim", "_communicate_shapes"),
         *("_build_bridge_comms", "set_forward_only"),
-        *("_attach_modality_split_sizes", "align_embeddings_by_token_positions"),
+        *("forward", "_attach_modality_split_sizes", "align_embeddings_by_token_positions"),
     }
     assert set(inspect.signature(mimo_bridge.CanonicalMimoModel.forward).parameters) == {"self", *MEGATRON_FIELDS}
 

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,26 @@ def test_new_workers_refuse_a_changed_processor(tmp_path):
         (folder / "chat_template.jinja").write_text("!" + (folder / "chat_template.jinja").read_text())
         with pytest.raises(WorkerError, match="worker's processor"):
             list(loader)
+
+
+def test_a_worker_that_imports_an_edited_function_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "edited.py").write_text("def f(row): return {**row, 'answer': 'old'}")
+    manifest = manifest_of(Pipeline(config(dataset=DatasetConfig(schema="edited:f")), rows(6)))
+    (tmp_path / "edited.py").write_text("def f(row): return {**row, 'answer': 'newer'}")
+    open_manifest(manifest)  # a forked worker has the trainer's own
+    monkeypatch.delitem(sys.modules, "edited")
+    with pytest.raises(WorkerError, match="worker's function"):
+        open_manifest(manifest)
+
+
+def test_a_sound_copy_of_release_0_1_is_sealed_and_not_replaced(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"question": "Q", "answer": "A"}\n' * 12))
+    settings = config(tmp_path / "a.jsonl.gz", cache_dir=tmp_path / "cache")
+    with MimoLoader(settings, ONE) as running:
+        for seal in (tmp_path / "cache").rglob("*.seal"):
+            seal.unlink()
+        assert_same(read(settings), list(running))
 
 
 def test_another_host_may_hold_copies_of_the_files_but_no_others(tmp_path, monkeypatch):
@@ -162,7 +183,7 @@ def test_a_full_disk_blames_the_cache(tmp_path, monkeypatch, name):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"question": "Q", "answer": "A"}\n' * 6))
     write_parquet(tmp_path / "a.parquet", rows(6))
     settings = config(tmp_path / name)
-    monkeypatch.setattr(cache, "atomic_write", lambda path: open("/dev/full", "wb", buffering=0))  # noqa: SIM115
+    monkeypatch.setattr(cache, "atomic_write", lambda *_, **__: open("/dev/full", "wb", buffering=0))  # noqa: SIM115
     with pytest.raises(ConfigError, match=f"Cannot write to the cache.*{os.strerror(errno.ENOSPC)}"):
         read(settings)
 

@@ -205,7 +205,7 @@ def two_encoder_step(rank, job, source):
             groups,
             piece,
             {"images": load_processor(loader.config).builder.placeholder_ids["images"], "second": 300},
-            "qwen_visual",
+            dict.fromkeys(("images", "second"), "qwen_visual"),
         )
         trainer.run(iter(batches), 4)
         loader.check_alignment()

@@ -18,7 +18,7 @@ WHITE = (255, 255, 255)
 
 def pixels(data, background=WHITE):
     image = EncodedMedia("test", data)
-    header = Images().measure(image)
+    header = Images().measure(image, None)
     result = Images().decode(image, header, LoaderConfig(micro_batch_size=1, image_background=background))
     assert result.shape == (header.height, header.width, 3) and result.dtype == np.uint8
     return result
@@ -108,7 +108,7 @@ def test_half_a_jpeg_is_named_by_row_and_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path):
+def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, monkeypatch):
     for name, side in (("large.png", 12_000), ("huge.png", 60_000)):
         (tmp_path / name).write_bytes(png_claiming(side, side))
     with (tmp_path / "heavy.png").open("wb") as sparse:
@@ -125,6 +125,7 @@ one(rows(1)[0])
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (200 << 20),) * 2)
 loader = MimoLoader(config({str(tmp_path)!r}, micro_batch_size=5, on_bad_sample="skip"), ONE)
 print(next(iter(loader)).sample_ids, loader.stats()["skips"])"""
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # or a new thread may reserve 128 MB of the address space
     assert python("-c", code).stdout.strip() == "[] {'too large': 5}"
 
 

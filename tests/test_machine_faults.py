@@ -2,9 +2,11 @@
 
 import gzip
 import http.server
+import os
 import re
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,7 @@ import simplejpeg
 from PIL import PngImagePlugin
 
 from mimo_loader import DataError, DatasetConfig, MimoLoader
+from mimo_loader.index.scan import ScanTask
 from mimo_loader.storage import files
 from support.formats import write_parquet, write_tar
 from support.loading import ONE, assert_same, config, encoded, ids, picture, read, rows
@@ -35,6 +38,27 @@ def test_a_decoder_that_fails_is_blamed(monkeypatch, error, message, options):
     monkeypatch.setattr(simplejpeg, "decode_jpeg", failing(error))
     with pytest.raises(DataError, match=message):
         read(config(on_bad_sample="skip", **options), source=source)
+
+
+def test_an_exception_from_a_signals_handler_makes_no_blank_image(monkeypatch):
+    source, decode = [{**row, "images": [encoded(picture(0), "JPEG")]} for row in rows(6)], simplejpeg.decode_jpeg
+    read(config(), source=source)
+
+    def interrupted_once(data):
+        monkeypatch.setattr(simplejpeg, "decode_jpeg", decode)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", interrupted_once)
+    with pytest.raises(ZeroDivisionError):
+        read(config(on_bad_sample="skip"), source=source)
+
+
+def test_a_data_file_that_is_away_while_it_is_indexed_is_an_error(tmp_path, monkeypatch):
+    path, run = Path(write_tar(tmp_path / "a.tar", rows(6))), ScanTask.run
+    monkeypatch.setattr(ScanTask, "run", lambda *given: path.rename(tmp_path / "away") and run(*given))
+    with pytest.raises(DataError, match="There is no file"):
+        read(config(path, use_index=True, on_bad_sample="skip"))
+    assert not list(Path(os.environ["MIMO_LOADER_CACHE"]).glob("index/*/parts/0-6.npz"))
 
 
 def test_a_header_reader_that_fails_is_blamed(monkeypatch):

@@ -51,6 +51,16 @@ def test_setting_the_saved_epoch_after_a_restore_never_rewinds(count, steps, new
         assert next(iter(resumed)) == expected
 
 
+def test_a_loop_over_epochs_that_is_one_behind_after_a_restore_repeats_nothing():
+    source, settings, served = rows(22, [0]), config(micro_batch_size=4), []
+    with MimoLoader(settings, ONE, source=source) as loader:
+        loader.load_state_dict(state := state_after(5, settings, source=source))
+        for epoch in range(state["epoch"], 3):
+            loader.set_epoch(epoch)
+            served += ids(loader)
+    assert len(served) > 60 and served == ids(read(settings, count=30, source=source))[20:][: len(served)]
+
+
 def test_a_seek_to_an_earlier_epoch_still_works_and_after_a_restore_it_warns():
     with MimoLoader(config(), ONE, source=rows(12, [0])) as loader:
         first = ids(take(loader, 5)[:1])

@@ -109,16 +109,12 @@ def nested(depth):
         ({"image": IMAGE, "image2": IMAGE, "question": "Q", "answer": "A"}, "both seem to hold images"),
         ({"question": "Q", "answer": 1, "choices": ["a", "b"]}, "'choices' changes what the row means"),
         ({"prompt": "Q", "completion": "A", "label": False}, "'label' changes what the row means"),
-        ({"question": "Q", "answer": "A", "speech": "a.wav"}, "has audio, and only images"),
         ({"question": "Q", "answer": "A", "url": "https://example.invalid/a.jpg?w=1"}, "is a URL"),
         ({"question": "Q", "answer": " "}, "no assistant text"),
         ({"question": "Q", "answer": ["a", "b"]}, "must be text or a number"),
         ({"question": "Q", "answer": float("nan")}, "must be text or a number"),
         ({"question": "\ud83d", "answer": "A"}, "surrogate"),
-        ({"question": "Q", "answer": "A", "video": "a.mp4"}, "has video, and only images"),
-        ({"question": "Q", "answer": "A", "audios": ["a.wav"]}, "has audio, and only images"),
         ({"question": "Q", "answer": "A", "image": "a.mp4"}, "listed as image but is named as video"),
-        ({"messages": asking({"type": "input_audio"}, TEXT)}, "lists 0 audio"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "role 'narrator'"),
         (
             {"question": "Q", "answer": "A", "left": "a.jpg", "right": "b.jpg"},
@@ -135,6 +131,15 @@ def nested(depth):
 def test_a_row_that_cannot_be_trained_on_says_why(row, message):
     with pytest.raises(DataError, match=rf"row 0 \(rank 0\).*{message}"):
         one(row)
+
+
+@pytest.mark.parametrize(("column", "name"), [("speech", "a.wav"), ("audios", ["a.wav"]), ("video", "a.mp4")])
+def test_media_that_the_processor_cannot_take_are_refused_at_start_up_or_with_their_row(column, name):
+    plain = {"question": "Q", "answer": "A"}
+    with pytest.raises(DataError, match=r"In the source, the row has (audio|video), and only images"):
+        one({**plain, column: name})
+    with pytest.raises(DataError, match=r"row 1 \(rank 0\).*has (audio|video), and only images"):
+        read(config(micro_batch_size=2), source=[plain, {**plain, column: name}])
 
 
 def test_failed_detection_shows_the_columns_and_the_nearest_schemas():

@@ -1,5 +1,6 @@
 """`MimoModel`, for encoders whose DP size is larger than the language model's or does not divide it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,14 @@ from .communicator import SPLIT_SIZES
 
 class CanonicalMimoModel(MimoModel):
     """A drop-in for `MimoModel` that always tells the bridge how many rows each slot has."""
+
+    _token_indices: dict[str, torch.Tensor] | None = None
+
+    @functools.wraps(MimoModel.forward, assigned=())
+    def forward(self, *arguments: Any, **batch: Any) -> Any:
+        # An encoder's batch has these where it takes more than its own placeholder, as with images and video.
+        self._token_indices = batch.get("modality_token_indices")
+        return super().forward(*arguments, **batch)
 
     def _attach_modality_split_sizes(
         self, output: torch.Tensor, input_ids: torch.Tensor | None, encoder_name: str
@@ -29,7 +38,11 @@ class CanonicalMimoModel(MimoModel):
                 f"The last stage of {encoder_name!r} has no input_ids, so it cannot tell whose embeddings go to "
                 "which rank. Give the encoder pp=1, or a DP size that is a multiple of the language model's."
             )
-        sizes = (input_ids == token).sum(dim=1).tolist()
+        if self._token_indices and encoder_name in self._token_indices:
+            slots = self._token_indices[encoder_name] // input_ids.shape[1]
+            sizes = torch.bincount(slots, minlength=len(input_ids)).tolist()
+        else:
+            sizes = (input_ids == token).sum(dim=1).tolist()
         if sum(sizes) != len(output):
             raise AlignmentError(
                 f"The encoder {encoder_name!r} gave {len(output)} embeddings for {sum(sizes)} placeholders. "

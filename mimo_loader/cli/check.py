@@ -28,7 +28,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def scanning_config(args: argparse.Namespace) -> LoaderConfig:
     """A scan is mostly Python, so it runs on a process for each core unless told otherwise."""
-    config = with_demo_parts(read_settings(args).config)
+    settings = read_settings(args)
+    config = with_demo_parts(settings.config, settings.layout)
     given = getattr(args, "workers.num_workers")
     count = min(os.cpu_count() or 1, 32) if given is None else given
     return dataclasses.replace(config, workers=dataclasses.replace(config.workers, num_workers=count, kind="process"))

@@ -1,13 +1,17 @@
-"""A small drawn dataset and a small Qwen-VL processor, so that everything can be tried without a download."""
+"""Small drawn datasets and small Qwen processors, so that everything can be tried without a download."""
 
 import json
 import shutil
+import wave
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from ..common.hashing import digest
+from ..media.containers import import_av
 from ..storage.cache import Cache
 
 _COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (50, 70, 220), "yellow": (230, 210, 40)}
@@ -18,19 +22,40 @@ _TEMPLATE = (
     "{% endfor %}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
+OMNI_TOKENS = {
+    **{f"{name}_token": f"<|{name.upper()}|>" for name in ("image", "video", "audio")},
+    **{f"{name}_token": f"<|{name}|>" for name in ("vision_bos", "vision_eos", "audio_bos", "audio_eos")},
+}
+OMNI_TEMPLATE = _TEMPLATE.replace(
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    "<|vision_bos|><|IMAGE|><|vision_eos|>{% elif part.type == 'video' %}<|vision_bos|><|VIDEO|><|vision_eos|>"
+    "{% elif part.type == 'audio' %}<|audio_bos|><|AUDIO|><|audio_eos|>",
+)
+_NOTES = {"low": 220, "middle": 880, "high": 3520}
+_SIZE = {"shortest_edge": 56 * 56, "longest_edge": 224 * 224}
 
 
 def dataset(cache_dir: str | None) -> str:
     """A folder with a train and a validation split. Each answer names the colours of its images."""
-    return _made_once(cache_dir, "shapes", _draw_dataset)
+    return made_once(cache_dir, "shapes", _draw_dataset)
 
 
 def processor(cache_dir: str | None) -> str:
     """A folder with a real `Qwen2VLProcessor`, whose tokens are bytes and whose images are small."""
-    return _made_once(cache_dir, "processor", _build_processor)
+    return made_once(cache_dir, "processor", _build_processor)
 
 
-def _made_once(cache_dir: str | None, name: str, make: Callable[[Path], None]) -> str:
+def mixed_dataset(cache_dir: str | None) -> str:
+    """As `dataset`, with rows of images, video, sound, several of those, or none."""
+    return made_once(cache_dir, "mixed", _draw_mixed_dataset)
+
+
+def omni_processor(cache_dir: str | None) -> str:
+    """As `processor`, but a `Qwen2_5OmniProcessor`."""
+    return made_once(cache_dir, "omni-processor", _build_omni_processor)
+
+
+def made_once(cache_dir: str | None, name: str, make: Callable[[Path], None]) -> str:
     cache = Cache(cache_dir)
     folder = cache.folder / "demo-1" / name
     with cache.lock(folder):
@@ -64,18 +89,68 @@ def _draw_shape(folder: Path, name: str) -> str:
     return colour
 
 
-def _build_processor(folder: Path) -> None:
+def _draw_mixed_dataset(folder: Path) -> None:
+    (folder / "images").mkdir(parents=True)
+    makers = {"images": (".jpg", _draw_shape), "videos": (".mp4", _draw_clip), "audios": (".wav", _play_tone)}
+    mixes = ("images", "audios", "videos", "images audios", "", "audios audios", "videos images audios")
+    for split, count in (("train", 96), ("validation", 14)):
+        rows = []
+        for number in range(count):
+            row: dict[str, Any] = {column: [] for column in makers}
+            words = []
+            for place, column in enumerate(mixes[number % len(mixes)].split()):
+                suffix, make = makers[column]
+                row[column].append(f"images/{split}-{number}-{place}{suffix}")
+                words.append(make(folder, row[column][-1]))
+            rows.append({**row, "question": "Which colours and notes?", "answer": " ".join(sorted(words)) or "none"})
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _draw_clip(folder: Path, name: str) -> str:
+    av, choices = import_av("video"), bytes.fromhex(digest(name))
+    colour = list(_COLOURS)[choices[0] % len(_COLOURS)]
+    with av.open(str(folder / name), "w") as out:
+        stream = out.add_stream("mpeg4", 8, width=64, height=48)
+        for step in range(6 + choices[1] % 10):
+            image = Image.new("RGB", (64, 48), (128, 128, 128))
+            ImageDraw.Draw(image).ellipse((2 * step, 8, 2 * step + 30, 40), _COLOURS[colour])
+            out.mux(stream.encode(av.VideoFrame.from_image(image)))
+        out.mux(stream.encode(None))
+    return colour
+
+
+def _play_tone(folder: Path, name: str) -> str:
+    choices = bytes.fromhex(digest(name))
+    note, times = list(_NOTES)[choices[0] % len(_NOTES)], np.arange(4000 + 40 * choices[1]) / 16_000
+    with wave.open(str(folder / name), "wb") as out:
+        out.setparams((1, 2, 16_000, 0, "NONE", ""))
+        out.writeframes((np.sin(2 * np.pi * _NOTES[note] * times) * 12_000).astype("<i2").tobytes())
+    return note
+
+
+def _byte_tokenizer(special: Any) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessor, Qwen2VLProcessor, Qwen2VLVideoProcessor
+    from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        eos_token="<|im_end|>",
-        pad_token="<|endoftext|>",
-        extra_special_tokens=_CONTROL_TOKENS,
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", extra_special_tokens=special
     )
-    images = Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 224 * 224})
+
+
+def _build_processor(folder: Path) -> None:
+    from transformers import Qwen2VLImageProcessor, Qwen2VLProcessor, Qwen2VLVideoProcessor
+
+    images, tokenizer = Qwen2VLImageProcessor(size=_SIZE), _byte_tokenizer(_CONTROL_TOKENS)
     Qwen2VLProcessor(images, tokenizer, Qwen2VLVideoProcessor(), chat_template=_TEMPLATE).save_pretrained(folder)
+
+
+def _build_omni_processor(folder: Path) -> None:
+    from transformers import Qwen2_5OmniProcessor, Qwen2VLImageProcessor, Qwen2VLVideoProcessor, WhisperFeatureExtractor
+
+    tokenizer = _byte_tokenizer(OMNI_TOKENS)
+    tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
+    parts = Qwen2VLImageProcessor(size=_SIZE), Qwen2VLVideoProcessor(), WhisperFeatureExtractor(feature_size=128)
+    Qwen2_5OmniProcessor(*parts, tokenizer, OMNI_TEMPLATE).save_pretrained(folder)

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     if args.steps < 1 or not args.step_time > 0:
         raise ConfigError(f"--steps {args.steps} and --step-time {args.step_time} must both be above 0.")
     settings = read_settings(args)
-    report = play(with_demo_parts(settings.config), settings.layout, args.steps, args.step_time)
+    report = play(with_demo_parts(settings.config, settings.layout), settings.layout, args.steps, args.step_time)
     print(json.dumps(report, indent=1) if args.json else draw(report))
 
 

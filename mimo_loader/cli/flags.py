@@ -118,18 +118,25 @@ def read_settings(args: argparse.Namespace, own_flags: Sequence[Flag] = ()) -> S
     return Settings(LoaderConfig.from_dict(values), layout, train)
 
 
-def with_demo_parts(config: LoaderConfig, announce: bool = True) -> LoaderConfig:
-    """Fill in the built-in dataset and processor where none is named."""
+def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True) -> LoaderConfig:
+    """Fill in the built-in dataset and processor where none is named. They have sound if a module takes it."""
     from . import demo
 
-    first = datasets_of(config)[0]
+    first, has_audio = datasets_of(config)[0], "audio" in layout.modules
     if len(datasets_of(config)) == 1 and first.path is None and first.name is None:
-        config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=demo.dataset(config.cache_dir)))
+        path = (demo.mixed_dataset if has_audio else demo.dataset)(config.cache_dir)
+        config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=path))
         if announce:
-            logger.info("No data is named, so a drawn set of coloured shapes is used.")
+            logger.info(
+                "No data is named, so a drawn set of coloured shapes%s is used.", " and tones" if has_audio else ""
+            )
     elif config.processor is None and announce:
         logger.warning("No processor is named, so token counts are those of a small built-in one.")
-    return config if config.processor else dataclasses.replace(config, processor=demo.processor(config.cache_dir))
+    if config.processor:
+        return config
+    return dataclasses.replace(
+        config, processor=(demo.omni_processor if has_audio else demo.processor)(config.cache_dir)
+    )
 
 
 def _apply(values: dict[str, Any], args: argparse.Namespace, flags: Sequence[Flag]) -> None:

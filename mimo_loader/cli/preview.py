@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
 <title>mimo-loader preview</title>
 <style>
 body {{ font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 70em; padding: 0 1em; color: #1c2330 }}
@@ -27,7 +28,7 @@ section {{ border-top: 1px solid #ccd; padding: .5em 0 1em }}
 h2 {{ font-size: 1em; margin: .3em 0; overflow-wrap: anywhere }}
 h2 small, figcaption {{ color: #667; font-weight: normal }}
 figure {{ display: inline-block; margin: 0 1em .5em 0; font-size: 85% }}
-img {{ display: block; max-width: 100%; max-height: 22em; border: 1px solid #ccd }}
+img, video {{ display: block; max-width: 100%; max-height: 22em; border: 1px solid #ccd }}
 pre {{ white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; line-height: 1.8 }}
 pre > * {{ border-right: 1px solid #c4c9d6; unicode-bidi: isolate }}
 mark {{ background: #b9f0c4; font-weight: bold }}
@@ -53,7 +54,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..prepare.pipeline import Pipeline
 
-    pipeline = Pipeline(with_demo_parts(read_settings(args).config))
+    settings = read_settings(args)
+    pipeline = Pipeline(with_demo_parts(settings.config, settings.layout))
     rows = pipeline.catalog.rows
     count = min(rows, args.count)
     ids = args.sample_ids or [number * rows // count for number in range(count)]
@@ -86,15 +88,19 @@ def _section(pipeline: "Pipeline", sample_id: int) -> str:
     figures = [
         _figure(f"{pipeline.modalities[span.modality].noun} {number}, {label}", pixels)
         for number, span in enumerate(sample.spans, 1)
-        for label, pixels in pipeline.processor.family.preparers[span.modality].view(decoded[span.item])
+        for label, pixels in pipeline.processor.family.preparers[span.modality].view(decoded[span.item], span.shape)
     ]
     heading = f"<h2>{title}; {_text('; '.join(facts))}</small></h2>"
     return f"<section>{heading}{''.join(figures)}<pre>{_tokens(pipeline.processor.builder, sample)}</pre></section>"
 
 
 def _figure(label: str, pixels: Any) -> str:
+    """Of a picture, or of a `Playable`."""
     from PIL import Image
 
+    if isinstance(pixels, tuple):
+        kind, source = pixels[0].partition("/")[0], f"data:{pixels[0]};base64,{base64.b64encode(pixels[1]).decode()}"
+        return f'<figure><{kind} controls src="{source}"></{kind}><figcaption>{label}</figcaption></figure>'
     stored = io.BytesIO()
     Image.fromarray(pixels).save(stored, "JPEG", quality=90)
     source = f"data:image/jpeg;base64,{base64.b64encode(stored.getvalue()).decode()}"

@@ -18,7 +18,11 @@ class Ahead(Iterator[T]):
         for _ in range(count):
             self._permits.put(True)
         self._thread = threading.Thread(target=self._draw, args=(items,), daemon=True, name="mimo-loader")
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:  # Ctrl-C, before anyone owns the thread
+            self._closed = True
+            raise
 
     def __next__(self) -> T:
         item = self._ready.get()

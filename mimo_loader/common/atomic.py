@@ -1,6 +1,7 @@
 """File writes that a kill at any moment leaves either whole or undone."""
 
 import errno
+import filecmp
 import os
 import uuid
 from collections.abc import Iterator
@@ -10,7 +11,8 @@ from typing import BinaryIO
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, unless_equal: bool = False) -> Iterator[BinaryIO]:
+    """With `unless_equal`, a file that has this content already is left as it is, with its time."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -18,7 +20,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        if not (unless_equal and path.exists() and filecmp.cmp(draft, path, shallow=False)):
+            draft.replace(path)
         _sync_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)

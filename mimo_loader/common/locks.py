@@ -4,16 +4,8 @@ import os
 import threading
 
 
-class ForkSafeLock:
-    def __init__(self) -> None:
-        self._renew()
-        os.register_at_fork(after_in_child=self._renew)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
-    def _renew(self) -> None:
-        self._lock = threading.Lock()
+def fork_safe_lock() -> "threading.RLock":
+    """A plain one, since Ctrl-C could keep a wrapper's `__exit__` from releasing it."""
+    lock = threading.RLock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock

@@ -145,6 +145,8 @@ class LoaderConfig(Config):
     pad_to_seq_length: bool = False
     mtp: bool = False
     encoder_key: str | None = None
+    use_audio_in_video: bool = False
+    long_audio: Literal["error", "cut"] = "error"
     image_background: tuple[int, ...] = (255, 255, 255)
     device: str = "cpu"
     pixel_dtype: Literal["float32", "bfloat16", "float16"] = "float32"

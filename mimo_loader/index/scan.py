@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DataError, SampleFault
 from ..media import Shape
 from ..prepare.pipeline import Pipeline, Progress
-from ..storage.files import MissingFile
+from ..sources.media_files import MissingMedia
 
 TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated", "u1")])  # no tokens: not usable
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
@@ -64,7 +64,7 @@ class ScanTask:
                 sample = pipeline.tokenize(conversation, media)
                 for item in media if self.verify else []:
                     pipeline.decode(item)
-            except (SampleFault, MissingFile) as fault:
+            except (SampleFault, MissingMedia) as fault:
                 cause = getattr(fault, "cause", "missing file")
                 found.faults.append(BadRow(sample_id, cause, f"{dataset.describe(row)}: {str(fault).rstrip('.')}."))
                 found.missing += getattr(fault, "places", ())

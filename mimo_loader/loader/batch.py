@@ -44,7 +44,8 @@ def finish(pipeline: Pipeline, holding: Holding, device: BatchDevice, arrays: Ba
         if config.batch_format == "transformers":
             batch.update(tensors)
             continue
-        renamed = {preparers[name].megatron_names.get(key, key): tensor for key, tensor in tensors.items()}
+        names = preparers[name].megatron_names
+        renamed = {names.get(key, key): tensor for key, tensor in tensors.items() if names.get(key, key)}
         batch["modality_inputs"] = inputs = batch["modality_inputs"] or {}
         inputs.setdefault(holding.input_keys[name], {})[encoder_key(config, pipeline.processor, name)] = renamed
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..layout import Layout
+from ..plan.identity import DatasetRecord
 from ..prepare.pipeline import Pipeline
 
 _SETTINGS = ("micro_batch_size", "seq_length", "packing", "balance")
@@ -20,4 +21,10 @@ def shared_claims(pipeline: Pipeline, layout: Layout, position: int, state: Mapp
     }
     if state is None:
         return claims
-    return state["stream"] | claims | {name: state[name] for name in ("origin", "datasets", "blend")}
+    # Nodes may have their media under other paths, which are part of a reading.
+    datasets = [DatasetRecord(*record)._replace(reading=None) for record in state["datasets"]]
+    return (
+        state["stream"]
+        | claims
+        | {"origin": state["origin"], "datasets": list(map(list, datasets)), "blend": state["blend"]}
+    )

@@ -12,8 +12,8 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from ..config import LoaderConfig, global_batch_size
-from ..errors import ConfigError, MimoLoaderError, StateError
-from ..layout import LANGUAGE, Layout, check_micro_batch, encoders, route_media
+from ..errors import ConfigError, DataError, MimoLoaderError, StateError
+from ..layout import LANGUAGE, Layout, check_micro_batch, encoders
 from ..plan import state as states
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.schedule import Schedule, Step
@@ -21,7 +21,7 @@ from ..prepare.batch_task import BatchTask
 from ..prepare.device import BatchDevice
 from ..prepare.packed_models import check_packing
 from ..prepare.pipeline import Pipeline
-from ..prepare.shares import Holding
+from ..prepare.shares import Holding, routes_of
 from ..workers.feed import Feed
 from . import saved_states
 from .batch import Batch, finish
@@ -67,7 +67,8 @@ class MimoLoader:
         self._pipeline = Pipeline(config, source)
         modalities, is_first = self._pipeline.processor.modalities, self.role.rank == 0
         check_packing(config, self._pipeline.processor, warn=is_first)
-        self._holding = Holding.of(config, layout, self.role, modalities)
+        self._holding = Holding.of(config, layout, self.role, self._pipeline.processor)
+        _check_modalities(self._pipeline)
         self._planner = Planner(self._pipeline, self.role.rank)
         self._schedule: Schedule | EvaluationSchedule
         if evaluation:
@@ -239,7 +240,7 @@ class MimoLoader:
         dp = modules[LANGUAGE].dp
         sizes = (config.micro_batch_size // dp, dp, self._schedule.micro_batches, global_batch_size(config))
         logger.info("Effective batch: %d per rank x %d DP x %d accumulation steps = %d.", *sizes)
-        media_dp = max(modules[name].dp for name in route_media(self.layout, processor.modalities).values())
+        media_dp = max(modules[name].dp for name in routes_of(config, self.layout, processor).values())
         for dataset in self._pipeline.catalog.datasets:
             if message := rereading_warning(config, dataset, self._schedule.origin, media_dp):
                 warnings.warn(message, stacklevel=3)
@@ -301,6 +302,15 @@ def _check_fit(config: LoaderConfig, layout: Layout) -> None:
             f"batch_format='transformers' feeds an unsplit model, but the layout is {layout}; use "
             "Layout.data_parallel(n), or batch_format='megatron'."
         )
+
+
+def _check_modalities(pipeline: Pipeline) -> None:
+    """What a dataset's first row shows is refused now, and not once the model is built."""
+    for dataset in pipeline.catalog.datasets if pipeline.config.on_bad_sample == "error" else ():
+        # A column that was left unread may be empty.
+        held = dataset.adapter.first_modalities - dataset.adapter.first_unread
+        if lacking := sorted(held - {*pipeline.processor.modalities}):
+            raise DataError(f"In {dataset.name}, {pipeline.unsupported(lacking[0])}.")
 
 
 def _own_rank(layout: Layout, rank: int | None) -> int:

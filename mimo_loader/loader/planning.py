@@ -10,12 +10,13 @@ from ..config import datasets_of, order_kind, uses_index
 from ..errors import StateError
 from ..index.build import find_index, open_index
 from ..index.store import Index
-from ..layout import LANGUAGE, Layout, route_media
+from ..layout import LANGUAGE, Layout
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.extent import Costs, Extent, Load
 from ..plan.schedule import Schedule
 from ..prepare.pipeline import Pipeline
 from ..prepare.sample import IndexedSample
+from ..prepare.shares import routes_of
 from ..workers.pool import running
 from .bad_rows import judge_bad_rows
 
@@ -48,7 +49,7 @@ class Planner:
 
     def _costs(self, layout: Layout) -> Costs:
         lengths = functools.partial(self._sum, [[index.tokens] for index in self.indexes])
-        routes, loads = route_media(layout, self._pipeline.processor.modalities), []
+        routes, loads = routes_of(self._config, layout, self._pipeline.processor), []
         for module in dict.fromkeys(routes.values()):
             columns = [[a.tokens for name, a in i.media.items() if routes.get(name) == module] for i in self.indexes]
             loads.append(Load(layout.modules[module].dp, functools.partial(self._sum, columns)))

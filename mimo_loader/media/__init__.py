@@ -1,6 +1,6 @@
 """One file for each modality: how rows name it, and how it is measured and decoded. Nothing here knows a model.
 
-Each module has `MODALITY`, an instance of its `Modality`.
+A modality's module has `MODALITY`, an instance of its `Modality`. `containers` is what video and audio share.
 """
 
 import functools
@@ -28,25 +28,38 @@ class Modality(Spelling):
 
     dimensions: tuple[str, ...]  # the names of the numbers in a shape
 
-    def measure(self, item: EncodedMedia) -> Header:
+    def measure(self, item: EncodedMedia, config: LoaderConfig) -> Header:
         """Reads as little as it can. Raises `EveryRankFault` for an item that cannot be used."""
         raise NotImplementedError
 
-    def decode(self, item: EncodedMedia, header: Any, config: LoaderConfig) -> np.ndarray:
-        """The content, in exactly the measured shape. Raises `DecodingRankFault` for a damaged item."""
+    def decode(self, item: EncodedMedia, header: Any, config: LoaderConfig, request: Any) -> np.ndarray:
+        """The content, as measured. Raises `DecodingRankFault` for a damaged item.
+
+        `request` is the family's: which part of it is wanted, and in what form.
+        """
         raise NotImplementedError
 
-    def blank(self, shape: Shape, config: LoaderConfig) -> np.ndarray:
-        """Content that stands in for a damaged or absent item."""
+    def blank(self, shape: Shape, config: LoaderConfig, request: Any) -> np.ndarray:
+        """What stands in for a damaged or absent item."""
         raise NotImplementedError
 
-    def example(self, shape: Shape) -> np.ndarray:
+    def example(self, shape: Shape, request: Any) -> np.ndarray:
         """Fixed content with detail everywhere, on which a family is proved against its processor."""
         raise NotImplementedError
+
+    def fetch(self, item: EncodedMedia) -> None:
+        """Bring in the bytes that `decode` needs, where that can be told apart from decoding."""
+
+    def carries(self, config: LoaderConfig) -> str | None:
+        """The modality that its files may hold too, if the config asks for that."""
+        return None
+
+    def is_carrying(self, shape: Shape) -> bool:
+        return False
 
 
 @functools.cache
 def modalities() -> dict[str, Modality]:
     """By name, with the default one first."""
-    found = [module.MODALITY for module in discover(__name__).values()]
+    found = [module.MODALITY for module in discover(__name__).values() if hasattr(module, "MODALITY")]
     return {modality.name: modality for modality in sorted(found, key=lambda modality: not modality.is_default)}

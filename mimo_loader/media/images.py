@@ -13,7 +13,7 @@ import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin
 
 from ..common.colour import to_rgb
-from ..common.locks import ForkSafeLock
+from ..common.locks import fork_safe_lock
 from ..config import LoaderConfig
 from ..errors import DataError, DecodingRankFault, EveryRankFault, MimoLoaderError, is_the_machines
 from ..sources.media_files import EncodedMedia
@@ -29,7 +29,7 @@ _HEAD_BYTES = 16 << 10
 _HEADER_FIRST = (b"\xff\xd8", b"\x89PNG")
 # EXIF orientation -> whether to transpose, and then which axes to flip.
 _TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
-_lazy_images = ForkSafeLock()  # a PIL image in a row loads on first use, which is not thread-safe
+_lazy_images = fork_safe_lock()  # a PIL image in a row loads on first use, which is not thread-safe
 
 
 class ImageHeader(NamedTuple):
@@ -59,17 +59,20 @@ class Images(Modality):
         is_array = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3
         return is_array or isinstance(value, Image.Image)
 
-    def measure(self, item: EncodedMedia) -> ImageHeader:
+    def measure(self, item: EncodedMedia, config: LoaderConfig) -> ImageHeader:
         return _read_header(item) if item.version is None else _header_of_file(item)
 
-    def decode(self, item: EncodedMedia, header: ImageHeader, config: LoaderConfig) -> np.ndarray:
+    def decode(self, item: EncodedMedia, header: ImageHeader, config: LoaderConfig, request: None = None) -> np.ndarray:
         """Height x width x 3, uint8."""
         return _decode(item, header, config.image_background)
 
-    def blank(self, shape: Shape, config: LoaderConfig) -> np.ndarray:
+    def fetch(self, item: EncodedMedia) -> None:
+        item.read()
+
+    def blank(self, shape: Shape, config: LoaderConfig, request: None = None) -> np.ndarray:
         return np.tile(np.array(config.image_background, np.uint8), (*shape, 1))
 
-    def example(self, shape: Shape) -> np.ndarray:
+    def example(self, shape: Shape, request: None = None) -> np.ndarray:
         values = np.arange(shape[0] * shape[1] * 3, dtype=np.uint32)
         return (values * values * np.uint32(2654435761) >> 24).astype(np.uint8).reshape(*shape, 3)
 
@@ -77,7 +80,7 @@ class Images(Modality):
 MODALITY = Images()
 
 
-@cachetools.cached(cachetools.FIFOCache(4096), key=lambda image: image.version, lock=ForkSafeLock())
+@cachetools.cached(cachetools.FIFOCache(4096), key=lambda image: image.version, lock=fork_safe_lock())
 def _header_of_file(image: EncodedMedia) -> ImageHeader:
     """Kept, since many datasets ask several questions of one image."""
     return _read_header(image)
@@ -91,7 +94,8 @@ def _read_header(image: EncodedMedia) -> ImageHeader:
     except Image.DecompressionBombError as error:
         raise _too_many_pixels(image, str(error).partition(" exceeds")[0]) from None
     except Exception as error:  # each of Pillow's readers has its own kinds
-        _raise_if_the_machines(error, image, _open_header)
+        is_webp = b"WEBP" in image.read(16)[:16]  # whose reader takes all its memory as it opens the file
+        _raise_unless_the_images(error, image, _open_header, 8 * MAX_PIXELS if is_webp else 0)
         reason = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
         raise EveryRankFault(
             "unreadable image", f"the image {image.name} cannot be read: {reason}; replace or remove it"
@@ -108,19 +112,25 @@ def _read_header(image: EncodedMedia) -> ImageHeader:
 
 
 def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...]) -> np.ndarray:
+    def step(item: EncodedMedia) -> np.ndarray:
+        return _stored_pixels(item, header.plain_jpeg, background)
+
+    def broken(reason: object) -> DecodingRankFault:
+        return DecodingRankFault(
+            "broken pixels", f"the image {image.name} cannot be decoded: {reason}; replace or remove it"
+        )
+
     image.read()
     try:
-        pixels = _stored_pixels(image, header.plain_jpeg, background)
-        if header.orientation in _TURNS:
-            transpose, flips = _TURNS[header.orientation]
-            pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, tuple(flips)).copy()
-        if pixels.shape != (header.height, header.width, 3):
-            raise ValueError(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
+        pixels = step(image)
     except Exception as error:
-        _raise_if_the_machines(error, image, lambda other: _stored_pixels(other, header.plain_jpeg, background))
-        raise DecodingRankFault(
-            "broken pixels", f"the image {image.name} cannot be decoded: {error}; replace or remove it"
-        ) from None
+        _raise_unless_the_images(error, image, step, 16 * header.height * header.width)
+        raise broken(error) from None
+    if header.orientation in _TURNS:
+        transpose, flips = _TURNS[header.orientation]
+        pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, tuple(flips)).copy()
+    if pixels.shape != (header.height, header.width, 3):
+        raise broken(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
     return pixels
 
 
@@ -134,10 +144,21 @@ def _stored_pixels(image: EncodedMedia, plain_jpeg: bool, background: tuple[int,
         return to_rgb(_in_memory(image.decoded), b"", background)
 
 
-def _raise_if_the_machines(error: Exception, image: EncodedMedia, step: Callable[[EncodedMedia], object]) -> None:
-    """The image is to blame only if the same step works on a sound one of its format."""
-    if is_the_machines(error):
-        raise DataError(f"this machine failed on the image {image.name}: {error!r}; check its memory and disks")
+def _raise_unless_the_images(
+    error: Exception, image: EncodedMedia, step: Callable[[EncodedMedia], object], memory: int
+) -> None:
+    """It is to blame only if the step fails again, has the `memory` that it may need, and works on a sound image."""
+    try:
+        np.empty(memory, np.uint8)  # never touched, so it costs nothing
+        step(image)
+    except Exception as again:
+        if is_the_machines(again):
+            raise DataError(
+                f"this machine failed on the image {image.name}: {again!r}; check its memory and disks"
+            ) from None
+    else:
+        if image.decoded is None:  # Pillow gives what it has of an image in memory, the second time
+            raise error
     Image.init()
     head = image.read(16)[:16]
     for kind in (kind for kind in _FORMATS if kind in Image.OPEN and Image.OPEN[kind][1](head)):  # type: ignore[misc]
@@ -199,7 +220,8 @@ def _decode_jpeg(data: bytes) -> np.ndarray:
     try:
         return simplejpeg.decode_jpeg(data)
     except ValueError as error:
-        if "Premature end of JPEG file" in str(error):  # Pillow would accept it under LOAD_TRUNCATED_IMAGES
+        # Pillow would accept a cut file under LOAD_TRUNCATED_IMAGES.
+        if "Premature end of JPEG file" in str(error) or is_the_machines(error):
             raise
     # It also stops at blemishes that every viewer passes over, such as stray bytes. Pillow judges those.
     return np.array(Image.open(io.BytesIO(data)).convert("RGB"))

@@ -1,9 +1,52 @@
-"""How rows name video. No family takes it, so such rows are refused by name and never trained as text alone."""
+"""Video: its frames counted from its packets, and just the wanted ones decoded, upright and one at a time."""
 
+import bisect
+import math
 import re
-from typing import Any
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
 
-from . import Modality
+import numpy as np
+
+from ..config import LoaderConfig
+from ..errors import DecodingRankFault, EveryRankFault
+from ..sources.conversation import malformed
+from ..sources.media_files import EncodedMedia
+from . import Modality, Shape
+from .containers import Damaged, best_stream, check_length, no_content, opened, packets
+from .images import MAX_PIXELS
+from .images import MODALITY as IMAGES
+
+_TRUE_TIMES = ("mov", "matroska")  # their packets have their frames' times; in others, frames can only be counted
+_SKIPPABLE = ("h264", "mpeg4", "mpeg2video")  # no frame depends on their non-reference frames
+
+
+class VideoShape(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    rate_numerator: int
+    rate_denominator: int
+    has_sound: int = 0  # only where it is asked for
+
+    @property
+    def rate(self) -> float:
+        return self.rate_numerator / self.rate_denominator
+
+
+class VideoHeader(NamedTuple):
+    shape: VideoShape
+    turns: int = 0  # quarter turns to the left that set it upright
+    first: int = 0  # the number of the clip's first frame, among those that are listed
+    times: Sequence[int] = ()  # of the frames, ascending, where the container has true ones
+    keyframes: Sequence[int] = ()  # their times
+
+
+class FrameRequest(NamedTuple):
+    indices: Sequence[int]  # ascending, from the clip's start; one may repeat
+    fit: Callable[[np.ndarray], np.ndarray]  # done to each frame at once, so that no video is held at full size
 
 
 class Video(Modality):
@@ -12,10 +55,176 @@ class Video(Modality):
     column_words = "video|movie"
     suffixes = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv")
     signature = re.compile(rb"RIFF....AVI |\x1aE\xdf\xa3|....ftyp(iso|mp4|avc|qt  |M4V)", re.DOTALL)
+    is_timed = has_frames = True
+    dimensions = VideoShape._fields
 
     def is_decoded(self, value: Any) -> bool:
         """As `datasets` gives it: a decoder."""
         return hasattr(value, "get_frames_at")
 
+    def measure(self, item: EncodedMedia, config: LoaderConfig) -> VideoHeader:
+        if isinstance(item.decoded, list):
+            return _measure_frames(item, config)
+        with opened(item, self.noun, EveryRankFault) as container:
+            header = _measure_stream(item, container, config.use_audio_in_video and bool(container.streams.audio))
+        check_length(item, self.noun, header.shape.frames / header.shape.rate)
+        return header
+
+    def decode(
+        self, item: EncodedMedia, header: VideoHeader, config: LoaderConfig, request: FrameRequest
+    ) -> np.ndarray:
+        """The wanted frames as RGB, each as `fit` leaves it."""
+        numbers, size = sorted({header.first + index for index in request.indices}), header.shape[1:3]
+        if isinstance(item.decoded, list):
+            fitted = [request.fit(_still(item.decoded[number], size, config)) for number in numbers]
+        else:
+            with opened(item, self.noun, DecodingRankFault) as container:
+                stream = best_stream(container, "video")
+                frames = (_by_time if header.times else _by_count)(container, stream, header, numbers)
+                fitted = [request.fit(_upright(frame, header)) for frame in frames]
+                if len(fitted) < len(numbers):
+                    raise Damaged(f"its frame {numbers[len(fitted)]} does not decode")
+        return np.stack([fitted[bisect.bisect_left(numbers, header.first + index)] for index in request.indices])
+
+    def blank(self, shape: Shape, config: LoaderConfig, request: FrameRequest) -> np.ndarray:
+        return np.stack([request.fit(IMAGES.blank(shape[1:3], config))] * len(request.indices))
+
+    def example(self, shape: Shape, request: FrameRequest) -> np.ndarray:
+        """The wanted frames, before `fit`."""
+        return np.stack([np.roll(IMAGES.example(shape[1:3]), index, 1) for index in request.indices])
+
+    def carries(self, config: LoaderConfig) -> str | None:
+        return "audio" if config.use_audio_in_video else None
+
+    def is_carrying(self, shape: Shape) -> bool:
+        return bool(VideoShape(*shape).has_sound)
+
 
 MODALITY = Video()
+
+
+def _measure_stream(item: EncodedMedia, container: Any, has_sound: bool) -> VideoHeader:
+    stream, clip = best_stream(container, "video"), item.clip
+    origin, base = (stream.start_time or 0) * stream.time_base, stream.time_base
+    has_times = container.format.name.startswith(_TRUE_TIMES)
+    if has_times and clip.start:
+        container.seek(int((origin + clip.start) / base), stream=stream)
+    shown, keyframes = [], []
+    for packet in packets(container, stream, None if clip.end is None else origin + clip.end):
+        if packet.is_keyframe and packet.pts is not None:
+            keyframes.append(packet.pts)
+        if not packet.is_discard:
+            shown.append((packet.pts, packet.duration or 0))
+    stated = stream.average_rate or stream.guessed_rate
+
+    if has_times and keyframes and len({time for time, _ in shown} - {None}) == len(shown):
+        shown = sorted(entry for entry in shown if entry[0] >= keyframes[0])  # what is earlier cannot be decoded
+        times = [time for time, _ in shown]
+        first, stop = _cut(clip.start, clip.end, len(times), lambda number: times[number] * base - origin)
+        span = (sum(shown[stop - 1]) - times[first]) * base if first < stop else 0
+        # Times are rounded, so the stated rate is the more exact one, unless the frames contradict it.
+        rate = (
+            stated
+            if stated and (not span or abs(span * stated - (stop - first)) <= 1)
+            else (stop - first) / (span or 1)
+        )
+    elif stated and not (has_times and clip.start):
+        times, rate = [], stated
+        first, stop = _cut(clip.start, clip.end, len(shown), lambda number: number / stated)
+    else:
+        raise Damaged("its frames have no times")
+    if first >= stop:
+        raise no_content(item, "video")
+
+    turns, size = _quarter_turns(stream), (stream.codec_context.height, stream.codec_context.width)
+    if not 0 < math.prod(size) <= MAX_PIXELS:
+        raise Damaged(f"it claims frames of {size[1]}x{size[0]}")
+    height, width = size[::-1] if turns % 2 else size
+    shape = VideoShape(stop - first, height, width, *_as_fraction(rate), int(has_sound))
+    return VideoHeader(shape, turns, first, times, sorted(keyframes))
+
+
+def _measure_frames(item: EncodedMedia, config: LoaderConfig) -> VideoHeader:
+    frames, clip = item.decoded, item.clip
+    if (rate := clip.rate) is None:
+        raise malformed("the video is a list of frames without their rate; give it as `fps`, in the row or the part")
+    first, stop = _cut(clip.start, clip.end, len(frames), lambda number: number / rate)
+    if first >= stop:
+        raise no_content(item, "video")
+    height, width = IMAGES.measure(frames[first], config).shape
+    return VideoHeader(VideoShape(stop - first, height, width, *_as_fraction(rate)), first=first)
+
+
+def _cut(start: float | None, end: float | None, count: int, time_of: Callable[[int], Any]) -> tuple[int, int]:
+    """The frames whose times are from `start` on, and before `end`."""
+
+    def first_at(seconds: float) -> int:
+        return bisect.bisect_left(range(count), seconds - 1e-6, key=time_of)
+
+    return first_at(start) if start else 0, count if end is None else first_at(end)
+
+
+def _as_fraction(rate: Fraction | float) -> tuple[int, int]:
+    return (
+        max(min(Fraction(rate), Fraction(10_000)), Fraction(1, 100_000)).limit_denominator(100_000).as_integer_ratio()
+    )
+
+
+def _quarter_turns(stream: Any) -> int:
+    matrix = stream.codec_context.coded_side_data.get("display_matrix")
+    if not matrix:
+        return 0
+    cosine, sine = struct.unpack_from("<2i", matrix)
+    return round(-math.atan2(sine, cosine) / (math.pi / 2)) % 4
+
+
+def _by_time(container: Any, stream: Any, header: VideoHeader, numbers: list[int]) -> Iterator[Any]:
+    """Seeks past whole groups of frames, and within one skips the frames that nothing wanted depends on."""
+    times, codec = [header.times[number] for number in numbers], stream.codec_context
+    wanted, reached = set(times), None
+    frames: Iterator[Any] = iter(())
+
+    def decode_on() -> Iterator[Any]:
+        for packet in container.demux(stream):
+            if codec.name in _SKIPPABLE:
+                codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            yield from packet.decode()
+
+    for time in times:
+        keyframe = header.keyframes[bisect.bisect_right(header.keyframes, time) - 1]
+        if reached is None or keyframe > reached:
+            container.seek(keyframe, stream=stream)
+            frames = decode_on()
+        frame = next((frame for frame in frames if frame.pts >= time), None)
+        if frame is None or frame.pts != time:
+            return
+        reached = time
+        yield frame
+
+
+def _by_count(container: Any, stream: Any, header: VideoHeader, numbers: list[int]) -> Iterator[Any]:
+    wanted, last, count = set(numbers), None, 0
+    for count, last in enumerate(container.decode(stream), 1):
+        if count - 1 in wanted:
+            yield last
+        if count > numbers[-1]:
+            return
+    if count and numbers[-1] - count < 3:  # a packet or two at the end may hold no frame, and the measure rules
+        yield from (last for number in numbers if number >= count)
+
+
+def _upright(frame: Any, header: VideoHeader) -> np.ndarray:
+    if frame.is_corrupt:
+        raise Damaged("a frame is damaged")
+    height, width = header.shape[2:0:-1] if header.turns % 2 else header.shape[1:3]
+    pixels = frame.to_ndarray(format="rgb24", height=height, width=width)  # a stream may change its size
+    return np.ascontiguousarray(np.rot90(pixels, header.turns))
+
+
+def _still(frame: EncodedMedia, size: Shape, config: LoaderConfig) -> np.ndarray:
+    header = IMAGES.measure(frame, config)
+    if header.shape != size:
+        raise DecodingRankFault(
+            "broken pixels", f"the frame {frame.name} has the size {header.shape}, and the first {size}; resize it"
+        )
+    return IMAGES.decode(frame, header, config)

@@ -88,16 +88,20 @@ def compare_origin(schedule: Schedule, record: list[Any] | None) -> list[Differe
     return differences
 
 
-def match_datasets(records: Sequence[DatasetRecord], extents: Sequence[Extent]) -> list[Extent | None]:
+def match_datasets(
+    records: Sequence[DatasetRecord], weights: Sequence[float], extents: Sequence[Extent]
+) -> list[Extent | None]:
     """Today's dataset for each saved one, or None if it has gone; and after those, the new ones."""
     waiting, matched = list(extents), {}
 
     def match_by(fits: Callable[[DatasetRecord, Extent], bool]) -> None:
         for number, record in enumerate(records):
             if number not in matched:
-                found = next((place for place, extent in enumerate(waiting) if fits(record, extent)), None)
-                if found is not None:
-                    matched[number] = waiting.pop(found)
+                places = [place for place, extent in enumerate(waiting) if fits(record, extent)]
+                if places:  # of several, the first that has kept its weight
+                    matched[number] = waiting.pop(
+                        min(places, key=lambda place: waiting[place].weight != weights[number])
+                    )
 
     match_by(lambda record, extent: (extent.fingerprint(), extent.reading) == (record.fingerprint, record.reading))
     match_by(lambda record, extent: extent.fingerprint() == record.fingerprint)

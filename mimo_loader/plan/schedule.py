@@ -47,6 +47,7 @@ class Schedule:
         self.slots = self.make_slots(self.make_blend(self.extents, self.origin, [first]))
         self.place = Place(Cursor(0, 0))
         self.resumed_at: Place | None = None
+        self._lagging: int | None = None  # the last epoch that was set and passed over
 
     def own_origin(self) -> Origin:
         order = self.config.order
@@ -97,7 +98,7 @@ class Schedule:
 
     def check_not_spent(self) -> None:
         if self.spent:
-            self.resumed_at = None  # whoever calls set_epoch(0) now does mean to start over
+            self.resumed_at = self._lagging = None  # whoever calls set_epoch(0) now does mean to start over
             raise StateError(
                 f"The 'single' order is spent: {self.consumed} samples are consumed and no whole batch is "
                 "left. Use dataloader_type='cyclic' for more epochs, or call set_epoch(0) to start over."
@@ -108,12 +109,12 @@ class Schedule:
         if not isinstance(epoch, int | np.integer) or epoch < 0 or (single and epoch):
             rule = "'single' order has only epoch 0; use 'cyclic'" if single else "use a whole number from 0"
             raise ConfigError(f"Cannot go to epoch {epoch!r}: {rule}.")
-        if self.place == self.resumed_at and epoch < self.epoch:
-            # Trainers restore and then set the epoch that they saved, which may be the one that has just ended.
-            if epoch >= self.slots.blend.epoch_at(max(0, self.place.start.position - 1)).number:
-                return
+        if self._is_only_repeated(epoch):
+            return
+        if self.place == self.resumed_at and epoch != self.epoch:
+            harm = "repeat" if epoch < self.epoch else "are passed over"
             warnings.warn(
-                f"set_epoch({epoch}) goes back from the restored position in epoch {self.epoch}, so samples repeat. "
+                f"set_epoch({epoch}) leaves the restored position in epoch {self.epoch}, so samples {harm}. "
                 "To go on from there, leave the call out.",
                 stacklevel=3,
             )
@@ -122,6 +123,18 @@ class Schedule:
             # An epoch from before a change of weights is served with today's, as a resume there would be.
             self.slots = self.make_slots(self.slots.blend.reweighted(start, self.weights(self.extents)))
             self.place = Place(self.slots.seek(self.place.start, start))
+
+    def _is_only_repeated(self, epoch: int) -> bool:
+        """Trainers restore and then set the epoch that they saved, which may be the one that has just ended.
+
+        Their count then stays one behind ours, so the calls that follow must not seek either.
+        """
+        if self.place == self.resumed_at:
+            is_repeated = self.slots.blend.epoch_at(max(0, self.place.start.position - 1)).number <= epoch < self.epoch
+        else:
+            is_repeated = self._lagging is not None and self._lagging <= epoch == self.epoch - 1
+        self._lagging = epoch if is_repeated else None
+        return is_repeated
 
     def begin_iteration(self) -> None:
         """An iteration goes on from wherever the last one stopped."""

@@ -52,9 +52,13 @@ def restore(
     """Move the schedule to the state, or on from it to `consumed` slots. An error leaves it unmoved."""
     check_whole(state)
     saved = [DatasetRecord(*record) for record in state["datasets"]]
+    weights = [
+        *Segment(*state["blend"][-1]).weights,
+        *[0.0] * len(saved),
+    ]  # a seek may have gone back before some were added
     differences = identity.compare_settings(state["stream"], identity.settings(schedule, processor))
     differences = differences or identity.compare_origin(schedule, state["origin"])
-    matched, records = identity.match_datasets(saved, schedule.own_extents), saved
+    matched, records = identity.match_datasets(saved, weights, schedule.own_extents), saved
     if not differences:
         matched, records = _under_kept_indexes(matched, saved, state["version"])
     if differences := differences + identity.compare_datasets(records, matched):

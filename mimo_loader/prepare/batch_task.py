@@ -99,9 +99,9 @@ class BatchTask:
         whole = {key: row for key, row in rows.items() if not isinstance(row, Members) or row.is_in_memory}
         return dataclasses.replace(self, rows=whole)
 
-    def unneeded_columns(self, dataset: Dataset) -> Collection[str]:
+    def unneeded_columns(self, pipeline: Pipeline, dataset: Dataset) -> Collection[str]:
         """With an index, a rank need not read the media that it does not decode."""
-        return dataset.unneeded_columns(self.holding.decodes) if self.indexed else ()
+        return dataset.unneeded_columns(pipeline.with_carriers(self.holding.decodes)) if self.indexed else ()
 
     def _draws(self) -> Iterator[tuple[int, Draw]]:
         return ((place, draw) for place, slot in self.slots.items() for draw in slot)
@@ -122,7 +122,7 @@ class BatchTask:
         if sample_id in self.rows:
             return self.rows[sample_id]
         dataset, number = pipeline.catalog.locate(sample_id)
-        return dataset.stored.get(number, self.unneeded_columns(dataset))
+        return dataset.stored.get(number, self.unneeded_columns(pipeline, dataset))
 
     def _check(
         self, pipeline: Pipeline, sample: Sample, media: list[MeasuredItem], indexed: IndexedSample | None
@@ -149,18 +149,18 @@ class BatchTask:
     def _decode(self, pipeline: Pipeline, arrays: BatchArrays, entry: _Entry, item: MeasuredItem, timer: Timer) -> None:
         modality = pipeline.modalities[item.modality]
         try:
-            pipeline.fetch(item)
+            modality.fetch(item.encoded)
             timer.lap("read")
             decoded = pipeline.decode(item)
         except SampleFault as fault:  # the other modules keep the sample, so this one must too
             outcome = f"A blank {modality.noun} takes its place."
             self._skip(pipeline, arrays, entry.place, entry.draw.sample_id, fault, outcome)
-            decoded = modality.blank(item.shape, pipeline.config)
+            decoded = pipeline.blank(item.modality, item.shape)
         except DataError as error:
             raise DataError(f"{self._where(pipeline, entry.draw.sample_id)}: {str(error).rstrip('.')}.") from None
         timer.lap("decode")
-        resized = pipeline.processor.family.preparers[item.modality].resize(decoded)
-        entry.sample.resized.setdefault(item.modality, []).append(resized)
+        resized = pipeline.processor.family.preparers[item.modality].resize(decoded, item.shape)
+        entry.sample.resized.append((item.modality, resized))
         arrays.counts[f"{item.modality}_decoded"] += 1
         timer.lap("resize")
 

@@ -12,7 +12,7 @@ from ..layout import LANGUAGE
 from .batch_arrays import BatchArrays, Field, SlotChecksums
 from .pipeline import Pipeline
 from .processor import Processor
-from .proof import example_chat
+from .proof import example_sample
 from .sample import Sample
 from .shares import Holding
 
@@ -45,9 +45,10 @@ def collate(
         if config.batch_format == "transformers" and training:
             slots += _fillers_for_idle_towers(slots, holding, pipeline)
         samples = [sample for slot in slots for sample in slot]
-        for name in share.decodes:
-            if any(name in sample.resized for sample in samples):
-                arrays.media[name] = processor.family.preparers[name].join([s.resized.get(name, []) for s in samples])
+        for host in dict.fromkeys(holding.hosts[name] for name in share.decodes):
+            items = [[item for name, item in sample.resized if holding.hosts[name] == host] for sample in samples]
+            if any(items):
+                arrays.media[host] = processor.family.preparers[host].join(items)
         if share is holding.text_share:
             rows = TokenRows(slots, config, holding.multiple, share.module == LANGUAGE and config.packing != "none")
             lay_out = _transformers_fields if config.batch_format == "transformers" else _megatron_fields
@@ -89,7 +90,7 @@ class TokenRows:
 
     def positions(self, processor: Processor) -> np.ndarray:
         each = [processor.family.positions(len(sample.ids), sample.spans) for sample in self.samples]
-        return self.fill(each, 0) if each[0].ndim > 1 else self.counting()
+        return self.fill(each, 0, each[0].dtype.type) if each[0].ndim > 1 else self.counting()
 
 
 def _with_padding(lengths: list[int], width: int, room: int) -> list[int]:
@@ -115,6 +116,10 @@ def _megatron_fields(rows: TokenRows, holding: Holding, processor: Processor) ->
         fields["cu_seqlens"] = np.cumsum([[0, *(len(sample.ids) for sample in samples)]], axis=1, dtype=np.int32)
         fields["cu_seqlens_padded"] = padded
         fields["max_seqlen"] = np.diff(padded).max(axis=1)
+    # An encoder counts its rows by its own placeholder, and must be told where it also takes another.
+    has_guests = any(holding.hosts[name] != name for sample in samples for name, _ in sample.resized)
+    if has_guests and "modality_token_indices" not in wanted:
+        wanted += ("modality_token_indices",)
     if "modality_token_indices" in wanted:
         fields["modality_token_indices"] = _token_indices(ids.ravel(), holding, processor)
     return {name: fields.get(name) if name in wanted else None for name in MEGATRON_FIELDS}
@@ -139,31 +144,33 @@ def _transformers_fields(rows: TokenRows, holding: Holding, processor: Processor
     fields: dict[str, Field] = {"input_ids": ids, "labels": rows.fill([_labels(s) for s in samples], IGNORED)}
     fields |= {name: processor.builder.token_types(ids) for name in processor.type_fields}
     if not rows.packed:
+        if processor.family.config.use_audio_in_video:  # the model's own fail where one video is silent and one not
+            fields["position_ids"] = rows.positions(processor)
         return {**fields, "attention_mask": rows.fill([np.ones_like(sample.ids) for sample in samples], 0)}
     # transformers keeps packed samples apart by their restarting positions, if it has no mask and no cache.
     positions = rows.positions(processor)
     if positions.ndim == 3:
-        positions = np.concatenate([rows.counting()[None], positions])
+        positions = np.concatenate([rows.counting()[None].astype(positions.dtype), positions])
     return {**fields, "position_ids": positions, "use_cache": False}
 
 
 def _fillers_for_idle_towers(slots: list[list[Sample]], holding: Holding, pipeline: Pipeline) -> list[list[Sample]]:
     """A sample without loss for each tower that has no input, or DDP would wait for that tower's gradients."""
     busy = {holding.input_keys[span.modality] for slot in slots for sample in slot for span in sample.spans}
-    fillers = []
+    fillers, preparers = [], pipeline.processor.family.preparers
+    # A tower that the data never uses has no gradients on any rank, and is the model's to freeze.
+    used = {pipeline.processor.modalities[0], *pipeline.with_carried(pipeline.catalog.modalities)}
     for name, key in holding.input_keys.items():
-        if key in busy:
+        if key in busy or name not in used:
             continue
         busy.add(key)
-        preparer = pipeline.processor.family.preparers[name]
+        shape = preparers[name].cheapest_shape
         try:
-            sample = pipeline.processor.builder.build(example_chat(name, 1), [preparer.cheapest_shape])
+            sample = example_sample(pipeline.processor.builder, name, [shape])
         except EveryRankFault as fault:
             raise ConfigError(f"A shard without {name} needs a blank one under DDP, but {fault}.") from None
         sample.weights[:] = 0
-        sample.resized[name] = [
-            preparer.resize(pipeline.modalities[name].blank(preparer.cheapest_shape, pipeline.config))
-        ]
+        sample.resized = [(name, preparers[name].resize(pipeline.blank(name, shape), shape))]
         fillers.append([sample])
     return fillers
 

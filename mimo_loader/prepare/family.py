@@ -1,22 +1,33 @@
 """What a model family knows: for each modality its markers, placeholders, resizing and finishing; and positions."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
+from ..config import LoaderConfig
 from ..media import Shape
 from .device import BatchDevice
-from .sample import Span
+from .model_config import read_model_config
+from .sample import Block, Span
 
 
 class Expansion(NamedTuple):
-    """The text that replaces an item's marker, and its grid of placeholders if positions need one."""
+    """The text that replaces an item's marker."""
 
     text: str
-    grid: Shape | None = None
+    blocks: tuple[Block, ...] = ()  # where its positions are not simply counted
+    is_cut: bool = False  # whether it stands for only the first part of the item
+
+
+class Playable(NamedTuple):
+    """A clip for a person to play."""
+
+    content_type: str
+    content: bytes
 
 
 class Preparer(ABC):
@@ -25,13 +36,20 @@ class Preparer(ABC):
     marker: str  # what the chat template writes for an item
     argument: ClassVar[str]  # under which the processor takes the items
     encoder_key: ClassVar[str]  # the name of its encoder within the module
-    megatron_names: ClassVar[dict[str, str]] = {}  # of the processor's outputs, where Megatron's encoder has others
+    # Of the processor's outputs, where Megatron's encoder has other names, or None for one that it does not take.
+    megatron_names: ClassVar[dict[str, str | None]] = {}
     token_type: ClassVar[int] = 1  # of its placeholders, for processors that give token types
+    chat_template: str | None = None  # that the processor takes instead of its own, for a chat with such an item
+    # The modality whose preparer can join and finish its items among that one's own, for an encoder that takes both.
+    host: str | None = None
+    needs_host = False  # whether the processor itself gives the two under the same names
+    pads_less = False  # whether its tensors may be only the start of the processor's, which a mask covers
 
-    proof_shapes: ClassVar[Sequence[Sequence[Shape]]]  # the items of each sample that it is proved on
-    fullest_shape: ClassVar[Shape]  # its expansion has every token that can stand for an item
-    cheapest_shape: ClassVar[Shape]
-    extreme_shapes: ClassVar[Sequence[Shape]]  # their token counts show the processor's limits
+    proof_shapes: Sequence[Sequence[Shape]]  # the items of each sample that it is proved on
+    proved_apart: ClassVar[bool] = False  # each sample in a call of its own
+    fullest_shape: Shape  # its expansion has every token that can stand for an item
+    cheapest_shape: Shape
+    extreme_shapes: Sequence[Shape]  # their token counts show the processor's limits
 
     @abstractmethod
     def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
@@ -41,7 +59,15 @@ class Preparer(ABC):
     def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
         """The processor's own tensors, under its own names."""
 
-    def resize(self, decoded: np.ndarray) -> Any:
+    def expand_carrying(self, shape: Shape, carried: Shape) -> Expansion:
+        """For an item together with the one that it carries. It has the placeholders of both."""
+        raise NotImplementedError
+
+    def request(self, shape: Shape) -> Any:
+        """What its modality is to decode of an item."""
+        return None
+
+    def resize(self, decoded: np.ndarray, shape: Shape) -> Any:
         """One item's share of the work, done by a worker."""
         return decoded
 
@@ -49,38 +75,68 @@ class Preparer(ABC):
         """The resized items of each sample of a share, as they travel to the trainer."""
         return [item for items in samples for item in items]
 
-    def as_argument(self, decoded: np.ndarray) -> Any:
-        """An item as the processor takes it."""
-        return decoded
+    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+        """The examples of each sample, as the processor takes them."""
+        return {self.argument: samples}
+
+    def as_decoded(self, example: np.ndarray, shape: Shape) -> np.ndarray:
+        """An example as its modality would decode it."""
+        return example
 
     def settings(self) -> Any:
         """All that the processor is configured with for this modality, as plain values."""
         return None
 
-    def view(self, decoded: np.ndarray) -> list[tuple[str, np.ndarray]]:
-        """An item as the model sees it, in labelled RGB pictures for a person to look at."""
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        """An item as the model gets it, in labelled RGB pictures or clips for a person."""
         return []
 
 
 class Family:
-    """A subclass takes the processor, and gives this constructor a preparer for each modality that the model takes."""
+    """A subclass gives a preparer for the model's first modality, and may offer some for others."""
 
     # Whether it derives placeholders from shapes, and keeps media in their smallest type until the device.
     tuned: ClassVar[bool] = True
+    position_type: ClassVar[type | None] = None  # of positions along three axes; None where they are simply counted
+    interleaves_sound: ClassVar[bool] = False  # whether it takes a video together with its sound
 
-    def __init__(self, preparers: dict[str, Preparer]) -> None:
-        self.preparers = preparers
+    def __init__(self, processor: Any, config: LoaderConfig) -> None:
+        self.processor, self.config = processor, config
+        self.preparers: dict[str, Preparer] = dict([self.first()])
+
+    def first(self) -> tuple[str, Preparer]:
+        """The modality without which the family cannot be used, and its preparer."""
+        raise NotImplementedError
+
+    def offers(self) -> list[tuple[str, Callable[[], Preparer]]]:
+        """Ways to prepare other modalities, best first. The first of each that passes its proof joins `preparers`."""
+        return []
 
     def positions(self, length: int, spans: Sequence[Span]) -> np.ndarray:
-        """A sample's position ids."""
-        return np.arange(length)
+        """A sample's position ids. Along three axes, text advances all of them together."""
+        if self.position_type is None:
+            return np.arange(length)
+        positions: np.ndarray = np.empty((3, length), self.position_type)
+        done, following = 0, 0.0
+        for block in (block for span in spans for block in span.blocks):
+            positions[:, done : block.start] = np.arange(block.start - done) + following
+            following, done = following + block.start - done, block.start + block.positions.shape[1]
+            positions[:, block.start : done] = (block.positions + following)[:, : length - block.start]
+            following += block.advance
+        positions[:, done:] = np.arange(length - done) + following
+        return positions
 
     def likely_layer_types(self) -> list[str]:
         """Of the language model, as far as the processor alone can tell."""
         return []
 
+    @functools.cached_property
+    def model_config(self) -> dict[str, Any]:
+        """Empty if the processor has no config.json beside it."""
+        return read_model_config(self.processor, self.config)
+
 
 def media_fields(output: Any) -> dict[str, torch.Tensor]:
     """What a processor returns beside the fields that run along the text."""
-    text = ("input_ids", "attention_mask")
-    return {name: value for name, value in output.items() if name not in text and "token_type" not in name}
+    other = ("input_ids", "attention_mask", "video_metadata")
+    return {name: value for name, value in output.items() if name not in other and "token_type" not in name}

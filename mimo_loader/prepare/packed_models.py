@@ -13,13 +13,12 @@ from .processor import Processor
 
 logger = logging.getLogger("mimo_loader")
 _CARRY_STATE = ("linear", "mamba", "conv", "recurrent", "hybrid")  # in the names of layer types
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 def check_packing(config: LoaderConfig, processor: Processor, warn: bool) -> None:
     if config.packing == "none" or config.batch_format != "transformers":
         return
-    model = _model_config(config, processor)
+    model = processor.family.model_config
     kinds = _layer_types(model) if model else processor.family.likely_layer_types()
     if leaking := sorted({kind for kind in kinds if any(word in kind for word in _CARRY_STATE)}):
         raise ConfigError(
@@ -28,18 +27,6 @@ def check_packing(config: LoaderConfig, processor: Processor, warn: bool) -> Non
         )
     if warn and not model:
         logger.warning("The processor has no model's config.json beside it, so packing assumes only attention layers.")
-
-
-def _model_config(config: LoaderConfig, processor: Processor) -> dict[str, Any]:
-    """The config.json where the processor came from, if there is one."""
-    from transformers import PreTrainedConfig
-
-    name = processor.stock.tokenizer.name_or_path
-    options = {key: value for key, value in config.processor_kwargs.items() if key in _HUB_OPTIONS}
-    try:
-        return PreTrainedConfig.get_config_dict(name, **options)[0] if name else {}
-    except OSError:  # transformers' word for an absent one
-        return {}
 
 
 def _layer_types(model: dict[str, Any]) -> list[str]:

@@ -10,10 +10,10 @@ from ..config import LoaderConfig
 from ..errors import EveryRankFault
 from ..media import Header, Shape, modalities
 from ..sources.catalog import Catalog, Resolution
-from ..sources.conversation import Conversation
+from ..sources.conversation import Conversation, MediaItem
 from ..sources.media_files import EncodedMedia
 from .processor import Processor, load_processor
-from .sample import IndexedSample, Sample
+from .sample import IndexedSample, ItemShape, Sample
 
 Progress = Callable[[int], None]  # told the id of each sample that work starts on
 
@@ -25,6 +25,7 @@ class MeasuredItem(NamedTuple):
     shape: Shape
     encoded: EncodedMedia = EncodedMedia("not opened")
     header: Header | None = None
+    is_carried: bool = False  # by the item before it, as a video carries its sound
 
 
 class Pipeline:
@@ -39,17 +40,42 @@ class Pipeline:
         return load_processor(self.config)
 
     def conversation(self, sample_id: int, row: Any, indexed: IndexedSample | None = None) -> Conversation:
-        counts = {name: len(shapes) for name, shapes in indexed.shapes.items()} if indexed else None
+        counts = self._own_counts(indexed) if indexed else None
         conversation = self.catalog.locate(sample_id)[0].conversation(row, counts)
         for item in conversation.media:
             if item.modality not in self.processor.modalities:
-                raise EveryRankFault(
-                    "unsupported media",
-                    f"the row has {item.modality}, and only {' and '.join(self.processor.modalities)} can be "
-                    f"prepared for {self.processor.name}; remove the row, or leave its {item.modality} out with the "
-                    "dataset's ignore",
-                )
+                raise self.unsupported(item.modality)
         return conversation
+
+    def _own_counts(self, indexed: IndexedSample) -> dict[str, int]:
+        """The items that the row itself lists, without those that others carry."""
+        counts = {name: len(shapes) for name, shapes in indexed.shapes.items()}
+        for name, shapes in indexed.shapes.items():
+            if (carried := self.modalities[name].carries(self.config)) in counts:
+                counts[str(carried)] -= sum(map(self.modalities[name].is_carrying, shapes))
+        return counts
+
+    def unsupported(self, modality: str) -> EveryRankFault:
+        processor = self.processor
+        reason = (
+            f" (its {modality} cannot be reproduced: {processor.refused[modality]})"
+            if modality in processor.refused
+            else ""
+        )
+        return EveryRankFault(
+            "unsupported media",
+            f"the row has {modality}, and only {' and '.join(processor.modalities)} can be prepared for "
+            f"{processor.name}{reason}; name a processor that takes {modality}, or leave it out with the dataset's "
+            "ignore",
+        )
+
+    def with_carriers(self, names: Collection[str]) -> set[str]:
+        """The modalities whose files must be read to decode these."""
+        return {*names, *(name for name, kind in self.modalities.items() if kind.carries(self.config) in names)}
+
+    def with_carried(self, names: Collection[str]) -> set[str]:
+        """These modalities, and those that their files bring along."""
+        return {*names, *filter(None, (self.modalities[name].carries(self.config) for name in names))}
 
     def measure(
         self,
@@ -61,26 +87,35 @@ class Pipeline:
         """Each item's shape: from the index if there is one, and from its header if not or if it is to be `opened`."""
         dataset, row = self.catalog.locate(sample_id)
         known = {name: iter(shapes) for name, shapes in indexed.shapes.items()} if indexed else {}
+
+        def measured(name: str, item: MediaItem) -> MeasuredItem:
+            shape = next(known[name], None) if name in known else None
+            if shape is not None and name not in opened:
+                return MeasuredItem(name, shape, is_carried=name != item.modality)
+            encoded = dataset.find(row, item)
+            header = self.modalities[name].measure(encoded, self.config)
+            return MeasuredItem(name, header.shape, encoded, header, name != item.modality)
+
         media = []
         for item in conversation.media:
-            shape = next(known[item.modality], None) if item.modality in known else None
-            if shape is not None and item.modality not in opened:
-                media.append(MeasuredItem(item.modality, shape))
-            else:
-                encoded = dataset.find(row, item)
-                header = self.modalities[item.modality].measure(encoded)
-                media.append(MeasuredItem(item.modality, header.shape, encoded, header))
+            media.append(measured(item.modality, item))
+            modality = self.modalities[item.modality]
+            if modality.is_carrying(media[-1].shape):
+                media.append(measured(str(modality.carries(self.config)), item))
         return media
 
     def tokenize(self, conversation: Conversation, media: list[MeasuredItem]) -> Sample:
-        return self.processor.builder.build(conversation, [item.shape for item in media], self.config.seq_length)
-
-    def fetch(self, item: MeasuredItem) -> None:
-        """Bring in an opened item's bytes, which `decode` would otherwise do."""
-        item.encoded.read()
+        shapes = [ItemShape(item.modality, item.shape, item.is_carried) for item in media]
+        return self.processor.builder.build(conversation, shapes, self.config.seq_length)
 
     def decode(self, item: MeasuredItem) -> np.ndarray:
-        return self.modalities[item.modality].decode(item.encoded, item.header, self.config)
+        request = self.processor.family.preparers[item.modality].request(item.shape)
+        return self.modalities[item.modality].decode(item.encoded, item.header, self.config, request)
+
+    def blank(self, modality: str, shape: Shape) -> np.ndarray:
+        return self.modalities[modality].blank(
+            shape, self.config, self.processor.family.preparers[modality].request(shape)
+        )
 
 
 def as_indexed(sample: Sample, media: list[MeasuredItem]) -> IndexedSample:

@@ -5,64 +5,102 @@ import datetime
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cachetools
 
 from ..common.hashing import digest
-from ..common.locks import ForkSafeLock
+from ..common.locks import fork_safe_lock
 from ..common.plugins import discover
 from ..config import LoaderConfig
-from ..errors import ConfigError, suggest
-from .family import Family
-from .proof import Proof, example_chat, prove
+from ..errors import ConfigError, MimoLoaderError, suggest
+from .family import Family, Preparer
+from .proof import example_sample, prove
 from .sample_builder import SampleBuilder
+from .tokens import plain_copy
 
 _LOADING_KEYS = ("backend", "cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 _loaded: "cachetools.LRUCache[str, Processor]" = cachetools.LRUCache(32)
-_loading = ForkSafeLock()
+_loading = fork_safe_lock()
 
 
 class Processor:
-    """`stock` is transformers' own, `builder` makes samples, and `notes` are for one rank to log."""
+    """`stock` is transformers' own, `builder` makes samples, and `notes` are for one rank to log.
 
-    def __init__(self, stock: Any, date: datetime.date) -> None:
+    `refused` has the reason for each modality that the processor knows, and that could not be reproduced.
+    """
+
+    def __init__(self, stock: Any, config: LoaderConfig) -> None:
         self.stock, self.name = stock, type(stock).__name__
         self.notes: list[str] = []
+        self.refused: dict[str, str] = {}
+        self.type_fields: list[str] = []
         kinds = _candidates(stock)
+        self._backend, self._date = plain_copy(stock.tokenizer), datetime.date.fromisoformat(config.template_date)
+        self._choose_family(kinds, config)
+        for modality, make in self.family.offers():
+            if modality not in self.family.preparers:
+                self._try_modality(modality, make)
+        self.modalities = list(self.family.preparers)
+        if config.use_audio_in_video and not (
+            self.family.interleaves_sound and {"video", "audio"} <= {*self.modalities}
+        ):
+            raise ConfigError(
+                f"use_audio_in_video is for models that interleave a video with its sound, as the Omni models do, and "
+                f"{self.name} takes {', '.join(self.modalities)} apart; list the file under `audios` too instead."
+            )
+        if self.builder.template.writes_date:
+            self.notes.append(f"The chat template writes a date, which is always {self._date}; see template_date.")
+        if not self.builder.template.marks.has_end_token:
+            self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
+
+    def _choose_family(self, kinds: list[Any], config: LoaderConfig) -> None:
         if not any(kind.tuned for kind in kinds):
             self.notes.append(f"There is no tuned path for {self.name}, so the slower processor itself is used.")
         for kind in kinds:
             try:
-                self.family: Family = kind(stock)
-                self.builder = SampleBuilder(stock, self.family, date)
-                proofs = [prove(stock, self.builder, *pair) for pair in self.family.preparers.items()]
+                self.family: Family = kind(self.stock, config)
+                difference = self._adopt(next(iter(self.family.preparers)))
             except ConfigError:
                 raise
             except Exception as error:  # settings or internals that this family does not know
-                proofs = [Proof(repr(error))]
-            difference = next((proof.difference for proof in proofs if proof.difference), None)
+                difference = repr(error)
             if difference is None:
-                break
+                return
             self.notes.append(f"{kind.__name__} differs from {self.name} ({difference}), so the processor is used.")
+        raise ConfigError(
+            f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
+            "Use a processor that puts one placeholder token in the text for each embedding."
+        )
+
+    def _try_modality(self, modality: str, make: Callable[[], Preparer]) -> None:
+        try:
+            self.family.preparers[modality] = make()
+            difference = self._adopt(modality)
+        except MemoryError:
+            raise
+        except Exception as error:  # only the rows that have this modality are refused for it
+            difference = str(error) if isinstance(error, MimoLoaderError) else repr(error)
+        if difference is None:
+            self.refused.pop(modality, None)
         else:
-            raise ConfigError(
-                f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
-                "Use a processor that puts one placeholder token in the text for each embedding."
-            )
-        self.modalities = list(self.family.preparers)
-        self.type_fields = list(dict.fromkeys(name for proof in proofs for name in proof.type_fields))
-        if self.builder.template.writes_date:
-            self.notes.append(f"The chat template writes a date, which is {date} for the whole run; see template_date.")
-        if not self.builder.template.marks.has_end_token:
-            self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
+            self.family.preparers.pop(modality, None)
+            self.refused[modality] = difference
+
+    def _adopt(self, modality: str) -> str | None:
+        """Take the family as it is now, unless its newest modality differs from the processor."""
+        builder = SampleBuilder(self.stock, self._backend, self.family, self._date)
+        proof = prove(self.stock, builder, modality, self.family.preparers[modality])
+        if proof.difference is None:
+            self.builder, self.type_fields = builder, list(dict.fromkeys([*self.type_fields, *proof.type_fields]))
+        return proof.difference
 
     @functools.cached_property
     def behaviour(self) -> str:
         """A digest of the tokens that it gives. States hold it, and unlike `settings` it survives a library upgrade."""
         name, preparer = next(iter(self.family.preparers.items()))
-        probes = [self.builder.build(example_chat(name, 1), [shape]).ids.tolist() for shape in preparer.extreme_shapes]
+        probes = [example_sample(self.builder, name, [shape]).ids.tolist() for shape in preparer.extreme_shapes]
         return digest(probes, self.builder.template.source, self.builder.backend.get_vocab_size())
 
     @functools.cached_property
@@ -74,19 +112,25 @@ class Processor:
 
 def load_processor(config: LoaderConfig) -> Processor:
     """One that is named is loaded once for each process, since the proof takes a moment."""
-    given, options, date = config.processor, config.processor_kwargs, datetime.date.fromisoformat(config.template_date)
+    given, options = config.processor, config.processor_kwargs
     if given is None:
         raise ConfigError("No processor is named. Set processor to a model's hub name or folder.")
     if not isinstance(given, str):
-        return Processor(copy.deepcopy(given), date)  # workers must not share it with the trainer, which may change it
+        return Processor(
+            copy.deepcopy(given), config
+        )  # workers must not share it with the trainer, which may change it
     name, files = os.path.expanduser(given), None
     if os.path.isdir(name):
         name = os.path.abspath(name)
         files = sorted((file.name, file.stat().st_mtime_ns) for file in os.scandir(name) if file.is_file())
-    key = json.dumps([name, files, options, date], sort_keys=True, default=repr)
+    key = json.dumps(
+        [name, files, options, config.template_date, config.use_audio_in_video, config.long_audio],
+        sort_keys=True,
+        default=repr,
+    )
     with _loading:
         if key not in _loaded:
-            _loaded[key] = Processor(_from_pretrained(name, options), date)
+            _loaded[key] = Processor(_from_pretrained(name, options), config)
         return _loaded[key]
 
 
@@ -102,8 +146,8 @@ def _candidates(stock: Any) -> list[Any]:
     kinds = [kind for module in modules for kind in module.candidates(stock)] if fast else []
     if not kinds:
         raise ConfigError(
-            f"The processor is a {type(stock).__name__}, but an image-text processor with a fast tokenizer and "
-            "an image token is needed; name a vision-language model."
+            f"The processor is a {type(stock).__name__}, but an image-text processor or an audio-text one is "
+            "needed, with a fast tokenizer and a placeholder token; name a multimodal model."
         )
     return kinds
 
@@ -111,6 +155,8 @@ def _candidates(stock: Any) -> list[Any]:
 def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
     from transformers import AutoProcessor
 
+    options = dict(options)
+    for_video = options.pop("videos_kwargs", {})
     try:
         stock = AutoProcessor.from_pretrained(name, **options)
     except Exception as error:  # the hub client and each processor have their own kinds
@@ -127,4 +173,21 @@ def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
             f"processor_kwargs has {unknown[0]!r}, which {type(stock).__name__} does not take. "
             f"{suggest(unknown[0], sorted(key for key in known if not key.startswith('_')))}"
         )
+    _set_video_options(stock, for_video)
     return stock
+
+
+def _set_video_options(stock: Any, options: Mapping[str, Any]) -> None:
+    """Apart from the others, because images and video have settings of the same name, such as `size`."""
+    if not options:
+        return
+    own = getattr(stock, "video_processor", None)
+    known = list(getattr(getattr(own, "valid_kwargs", None), "__annotations__", ()))
+    if not isinstance(options, Mapping) or own is None:
+        raise ConfigError(
+            f"videos_kwargs must be a mapping, for a processor that takes video, not {type(stock).__name__}."
+        )
+    if unknown := sorted(options.keys() - known):
+        raise ConfigError(f"videos_kwargs has {unknown[0]!r}, which is not known. {suggest(unknown[0], sorted(known))}")
+    saved = {key: value for key, value in own.to_dict().items() if key != "video_sampling"}
+    stock.video_processor = type(own)(**{**saved, **options})

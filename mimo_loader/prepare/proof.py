@@ -1,14 +1,16 @@
 """Proves on made-up samples that a family gives its processor's own output."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..media import modalities
+from ..media import Shape, modalities
 from ..sources.conversation import Conversation, MediaItem
 from .device import BatchDevice
 from .family import Preparer, media_fields
+from .sample import ItemShape, Sample
 from .sample_builder import SampleBuilder
 
 
@@ -25,27 +27,48 @@ def example_chat(modality: str, count: int) -> Conversation:
     return Conversation([question, answer], [MediaItem(modality, None)] * count)
 
 
+def example_sample(builder: SampleBuilder, modality: str, shapes: Sequence[Shape]) -> Sample:
+    return builder.build(example_chat(modality, len(shapes)), [ItemShape(modality, shape) for shape in shapes])
+
+
 def prove(stock: Any, builder: SampleBuilder, modality: str, preparer: Preparer) -> Proof:
-    samples = [[modalities()[modality].example(shape) for shape in shapes] for shapes in preparer.proof_shapes]
-    chats = [example_chat(modality, len(items)) for items in samples]
-    texts, bos = [builder.template.render(chat) for chat in chats], stock.tokenizer.bos_token
+    batches = [[shapes] for shapes in preparer.proof_shapes] if preparer.proved_apart else [preparer.proof_shapes]
+    proofs = [_prove_batch(stock, builder, modality, preparer, batch) for batch in batches]
+    return next((proof for proof in proofs if proof.difference), proofs[0])
+
+
+def _prove_batch(
+    stock: Any, builder: SampleBuilder, modality: str, preparer: Preparer, batch: Sequence[Sequence[Shape]]
+) -> Proof:
+    samples = [[modalities()[modality].example(shape, preparer.request(shape)) for shape in shapes] for shapes in batch]
+    texts, bos = (
+        [builder.template.render(example_chat(modality, len(shapes))) for shapes in batch],
+        stock.tokenizer.bos_token,
+    )
+    built = [example_sample(builder, modality, shapes) for shapes in batch]  # first, since its errors are the clearer
     expected = stock(
         text=texts,
-        **{preparer.argument: [[preparer.as_argument(item) for item in items] for items in samples]},
+        **preparer.as_arguments(samples, batch),
         add_special_tokens=not (bos and texts[0].startswith(bos)),
         padding=True,
         return_tensors="pt",
     )
     type_fields = tuple(name for name in expected if "token_type" in name)
-    for row, (chat, shapes) in enumerate(zip(chats, preparer.proof_shapes, strict=True)):
-        ids, real = builder.build(chat, shapes).ids, expected["attention_mask"][row].bool()
+    for row, sample in enumerate(built):
+        ids, real = sample.ids, expected["attention_mask"][row].bool()
         for name, values in {"input_ids": ids, **dict.fromkeys(type_fields, builder.token_types(ids))}.items():
             if not np.array_equal(values, expected[name][row][real]):
                 return Proof(f"in {name}")
 
-    joined = preparer.join([[preparer.resize(item) for item in items] for items in samples])
-    ours, theirs = preparer.finish(joined, BatchDevice()), media_fields(expected)
+    resized = [
+        [preparer.resize(preparer.as_decoded(item, shape), shape) for item, shape in zip(items, shapes, strict=True)]
+        for items, shapes in zip(samples, batch, strict=True)
+    ]
+    ours, theirs = preparer.finish(preparer.join(resized), BatchDevice()), media_fields(expected)
     for name in sorted(ours.keys() | theirs.keys()):
-        if name not in ours or name not in theirs or not torch.equal(ours[name], theirs[name]):
+        if name not in ours or name not in theirs:
+            return Proof(f"in {name}")
+        other = torch.as_tensor(theirs[name])
+        if not torch.equal(ours[name], other[..., : ours[name].shape[-1]] if preparer.pads_less else other):
             return Proof(f"in {name}")
     return Proof(None, type_fields)

@@ -8,15 +8,24 @@ import numpy as np
 from ..media import Shape
 
 
+class Block(NamedTuple):
+    """Tokens whose positions run along time, rows and columns."""
+
+    start: int  # in an expansion, the number of its first run of placeholders; in a span, that of its first token
+    positions: np.ndarray  # 3 x tokens, counted from the position that text would have there
+    advance: float  # by which the following text's position is later
+    lead: int = 0  # the tokens before that run that it covers too
+
+
 class Span(NamedTuple):
     """The tokens that stand for one of a sample's media."""
 
-    item: int  # its place among the conversation's media
+    item: int  # its place among the sample's measured media
     modality: str
     shape: Shape
     start: int  # of its first token
     placeholders: int  # the tokens among them that its embeddings replace
-    grid: Shape | None  # of the placeholders, where positions need it
+    blocks: tuple[Block, ...] = ()
 
 
 @dataclass
@@ -25,10 +34,18 @@ class Sample:
     weights: np.ndarray  # of each token's loss; 0 for context
     spans: list[Span] = field(default_factory=list)  # in the order of the tokens
     truncated: tuple[str, ...] = ()  # what seq_length cut off: modalities, "answers", a document's "text", or "context"
-    resized: dict[str, list[Any]] = field(default_factory=dict)  # its media by modality, on the ranks that decode them
+    resized: list[tuple[str, Any]] = field(default_factory=list)  # the media that this rank decodes, by modality
 
     def placeholders(self, modality: str) -> int:
         return sum(span.placeholders for span in self.spans if span.modality == modality)
+
+
+class ItemShape(NamedTuple):
+    """All that tokenising needs of an item."""
+
+    modality: str
+    shape: Shape
+    is_carried: bool = False  # by the item before it, as a video carries its sound; it has no marker of its own
 
 
 class IndexedSample(NamedTuple):

@@ -3,6 +3,7 @@
 import bisect
 import datetime
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import EveryRankFault
-from ..media import Shape, modalities
+from ..media import modalities
 from ..sources.conversation import Conversation
 from .family import Expansion, Family
-from .sample import Sample, Span
+from .sample import Block, ItemShape, Sample, Span
 from .template import Template
-from .tokens import Tokenizer, Tokens, plain_copy
+from .tokens import Tokenizer, Tokens
 from .turn_marks import Range
 
 UNLIMITED = 1 << 30
@@ -24,30 +25,36 @@ _SPARE_TOKENS = 1024  # past the limit, so that where a long text is cut cannot 
 _CHARACTERS_PER_TOKEN = 8  # a first guess
 
 
+class _Run(NamedTuple):
+    placeholder: str
+    length: int
+
+
 class _Placed(NamedTuple):
     """An item in the text. Tokenising thousands of placeholders is slow, so one stands for each run of them."""
 
     item: int
     characters: Range
-    runs: list[int]  # their true lengths
-    grid: Shape | None
+    runs: list[_Run]
+    expansion: Expansion
 
 
 class SampleBuilder:
     """`placeholder_ids` has, for each modality, the token that its embeddings replace."""
 
-    def __init__(self, processor: Any, family: Family, date: datetime.date) -> None:
-        self._preparers, stock = family.preparers, processor.tokenizer
-        self.backend = plain_copy(stock)
+    def __init__(self, processor: Any, backend: Any, family: Family, date: datetime.date) -> None:
+        self._preparers, stock = dict(family.preparers), processor.tokenizer
+        self.backend = backend
         fullest = {name: self._ids(p.expand([p.fullest_shape])[0].text) for name, p in self._preparers.items()}
-        self.placeholder_ids = {name: Counter(ids).most_common(1)[0][0] for name, ids in fullest.items()}
+        self.placeholder_ids = {name: _commonest_run(ids) for name, ids in fullest.items()}
         self._placeholder_set = set(self.placeholder_ids.values())
         options = (stock.pad_token_id, stock.eos_token_id, 0, 1)
         self.pad_id: int = next(i for i in options if i is not None and i not in self._placeholder_set)
 
         markers = {modalities()[name].noun: preparer.marker for name, preparer in self._preparers.items()}
         in_expansions = {token for ids in fullest.values() for token in ids}
-        self.template = Template(processor, markers, self._tokens_with_a_role(processor, in_expansions), date)
+        sources = {modalities()[name].noun: p.chat_template for name, p in self._preparers.items() if p.chat_template}
+        self.template = Template(processor, markers, self._tokens_with_a_role(processor, in_expansions), date, sources)
         self._tokenizer = Tokenizer(self.backend, self.template.protected, self.template.escaper.unescape)
         self._modality_of = {preparer.marker: name for name, preparer in self._preparers.items()}
         self._markers = re.compile(f"({'|'.join(map(re.escape, self._modality_of))})")
@@ -59,44 +66,45 @@ class SampleBuilder:
         adds_bos = self._bos and self.backend.encode("x").ids[0] == stock.bos_token_id
         self._document_start = self._bos if adds_bos or (self._bos and self.template.starts_with(self._bos)) else ""
 
-    def build(self, conversation: Conversation, shapes: Sequence[Shape], limit: int = UNLIMITED) -> Sample:
-        """`shapes` has one for each of the conversation's media. The sample is cut to `limit` tokens."""
-        expansions = self._expand(conversation, shapes)
+    def build(self, conversation: Conversation, media: Sequence[ItemShape], limit: int = UNLIMITED) -> Sample:
+        """`media` has the conversation's, each followed by any that it carries. The sample is cut to `limit` tokens."""
+        expansions = self._expand(media)
         if conversation.is_document:
             text = self._document_start + self.template.render_document(conversation) + self._eos
         else:
             text = self.template.render(conversation)
-        text, placed = self._place(text, conversation, expansions)
+        text, placed = self._place(text, expansions)
         has_start = conversation.is_document or (self._bos and text.startswith(self._bos))
         tokens, seen = self._tokenize_enough(text, placed, limit, add_special_tokens=not has_start)
         learnt = self._learnt(conversation, text)
-        weights, first_word = self._weigh(conversation, text, tokens, placed, learnt)
+        weights, first_word = self._weigh(text, tokens, learnt)
+        self._leave_out_media(weights, tokens, placed, media, conversation.is_document)
 
         within = [each for each in placed if each.characters[1] <= seen]
-        repeats = self._repeats(tokens, within)
+        repeats, run_tokens = self._repeats(tokens, within)
         edges = [0, *repeats.cumsum().tolist()]  # where each token stands once the runs have their true lengths
         length = f"{edges[-1]}" if seen == len(text) else f"over {edges[-1]}"
-        spans = []
+        spans, truncated, run_starts = [], [], (edges[token] for token in run_tokens)
         for each in within:
             start, stop = (edges[token] for token in tokens.covering(each.characters))
-            modality = conversation.media[each.item].modality
             if start < limit < stop:
-                raise _too_long(length, limit, f"split one of its {modality}")
+                raise _too_long(length, limit, f"split one of its {media[each.item].modality}")
             if stop <= limit:
-                spans.append(Span(each.item, modality, shapes[each.item], start, sum(each.runs), each.grid))
+                spans += self._spans(each, media, start, list(itertools.islice(run_starts, len(each.runs))))
+                if each.expansion.is_cut:
+                    truncated.append(spans[-1].modality)
 
         kept = bisect.bisect_left(edges, limit)
-        truncated: list[str] = []
         if edges[-1] > limit:
-            truncated += dict.fromkeys(conversation.media[each.item].modality for each in placed[len(spans) :])
+            lost = [item.modality for item in media[len(spans) :]]
             if weights[kept:].any() or learnt[-1][0][1] > seen:
-                truncated.append("text" if conversation.is_document else "answers")
-            truncated = truncated or ["context"]
+                lost.append("text" if conversation.is_document else "answers")
+            truncated += lost or ["context"]
         ids = np.array(tokens.ids[:kept], np.int64).repeat(repeats[:kept])[:limit]
         weights = weights[:kept].repeat(repeats[:kept])[:limit]
         if first_word >= kept or not weights.any():
             raise _too_long(length, limit, "remove every answer token")
-        return Sample(ids, weights, spans, tuple(truncated))
+        return Sample(ids, weights, spans, tuple(dict.fromkeys(truncated)))
 
     def filler(self) -> Sample:
         """What a slot without a sample holds."""
@@ -104,27 +112,44 @@ class SampleBuilder:
 
     def placeholder_runs(self, expansion: Expansion) -> list[int]:
         """The length of each unbroken run of placeholders, such as one for each tile."""
-        return self._shortened(expansion.text)[1]
+        return [run.length for run in self._shortened(expansion.text)[1]]
 
     def token_types(self, ids: np.ndarray) -> np.ndarray:
         types = np.zeros(ids.shape, np.int64)
-        for name, token in self.placeholder_ids.items():
+        for name, token in reversed(self.placeholder_ids.items()):  # of two that share one, the first counts
             types[ids == token] = self._preparers[name].token_type
         return types
 
-    def _expand(self, conversation: Conversation, shapes: Sequence[Shape]) -> dict[str, list[tuple[int, Expansion]]]:
-        """For each modality, the place of each of its items among the media, and that item's expansion."""
+    def _expand(self, media: Sequence[ItemShape]) -> dict[str, list[tuple[int, Expansion]]]:
+        """For each modality, the place among the media of each of its items that has a marker, and its expansion."""
         items: dict[str, list[int]] = {}
-        for number, item in enumerate(conversation.media):
-            items.setdefault(item.modality, []).append(number)
-        return {
-            name: list(zip(own, self._preparers[name].expand([shapes[number] for number in own]), strict=True))
-            for name, own in items.items()
-        }
+        for number, item in enumerate(media):
+            if not item.is_carried:
+                items.setdefault(item.modality, []).append(number)
+        expansions = {}
+        for name, own in items.items():
+            preparer = self._preparers[name]
+            expansions[name] = list(zip(own, preparer.expand([media[number].shape for number in own]), strict=True))
+            for place, number in enumerate(own):
+                if carried := _carried_by(number, media):
+                    expansions[name][place] = number, preparer.expand_carrying(media[number].shape, carried.shape)
+        return expansions
 
-    def _place(
-        self, text: str, conversation: Conversation, expansions: dict[str, list[tuple[int, Expansion]]]
-    ) -> tuple[str, list[_Placed]]:
+    def _spans(self, placed: _Placed, media: Sequence[ItemShape], start: int, run_starts: list[int]) -> list[Span]:
+        """The item's, and that of one that it carries."""
+        item, total = media[placed.item], sum(run.length for run in placed.runs)
+        blocks = tuple(Block(run_starts[b.start] - b.lead, b.positions, b.advance) for b in placed.expansion.blocks)
+        carried = _carried_by(placed.item, media)
+        if carried is None:
+            return [Span(placed.item, item.modality, item.shape, start, total, blocks)]
+        token = self.backend.id_to_token(self.placeholder_ids[carried.modality])
+        theirs = sum(run.length for run in placed.runs if run.placeholder == token)
+        return [
+            Span(placed.item, item.modality, item.shape, start, total - theirs, blocks),
+            Span(placed.item + 1, carried.modality, carried.shape, start, theirs),
+        ]
+
+    def _place(self, text: str, expansions: dict[str, list[tuple[int, Expansion]]]) -> tuple[str, list[_Placed]]:
         """Swap each marker for its item's expansion."""
         pieces = self._markers.split(text)  # texts, with a marker between each two
         for marker, name in self._modality_of.items():
@@ -141,12 +166,14 @@ class SampleBuilder:
             pieces[number], runs = self._shortened(expansion.text)
             start = at + len(pieces[number - 1])
             at = start + len(pieces[number])
-            placed.append(_Placed(item, (start, at), runs, expansion.grid))
+            placed.append(_Placed(item, (start, at), runs, expansion))
         return "".join(pieces), placed
 
-    def _shorten(self, text: str) -> tuple[str, list[int]]:
+    def _shorten(self, text: str) -> tuple[str, list[_Run]]:
         """The text with each run of placeholders cut to one, and the runs' lengths."""
-        return self._run.sub(r"\1", text), [len(run[0]) // len(run[1]) for run in self._run.finditer(text)]
+        return self._run.sub(r"\1", text), [
+            _Run(run[1], len(run[0]) // len(run[1])) for run in self._run.finditer(text)
+        ]
 
     def _tokenize_enough(
         self, text: str, placed: list[_Placed], limit: int, add_special_tokens: bool
@@ -170,39 +197,36 @@ class SampleBuilder:
         pairs = zip(self.template.marks.answers(text, count), conversation.weights or [1] * count, strict=True)
         return [(characters, weight) for characters, weight in pairs if weight]
 
-    def _weigh(
-        self,
-        conversation: Conversation,
-        text: str,
-        tokens: Tokens,
-        placed: list[_Placed],
-        learnt: list[tuple[Range, float]],
-    ) -> tuple[np.ndarray, int]:
+    def _weigh(self, text: str, tokens: Tokens, learnt: list[tuple[Range, float]]) -> tuple[np.ndarray, int]:
         """Each token's loss weight, and the first token to learn that is the row's own and not the template's."""
         weights = np.zeros(len(tokens.ids), np.float32)
         for characters, weight in learnt:
             weights[slice(*tokens.covering(characters))] = weight
         (start, stop), lead_in = learnt[0][0], self.template.marks.lead_in
         first_word = tokens.covering((start + len(lead_in) if text.startswith(lead_in, start) else start, stop))[0]
-        for each in placed:
-            start, stop = each.characters
-            if conversation.is_document:
-                name = conversation.media[each.item].modality
-                before, after = self.template.brackets(modalities()[name].noun, self._preparers[name].marker)
-                start, stop = start - len(before), stop + len(after)
-            weights[slice(*tokens.covering((start, stop)))] = 0
         weights[0] = 0  # nothing comes before it to predict it from
         return weights, first_word
 
-    def _repeats(self, tokens: Tokens, placed: list[_Placed]) -> np.ndarray:
-        """How often each token stands in the sample."""
+    def _leave_out_media(
+        self, weights: np.ndarray, tokens: Tokens, placed: list[_Placed], media: Sequence[ItemShape], brackets: bool
+    ) -> None:
+        for each in placed:
+            start, stop = each.characters
+            if brackets:
+                name = media[each.item].modality
+                before, after = self.template.brackets(modalities()[name].noun, self._preparers[name].marker)
+                start, stop = start - len(before), stop + len(after)
+            weights[slice(*tokens.covering((start, stop)))] = 0
+
+    def _repeats(self, tokens: Tokens, placed: list[_Placed]) -> tuple[np.ndarray, list[int]]:
+        """How often each token stands in the sample, and which tokens stand for runs."""
         places = [place for place, token in enumerate(tokens.ids) if token in self._placeholder_set]
-        runs = [run for each in placed for run in each.runs]
+        runs = [run.length for each in placed for run in each.runs]
         if len(places) != len(runs):
             raise EveryRankFault("template", "the text yields a placeholder where no media are; reword it")
         repeats = np.ones(len(tokens.ids), np.int64)
         repeats[places] = runs
-        return repeats
+        return repeats, places
 
     def _ids(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
@@ -215,9 +239,19 @@ class SampleBuilder:
         return {token for number, token in added.items() if number in in_expansions or token in roles}
 
 
+def _carried_by(number: int, media: Sequence[ItemShape]) -> ItemShape | None:
+    return media[number + 1] if number + 1 < len(media) and media[number + 1].is_carried else None
+
+
+def _commonest_run(ids: list[int]) -> int:
+    """The token that stands twice in a row most often, or else the commonest. Timestamps have common tokens too."""
+    doubled = [token for token, following in itertools.pairwise(ids) if token == following]
+    return Counter(doubled or ids).most_common(1)[0][0]
+
+
 def _too_long(length: str, limit: int, harm: str) -> EveryRankFault:
     return EveryRankFault(
         "too long",
         f"the sample has {length} tokens, and cutting it to seq_length={limit} would {harm}; raise "
-        "seq_length, or lower the pixel limit in processor_kwargs",
+        "seq_length, or lower the limits on pixels or frames in processor_kwargs",
     )

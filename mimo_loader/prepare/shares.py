@@ -1,10 +1,11 @@
 """What a rank's batches hold. A rank has a share of each micro-batch for each module that it runs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..config import LoaderConfig
+from ..errors import ConfigError
 from ..layout import LANGUAGE, Layout, Role, encoders, input_key, route_media, share
+from .processor import Processor
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Holding:
     rank: int
     shares: tuple[Share, ...]
     input_keys: dict[str, str]  # where the model takes each modality's inputs; those that it cannot take are absent
+    hosts: dict[str, str]  # for each, the modality among whose items it is joined: its own, or that of a shared encoder
     encoders: tuple[str, ...]
     multiple: int  # of every sequence's padded length
 
     @classmethod
-    def of(cls, config: LoaderConfig, layout: Layout, role: Role, modalities: Sequence[str]) -> "Holding":
-        modules, language = route_media(layout, modalities), layout.modules[LANGUAGE]
+    def of(cls, config: LoaderConfig, layout: Layout, role: Role, processor: Processor) -> "Holding":
+        modules, language = routes_of(config, layout, processor), layout.modules[LANGUAGE]
+        keys = {name: input_key(name, module) for name, module in modules.items()}
         own = Share(
             module=role.module,
             places=share(config.micro_batch_size, layout.modules[role.module].dp, role.dp_rank),
@@ -37,7 +40,8 @@ class Holding:
         return cls(
             rank=role.rank,
             shares=(own,),
-            input_keys={name: input_key(name, module) for name, module in modules.items()},
+            input_keys=keys,
+            hosts={name: _host(config, processor, name, keys) for name in keys},
             encoders=tuple(encoders(layout)),
             # CP cuts a sequence into 2 x CP pieces, and sequence parallelism cuts each by TP.
             multiple=language.tp * (2 * language.cp if language.cp > 1 else 1),
@@ -51,3 +55,39 @@ class Holding:
     @property
     def decodes(self) -> set[str]:
         return {name for share in self.shares for name in share.decodes}
+
+
+def routes_of(config: LoaderConfig, layout: Layout, processor: Processor) -> dict[str, str]:
+    """The module of each modality. Megatron fills a module's placeholders from one tensor, so a modality that cannot
+    be joined with the images has none until the layout gives it its own."""
+    modules, routes = route_media(layout, processor.modalities), {}
+    ids, taken = processor.builder.placeholder_ids, set()
+    for name, module in modules.items():
+        key, host = input_key(name, module), processor.family.preparers[name].host
+        if key not in taken or host in routes or config.batch_format == "transformers":
+            routes[name] = module
+        if alike := [other for other in routes if ids[other] == ids[name] and routes[other] != module]:
+            raise ConfigError(
+                f"{processor.name} marks {alike[0]} and {name} with the same token, so they cannot go to two modules; "
+                f"leave out the module {module!r}."
+            )
+        taken.add(key)
+    return routes
+
+
+def first_modalities(config: LoaderConfig, layout: Layout, processor: Processor) -> dict[str, str]:
+    """For each module that takes media, the modality that gives it its placeholder and its encoder's key."""
+    firsts: dict[str, str] = {}
+    for modality, module in routes_of(config, layout, processor).items():
+        firsts.setdefault(module, modality)
+    return firsts
+
+
+def _host(config: LoaderConfig, processor: Processor, modality: str, keys: dict[str, str]) -> str:
+    preparer = processor.family.preparers[modality]
+    shares_encoder = preparer.host is not None and keys.get(preparer.host) == keys[modality]
+    return (
+        str(preparer.host)
+        if shares_encoder and (preparer.needs_host or config.batch_format == "megatron")
+        else modality
+    )

@@ -39,13 +39,19 @@ _FEATURES = {
 class Template:
     """`markers` has what stands for an item of each part type, and `always_protected` are BOS, placeholders and such.
 
+    `own_sources` has the template that takes the processor's place in a chat with a part of some type.
     `protected` has the tokens that stay text when a row spells them: those, and all that build the chat.
     """
 
     def __init__(
-        self, processor: Any, markers: Mapping[str, str], always_protected: Collection[str], date: datetime.date
+        self,
+        processor: Any,
+        markers: Mapping[str, str],
+        always_protected: Collection[str],
+        date: datetime.date,
+        own_sources: Mapping[str, str],
     ) -> None:
-        self._tokenizer = processor.tokenizer
+        self._tokenizer, self._own_sources = processor.tokenizer, own_sources
         source: Any = processor.chat_template or self._tokenizer.chat_template
         self.source: str = source.get("default", "") if isinstance(source, dict) else source
         if not self.source:
@@ -87,9 +93,9 @@ class Template:
             messages, tools = self.escaper.escape(messages), self.escaper.escape(tools)
         try:
             return self._closed(messages, tools)
-        except MemoryError:
-            raise
         except Exception as error:  # a template may raise anything, and does so alike on every rank
+            if isinstance(error, MemoryError) or self._can_write(messages, tools):  # such as from a signal's handler
+                raise
             raise EveryRankFault("template", f"the chat template refuses the row: {error}; mend its turns") from None
 
     def render_document(self, conversation: Conversation) -> str:
@@ -117,14 +123,25 @@ class Template:
         return text.startswith(token) and text.count(token) == 1
 
     def _apply(self, messages: Any, tools: Any = None, prompt: bool = False) -> str:
+        source = self._dated_source
+        if self._own_sources:
+            types = (part["type"] for message in messages for part in message["content"])
+            source = next((self._own_sources[name] for name in types if name in self._own_sources), source)
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=self._dated_source, tokenize=False, add_generation_prompt=prompt
+            messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=prompt
         )
 
     def _closed(self, messages: list[Message], tools: Any = None) -> str:
         text = self._apply(messages, tools)
         is_open = not self.marks.closes_last_answer and messages[-1]["role"] == "assistant"
         return text + self.marks.closing if is_open else text
+
+    def _can_write(self, messages: list[Message], tools: Any) -> bool:
+        try:
+            self._closed(messages, tools)
+        except Exception:  # the caller has the first error
+            return False
+        return True
 
     def _split(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
         """A made-up chat's text outside its answers and inside them; or nothing, if the template refuses it."""

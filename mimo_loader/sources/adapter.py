@@ -12,6 +12,7 @@ from ..errors import ConfigError, DataError, EveryRankFault, suggest
 from ..storage.formats.json_rows import parse_json
 from ..storage.shard import Member, Unread
 from . import leftovers, matching
+from .clips import time_columns, with_row_times
 from .conversation import DOCUMENT, Conversation, MediaItem, Message, malformed
 from .fields import Ledger, Row
 from .media_columns import MediaColumns
@@ -29,6 +30,9 @@ _EXTRA_COLUMNS = {"system": ("system", "system_prompt", "system_message"), "tool
 class Adapter:
     def __init__(self, config: DatasetConfig, kinds: Sequence[Spelling], here: str) -> None:
         self._config, self._kinds, self._turns = config, kinds, TurnReader(kinds)
+        self._timed = {kind.name for kind in kinds if kind.is_timed}
+        self.first_modalities: set[str] = set()  # of the row that told its schema
+        self.first_unread: set[str] = set()  # those of them whose column was left unread
         self._ignored = frozenset(config.ignore)
         preset = PRESETS.get(config.schema, {}) if isinstance(config.schema, str) else {}
         self._schema, self._function = _choose(preset.get("schema", config.schema), here)
@@ -59,7 +63,8 @@ class Adapter:
     def reading(self) -> str:
         """A digest that tells two entries of a blend apart, if they read the same rows in different ways."""
         schema = self._function.label if self._function else self._config.schema
-        return digest(schema, self._config.columns, self._config.prompt, sorted(self._config.ignore))
+        config = self._config
+        return digest(schema, config.columns, config.prompt, sorted(config.ignore), config.image_root)
 
     def __call__(self, values: Any, counts: Mapping[str, int] | None = None) -> Conversation:
         """`counts` has the sample's number of items by modality, for when their column was left unread."""
@@ -72,6 +77,9 @@ class Adapter:
             raise ConfigError(f"The schema function returned the columns {list(values)}. {matching.nearest(values)}")
         turns, tools = self._read(schema, row)
         media, passed_over = self._place_media(turns, row, guessed, counts or {})
+        is_timed = any(item.modality in self._timed for item in media)
+        if is_timed:
+            media = with_row_times(media, row, self._kinds)
         weights = [turn.pop("weight") for turn in turns if turn["role"] == "assistant"]
         check_text([turns, tools])
 
@@ -88,6 +96,7 @@ class Adapter:
             self._kinds,
             harmless=harmless,
             has_media=bool(media),
+            has_clips=is_timed,
             schema_is_named=row.schema_is_named,
             ends_unanswered=bool(turns) and turns[-1]["role"] == "user",
         )
@@ -134,10 +143,15 @@ class Adapter:
         self._schema = schema
         self._learn_columns(row, guessed)
         try:
-            self._read(schema, row)
+            turns, _ = self._read(schema, row)
         except EveryRankFault:  # reported when its turn comes
             return []
-        return list(dict.fromkeys(name for name, _ in row.ledger.leftovers()))
+        typed = {part["type"] for turn in turns for part in turn["content"]}
+        held = [kind for kind in self._kinds if kind.name in row.media or kind.noun in typed]
+        self.first_modalities = {kind.name for kind in held}
+        self.first_unread = {name for name, items in row.media.items() if items and isinstance(items[0], Unread)}
+        times = {row.keys.get(name) for kind in held for name in time_columns(kind)}
+        return list(dict.fromkeys(name for name, _ in row.ledger.leftovers() if name not in times))
 
     def _read(self, schema: matching.Schema, row: Row) -> tuple[list[Message], list[Any] | None]:
         """The row's turns, and its tools."""
@@ -147,7 +161,7 @@ class Adapter:
         return self._with_system(self._turns.read(content, row.ledger), row), _tools(row)
 
     def _schemas_that_read(self, names: Iterable[str]) -> list[matching.Schema]:
-        wanted = {*names} - _EXTRA_COLUMNS.keys()
+        wanted = {*names} - _for_any_schema(self._kinds)
         return [schema for schema in matching.schemas().values() if wanted <= matching.readable_columns(schema)]
 
     def _learn_columns(self, row: Row, guessed: Mapping[str, Any]) -> None:
@@ -239,11 +253,15 @@ def _choose(schema: Any, here: str) -> tuple[matching.Schema | None, UserFunctio
     return matching.schemas()[schema], None
 
 
+def _for_any_schema(kinds: Sequence[Spelling]) -> set[str]:
+    return {*_EXTRA_COLUMNS, *(name for kind in kinds for name in time_columns(kind))}
+
+
 def _text_mapping(columns: Mapping[str, Any], kinds: Sequence[Spelling]) -> dict[str, Any]:
     """The entries of a config's `columns` that are not about media."""
     media = {column for kind in kinds for column in kind.columns}
     known = {name for schema in matching.schemas().values() for name in matching.readable_columns(schema)}
-    known |= _EXTRA_COLUMNS.keys()
+    known |= _for_any_schema(kinds)
     mapping = {name: column for name, column in columns.items() if name not in media}
     for name, column in mapping.items():
         if name not in known:

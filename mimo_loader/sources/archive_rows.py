@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import EveryRankFault
 from ..storage.formats.json_rows import parse_json
+from ..storage.limits import check_bytes
 from ..storage.shard import Member, Members
 from .fields import MEMBER
 from .leftovers import LABEL_NAME
@@ -53,6 +54,7 @@ def last_suffix(member: Member) -> str:
 
 def text_fields(member: Member) -> dict[str, Any]:
     name, suffix = member.name, member.suffix
+    check_bytes(len(member.content) if isinstance(member.content, bytes) else member.content.size, name)
     if suffix.endswith("json"):
         value = parse_json(member.read(), name)
         if isinstance(value, dict):

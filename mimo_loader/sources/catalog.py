@@ -1,6 +1,7 @@
 """A run's datasets, joined end to end. A sample id counts rows through all of them."""
 
 import bisect
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -39,6 +40,11 @@ class Catalog:
         self.datasets = [Dataset(dataset, source, shared, found) for dataset, found in pairs]
         self.resolution = Resolution(here, [dataset.resolved for dataset in self.datasets])
         *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
+
+    @functools.cached_property
+    def modalities(self) -> set[str]:
+        """Those that a dataset has a column for, or has in its first row."""
+        return {name for d in self.datasets for name in (*d.adapter.media_columns, *d.adapter.first_modalities)}
 
     def number_of(self, sample_id: int) -> int:
         """Which dataset holds a sample."""

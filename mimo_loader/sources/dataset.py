@@ -104,7 +104,11 @@ class Dataset:
     def fingerprint(self) -> str:
         default = next(kind.name for kind in self._kinds if kind.is_default)
         in_files = self.stored.shards[0].file and not self.adapter.reads_any_column
-        omitted = self.adapter.media_columns[default] if in_files else ()
+        # Of other kinds only those that it has, so that the columns of a newly known kind change no old fingerprint.
+        held = [
+            own for name, own in self.adapter.media_columns.items() if name in {default, *self.adapter.first_modalities}
+        ]
+        omitted = tuple(column for own in held for column in own) if in_files else ()
         return fingerprint(self.stored.shards, functools.partial(self.peek, omit=omitted), omitted)
 
     def had_fingerprint(self, saved: str) -> bool:

@@ -21,7 +21,10 @@ _CHANGES_MEANING = {
     *(TURN + key for key in ("train_detail", "training_detail", "refusal", "mask", "masked", "trainable")),
     *(PART + key for key in ("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "train", "text")),
     *(PART + key for key in ("resized_height", "resized_width", "min_pixels", "max_pixels", "total_pixels")),
+    *(PART + key for key in ("fps", "nframes", "num_frames", "min_frames", "max_frames")),
 }
+# These may cut a clip, or say where it was cut from, or belong to the answer.
+_TIMES = tuple(f"{holder}{edge}{end}" for holder in ("", PART) for edge in ("start", "end") for end in ("", "_time"))
 _SWITCHES = ("weight", "loss", "train")  # of a whole row, where they say not to learn it
 _ANSWERS = ("response", "completion", "output", "answer")
 # Naming a schema says that these are known of.
@@ -36,6 +39,7 @@ def judge(
     *,
     harmless: Collection[str],
     has_media: bool,
+    has_clips: bool,
     schema_is_named: bool,
     ends_unanswered: bool,
 ) -> list[str]:
@@ -52,6 +56,9 @@ def judge(
             raise preference_data(name)
         if tidy in _CHANGES_MEANING or (tidy in _SWITCHES and (_is_false(value) or _is_zero(value))):
             raise _refusal(name, "changes what the row means", _fix_for(tidy))
+        if has_clips and tidy in _TIMES:
+            fix = "map it if it cuts the clip, as in columns={'video_start': 'start', 'video_end': 'end'}"
+            raise _refusal(name, "may be a time in the row's clip", fix)
         if (name == "B" and "A" in names) or (ends_unanswered and tidy in _ANSWERS):  # options, or the last answer
             raise _refusal(name, "changes what the row means", _fix_for(tidy))
         if name in harmless or LABEL_NAME.fullmatch(tidy.rpartition(".")[2]) or (has_media and tidy.endswith("_id")):
@@ -67,7 +74,14 @@ def judge(
 
 @functools.lru_cache(1024)
 def _may_have_meaning(name: str) -> bool:
-    return is_preference(name) or name.strip().lower() in (*_CHANGES_MEANING, *_SWITCHES, *_ANSWERS, "label", "b")
+    return is_preference(name) or name.strip().lower() in (
+        *_CHANGES_MEANING,
+        *_SWITCHES,
+        *_ANSWERS,
+        *_TIMES,
+        "label",
+        "b",
+    )
 
 
 def _is_false(value: object) -> bool:
@@ -98,7 +112,7 @@ def _packs_media(member: Member, kinds: Sequence[Spelling]) -> bool:
 
 
 def _fix_for(name: str) -> str:
-    if name.startswith(PART) and name.endswith(("pixels", "height", "width")):
+    if name.startswith(PART) and name.endswith(("pixels", "height", "width", "fps", "frames")):
         return "set limits for all rows in processor_kwargs"
     if "loss" in name or "weight" in name or "train" in name:
         return "give weights to whole assistant turns, since only those carry loss"

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..storage.shard import Unread
+from .clips import are_frames
 from .conversation import malformed
 from .fields import Row, is_blank
 from .leftovers import LABEL_NAME
@@ -49,7 +50,7 @@ class MediaColumns:
             else:
                 continue
             if items := [item for key in keys for item in listed(row.values[key])]:
-                row.media[kind.name] = items
+                row.media[kind.name] = [items] if kind.has_frames and are_frames(items, self._kinds) else items
                 row.tags.append(f"<{kind.noun}")
         return guessed
 

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import dataclasses
 import functools
 import glob
 import os
@@ -15,12 +16,19 @@ from ..storage.files import File, FilePart, MissingFile, Storage, is_remote
 from ..storage.limits import check_bytes
 from ..storage.redaction import redact
 from ..storage.zips import Zips
+from .clips import Clip
 from .conversation import MediaItem, malformed
 from .spelling import Spelling, kind_by_content, kind_by_name
 
 _BARE_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
 _IN_ZIP = re.compile(r"zip://(.+?)::(.+)")  # as `datasets` writes it
 _SUBFOLDER = "images"  # where relative paths are tried next
+
+
+class MissingMedia(MissingFile):
+    """A file that a row names, and not one that holds rows."""
+
+    places: Sequence[str] = ()  # where it was looked for
 
 
 class EncodedMedia:
@@ -30,6 +38,7 @@ class EncodedMedia:
         self.name, self.content, self.decoded = name, content, decoded
         self.size = len(content) if isinstance(content, bytes) else content.size
         self.version = (content.url, content.stamp) if isinstance(content, File) else None
+        self.clip = Clip(None)  # its times and rate; where it is a list of frames, those are its `decoded`
 
     def read(self, limit: int | None = None) -> bytes:
         """At least the first `limit` bytes, or all of them."""
@@ -57,6 +66,10 @@ class MediaFinder:
     def find(self, item: MediaItem, folder: str | None) -> EncodedMedia:
         """`folder` holds the row's data file, if it has one."""
         kind, source, name = self._kinds[item.modality], item.source, "in the row"
+        if isinstance(source, Clip):
+            found = self._find_clip(source, kind, folder)
+            found.clip = dataclasses.replace(source, source=None)
+            return found
         if isinstance(source, Mapping) and not kind.is_decoded(source):
             name = str(source.get("path") or name)
             source = source.get("bytes") or source.get("path") or source.get("url")
@@ -73,6 +86,12 @@ class MediaFinder:
             "an object in memory"
         )
 
+    def _find_clip(self, clip: Clip, kind: Spelling, folder: str | None) -> EncodedMedia:
+        if not kind.has_frames or not (isinstance(clip.source, list | tuple) or getattr(clip.source, "ndim", 0) == 4):
+            return self.find(MediaItem(kind.name, clip.source), folder)
+        still = next(name for name, other in self._kinds.items() if other.is_default)
+        return EncodedMedia("of frames", decoded=[self.find(MediaItem(still, f), folder) for f in clip.source])
+
     def _find_named(self, name: str, kind: Spelling, folder: str | None) -> EncodedMedia:
         if name.startswith("data:"):
             return _from_base64(name.partition(",")[2], kind)
@@ -81,7 +100,7 @@ class MediaFinder:
         if not name.isprintable() or not 0 < len(name) < 4096:
             raise malformed(f"the {kind.noun} path {name[:60]!r} is empty, too long or has control characters")
         other = kind_by_name(name.lower(), self._all_kinds) or kind
-        if other is not kind and (kind.is_default or other.is_default):
+        if other is not kind and kind.is_default:
             raise malformed(f"{redact(name)} is listed as {kind.noun} but is named as {other.noun}; move it there")
 
         in_zip = _IN_ZIP.fullmatch(name)
@@ -97,7 +116,7 @@ class MediaFinder:
                 return found
         if not in_zip and (found := self._find_in_archives(name.replace("\\", "/"), folder)):
             return found
-        missing = MissingFile(
+        missing = MissingMedia(
             f"the {kind.noun} {redact(name)} is at none of {', '.join(map(redact, places))}; restore it, or set the "
             "dataset's image_root to the folder that its paths start from"
         )

@@ -22,6 +22,8 @@ class Spelling:
     path_tag: str | None = None  # of a tag that holds a path, as in <img>a.png</img>
     # Bytes of no known kind are of this one, and its tag always counts, even in a row without its column.
     is_default = False
+    is_timed = False  # whether a row may give a start and an end for an item
+    has_frames = False  # whether an item may be a list of items of the default kind, with their rate
 
     def is_decoded(self, value: Any) -> bool:
         """Whether a value is plainly one of its items, held in memory."""

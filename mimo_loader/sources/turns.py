@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..storage.formats.json_rows import parse_json
+from .clips import clip_in
 from .conversation import Message, malformed
 from .fields import PART, TURN, Fields, Ledger, as_text, is_blank
 from .media_columns import listed
@@ -114,7 +115,10 @@ class TurnReader:
                 parts.append({"type": "text", "text": as_text(part.take("text", "value", "content"), "a text part")})
             elif name in self._by_type:
                 kind = self._by_type[name]
-                parts.append({"type": kind.noun, "source": _source(part, kind), "index": part.take("index")})
+                source = _source(part, kind)
+                if kind.is_timed and source is not None:
+                    source = clip_in(part, source, kind)
+                parts.append({"type": kind.noun, "source": source, "index": part.take("index")})
             else:
                 known = ", ".join(map(repr, dict.fromkeys(kind.noun for kind in self._by_type.values())))
                 raise malformed(f"a part has the type {name[:40]!r}; use 'text' or one of {known}")
@@ -136,7 +140,7 @@ def _source(part: Fields, kind: Spelling) -> Any:
     if isinstance(source, Mapping) and source.keys() & {"url", *_BASE64_KEYS} and not source.get("bytes"):
         inner = Fields(source, part.ledger, PART)
         inner.used.update(("type", "media_type", "format"))
-        return _source(inner, kind)
+        return clip_in(inner, _source(inner, kind), kind) if kind.is_timed else _source(inner, kind)
     return source
 
 

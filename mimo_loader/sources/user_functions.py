@@ -27,11 +27,15 @@ class UserFunction:
 
     @property
     def label(self) -> list[Any]:
-        """Tells it from other functions, and survives an edit of its code."""
+        """Tells it from other functions: its name, its own code as it was loaded, and plain values bound to it."""
         function = getattr(self._function, "func", self._function)
         bound = [*getattr(self._function, "args", ()), *getattr(self._function, "keywords", {}).values()]
         plain = [value for value in bound if isinstance(value, str | int | float)]
-        return [getattr(function, "__qualname__", type(function).__qualname__), plain]
+        return [
+            getattr(function, "__qualname__", type(function).__qualname__),
+            _words(getattr(function, "__code__", None)),
+            plain,
+        ]
 
     def identity(self) -> list[str]:
         """Its module's source, which holds its helpers too, and whatever it has bound."""
@@ -55,3 +59,10 @@ def _import(name: str, setting: str, here: str) -> Callable[..., Any]:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"Cannot import {setting}={name!r}: {error}. Write it as 'module:function'.") from error
+
+
+def _words(code: Any) -> Any:
+    """Its instructions, names and constants, without its place in a file."""
+    if isinstance(code, frozenset):
+        return sorted(map(repr, code))
+    return [code.co_code, code.co_names, list(map(_words, code.co_consts))] if inspect.iscode(code) else repr(code)

@@ -31,7 +31,7 @@ class Cache:
 
         A `bulky` one is as large as the data, so it is read through only if its size or time has changed.
         """
-        path = self.folder / kind / digest(_VERSION, file.name, file.stamp)
+        path = self.folder / kind / digest(_VERSION, file.key, file.stamp)
         seal = path.with_suffix(".seal")
         if _is_sealed(path, seal, _version if bulky else digest_file):
             return path
@@ -39,7 +39,7 @@ class Cache:
             if _is_sealed(path, seal, _version if bulky else digest_file):
                 return path
             if not _is_sealed(path, seal, digest_file):
-                with atomic_write(path) as out:
+                with atomic_write(path, unless_equal=True) as out:  # a job of release 0.1.0 may be reading it
                     write(out)
             with atomic_write(seal) as out:
                 out.write(f"{_version(path)} {digest_file(path)}".encode())

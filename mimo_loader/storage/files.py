@@ -4,7 +4,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ..errors import ConfigError, DataError, MimoLoaderError
@@ -18,8 +18,6 @@ _NOT_THERE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 class MissingFile(DataError):
     """A file that is not there, which may be so on this machine only."""
-
-    places: Sequence[str] = ()  # where it was looked for
 
 
 def is_remote(path: str) -> bool:
@@ -66,6 +64,8 @@ class Storage:
             except Exception as error:  # network libraries raise many kinds that are no OSError
                 if isinstance(error, _NOT_THERE) or getattr(error, "errno", None) == errno.ENAMETOOLONG:
                     raise MissingFile(f"There is no file {redact(url)}; check the path.") from None
+                if not isinstance(error, OSError) and not is_remote(url):  # such as from a signal's handler
+                    raise
                 wait = None if isinstance(error, PermissionError) else next(waits, None)
                 if wait is None or time.monotonic() + wait > deadline:
                     reason = (
@@ -89,6 +89,9 @@ class File:
         self._made_from = shown_as
         self.stamp = self._stamp()
         self.size: int = self.stamp[0]
+        # Two URLs may differ in their queries alone. Those with an ETag need none, so a new signature changes nothing.
+        has_etag = not self.remote or self.stamp[1].endswith('"')
+        self.key: str = shown_as.key if shown_as else self.name if has_etag else self.name + url.partition("?")[2]
 
     def read(self, start: int, stop: int) -> bytes:
         stop = min(stop, self.size)
@@ -155,7 +158,7 @@ class FilePart:
     """A stretch of a file, such as a member of an archive, that is read only when it is asked for."""
 
     def __init__(self, file: File, start: int, size: int) -> None:
-        self.file, self.start, self.size = file, start, size
+        self.file, self.start, self.size, self.remote = file, start, size, file.remote
 
     def read(self, start: int, stop: int) -> bytes:
         return self.file.read(self.start + start, self.start + min(stop, self.size))

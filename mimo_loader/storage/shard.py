@@ -81,7 +81,9 @@ class RangeShard(Shard):
     def parse(self, data: bytes) -> Any: ...
 
     def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
-        ranges = self.table.ranges(start, stop)
+        return self.read_ranges(self.table.ranges(start, stop))
+
+    def read_ranges(self, ranges: list[tuple[int, int]]) -> Block:
         first = ranges[0][0]
         # An oversized row must not be read along with its neighbours.
         together = all(high - low <= MAX_ROW_BYTES for low, high in ranges)

@@ -3,11 +3,11 @@
 import io
 from typing import Any
 
-from .files import File
+from .files import File, FilePart
 
 
 class _RawStream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File | FilePart) -> None:
         self._file, self._position = file, 0
 
     def readable(self) -> bool:
@@ -31,6 +31,6 @@ class _RawStream(io.RawIOBase):
         return len(data)
 
 
-def open_stream(file: File, buffer_size: int = 0) -> Any:
+def open_stream(file: File | FilePart, buffer_size: int = 0) -> Any:
     raw = _RawStream(file)
     return io.BufferedReader(raw, buffer_size) if buffer_size else raw

@@ -93,7 +93,7 @@ class _Readers:
     def fetch_for(self, task: BatchTask) -> None:
         for dataset, row in map(self._pipeline.catalog.locate, task.sample_ids):
             if dataset.stored.cached:
-                key = dataset.stored.block_of(row, task.unneeded_columns(dataset))
+                key = dataset.stored.block_of(row, task.unneeded_columns(self._pipeline, dataset))
                 if key not in self._queued and not self._pipeline.catalog.blocks.touch(key):
                     self._queued.add(key)
                     self._wanted.put(key)

@@ -47,15 +47,11 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self._stuck: Runner | None = None
         self.restarts = 0
-        threads = torch.get_num_threads()
-        for runner in self._runners:
-            started = threading.Event()
-            thread = threading.Thread(target=self._drive, args=(runner, started), daemon=True, name="mimo-loader")
-            thread.start()
-            started.wait()
-            self._threads.append(thread)
-        if self._runners:
-            torch.set_num_threads(threads)  # workers have set their own, and with it the default for new threads
+        try:
+            self._start_threads()
+        except BaseException:  # Ctrl-C, before anyone owns them
+            self.close()
+            raise
 
     def submit(self, task: Task) -> Job:
         job = Job(task)
@@ -92,10 +88,21 @@ class Pool:
             runner.close()
             self._jobs.put(None)
         deadline = time.monotonic() + _JOIN
-        for runner, thread in zip(self._runners, self._threads, strict=True):
+        for runner, thread in zip(self._runners, self._threads, strict=False):
             # A thread that is inside torch when the interpreter exits would abort the process.
             if runner is not self._stuck and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _start_threads(self) -> None:
+        threads = torch.get_num_threads()
+        for runner in self._runners:
+            started = threading.Event()
+            thread = threading.Thread(target=self._drive, args=(runner, started), daemon=True, name="mimo-loader")
+            thread.start()
+            started.wait()
+            self._threads.append(thread)
+        if self._runners:
+            torch.set_num_threads(threads)  # workers have set their own, and with it the default for new threads
 
     def _drive(self, runner: Runner, started: threading.Event) -> None:
         torch.get_num_threads()  # a thread's first call takes the default, and must not come later

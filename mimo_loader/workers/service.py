@@ -163,7 +163,7 @@ def _key_of(pipeline: Pipeline, manifest: Manifest) -> str:
     shaping = dataclasses.replace(config, workers=WorkerConfig(), device="cpu")
     secrets = [dataset.storage_options for dataset in datasets_of(config)]
     identities = [dataset.identity() for dataset in pipeline.catalog.datasets]
-    return digest(repr(shaping), secrets, repr(manifest.resolution), manifest.processor, identities)
+    return digest(repr(shaping), secrets, repr(manifest.resolution.datasets), manifest.processor, identities)
 
 
 def _version() -> str:

@@ -93,7 +93,43 @@ def smolvlm2():
     import transformers as t
 
     images = t.SmolVLMImageProcessor(size={"longest_edge": 192}, max_image_size={"longest_edge": 64})
-    return t.SmolVLMProcessor(images, smolvlm().tokenizer, t.SmolVLMVideoProcessor(), 4, trl_template("smolvlm"))
+    videos = t.SmolVLMVideoProcessor(
+        size={"longest_edge": 128}, max_image_size={"longest_edge": 64}, fps=1, num_frames=6, do_sample_frames=True
+    )
+    return t.SmolVLMProcessor(images, smolvlm().tokenizer, videos, 4, trl_template("smolvlm"))
+
+
+def qwen2_audio():
+    import transformers as t
+
+    words = tokenizer()
+    words.add_tokens(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"], special_tokens=True)
+    return t.Qwen2AudioProcessor(t.WhisperFeatureExtractor(feature_size=128), words)
+
+
+def omni(version=2, window=30):
+    """Qwen2.5-Omni's or Qwen3-Omni's. The real window of the first is 300 s."""
+    import transformers as t
+
+    from mimo_loader.cli import demo
+
+    patch = {"patch_size": 14 if version == 2 else 16}
+    images = t.Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 256 * 256}, **patch)
+    sound = t.WhisperFeatureExtractor(feature_size=128, chunk_length=window)
+    kind = t.Qwen2_5OmniProcessor if version == 2 else t.Qwen3OmniMoeProcessor
+    words = tokenizer(extra_special_tokens=demo.OMNI_TOKENS)
+    return kind(images, t.Qwen2VLVideoProcessor(**patch), sound, words, demo.OMNI_TEMPLATE)
+
+
+def gemma4():
+    import transformers as t
+
+    names = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    names |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    words = tokenizer(extra_special_tokens=names)
+    words.add_tokens(["<|turn>", "<turn|>", "<|channel>", "<channel|>"], special_tokens=True)
+    images, videos = t.Gemma4ImageProcessor(max_soft_tokens=70), t.Gemma4VideoProcessor(num_frames=4)
+    return t.Gemma4Processor(t.Gemma4AudioFeatureExtractor(), images, words, videos, trl_template("gemma4"))
 
 
 def tiny_qwen_model(processor, tied=True):

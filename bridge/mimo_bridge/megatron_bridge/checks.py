@@ -4,8 +4,9 @@ from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig
 from mimo_loader.config import global_batch_size
-from mimo_loader.layout import LANGUAGE, route_media
+from mimo_loader.layout import LANGUAGE
 from mimo_loader.prepare.processor import Processor, encoder_key, load_processor
+from mimo_loader.prepare.shares import first_modalities
 
 # What a vision encoder's config calls each size, and what the processor calls it.
 _PATCH_SIZES = {
@@ -69,7 +70,7 @@ def check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
 def check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
     """The model must find its inputs where the loader puts them, cut as it expects them."""
     processor = load_processor(config)
-    for modality, module in route_media(layout, processor.modalities).items():
+    for module, modality in first_modalities(config, layout, processor).items():
         _check_encoder(provider, config, processor, modality, module)
     layers = getattr(_language_config(provider), "mtp_num_layers", None)
     if layers and layout.modules[LANGUAGE].pp > 1 and not config.mtp:

@@ -9,8 +9,9 @@ from typing import Any
 
 from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig, probe_horizon
 from mimo_loader.config import uses_index
-from mimo_loader.layout import LANGUAGE, route_media
+from mimo_loader.layout import LANGUAGE
 from mimo_loader.prepare.processor import load_processor
+from mimo_loader.prepare.shares import routes_of
 
 from . import checks
 from .states import StateWriter, resumed_loader
@@ -75,6 +76,8 @@ def data_iterators_fn(
         opened = open_batches(cfg, layout, train_state, config, validation)
         for batches in filter(None, opened):
             batches.on_batch += [_drop_empty_indices, functools.partial(_refuse_ragged, fanned_in)]
+            if batches.loader.role.module != LANGUAGE:
+                batches.on_batch.append(_refuse_shared_encoder)
         return opened
 
     return build_data_iterators
@@ -98,7 +101,7 @@ def _fanned_in(layout: Layout, config: LoaderConfig) -> list[str]:
                 f"{name!r} has dp={module.dp} and the language model dp={language}, and Bridge's own communicator "
                 f"needs one to divide the other. {_USE_PRETRAIN}"
             )
-    modules = route_media(layout, load_processor(config).modalities)
+    modules = routes_of(config, layout, load_processor(config))
     return [modality for modality, module in modules.items() if layout.modules[module].dp > language]
 
 
@@ -134,6 +137,13 @@ def _refuse_ragged(modalities: list[str], batch: Batch) -> None:
                 f"Samples have from {counts[0]} to {counts[-1]} tokens of {modality}, and Bridge's own communicator "
                 f"needs equal numbers when the encoder's DP size is above the language model's. {_USE_PRETRAIN}"
             )
+
+
+def _refuse_shared_encoder(batch: Batch) -> None:
+    if batch["modality_token_indices"]:
+        raise ConfigError(
+            f"One module takes several modalities, and Bridge's own model counts just one. {_USE_PRETRAIN}"
+        )
 
 
 def _drop_empty_indices(batch: Batch) -> None:

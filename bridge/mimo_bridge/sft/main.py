@@ -1,4 +1,4 @@
-"""Fine-tune a vision-language model whose encoder and language model run on separate ranks.
+"""Fine-tune a multimodal model whose encoders and language model run on separate ranks.
 
 Under torchrun each process is one rank. Started bare, it launches its ranks on this machine.
 """
@@ -13,11 +13,12 @@ from collections.abc import Sequence
 from mimo_loader import ConfigError, Layout, MimoLoaderError
 from mimo_loader.cli.console import guarded, quieten
 from mimo_loader.cli.flags import add_config_flags, add_loader_flags, read_settings
-from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch
+from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch, encoders
 
 from ..requirements import require_megatron
 from .launch import launch
 from .options import TRAIN_FLAGS, Run, TrainOptions
+from .tiny_omni import TINY_OMNI, tiny_omni
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -56,15 +57,18 @@ def read_run(argv: Sequence[str] | None) -> Run:
     if config.batch_format != "megatron":
         raise ConfigError("batch_format='transformers' is for unsplit models; leave it unset for mimo-sft.")
     require_megatron()
+    if options.hf_model == TINY_OMNI:
+        options = dataclasses.replace(options, hf_model=tiny_omni(config.cache_dir))
     return Run(dataclasses.replace(config, processor=config.processor or options.hf_model), layout, options)
 
 
 def _check_layout(layout: Layout, options: TrainOptions, packed: bool) -> None:
     language, launched = layout.modules[LANGUAGE], int(os.environ.get("WORLD_SIZE", layout.world_size))
-    if set(layout.modules) != {IMAGES, LANGUAGE} or layout.modules[IMAGES].pp > 1:
+    names = set(encoders(layout))
+    if names not in ({IMAGES}, {"audio"}, {IMAGES, "audio"}) or any(layout.modules[name].pp > 1 for name in names):
         raise ConfigError(
-            f"The layout is {layout}, but this recipe trains one encoder stage named {IMAGES!r} and the "
-            f"{LANGUAGE!r} module; pass --component images=dp=N --component language=..."
+            f"The layout is {layout}, but this recipe trains one encoder stage named {IMAGES!r}, one named 'audio', or "
+            f"both, and the {LANGUAGE!r} module; pass --component images=dp=N --component language=..."
         )
     if options.hf_model and (language.tp > 1 or language.cp > 1):
         raise ConfigError("--hf-model uses transformers' own layers, which have no TP or CP; use pp and dp.")

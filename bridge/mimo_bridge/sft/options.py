@@ -20,7 +20,7 @@ def _train_flag(name: str, text: str, parsing: Mapping[str, Any], replaces: str 
 
 
 TRAIN_FLAGS = [
-    _train_flag("hf_model", "a pretrained SmolVLM, Idefics3, Qwen2-VL or Qwen2.5-VL (a tiny new model)", PATH),
+    _train_flag("hf_model", "SmolVLM, Idefics3, Qwen2-VL, Qwen2.5-VL or -Omni; or tiny-omni (a tiny new model)", PATH),
     _train_flag(
         "train_iters", "optimizer steps in all, with those before a resume (40)", NUMBER, "train.train_full_dataset"
     ),

@@ -17,14 +17,18 @@ _DECODERS = {
     "smolvlm": "text_model",
     "qwen2_vl": "language_model",
     "qwen2_5_vl": "language_model",
+    "qwen2_5_omni_thinker": "language_model",
 }
+_TOWERS = {"visual": "images", "audio_tower": "audio"}  # of a model that has both
 
 
 def load(name: str) -> Any:
-    from transformers import AutoConfig, AutoModelForImageTextToText
+    from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2_5OmniThinkerForConditionalGeneration
 
     try:
         kind = AutoConfig.from_pretrained(name).model_type
+        if kind == "qwen2_5_omni":  # without the part that speaks
+            return Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
         if kind in _DECODERS:
             return AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
@@ -32,7 +36,8 @@ def load(name: str) -> Any:
     raise ConfigError(f"{name!r} is a {kind} model, and this recipe can split only {', '.join(_DECODERS)}.")
 
 
-def build(groups: Groups, name: str) -> Piece:
+def build(groups: Groups, name: str, modality: str | None) -> Piece:
+    """The encoder of a modality, or else a stage of the language model."""
     model = load(name)
     names = {id(weight): name for name, weight in model.named_parameters()}
     decoder = getattr(model.model, _DECODERS[model.config.model_type])
@@ -41,7 +46,11 @@ def build(groups: Groups, name: str) -> Piece:
         raise ConfigError(f"pp={stages} is more than the {len(decoder.layers)} layers of {name!r}; lower it.")
     tied = names[id(embedding)] if model.lm_head.weight is embedding else None
     delattr(model.model, _DECODERS[model.config.model_type])
-    module = Stage(decoder, model.lm_head, groups) if groups.role.module == LANGUAGE else Encoder(model.model)
+    for tower, own in _TOWERS.items():
+        if own != modality and hasattr(model.model, tower):
+            delattr(model.model, tower)
+    kind = AudioEncoder if modality == "audio" else Encoder
+    module = kind(model.model) if modality else Stage(decoder, model.lm_head, groups)
     weights = {names[id(weight)]: weight for weight in module.parameters()}
     return Piece(module, transformer_config(groups.layout, decoder.config.hidden_size), weights, tied)
 
@@ -49,7 +58,7 @@ def build(groups: Groups, name: str) -> Piece:
 def save(name: str, weights: dict[str, torch.Tensor], processor: Any, folder: str) -> None:
     model = load(name)
     for key, weight in model.named_parameters():
-        weight.data = weights[key]
+        weight.data = weights.get(key, weight.data)  # a tower that had no module stays as it was
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
 
@@ -66,6 +75,11 @@ class Encoder(nn.Module):
             inputs = {"pixel_values": hidden_states, "image_grid_thw": grid_thw}
         features = self.model.get_image_features(**inputs, return_dict=True).pooler_output
         return torch.cat([rows.flatten(0, -2) for rows in features])
+
+
+class AudioEncoder(Encoder):
+    def forward(self, hidden_states: Any = None, grid_thw: Any = None, **inputs: Any) -> torch.Tensor:
+        return self.model.get_audio_features(**inputs, return_dict=True).last_hidden_state
 
 
 class Stage(nn.Module):

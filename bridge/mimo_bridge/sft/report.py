@@ -1,6 +1,9 @@
 """What a run shows: who reads what, each iteration's loss, and what the loading cost. Only rank 0 speaks."""
 
+import functools
 import json
+import operator
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ import torch.distributed as dist
 
 from mimo_loader import Batch, ConfigError, MimoLoader
 from mimo_loader.cli.plan import picture
-from mimo_loader.layout import IMAGES, LANGUAGE
+from mimo_loader.layout import LANGUAGE, encoders
 
 
 class Report:
@@ -45,15 +48,23 @@ class Report:
 
     def summary(self) -> None:
         layout, role = self._loader.layout, self._loader.role
-        everyone = self._gather((role.module == IMAGES and role.tp_rank == 0, self._loader.stats()))
-        images = sum(stats["images"] for counts, stats in everyone if counts)
-        decoded = sum(stats["images_decoded"] for _, stats in everyone)
-        self._say(
-            f"\nImages decoded: {decoded:,}. Full reads on all {layout.world_size} ranks would decode "
-            f"{images * layout.world_size:,}."
-        )
-        skipped = sum(sum(stats["skips"].values()) for counts, stats in everyone if counts)
-        cut = sum(stats["truncated"] for counts, stats in everyone if counts)
+        everyone = self._gather((role.module, role.tp_rank == 0, self._loader.stats()))
+        first = encoders(layout)[0]
+        counted = [stats for module, leads, stats in everyone if leads and module == first]
+        self._say("")
+        for name in (key.removesuffix("_decoded") for key in counted[0] if key.endswith("_decoded")):
+            if items := sum(stats[name] for stats in counted):
+                decoded = sum(stats[f"{name}_decoded"] for *_, stats in everyone)
+                self._say(
+                    f"{name.capitalize()} decoded: {decoded:,}. Full reads on all {layout.world_size} ranks would "
+                    f"decode {items * layout.world_size:,}."
+                )
+        # A module alone knows of what it could not decode, and all know of the rest.
+        by_module = [
+            [stats["skips"] for module, leads, stats in everyone if leads and module == own] for own in encoders(layout)
+        ]
+        skipped = functools.reduce(operator.or_, (sum(map(Counter, own), Counter()) for own in by_module)).total()
+        cut = sum(stats["truncated"] for stats in counted)
         if skipped or cut:
             self._say(f"Samples skipped: {skipped:,}. Samples truncated: {cut:,}.")
 

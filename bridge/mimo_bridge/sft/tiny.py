@@ -1,4 +1,4 @@
-"""A tiny new model: a small encoder that fits any processor, and Megatron's own `GPTModel`."""
+"""A tiny new model: small encoders that fit any processor, and Megatron's own `GPTModel`."""
 
 import re
 from typing import Any
@@ -21,7 +21,8 @@ from .trainer import Groups, Piece, transformer_config
 _WIDTH, _HEADS, _LAYERS, _FEATURES = 64, 4, 4, 8
 
 
-def build(groups: Groups, processor: Processor, seq_length: int) -> Piece:
+def build(groups: Groups, processor: Processor, seq_length: int, modality: str | None = None) -> Piece:
+    """A stage of the language model, or the encoder that the rank's module has for a modality."""
     language = groups.layout.modules[LANGUAGE]
     if _HEADS % language.tp or _LAYERS % language.pp:
         raise ConfigError(
@@ -29,8 +30,10 @@ def build(groups: Groups, processor: Processor, seq_length: int) -> Piece:
             f"pp={language.pp} must divide; use 1, 2 or 4."
         )
     config = transformer_config(groups.layout, _WIDTH, num_layers=_LAYERS, num_attention_heads=_HEADS)
-    role, module = groups.role, Encoder(processor)
-    if role.module == LANGUAGE:
+    role, module = groups.role, nn.Module()
+    if role.module != LANGUAGE:
+        module = AudioEncoder(processor) if modality == "audio" else Encoder(processor)
+    else:
         layer = get_gpt_layer_local_spec()
         layer.submodules.self_attention.submodules.core_attention = Attention
         module = Decoder(
@@ -84,6 +87,25 @@ class Encoder(nn.Module):
             tiles = tiles[tiles.flatten(1).any(dim=1)]  # all zeros is padding
             pooled = F.adaptive_avg_pool2d(tiles, (self._per_tile, _FEATURES)).transpose(1, 2).flatten(0, 1)
         return self.connector(F.gelu(self.tower(pooled.flatten(1).float())))
+
+
+class AudioEncoder(nn.Module):
+    """Averages each placeholder's share of a clip's frames."""
+
+    def __init__(self, processor: Processor) -> None:
+        super().__init__()
+        self._preparer: Any = processor.family.preparers["audio"]
+        if not hasattr(self._preparer, "tokens_for"):
+            raise ConfigError(f"The tiny model takes Whisper's features, and {processor.name} gives others.")
+        self.tower, self.connector = nn.Linear(_FEATURES, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+
+    def forward(self, input_features: torch.Tensor, feature_attention_mask: torch.Tensor) -> torch.Tensor:
+        clips = zip(input_features, feature_attention_mask.sum(dim=1).tolist(), strict=True)
+        pooled = [
+            F.adaptive_avg_pool2d(features[None, :, :frames], (_FEATURES, self._preparer.tokens_for(frames)))[0].T
+            for features, frames in clips
+        ]
+        return self.connector(F.gelu(self.tower(torch.cat(pooled).float())))
 
 
 class Decoder(GPTModel):

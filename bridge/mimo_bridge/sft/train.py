@@ -13,8 +13,9 @@ import torch.distributed as dist
 from mimo_loader import ConfigError, LoaderConfig, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import with_demo_parts
 from mimo_loader.config import datasets_of, global_batch_size, order_kind
-from mimo_loader.layout import IMAGES, LANGUAGE
+from mimo_loader.layout import LANGUAGE, encoders
 from mimo_loader.prepare.processor import encoder_key, load_processor
+from mimo_loader.prepare.shares import first_modalities
 
 from ..cpu import cpu_mode
 from ..patching import group_timeout, patient_groups
@@ -25,7 +26,7 @@ from .trainer import Groups, Trainer
 
 logger = logging.getLogger("mimo_loader")
 _DEFAULT_ITERATIONS = 40
-_CONNECTOR = re.compile(r"\.(connector|merger)\.")
+_CONNECTOR = re.compile(r"\.(connector|merger|audio_tower\.proj)\.")
 
 
 def train(run: Run, rendezvous: str) -> None:
@@ -38,7 +39,9 @@ def train(run: Run, rendezvous: str) -> None:
         logger.warning("NCCL needs a GPU for each of %d ranks and there are %d, so the CPU is used.", neighbours, gpus)
     timeout = group_timeout(run.config)
     dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, timeout, rank=rank, world_size=size)
-    config = dataclasses.replace(with_demo_parts(run.config, announce=rank == 0), device="cuda" if on_gpu else "cpu")
+    config = dataclasses.replace(
+        with_demo_parts(run.config, run.layout, announce=rank == 0), device="cuda" if on_gpu else "cpu"
+    )
     with contextlib.nullcontext() if on_gpu else cpu_mode(), patient_groups(timeout), contextlib.ExitStack() as stack:
         loader = stack.enter_context(MimoLoader(config, run.layout))
         held_out = None
@@ -84,16 +87,24 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: MimoLoader | None
 
 def _make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
     groups, processor, config = Groups(loader.layout), load_processor(loader.config), loader.config
+    modalities = first_modalities(config, loader.layout, processor)
+    if idle := [name for name in encoders(loader.layout) if name not in modalities]:
+        raise ConfigError(
+            f"The layout has the module {idle[0]!r}, and {processor.name} takes only "
+            f"{', '.join(processor.modalities)}; leave that module out."
+        )
+    modality = modalities.get(groups.role.module)  # None for the language model
     if options.hf_model:
-        piece = pretrained.build(groups, options.hf_model)
+        piece = pretrained.build(groups, options.hf_model, modality)
     else:
-        piece = tiny.build(groups, processor, config.seq_length)
+        piece = tiny.build(groups, processor, config.seq_length, modality)
     piece.module.to(config.device)
     for name, weight in piece.weights.items():
         in_tower = options.freeze_vision and not _CONNECTOR.search(name)
         weight.requires_grad_(not (options.freeze_llm if groups.role.module == LANGUAGE else in_tower))
-    key = encoder_key(config, processor, IMAGES)
-    return Trainer(groups, piece, {IMAGES: processor.builder.placeholder_ids[IMAGES]}, key)
+    placeholders = {module: processor.builder.placeholder_ids[name] for module, name in modalities.items()}
+    keys = {module: encoder_key(config, processor, name) for module, name in modalities.items()}
+    return Trainer(groups, piece, placeholders, keys)
 
 
 def _resume(options: TrainOptions, trainer: Trainer, optimizer: Any, loader: MimoLoader) -> int:

@@ -73,16 +73,22 @@ class _Built:
 
 
 class Trainer:
-    """`placeholders` has each encoder's token id, and `encoder_key` is where batches hold its inputs."""
+    """`placeholders` has each encoder's token id, and `encoder_keys` where batches hold its inputs."""
 
-    def __init__(self, groups: Groups, piece: Piece, placeholders: Mapping[str, int], encoder_key: str) -> None:
+    def __init__(
+        self, groups: Groups, piece: Piece, placeholders: Mapping[str, int], encoder_keys: Mapping[str, str]
+    ) -> None:
         self.groups, self.piece, self.role = groups, piece, groups.role
         self.device = next(piece.module.parameters()).device
         built = ModuleSpec(_Built, params={"built": piece.module, "config": piece.config})
-        encoder = ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {encoder_key: built}})
+        # Despite its name, that class only runs an encoder and flattens its output.
+        encoders = {
+            name: ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {key: built}})
+            for name, key in encoder_keys.items()
+        }
         specs = MimoModelConfig(
             language_model_spec=built,
-            modality_submodules_spec=dict.fromkeys(placeholders, encoder),
+            modality_submodules_spec=encoders,
             special_token_ids=dict(placeholders),
             module_to_grid_map=groups.grids,
         )
@@ -122,7 +128,7 @@ class Trainer:
 
     def _average_gradients(self, tokens: float) -> None:
         learning = {name: weight for name, weight in self.piece.weights.items() if weight.requires_grad}
-        # An encoder whose share had no image has no gradients, but must still take part.
+        # An encoder whose share had no media has no gradients, but must still take part.
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in learning.values()]
         for work in [dist.all_reduce(g, group=self.groups.own.dp_cp, async_op=True) for g in gradients]:
             work.wait()

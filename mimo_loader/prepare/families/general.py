@@ -1,8 +1,6 @@
-"""Any image-text processor, by asking the processor itself. Tuned families override what they can derive."""
+"""Any multimodal processor, by asking the processor itself. Tuned families override what they can derive."""
 
-import functools
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,27 +9,52 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
-from ...errors import ConfigError, DataError, EveryRankFault, is_the_machines
 from ...media import Shape
-from ..device import BatchDevice
-from ..family import Expansion, Family, Preparer, media_fields
+from ..by_processor import ByProcessor
+from ..clip_preparers import GeneralAudio, GeneralVideo
+from ..family import Family, Playable, Preparer
 
 LAST_RESORT = True
 _RESAMPLING = {0: "nearest-exact", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
 def candidates(processor: Any) -> list[type[Family]]:
-    return [General] if hasattr(processor, "image_processor") and getattr(processor, "image_token", None) else []
+    if _takes(processor, "image_processor", "image_token"):
+        return [General]
+    return [GeneralAudioOnly] if _takes(processor, "feature_extractor", "audio_token") else []
+
+
+def is_a(processor: Any, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(processor).__mro__)
+
+
+def _takes(processor: Any, part: str, token: str) -> bool:
+    return getattr(processor, part, None) is not None and bool(getattr(processor, token, None))
 
 
 class General(Family):
     tuned = False
 
-    def __init__(self, processor: Any) -> None:
-        super().__init__({"images": GeneralImages(processor)})
+    def first(self) -> tuple[str, Preparer]:
+        return "images", GeneralImages(self.processor)
+
+    def offers(self) -> list[tuple[str, Callable[[], Preparer]]]:
+        offers: list[tuple[str, Callable[[], Preparer]]] = []
+        if _takes(self.processor, "video_processor", "video_token"):
+            offers.append(("video", lambda: GeneralVideo(self.processor)))
+        if _takes(self.processor, "feature_extractor", "audio_token"):
+            offers.append(("audio", lambda: GeneralAudio(self.processor, self.config)))
+        return offers
 
 
-class GeneralImages(Preparer):
+class GeneralAudioOnly(Family):
+    tuned = False
+
+    def first(self) -> tuple[str, Preparer]:
+        return "audio", GeneralAudio(self.processor, self.config)
+
+
+class GeneralImages(ByProcessor):
     argument = "images"
     encoder_key = "vision"
     proof_shapes = ([(37, 53), (301, 208)], [(610, 1203)])
@@ -40,37 +63,22 @@ class GeneralImages(Preparer):
     extreme_shapes = ((9, 9), (3000, 4000))  # states hold a digest of their tokens, so these may never change
 
     def __init__(self, processor: Any) -> None:
-        self.processor, self.marker = processor, _marker(processor)
-        self._separator = processor.tokenizer.eos_token
-        self._lock = threading.Lock()  # a call of the processor changes its tokenizer's settings
-        self._measured = functools.lru_cache(4096)(self._measure)
+        super().__init__(processor, _marker(processor))
 
-    def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
-        return self._measured(tuple(shapes))
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        return np.zeros((*shape, 3), np.uint8)
 
-    def join(self, samples: list[list[Any]]) -> Any:
-        output = self._run([[Image.fromarray(pixels) for pixels in images] for images in samples])
-        for number, images in enumerate(samples):
-            expected = self.expand([pixels.shape[:2] for pixels in images]) if images else []
-            if self._texts(output, number) != [expansion.text for expansion in expected]:
-                raise DataError(
-                    f"{type(self.processor).__name__} gives other tokens for an image than for a blank one of "
-                    "its size, so language ranks cannot predict them. Turn off its content-dependent options."
-                )
-        return {name: value.numpy() for name, value in media_fields(output).items()}
+    def describe(self, shape: Shape) -> str:
+        return f"an image of {shape[1]}x{shape[0]}"
 
-    def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
-        tensors = {name: device.upload(array) for name, array in joined.items()}
-        return {name: t.to(device.dtype) if t.is_floating_point() else t for name, t in tensors.items()}
-
-    def as_argument(self, decoded: np.ndarray) -> Image.Image:
-        return Image.fromarray(decoded)
+    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+        return {"images": [list(map(Image.fromarray, images)) for images in samples]}
 
     def settings(self) -> dict[str, Any]:
         return {k: v for k, v in self.processor.image_processor.to_dict().items() if not k.startswith("_")}
 
-    def view(self, decoded: np.ndarray) -> list[tuple[str, np.ndarray]]:
-        planes = self._run([[Image.fromarray(decoded)]])["pixel_values"]
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        planes = self.run([[decoded]], [[shape]])["pixel_values"]
         if planes.ndim < 4 or planes.shape[-3] != 3:  # cut into patches, in a way that we do not know
             return [("before the processor", decoded)]
         mean, std = mean_and_std(self.processor.image_processor, planes.device)
@@ -78,39 +86,6 @@ class GeneralImages(Preparer):
         if len(tiles) == 1:
             return [("resized", tiles[0])]
         return [(f"tile {number} of {len(tiles)}", tile) for number, tile in enumerate(tiles, 1)]
-
-    def grids(self, output: Any) -> list[Shape]:
-        """Each image's grid of placeholders in the processor's output, if positions need them."""
-        return []
-
-    def _measure(self, shapes: tuple[Shape, ...]) -> list[Expansion]:
-        try:
-            output = self._run([[Image.new("RGB", (width, height)) for height, width in shapes]])
-        except (ValueError, RuntimeError, ZeroDivisionError) as error:
-            if is_the_machines(error):
-                raise
-            raise refused_size(shapes, error) from None
-        grids = iter(self.grids(output))
-        return [Expansion(text, next(grids, None)) for text in self._texts(output, 0)]
-
-    def _run(self, images: list[list[Image.Image]]) -> Any:
-        if self._separator is None:
-            raise ConfigError("The processor's tokenizer has no EOS token; give it one.")
-        texts = [self._separator.join(["", *[self.marker] * len(sample), ""]) for sample in images]
-        with self._lock:
-            return self.processor(
-                text=texts, images=images, padding=True, add_special_tokens=False, return_tensors="pt"
-            )
-
-    def _texts(self, output: Any, row: int) -> list[str]:
-        ids = output["input_ids"][row][output["attention_mask"][row].bool()].tolist()
-        text = self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
-        return text.split(self._separator)[1:-1]
-
-
-def refused_size(shapes: Sequence[Shape], error: Exception) -> EveryRankFault:
-    shown = ", ".join(f"{width}x{height}" for height, width in shapes)
-    return EveryRankFault("image size", f"the processor refuses an image of {shown}: {error}; crop or remove it")
 
 
 def resize(pixels: np.ndarray, shape: Shape, resample: int) -> np.ndarray:

@@ -1,26 +1,31 @@
-"""Idefics3 and SmolVLM: square tiles of each image, followed by the whole image as one more tile."""
+"""Idefics3 and SmolVLM: square tiles of each image, and then the whole image as one. A frame is one tile."""
 
+import datetime
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ...media import Shape
+from ...media.video import VideoShape
+from ..clip_preparers import GeneralVideo
 from ..device import BatchDevice
-from ..family import Expansion, Family
-from .general import GeneralImages, mean_and_std, resize
+from ..family import Expansion, Family, Playable, Preparer
+from .general import GeneralImages, is_a, mean_and_std, resize
 
 
 def candidates(processor: Any) -> list[type[Family]]:
-    names = {kind.__name__ for kind in type(processor).__mro__}
-    return [TunedIdefics3] if names & {"Idefics3Processor", "SmolVLMProcessor"} else []
+    return [TunedIdefics3] if is_a(processor, "Idefics3Processor", "SmolVLMProcessor") else []
 
 
 class TunedIdefics3(Family):
-    def __init__(self, processor: Any) -> None:
-        super().__init__({"images": TunedIdefics3Images(processor)})
+    def first(self) -> tuple[str, Preparer]:
+        return "images", TunedIdefics3Images(self.processor)
+
+    def offers(self) -> list[tuple[str, Callable[[], Preparer]]]:
+        return [("video", lambda: SmolVLMVideo(self))] if is_a(self.processor, "SmolVLMProcessor") else []
 
 
 class TunedIdefics3Images(GeneralImages):
@@ -38,15 +43,15 @@ class TunedIdefics3Images(GeneralImages):
                 self._by_grid[grid] = super().expand([fitted])[0]
         return [self._by_grid[grid] for _, grid in plans]
 
-    def resize(self, pixels: np.ndarray) -> list[np.ndarray]:
+    def resize(self, pixels: np.ndarray, shape: Shape) -> list[np.ndarray]:
         """The image in whole tiles, if it is split, and then as one tile."""
-        fitted, (rows, columns) = self._plan((pixels.shape[0], pixels.shape[1]))
+        fitted, (rows, columns) = self._plan(shape)
         tile, resample = self._tile, self._settings.resample
         tiled = resize(resize(pixels, fitted, resample), (rows * tile, columns * tile), resample)
         return [tiled] if rows * columns == 1 else [tiled, resize(tiled, (tile, tile), resample)]
 
-    def view(self, pixels: np.ndarray) -> list[tuple[str, np.ndarray]]:
-        *split, whole = self.resize(pixels)
+    def view(self, pixels: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        *split, whole = self.resize(pixels, shape)
         tiles = [
             (f"tile in row {row}, column {column}", tile)
             for sheet in split
@@ -86,3 +91,57 @@ class TunedIdefics3Images(GeneralImages):
         short = along * tile / (width / height) if width >= height else along * tile * (width / height)
         across = max(1, math.ceil(int(short) / tile))
         return size, (across, along) if width >= height else (along, across)
+
+
+class SmolVLMVideo(GeneralVideo):
+    """The model takes frames as it takes tiles, under the same placeholder and the same names."""
+
+    host, needs_host, token_type = "images", True, 1
+    fullest_shape = cheapest_shape = VideoShape(2, 64, 64, 2, 1)
+
+    def __init__(self, family: Family) -> None:
+        from transformers.models.smolvlm import processing_smolvlm
+
+        super().__init__(family.processor)
+        self._words, self._images, own = processing_smolvlm, family.preparers["images"], self.video_processor
+        self.chat_template = processing_smolvlm.DEFAULT_CHAT_TEMPLATE
+        self._tile = own.max_image_size["longest_edge"]
+        if self._tile != self.processor.image_processor.max_image_size["longest_edge"]:
+            raise ValueError("its frames and its tiles of images differ in max_image_size")
+        if own.fps and own.num_frames:
+            self.sampling = {"fps": own.fps, "num_frames": own.num_frames}
+        elif self.sampling:
+            raise ValueError("it needs both fps and num_frames")
+
+    def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        from num2words import num2words
+
+        stock, words, expansions = self.processor, self._words, []
+        frame = f"{stock.global_image_token}{stock.image_token * stock.image_seq_len}".join(
+            [stock.fake_image_token] * 2
+        )
+        for shape in shapes:
+            indices, rate = self.indices(shape), VideoShape(*shape).rate
+            length = datetime.timedelta(seconds=int(shape[0] / rate))
+            text = words.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(indices)), video_duration=length)
+            for index in indices:
+                minutes, seconds = divmod(int(index / rate), 60)
+                text += words.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{minutes:02}:{seconds:02}") + frame
+            expansions.append(Expansion(text + words.DEFAULT_MEDIA_OUTTRO))
+        return expansions
+
+    def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
+        from transformers.models.smolvlm.video_processing_smolvlm import get_resize_output_image_size
+
+        own = self.video_processor
+        size = get_resize_output_image_size(torch.empty(0, *shape[1:3]), own.size["longest_edge"])
+        return resize(resize(frame, size, own.resample), (self._tile, self._tile), own.resample)
+
+    def resize(self, decoded: np.ndarray, shape: Shape) -> list[np.ndarray]:
+        return list(decoded)
+
+    def join(self, samples: list[list[Any]]) -> Any:
+        return self._images.join(samples)
+
+    def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
+        return self._images.finish(joined, device)

@@ -1,18 +1,22 @@
-"""Qwen2-VL to Qwen3.5: a grid of patches for each image, and M-RoPE positions."""
+"""Qwen2-VL to Qwen3.5: a grid of patches for each image or pair of frames, and positions along three axes."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from ...media import Shape
+from ...media.video import VideoShape
+from ..clip_preparers import GeneralVideo
 from ..device import BatchDevice
-from ..family import Expansion, Family
-from ..sample import Span
-from .general import GeneralImages, mean_and_std, refused_size, resize
+from ..family import Expansion, Family, Playable, Preparer
+from ..sample import Block
+from .general import GeneralImages, is_a, mean_and_std, resize
+
+_TOKENS_PER_SECOND = 2  # in every published Qwen2.5-VL; a config.json beside the processor overrules it
 
 
 def candidates(processor: Any) -> list[type[Family]]:
@@ -22,47 +26,56 @@ def candidates(processor: Any) -> list[type[Family]]:
 
 class QwenVL(Family):
     tuned = False
+    position_type: ClassVar[type | None] = np.int64
 
-    def __init__(self, processor: Any) -> None:
-        super().__init__({"images": (TunedQwenImages if self.tuned else QwenImages)(processor)})
-        self._processor = processor
+    def first(self) -> tuple[str, Preparer]:
+        return "images", (TunedQwenImages if self.tuned else QwenImages)(self.processor)
+
+    def offers(self) -> list[tuple[str, Callable[[], Preparer]]]:
+        if not is_a(self.processor, "Qwen3VLProcessor"):
+            return [("video", lambda: QwenVideo(self))]
+        # Versions of transformers differ in whether they keep the template's own brackets around all the frames.
+        return [("video", functools.partial(Qwen3Video, self, keeps)) for keeps in (True, False)]
 
     def likely_layer_types(self) -> list[str]:
         """Qwen3.5 shares Qwen3-VL's processor class, but has a larger vocabulary and writes tool calls in XML."""
-        is_3_5 = len(self._processor.tokenizer) > 200_000 or "<function=" in str(self._processor.chat_template)
+        is_3_5 = len(self.processor.tokenizer) > 200_000 or "<function=" in str(self.processor.chat_template)
         return ["linear_attention"] if is_3_5 else []
-
-    def positions(self, length: int, spans: Sequence[Span]) -> np.ndarray:
-        """Time, row and column. Text advances all three; an image takes up its longer side."""
-        positions = np.empty((3, length), np.int64)
-        done = following = 0
-        for span in (span for span in spans if span.grid):
-            start, (rows, columns) = span.start, span.grid or ()
-            positions[:, done:start] = np.arange(following, following + start - done)
-            following, done = following + start - done, start + rows * columns
-            positions[0, start:done] = following
-            positions[1:, start:done] = _places((rows, columns)) + following
-            following += max(rows, columns)
-        positions[:, done:] = np.arange(following, following + length - done)
-        return positions
-
-
-@functools.lru_cache(256)
-def _places(grid: Shape) -> np.ndarray:
-    return np.indices(grid).reshape(len(grid), -1)
 
 
 class TunedQwenVL(QwenVL):
     tuned = True
 
 
+def grid_positions(times: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Of a grid of placeholders at each of the times."""
+    places = np.indices((len(times), rows, columns)).reshape(3, -1).astype(times.dtype)
+    places[0] = times.repeat(rows * columns)
+    return places
+
+
+@functools.lru_cache(1024)
+def still_block(rows: int, columns: int) -> Block:
+    """An image takes up the positions of its longer side."""
+    return Block(0, grid_positions(np.zeros(1, np.int64), rows, columns), max(rows, columns))
+
+
 class QwenImages(GeneralImages):
     encoder_key = "qwen_visual"
-    megatron_names: ClassVar[dict[str, str]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
+    megatron_names: ClassVar[dict[str, str | None]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
 
-    def grids(self, output: Any) -> list[Shape]:
+    def blocks(self, output: Any) -> list[tuple[Block, ...]]:
         merge = self.processor.image_processor.merge_size
-        return [(height // merge, width // merge) for _, height, width in output["image_grid_thw"].tolist()]
+        return [
+            (still_block(height // merge, width // merge),) for _, height, width in output["image_grid_thw"].tolist()
+        ]
+
+
+class Frames(NamedTuple):
+    """An image or a video, resized."""
+
+    pixels: np.ndarray  # frames x height x width x 3
+    seconds: float = 0  # between two grids
 
 
 class TunedQwenImages(QwenImages):
@@ -74,42 +87,174 @@ class TunedQwenImages(QwenImages):
         self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
         limits = settings.size["shortest_edge"], settings.size["longest_edge"]
         self._fit = functools.lru_cache(4096)(lambda size: smart_resize(*size, self._side, *limits))
-        self._expansion = functools.lru_cache(1024)(lambda grid: Expansion(self.marker * math.prod(grid), grid))
+        self._expansion = functools.lru_cache(1024)(
+            lambda grid: Expansion(self.marker * math.prod(grid), (still_block(*grid),))
+        )
         # No probe image could be large enough to meet every limit, so the processor is asked instead.
         extremes = [(9, 9), (30_000, 40_000)]
-        counts = [len(expansion.text) // len(self.marker) for expansion in self.expand(extremes)]
-        if counts != list(processor._get_num_multimodal_tokens(image_sizes=extremes).num_image_tokens):
+        counts = [math.prod(self._fit(shape)) // settings.patch_size**2 for shape in extremes]
+        if counts != [settings.get_number_of_image_patches(*shape, {}) for shape in extremes]:
             raise ValueError("it has other pixel limits than its image processor")
 
     def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
         try:
             grids = [(height // self._side, width // self._side) for height, width in map(self._fit, shapes)]
         except ValueError as error:
-            raise refused_size(shapes, error) from None
+            raise self.refusal(shapes, error) from None
         return list(map(self._expansion, grids))
 
-    def resize(self, pixels: np.ndarray) -> np.ndarray:
-        return resize(pixels, self._fit(pixels.shape[:2]), self._settings.resample)
+    def resize(self, pixels: np.ndarray, shape: Shape) -> Frames:
+        return Frames(resize(pixels, self._fit(shape), self._settings.resample)[None])
 
-    def view(self, pixels: np.ndarray) -> list[tuple[str, np.ndarray]]:
-        return [("resized", self.resize(pixels))]
+    def view(self, pixels: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        return [("resized", self.resize(pixels, shape).pixels[0])]
 
-    def join(self, samples: list[list[np.ndarray]]) -> list[np.ndarray]:
-        return [pixels for images in samples for pixels in images]
+    def join(self, samples: list[list[Frames]]) -> list[Frames]:
+        return [item for items in samples for item in items]
 
-    def finish(self, joined: list[np.ndarray], device: BatchDevice) -> dict[str, torch.Tensor]:
-        patch, merge = self._settings.patch_size, self._settings.merge_size
-        frames = self._settings.temporal_patch_size
-        grids = [(1, pixels.shape[0] // patch, pixels.shape[1] // patch) for pixels in joined]
-        counts = [rows * columns for _, rows, columns in grids]
-        result = device.empty((sum(counts), 3, frames, patch * patch))
-        mean, std = (
-            values.view(3, 1, 1).expand(3, 1, patch * patch).contiguous()
-            for values in mean_and_std(self._settings, device.device)
+    def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
+        return dict(zip(("pixel_values", "image_grid_thw"), _patches(joined, self._settings, device), strict=True))
+
+
+class QwenVideo(GeneralVideo):
+    """Qwen2-VL and Qwen2.5-VL: one run of placeholders, whose time advances with each grid."""
+
+    encoder_key = "qwen_visual"
+    megatron_names: ClassVar[dict[str, str | None]] = {
+        "pixel_values_videos": "hidden_states",
+        "video_grid_thw": "grid_thw",
+        **dict.fromkeys(("second_per_grid_ts", "video_second_per_grid")),
+    }
+    proof_shapes = ([VideoShape(7, 60, 90, 5, 1), VideoShape(4, 70, 50, 30_000, 1001)],)
+    fullest_shape = cheapest_shape = VideoShape(4, 64, 64, 2, 1)
+
+    def __init__(self, family: Family) -> None:
+        super().__init__(family.processor)
+        self.family, own = family, self.video_processor
+        self.side, self.depth = own.patch_size * own.merge_size, own.temporal_patch_size
+        self.limits = own.size["shortest_edge"], own.size["longest_edge"]
+        self.seconds_name = "second_per_grid_ts" if is_a(self.processor, "Qwen2_5_VLProcessor") else None
+        self._size = functools.lru_cache(1024)(self._fitted_size)
+        self._expansion = functools.lru_cache(256)(self.expand_one)
+        images, alike = (
+            self.processor.image_processor,
+            ("patch_size", "merge_size", "temporal_patch_size", "rescale_factor"),
         )
-        for pixels, out in zip(joined, result.split(counts), strict=True):
-            shape = (3, -1, merge, patch, pixels.shape[1] // self._side, merge, patch)
+        same = all(getattr(own, name) == getattr(images, name) for name in alike) and all(
+            list(getattr(own, name)) == list(getattr(images, name)) for name in ("image_mean", "image_std")
+        )
+        self.host = "images" if same and isinstance(family.preparers["images"], TunedQwenImages) else None
+
+    def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        return list(map(self._expansion, shapes))
+
+    def expand_one(self, shape: Shape) -> Expansion:
+        grids, rows, columns = self.grid(shape)
+        steps = np.float32(self._tokens_per_second) * np.float32(self.seconds(shape)) if self.seconds_name else 1
+        times = (np.arange(grids, dtype=np.float32) * steps).astype(np.int64)
+        block = Block(0, grid_positions(times, rows, columns), max(rows, columns))
+        return Expansion(self.marker * (grids * rows * columns), (block,))
+
+    def grid(self, shape: Shape) -> tuple[int, int, int]:
+        """Of its placeholders."""
+        height, width = self._size(shape)
+        return -(-len(self.indices(shape)) // self.depth), height // self.side, width // self.side
+
+    def seconds(self, shape: Shape) -> float:
+        """Between two grids."""
+        return self.depth / (len(self.indices(shape)) / shape[0] * VideoShape(*shape).rate)
+
+    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        least, most = self.limits
+        if getattr(self.video_processor, "cap_pixels_per_frame", None):
+            in_all = int(self.video_processor.max_video_tokens * self.side**2 * 0.9)
+            most = max(min(most, in_all * self.depth // frames), int(least * 1.05))
+        return smart_resize(height, width, self.side, least, most)
+
+    def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
+        return resize(frame, self._size(shape), self.video_processor.resample)
+
+    def resize(self, decoded: np.ndarray, shape: Shape) -> Frames:
+        return Frames(decoded, self.seconds(shape))
+
+    def join(self, samples: list[list[Frames]]) -> list[Frames]:
+        return [item for items in samples for item in items]
+
+    def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
+        patches, grids = _patches(joined, self.video_processor, device)
+        tensors = {"pixel_values_videos": patches, "video_grid_thw": grids}
+        if self.seconds_name:
+            tensors[self.seconds_name] = device.upload(np.array([item.seconds for item in joined], np.float32))
+        return tensors
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "limits": self.limits, "with_sound": self.family.config.use_audio_in_video}
+
+    def _fitted_size(self, shape: Shape) -> Shape:
+        try:
+            return self.fitted_size(len(self.indices(shape)), *shape[1:3])
+        except ValueError as error:
+            raise self.refusal([shape], error) from None
+
+    @functools.cached_property
+    def _tokens_per_second(self) -> float:
+        return self.family.model_config.get("vision_config", {}).get("tokens_per_second", _TOKENS_PER_SECOND)
+
+
+class Qwen3Video(QwenVideo):
+    """Qwen3-VL and Qwen3.5: each grid stands by itself, like an image, after its time in words."""
+
+    def __init__(self, family: Family, keeps_brackets: bool) -> None:
+        super().__init__(family)
+        self._placeholder, self._brackets = (
+            self.marker,
+            (self.processor.vision_start_token, self.processor.vision_end_token),
+        )
+        if not keeps_brackets:
+            self.marker = self._placeholder.join(self._brackets)
+        self.indices = functools.lru_cache(1024)(self._at_least_a_pair)
+
+    def expand_one(self, shape: Shape) -> Expansion:
+        (grids, rows, columns), indices, rate = self.grid(shape), self.indices(shape), VideoShape(*shape).rate
+        pairs = [(indices[n * self.depth], indices[min((n + 1) * self.depth, len(indices)) - 1]) for n in range(grids)]
+        frame = (self._placeholder * (rows * columns)).join(self._brackets)
+        text = "".join(f"<{(first / rate + last / rate) / 2:.1f} seconds>{frame}" for first, last in pairs)
+        return Expansion(text, tuple(still_block(rows, columns)._replace(start=run) for run in range(grids)))
+
+    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
+        from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+
+        least, most = self.limits  # of the whole video
+        if getattr(self.video_processor, "cap_pixels_per_frame", None):
+            most = frames * max(
+                min(self.video_processor.max_video_tokens * self.side**2, most // frames), int(least * 1.05)
+            )
+        return smart_resize(frames, height, width, self.depth, self.side, least, most)
+
+    def _at_least_a_pair(self, shape: Shape) -> tuple[int, ...]:
+        """The processor refuses a single frame, which it would repeat in any other video."""
+        indices = self._indices(shape)
+        return indices + indices[-1:] * (self.depth - len(indices))
+
+
+def _patches(joined: list[Frames], settings: Any, device: BatchDevice) -> tuple[torch.Tensor, torch.Tensor]:
+    """A row for each patch, and each item's grid. A last grid that lacks frames repeats its last one."""
+    patch, merge, depth = settings.patch_size, settings.merge_size, settings.temporal_patch_size
+    grids = [(-(-len(f) // depth), f.shape[1] // patch, f.shape[2] // patch) for f, _ in joined]
+    counts = list(map(math.prod, grids))
+    result = device.empty((sum(counts), 3, depth, patch * patch))
+    mean, std = (
+        v.view(3, 1, 1).expand(3, 1, patch * patch).contiguous() for v in mean_and_std(settings, device.device)
+    )
+    for (frames, _), (steps, _, _), out in zip(joined, grids, result.split(counts), strict=True):
+        shape = (3, -1, merge, patch, frames.shape[2] // (patch * merge), merge, patch)
+        by_step = out.view(steps, -1, 3, depth, patch * patch)
+        for number, pixels in enumerate(frames):
+            step, place = divmod(number, depth)
+            own = by_step[step, :, :, place : None if number == len(frames) - 1 else place + 1]
             patches = device.rearrange(pixels, shape, (1, 4, 2, 5, 0, 3)).view(-1, 3, 1, patch * patch)
-            for source, destination in device.chunks(patches, out):
-                destination.copy_(source.float().sub_(mean).div_(std))  # once for each frame
-        return {"pixel_values": result.flatten(1), "image_grid_thw": device.upload(np.array(grids))}
+            for source, destination in device.chunks(patches, own):
+                destination.copy_(source.float().sub_(mean).div_(std))
+    return result.flatten(1), device.upload(np.array(grids))

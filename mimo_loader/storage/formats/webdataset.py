@@ -8,11 +8,11 @@ from typing import Any
 from ...errors import DataError, EveryRankFault
 from ..cache import Cache
 from ..files import File, FilePart
-from ..limits import check_bytes
 from ..shard import Block, Member, Members, RangeShard, Shard
 from ..stream import open_stream
 
 SUFFIXES = (".tar",)
+_HELD_ROW_BYTES = 32 << 20  # the members of a larger row, such as a long video, are read as they are needed
 
 
 def open_shard(file: File, cache: Cache) -> Shard:
@@ -50,13 +50,13 @@ class TarShard(RangeShard):
 
     def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
         # Over a network, a request for each header would cost more than the bytes that it saves.
-        if not omit or (self.file.remote and stop - start > 1):
-            return super().read(start, stop, omit)
         ranges = self.table.ranges(start, stop)
+        is_light = all(high - low <= _HELD_ROW_BYTES for low, high in ranges)
+        if is_light and (not omit or (self.file.remote and stop - start > 1)):
+            return self.read_ranges(ranges)
 
         def row(number: int) -> Members:
             stream, (low, high) = open_stream(self.file), ranges[number]
-            check_bytes(high - low, "the row")
             stream.seek(low)
             return _row(stream, high, lambda start, size: FilePart(self.file, start, size))
 

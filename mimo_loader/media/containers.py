@@ -1,0 +1,144 @@
+"""Opens a file of video or sound with PyAV. It is read by range, and can make nothing else be opened."""
+
+import contextlib
+import io
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import DataError, EveryRankFault, MimoLoaderError, SampleFault
+from ..sources.media_files import EncodedMedia
+from ..storage.stream import open_stream
+
+MAX_BYTES = 64 << 30
+MAX_SECONDS = 12 * 3600  # of the part that is used
+# Playlists and the like, which name further files or URLs, are not among these.
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,wav,w64,mp3,flac,aac,aiff,caf,au,amr"
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_REMOTE_BUFFER = 2 << 20
+_STATE_THEIR_LENGTH = ("mov", "matroska", "flac")  # others estimate it
+_UNKNOWN_SIZE = 0x7FFF0000  # and above, in a RIFF header that was written before its data
+
+
+class _Reader(io.RawIOBase):
+    """FFmpeg takes a failed read for damage, or for the file's end, so the true error is kept."""
+
+    def __init__(self, item: EncodedMedia) -> None:
+        content, self.failure = item.content, None
+        if isinstance(content, bytes):
+            self._stream = io.BytesIO(content)
+        else:
+            self._stream = open_stream(content, _REMOTE_BUFFER if content.remote else 0)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(max(offset, 0) if whence == io.SEEK_SET else offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return b"" if self.failure else self._stream.read(size)
+        except BaseException as error:
+            self.failure = error  # type: ignore[assignment]
+            return b""
+
+
+def import_av(noun: str) -> Any:
+    try:
+        import av
+    except ImportError:
+        raise DataError(f"the row has {noun}, which needs PyAV; run: pip install 'mimo-loader[av]'") from None
+    return av
+
+
+@contextlib.contextmanager
+def opened(item: EncodedMedia, noun: str, fault: type[SampleFault]) -> Iterator[Any]:
+    """The container. An error of FFmpeg's within becomes the `fault`, unless this machine is to blame."""
+    av = import_av(noun)
+    if item.decoded is not None:
+        raise EveryRankFault("malformed row", f"the {noun} is a {type(item.decoded).__name__}; give its file or bytes")
+    if item.size > MAX_BYTES:
+        raise EveryRankFault(
+            "too large", f"{item.name} has {item.size:,} bytes, and the limit is {MAX_BYTES:,}; cut it"
+        )
+    reader = _Reader(item)
+    try:
+        try:
+            with av.open(reader, "r", options=_OPTIONS, buffer_size=1 << 16) as container:
+                if container.format.name in ("wav", "avi"):
+                    _check_riff_size(item)
+                yield container
+        finally:
+            if reader.failure:
+                raise reader.failure
+    except MimoLoaderError:
+        raise
+    except Exception as error:
+        # FFmpeg speaks of damage with the system's error numbers, so only its lack of memory is the machine's.
+        if not isinstance(error, av.FFmpegError | Damaged) or isinstance(error, MemoryError):
+            raise DataError(
+                f"this machine's decoder failed on the {noun} {item.name}: {error!r}; check PyAV and memory"
+            ) from error
+        reason = getattr(error, "strerror", None) or error
+        raise fault(
+            f"unreadable {noun}", f"the {noun} {item.name} cannot be read: {reason}; replace or remove it"
+        ) from None
+
+
+class Damaged(Exception):
+    """Raised within `opened`, with what is wrong with the file."""
+
+
+def best_stream(container: Any, kind: str) -> Any:
+    """As FFmpeg chooses among several. It decodes on the calling thread, since workers are the parallelism."""
+    stream = container.streams.best(kind)
+    if stream is None:
+        raise Damaged(f"it has no {kind} stream")
+    if stream.codec_context is None:
+        raise Damaged(f"its {kind} codec is not known")
+    stream.codec_context.thread_count = 1
+    return stream
+
+
+def packets(container: Any, stream: Any, until: float | None = None) -> Iterator[Any]:
+    """A stream's packets, to a little after `until` seconds of its own clock. A file that ends too early is damaged."""
+    ends: dict[Any, int] = {}
+    for packet in container.demux():
+        if not packet.size:
+            continue
+        time = packet.dts if packet.pts is None else packet.pts
+        if time is not None:
+            ends[packet.stream] = max(ends.get(packet.stream, 0), time + (packet.duration or 0))
+        if packet.stream is stream:
+            if packet.is_corrupt and container.format.name.startswith(_STATE_THEIR_LENGTH):
+                raise Damaged("it is cut short")
+            if until is not None and time is not None and time * stream.time_base > until + 2:  # frames are reordered
+                return
+            yield packet
+    if container.duration and container.format.name.startswith(_STATE_THEIR_LENGTH):
+        stated, reached = container.duration / 1e6, max((end * own.time_base for own, end in ends.items()), default=0)
+        if reached < stated - max(0.25, stated / 20):
+            raise Damaged(f"it is cut short, at {float(reached):.1f} of {stated:.1f} s")
+
+
+def check_length(item: EncodedMedia, noun: str, seconds: float) -> None:
+    if seconds > MAX_SECONDS:
+        raise EveryRankFault(
+            "too large", f"the {noun} {item.name} is over {MAX_SECONDS // 3600} hours long; give a start and an end"
+        )
+
+
+def no_content(item: EncodedMedia, noun: str) -> EveryRankFault:
+    where = f" from {item.clip.start:g} s on" if item.clip.start else ""
+    return EveryRankFault(f"unreadable {noun}", f"the {noun} {item.name} has nothing{where}; mend or remove the row")
+
+
+def _check_riff_size(item: EncodedMedia) -> None:
+    head = item.content[:8] if isinstance(item.content, bytes) else item.content.read(0, 8)
+    (stated,) = struct.unpack("<I", head[4:])
+    if head.startswith(b"RIFF") and item.size * 1.05 < stated < _UNKNOWN_SIZE:
+        raise Damaged(f"it is cut short, at {item.size:,} of {stated:,} bytes")

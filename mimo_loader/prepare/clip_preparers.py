@@ -1,0 +1,161 @@
+"""What all preparers of video and of sound share: which part is decoded, and how the processor is given it."""
+
+import functools
+import io
+import wave
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from ..config import LoaderConfig
+from ..errors import EveryRankFault
+from ..media import Shape
+from ..media.audio import SoundRequest, samples_at
+from ..media.containers import import_av
+from ..media.video import FrameRequest, VideoShape
+from .by_processor import ByProcessor
+from .family import Expansion, Playable
+
+_STRIP_FRAMES = 8
+_USUAL_WINDOW = 30  # seconds, for an extractor that does not tell its own
+
+
+class GeneralVideo(ByProcessor):
+    argument, encoder_key, token_type = "videos", "vision", 2
+    proof_shapes: Sequence[Sequence[Shape]] = ([VideoShape(75, 60, 90, 25, 1)], [VideoShape(40, 70, 50, 30_000, 1001)])
+    proved_apart = True
+    fullest_shape = cheapest_shape = VideoShape(64, 64, 64, 25, 1)
+    extreme_shapes = (cheapest_shape,)
+
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor, str(processor.video_token))
+        self.video_processor = own = processor.video_processor
+        self.sampling = {"num_frames": own.num_frames} if own.num_frames else {"fps": own.fps} if own.fps else {}
+        self.indices = functools.lru_cache(1024)(self._indices)
+
+    def request(self, shape: Shape) -> FrameRequest:
+        return FrameRequest(self.indices(shape), functools.partial(self.fit, shape))
+
+    def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
+        """One decoded frame's share of the work."""
+        return frame
+
+    def metadata(self, shape: Shape, indices: Sequence[int] | None) -> Any:
+        from transformers.video_utils import VideoMetadata
+
+        video = VideoShape(*shape)
+        sizes = {"height": video.height, "width": video.width, "duration": video.frames / video.rate}
+        return VideoMetadata(video.frames, video.rate, frames_indices=indices and list(indices), **sizes)
+
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        return np.zeros((len(self.indices(shape)), *shape[1:3], 3), np.uint8)
+
+    def describe(self, shape: Shape) -> str:
+        return f"a video of {shape[0]} frames of {shape[2]}x{shape[1]}"
+
+    def as_decoded(self, example: np.ndarray, shape: Shape) -> np.ndarray:
+        return np.stack([self.fit(shape, frame) for frame in example])
+
+    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+        metadata = [self.metadata(shape, self.indices(shape)) for own in shapes for shape in own]
+        videos = [frames for own in samples for frames in own]
+        return {
+            "videos": videos,
+            "video_metadata": metadata,
+            "do_sample_frames": False,
+            "input_data_format": "channels_last",
+        }
+
+    def settings(self) -> dict[str, Any]:
+        own = {key: value for key, value in self.video_processor.to_dict().items() if not key.startswith("_")}
+        return {**own, "sampling": self.sampling}
+
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        shown = np.unique(np.linspace(0, len(decoded) - 1, _STRIP_FRAMES).round().astype(int))
+        rate = len(decoded) / (shape[0] / VideoShape(*shape).rate)
+        strip = np.hstack(list(decoded[shown]))
+        return [(f"{len(shown)} of its {len(decoded)} frames", strip), ("those frames in time", _as_mp4(decoded, rate))]
+
+    def _indices(self, shape: Shape) -> tuple[int, ...]:
+        """The frames that the processor takes: all of them, unless it has a rate or a number."""
+        if not self.sampling and not self.video_processor.do_sample_frames:
+            return tuple(range(shape[0]))
+        if shape[0] < 2:
+            return (0,)
+        try:
+            indices = self.video_processor.sample_frames(metadata=self.metadata(shape, None), **self.sampling)
+        except (ValueError, ZeroDivisionError) as error:
+            raise self.refusal([shape], error) from None
+        return tuple(min(int(index), shape[0] - 1) for index in indices)
+
+
+class GeneralAudio(ByProcessor):
+    argument, encoder_key, token_type = "audio", "audio", 3
+    proof_shapes: Sequence[Sequence[Shape]] = ([(19_753, 16_000), (8_000, 16_000)], [(100_001, 44_100)])
+    fullest_shape = cheapest_shape = (8_000, 16_000)
+    extreme_shapes = ((8_000, 16_000), (160_000, 16_000))  # states hold a digest of their tokens
+
+    def __init__(self, processor: Any, config: LoaderConfig) -> None:
+        super().__init__(processor, str(processor.audio_token))
+        self.extractor, self._cuts = processor.feature_extractor, config.long_audio == "cut"
+        self.rate: int = self.extractor.sampling_rate
+        self.window: int = getattr(self.extractor, "n_samples", _USUAL_WINDOW * self.rate)  # it cuts what is longer
+
+    def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        lengths = [self.request(shape).samples for shape in shapes]
+        pairs = zip(shapes, self.expand_lengths(lengths), strict=True)
+        return [expansion._replace(is_cut=samples_at(shape, self.rate) > self.window) for shape, expansion in pairs]
+
+    def expand_lengths(self, lengths: Sequence[int]) -> list[Expansion]:
+        """For clips of so many samples at the model's rate."""
+        expansions = super().expand([(length, self.rate) for length in lengths])
+        for length, expansion in zip(lengths, expansions, strict=True):
+            self.check_heard(length, self.marker in expansion.text)
+        return expansions
+
+    def check_heard(self, length: int, has_tokens: bool) -> None:
+        if not has_tokens:
+            raise EveryRankFault("too short", f"its {length / self.rate:.3f} s of audio give no token; remove the row")
+
+    def request(self, shape: Shape) -> SoundRequest:
+        samples = samples_at(shape, self.rate)
+        if samples > self.window and not self._cuts:
+            raise EveryRankFault(
+                "long audio",
+                f"the audio lasts {samples / self.rate:.1f} s, and the model hears only {self.window / self.rate:g}; "
+                "give a start and an end, or set long_audio='cut'",
+            )
+        return SoundRequest(self.rate, min(samples, self.window))
+
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        return np.zeros(self.request(shape).samples, np.float32)
+
+    def describe(self, shape: Shape) -> str:
+        return f"audio of {shape[0] / shape[1]:.2f} s"
+
+    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+        return {"audio": [clip for own in samples for clip in own], "sampling_rate": self.rate}
+
+    def settings(self) -> dict[str, Any]:
+        own = {key: value for key, value in self.extractor.to_dict().items() if isinstance(value, int | float | str)}
+        return {**own, "cuts": self._cuts}
+
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        stored = io.BytesIO()
+        with wave.open(stored, "wb") as out:
+            out.setparams((1, 2, self.rate, 0, "NONE", ""))
+            out.writeframes((decoded.clip(-1, 1) * 32767).astype("<i2").tobytes())
+        return [(f"{len(decoded) / self.rate:.1f} s at {self.rate} Hz", Playable("audio/wav", stored.getvalue()))]
+
+
+def _as_mp4(frames: np.ndarray, rate: float) -> Playable:
+    av, stored = import_av("video"), io.BytesIO()
+    with av.open(stored, "w", format="mp4") as out:
+        height, width = (side + side % 2 for side in frames.shape[1:3])  # H.264 needs even sides
+        stream = out.add_stream("libx264", Fraction(rate).limit_denominator(1000), height=height, width=width)
+        for frame in frames:
+            out.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        out.mux(stream.encode(None))
+    return Playable("video/mp4", stored.getvalue())

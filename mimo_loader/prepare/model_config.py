@@ -1,0 +1,20 @@
+"""The config.json of the model that a processor belongs to, for the few things that only it tells."""
+
+from typing import Any
+
+from ..config import LoaderConfig
+
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+
+
+def read_model_config(processor: Any, config: LoaderConfig) -> dict[str, Any]:
+    """Empty if there is none. For a model that also speaks, that of its part that reads and writes."""
+    from transformers import PreTrainedConfig
+
+    name = processor.tokenizer.name_or_path
+    options = {key: value for key, value in config.processor_kwargs.items() if key in _HUB_OPTIONS}
+    try:
+        found = PreTrainedConfig.get_config_dict(name, **options)[0] if name else {}
+    except OSError:  # transformers' word for an absent one
+        return {}
+    return found.get("thinker_config") or found

@@ -1,0 +1,99 @@
+"""Writes small videos and sounds, and decodes them the plain way."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+
+from mimo_loader.cli import demo
+
+from .loading import config, encoded, picture
+
+
+def omni_config(path=None, **options):
+    """With the built-in processor for images, video and sound."""
+    return config(path, **{"processor": demo.omni_processor(None), **options})
+
+
+def frames(count, width=64, height=48, seed=0):
+    """A picture that moves, so that no two frames are alike."""
+    wide = np.asarray(picture(seed, width + 3 * count, height))
+    return [np.ascontiguousarray(wide[:, 3 * n : 3 * n + width]) for n in range(count)]
+
+
+def samples(seconds, rate=16_000, seed=0):
+    """A rising tone, as 16-bit values."""
+    times = np.arange(round(seconds * rate)) / rate
+    return (np.sin(2 * np.pi * (200 + 90 * (seed % 17) + 40 * times) * times) * 12_000).astype(np.int16)
+
+
+def video(count=20, rate=10, size=(64, 48), seed=0, kind="mp4", codec="libx264", seconds_of_sound=0, **how):
+    """`how` may have `times` in ms, `pixels`, `rotation`, `other_stream` and the codec's `options`."""
+    out = io.BytesIO()
+    with av.open(out, "w", format=kind) as container:
+        sizes = [size, (32, 32)] if how.get("other_stream") else [size]
+        streams = [container.add_stream(codec, rate, how.get("options"), width=w, height=h) for w, h in sizes]
+        track = seconds_of_sound and container.add_stream("flac", 16_000, layout="mono")
+        for stream in streams:
+            stream.pix_fmt = how.get("pixels", "yuv420p")
+            if "times" in how:
+                stream.codec_context.time_base = Fraction(1, 1000)
+            if "rotation" in how:
+                stream.set_display_rotation(how["rotation"])
+        for stream in streams:
+            for number, pixels in enumerate(frames(count, stream.width, stream.height, seed)):
+                frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+                frame.pts = how["times"][number] if "times" in how else number
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode(None))
+        if track:
+            _write_sound(container, track, samples(seconds_of_sound, seed=seed)[None])
+    return out.getvalue()
+
+
+def sound(seconds=1.0, rate=16_000, seed=0, kind="wav", codec="pcm_s16le", layout="mono"):
+    out = io.BytesIO()
+    with av.open(out, "w", format=kind) as container:
+        stream = container.add_stream(codec, rate, layout=layout)
+        _write_sound(container, stream, np.tile(samples(seconds, rate, seed), (stream.layout.nb_channels, 1)))
+    return out.getvalue()
+
+
+def _write_sound(container, stream, channels):
+    frame = av.AudioFrame.from_ndarray(channels, "s16p", stream.layout.name)
+    frame.sample_rate, frame.pts = stream.rate, 0
+    container.mux(stream.encode(frame))
+    container.mux(stream.encode(None))
+
+
+def all_frames(content):
+    """Every frame, and their rate."""
+    with av.open(io.BytesIO(content)) as container:
+        stream = container.streams.video[0]
+        return np.stack([f.to_ndarray(format="rgb24") for f in container.decode(stream)]), float(stream.average_rate)
+
+
+def all_samples(content):
+    """Of a file with 16-bit mono sound."""
+    with av.open(io.BytesIO(content)) as container:
+        return np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)]) / np.float32(32768)
+
+
+def mixed_rows(count, mixes=("i", "a", "v", "via", "", "aa", "iv", "vi")):
+    """Question-answer rows with the images, videos and sounds that a mix has the initials of, in its order."""
+    rows = []
+    for number in range(count):
+        mix = mixes[number % len(mixes)]
+        seeds = {kind: [10 * number + place for place, own in enumerate(mix) if own == kind] for kind in "iva"}
+        tags = "".join({"i": "<image>", "v": "<video>", "a": "<audio>"}[kind] for kind in mix)
+        rows.append(
+            {
+                "images": [encoded(picture(seed)) for seed in seeds["i"]],
+                "videos": [video(6 + seed % 9, 4, seed=seed) for seed in seeds["v"]],
+                "audios": [sound(0.3 + seed % 7 / 10, seed=seed) for seed in seeds["a"]],
+                "question": f"{tags}Question {number}?",
+                "answer": f"Answer {number}." + "!" * (number % 5),
+            }
+        )
+    return rows
