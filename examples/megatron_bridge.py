@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 5 examples/megatron_bridge.py --component images=dp=2 --component language=dp=3
 
 That needs a GPU for each rank, and has NOT been run. With --tiny, the same loop trains a tiny model on drawn
-shapes, needs no download, and uses the CPU where there are too few GPUs. The tests run that.
+shapes, needs no download, and uses the CPU where there are too few GPUs. The tests run that. With a third module,
+--component audio=dp=N, it trains on drawn clips and tones too.
 """
 
 import argparse
@@ -42,13 +43,15 @@ def parse_flags(argv=None):
 
 
 def loader_config(flags, on_gpu):
+    has_audio = any(component.startswith("audio=") for component in flags.component or ())
+    drawn, small = (demo.mixed_dataset, demo.omni_processor) if has_audio else (demo.dataset, demo.processor)
     if flags.dataset_path or flags.tiny:
-        dataset = DatasetConfig(path=flags.dataset_path or demo.dataset(None))
+        dataset = DatasetConfig(path=flags.dataset_path or drawn(None))
     else:
         dataset = DatasetConfig(name="cord_v2")
     return LoaderConfig(
         dataset=dataset,
-        processor=demo.processor(None) if flags.tiny else flags.hf_model,
+        processor=small(None) if flags.tiny else flags.hf_model,
         # At most 1,024 tokens an image, so that every receipt fits.
         processor_kwargs={} if flags.tiny else {"size": {"shortest_edge": 256 * 256, "longest_edge": 1024 * 1024}},
         seq_length=flags.seq_length,

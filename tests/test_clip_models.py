@@ -46,6 +46,8 @@ class Model:
     def __init__(self, saved, name, **options):
         builder, self.video_options = MODELS[name]
         self.name, self.stock = name, t.AutoProcessor.from_pretrained(saved(*builder))
+        if "max_frames" in self.video_options:  # which it does not take from a call
+            self.stock.video_processor.max_frames = self.video_options["max_frames"]
         given = {"videos_kwargs": self.video_options} if self.video_options else {}
         self.options = {"processor": saved(*builder), "processor_kwargs": given, "seq_length": 8192, **options}
 
@@ -60,6 +62,8 @@ class Model:
             options["images"] = [[Image.open(io.BytesIO(content)) for content in media["image"]]]
         if waves := list(map(clips.all_samples, sounds or media["audio"])):
             options |= {"audio": waves, "sampling_rate": 16_000}
+        if sounds and hasattr(self.stock, "load_audio_from_video"):
+            options["audio_from_video_indices"] = [0]
         if decoded := list(map(clips.all_frames, media["video"])):
             metadata = [VideoMetadata(len(own), rate, duration=len(own) / rate) for own, rate in decoded]
             options |= {"videos": [[own for own, _ in decoded]], "video_metadata": [metadata], **self.video_options}
@@ -73,6 +77,8 @@ class Model:
             if name != "video_metadata":
                 # A row may follow for each idle tower, and features may be padded less.
                 expected = torch.as_tensor(expected)
+                if self.name == "smolvlm2" and "pixel" in name:  # a row for each sample, and not for each video
+                    expected = expected.flatten(0, 1)[None]
                 own = ours[name][: len(expected), ..., : expected.shape[-1]] if expected.ndim > 1 else ours[name]
                 assert torch.equal(own, expected[..., : own.shape[-1]] if "feature" in name else expected), name
         if "feature_attention_mask" in theirs:
@@ -100,7 +106,9 @@ class Model:
             return model.get_rope_index(*arguments)[0] if "pixel_values_videos" in batch else None
         if "-vl" not in self.name and self.name != "qwen3.5":
             return None
-        kind = {"qwen2.5": t.Qwen2_5_VLModel, "qwen3": t.Qwen3VLModel, "qwen3.5": t.Qwen3_5Model}[self.name.split("-")[0]]
+        kind = {"qwen2.5": t.Qwen2_5_VLModel, "qwen3": t.Qwen3VLModel, "qwen3.5": t.Qwen3_5Model}[
+            self.name.split("-")[0]
+        ]
         model = without_weights(kind, kind.config_class())
         model.config.vision_config.tokens_per_second = 2
         seconds = {"second_per_grid_ts": batch["second_per_grid_ts"]} if "second_per_grid_ts" in batch else {}
@@ -118,7 +126,10 @@ def without_weights(kind, model_config):
 def test_video_equals_the_processors(saved, name):
     model = Model(saved, name)
     model.check(turns(part("video", video(45, 10, (96, 64)))))
-    model.check(turns(part("video", video(23, 5, (50, 90))), part("video", video(35, 24, seed=1))))
+    first, second = part("video", video(23, 5, (50, 90))), part("video", video(35, 24, seed=1))
+    # Of two videos, SmolVLM2's processor says of each that it has as many frames as the longer. Alone, it counts right.
+    for parts in [(first,), (second,), (first, first)] if name == "smolvlm2" else [(first, second)]:
+        model.check(turns(*parts))
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl", "qwen2.5-omni", "qwen3-omni"])
@@ -161,7 +172,9 @@ def test_a_videos_own_sound_is_interleaved_as_the_model_expects(saved, name, sec
 def test_a_silent_file_among_those_is_plain_video(saved, name):
     chat = turns(part("video", video(30)))
     ours, plain = Model(saved, name, use_audio_in_video=True).ours(chat), Model(saved, name).ours(chat)
-    assert torch.equal(ours["input_ids"], plain["input_ids"]) and torch.equal(ours["position_ids"], plain["position_ids"])
+    assert torch.equal(ours["input_ids"], plain["input_ids"]) and torch.equal(
+        ours["position_ids"], plain["position_ids"]
+    )
     assert not ours.num_media.get("audio")
 
 

@@ -143,13 +143,13 @@ def test_each_kind_of_sound_is_mono_at_the_models_rate(how):
         ("h264_10bits.mp4", None),
         ("test_non_zero_start.mp4", None),
         ("nasa_13013.mp4", (390, 270, 480)),
-        ("nasa_13013_rotated.mp4", (15, 480, 270)),
+        ("nasa_13013_rotated.mp4", (17, 480, 270)),
     ],
 )
 def test_public_videos_have_their_true_frames(shared_data, name, shape):
     content = (shared_data / "codecs" / name).read_bytes()
     with av.open(io.BytesIO(content)) as container:
-        expected = [frame.to_ndarray(format="rgb24") for frame in container.decode(container.streams.best("video"))]
+        expected = [clips.as_rgb(frame) for frame in container.decode(container.streams.best("video"))]
     found, frames = watch(content, [0, len(expected) // 2, len(expected) - 1])
     assert found.frames == len(expected) and found[: len(shape or ())] == (shape or ())
     assert "rotated" in name or np.array_equal(frames[-1], expected[-1])

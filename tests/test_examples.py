@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from mimo_loader.cli import demo
-from support import loading, processors
+from support import clips, loading, processors
 from support.ranks import needs_megatron, on_ranks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -55,6 +57,18 @@ def test_the_megatron_bridge_example_learns_at_2_3():
     flags = ["--tiny", "--component", "images=dp=2", "--component", "language=dp=3", "--scalable-dp"]
     losses = on_ranks(5, run_example, "megatron_bridge.py", *flags, "--train-iters", "3")[-1]
     assert len(losses) == 3 and losses[-1] < losses[0] - 0.3
+
+
+@needs_megatron
+@pytest.mark.slow
+def test_the_connector_of_the_own_encoder_example_learns(tmp_path):
+    for seed in (0, 9):
+        (tmp_path / f"{seed}.wav").write_bytes(clips.sound(0.3 + seed / 100, seed=seed))
+    pair = [{"audio": f"{seed}.wav", "question": "Pitch?", "answer": word} for seed, word in ((0, "low"), (9, "high"))]
+    for split in ("train", "validation"):
+        loading.write_jsonl(tmp_path, pair * 2, f"{split}.jsonl")
+    losses = on_ranks(2, run_example, "own_encoder.py", str(tmp_path), "4")[0]
+    assert len(losses) == 6 and losses[-1] < losses[0] - 1
 
 
 def test_the_slurm_example_says_that_it_was_not_run_and_parses():

@@ -49,7 +49,7 @@ def split_step(rank, settings, job, source, model=None, fault=None):
             settings.global_batch_size // settings.micro_batch_size,
         )
         if fault is None:  # an evaluation must leave nothing in the bridge's queues
-            trainer.run(iter(read(settings, job, rank, 2, source=source[::-1])), 2, training=False)
+            trainer.run(iter(read(settings, job, rank, 2, source=source[::-1] * 2)), 2, training=False)
         batches = loading.take(loader, count)
         loss = trainer.run(iter(batches), count)
     return loss, gradients_of(trainer), loading.ids(batches)

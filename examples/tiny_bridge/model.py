@@ -1,4 +1,4 @@
-"""A tiny model for a Qwen-VL processor, as a Megatron-Bridge provider. Every layout starts from the same weights."""
+"""A tiny model for a Qwen-VL or Qwen-Omni processor, as a Bridge provider. Every layout starts from the same weights."""
 
 import re
 import zlib
@@ -27,6 +27,18 @@ class Encoder(MegatronModule):
         return self.project(hidden_states.reshape(-1, self.project.in_features)).tanh()
 
 
+class AudioEncoder(MegatronModule):
+    """Stands for Whisper's encoder: one embedding for each four frames, of which the last may be only three."""
+
+    def __init__(self, config, features, pg_collection=None):
+        super().__init__(config)
+        self.project = torch.nn.Linear(features, WIDTH)
+
+    def forward(self, input_features, feature_attention_mask):
+        clips = zip(input_features, feature_attention_mask.sum(dim=1).tolist(), strict=True)
+        return self.project(torch.cat([features[:, 2:frames:4].T for features, frames in clips])).tanh()
+
+
 class Decoder(GPTModel):
     def forward(self, position_ids, **inputs):
         return super().forward(position_ids=position_ids[0], **inputs)  # of M-RoPE's three axes, it knows one
@@ -44,11 +56,17 @@ def provider(parallelism, processor, seq_length):
         "max_sequence_length": seq_length,
     }
     encoder = ModuleSpec(Encoder, {"config": _config(), "patch_size": processor.image_processor.patch_size})
-    images = ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {"qwen_visual": encoder}})
+    encoders, tokens = {"images": {"qwen_visual": encoder}}, {"images": processor.image_token}
+    if "audio" in parallelism.module_parallelisms:
+        features = processor.feature_extractor.feature_size
+        encoders["audio"] = {"whisper": ModuleSpec(AudioEncoder, {"config": _config(), "features": features})}
+        tokens["audio"] = processor.audio_token
     model = MegatronMIMOProvider(
         language_model_spec=ModuleSpec(Decoder, decoder),
-        modality_submodules_spec={"images": images},
-        special_token_ids={"images": processor.image_token_id},
+        modality_submodules_spec={
+            name: ModuleSpec(VisionModalitySubmodules, submodules={"encoders": own}) for name, own in encoders.items()
+        },
+        special_token_ids={name: processor.tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()},
         megatron_mimo_parallelism_config=parallelism,
         bf16=False,
     )

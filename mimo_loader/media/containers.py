@@ -8,14 +8,13 @@ from typing import Any
 
 from ..errors import DataError, EveryRankFault, MimoLoaderError, SampleFault
 from ..sources.media_files import EncodedMedia
-from ..storage.stream import open_stream
+from ..storage.stream import ReadAhead, open_stream
 
 MAX_BYTES = 64 << 30
 MAX_SECONDS = 12 * 3600  # of the part that is used
 # Playlists and the like, which name further files or URLs, are not among these.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,wav,w64,mp3,flac,aac,aiff,caf,au,amr"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-_REMOTE_BUFFER = 2 << 20
 _STATE_THEIR_LENGTH = ("mov", "matroska", "flac")  # others estimate it
 _UNKNOWN_SIZE = 0x7FFF0000  # and above, in a RIFF header that was written before its data
 
@@ -26,9 +25,9 @@ class _Reader(io.RawIOBase):
     def __init__(self, item: EncodedMedia) -> None:
         content, self.failure = item.content, None
         if isinstance(content, bytes):
-            self._stream = io.BytesIO(content)
+            self._stream: Any = io.BytesIO(content)
         else:
-            self._stream = open_stream(content, _REMOTE_BUFFER if content.remote else 0)
+            self._stream = ReadAhead(content) if content.remote else open_stream(content)
 
     def readable(self) -> bool:
         return True
@@ -119,7 +118,9 @@ def packets(container: Any, stream: Any, until: float | None = None) -> Iterator
             if until is not None and time is not None and time * stream.time_base > until + 2:  # frames are reordered
                 return
             yield packet
-    if container.duration and container.format.name.startswith(_STATE_THEIR_LENGTH):
+    # An MP3 whose encoder noted its delay has a note of its length too.
+    has_note = container.format.name == "mp3" and stream.start_time
+    if container.duration and (has_note or container.format.name.startswith(_STATE_THEIR_LENGTH)):
         stated, reached = container.duration / 1e6, max((end * own.time_base for own, end in ends.items()), default=0)
         if reached < stated - max(0.25, stated / 20):
             raise Damaged(f"it is cut short, at {float(reached):.1f} of {stated:.1f} s")

@@ -217,7 +217,8 @@ def _upright(frame: Any, header: VideoHeader) -> np.ndarray:
     if frame.is_corrupt:
         raise Damaged("a frame is damaged")
     height, width = header.shape[2:0:-1] if header.turns % 2 else header.shape[1:3]
-    pixels = frame.to_ndarray(format="rgb24", height=height, width=width)  # a stream may change its size
+    # A stream may change its size. A converter with threads of its own would hang a worker that is forked later.
+    pixels = frame.to_ndarray(format="rgb24", height=height, width=width, threads=1)
     return np.ascontiguousarray(np.rot90(pixels, header.turns))
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from .files import File, FilePart
 
+_LEAST_AHEAD, _MOST_AHEAD = 128 << 10, 8 << 20
+
 
 class _RawStream(io.RawIOBase):
     def __init__(self, file: File | FilePart) -> None:
@@ -29,6 +31,22 @@ class _RawStream(io.RawIOBase):
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+class ReadAhead(_RawStream):
+    """For a remote file that is read with jumps: requests are small after each, and grow while reading goes on."""
+
+    _start, _held = 0, b""
+
+    def read(self, size: int = -1) -> bytes:
+        offset = self._position - self._start
+        if not 0 <= offset < len(self._held):
+            length = min(2 * offset, _MOST_AHEAD) if offset == len(self._held) else 0
+            self._held = self._file.read(self._position, self._position + max(length, _LEAST_AHEAD))
+            self._start, offset = self._position, 0
+        data = self._held[offset : None if size < 0 else offset + size]
+        self._position += len(data)
+        return data
 
 
 def open_stream(file: File | FilePart, buffer_size: int = 0) -> Any:

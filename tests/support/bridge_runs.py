@@ -32,6 +32,7 @@ def job(components, flags=""):
     from tiny_bridge import model
 
     parsed = example.parse_flags(f"--tiny --seq-length 512 --train-iters 3 {flags}".split())
+    parsed.component = components.split()
     config = example.loader_config(parsed, on_gpu=False)
     parallelism = example.parallelism_config(Layout.parse(components.split()))
     provider = model.provider(parallelism, AutoProcessor.from_pretrained(config.processor), 1024)

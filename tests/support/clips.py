@@ -1,6 +1,7 @@
 """Writes small videos and sounds, and decodes them the plain way."""
 
 import io
+import json
 from fractions import Fraction
 
 import av
@@ -36,13 +37,13 @@ def video(count=20, rate=10, size=(64, 48), seed=0, kind="mp4", codec="libx264",
         streams = [container.add_stream(codec, rate, how.get("options"), width=w, height=h) for w, h in sizes]
         track = seconds_of_sound and container.add_stream("flac", 16_000, layout="mono")
         for stream in streams:
-            stream.pix_fmt = how.get("pixels", "yuv420p")
+            stream.codec_context.pix_fmt = how.get("pixels", "yuv420p")
             if "times" in how:
                 stream.codec_context.time_base = Fraction(1, 1000)
             if "rotation" in how:
                 stream.set_display_rotation(how["rotation"])
-        for stream in streams:
-            for number, pixels in enumerate(frames(count, stream.width, stream.height, seed)):
+        for stream, own_size in zip(streams, sizes, strict=True):
+            for number, pixels in enumerate(frames(count, *own_size, seed)):
                 frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
                 frame.pts = how["times"][number] if "times" in how else number
                 container.mux(stream.encode(frame))
@@ -56,22 +57,26 @@ def sound(seconds=1.0, rate=16_000, seed=0, kind="wav", codec="pcm_s16le", layou
     out = io.BytesIO()
     with av.open(out, "w", format=kind) as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        _write_sound(container, stream, np.tile(samples(seconds, rate, seed), (stream.layout.nb_channels, 1)))
+        _write_sound(container, stream, np.tile(samples(seconds, rate, seed), (av.AudioLayout(layout).nb_channels, 1)))
     return out.getvalue()
 
 
 def _write_sound(container, stream, channels):
-    frame = av.AudioFrame.from_ndarray(channels, "s16p", stream.layout.name)
-    frame.sample_rate, frame.pts = stream.rate, 0
+    frame = av.AudioFrame.from_ndarray(channels, "s16p", stream.codec_context.layout.name)
+    frame.sample_rate, frame.pts = stream.codec_context.rate, 0
     container.mux(stream.encode(frame))
     container.mux(stream.encode(None))
+
+
+def as_rgb(frame):
+    return frame.to_ndarray(format="rgb24", threads=1)  # with more, later tests' forks would hang
 
 
 def all_frames(content):
     """Every frame, and their rate."""
     with av.open(io.BytesIO(content)) as container:
         stream = container.streams.video[0]
-        return np.stack([f.to_ndarray(format="rgb24") for f in container.decode(stream)]), float(stream.average_rate)
+        return np.stack([as_rgb(f) for f in container.decode(stream)]), float(stream.average_rate)
 
 
 def all_samples(content):
@@ -97,3 +102,17 @@ def mixed_rows(count, mixes=("i", "a", "v", "via", "", "aa", "iv", "vi")):
             }
         )
     return rows
+
+
+def write_mixed(folder, source):
+    """The rows as JSON Lines, with their media in files."""
+    lines = []
+    for number, row in enumerate(source):
+        named = dict(row)
+        for column, suffix in (("images", "png"), ("videos", "mp4"), ("audios", "wav")):
+            named[column] = [f"{number}-{place}.{suffix}" for place in range(len(row[column]))]
+            for name, content in zip(named[column], row[column], strict=True):
+                (folder / name).write_bytes(content)
+        lines.append(json.dumps(named) + "\n")
+    (folder / "train.jsonl").write_text("".join(lines))
+    return str(folder / "train.jsonl")
