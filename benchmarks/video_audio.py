@@ -68,7 +68,9 @@ def stock_audio(path, processor):
 
 def ours(path, kind, processor, rank, finish=True, **options):
     """A function that gives the next batch, of one sample."""
-    rows = common.write_rows(path.with_suffix(".jsonl"), [{"messages": chat(kind), kind: path.name}] * 8)
+    rows = path.with_suffix(".jsonl")
+    if not rows.exists():
+        common.write_rows(rows, [{"messages": chat(kind), kind: path.name}] * 8)
     inline = {"workers": WorkerConfig(num_workers=0), "seq_length": 32_768, "micro_batch_size": 1}
     config = LoaderConfig(dataset=DatasetConfig(path=rows), processor=processor, **inline, **options)
     loader = MimoLoader(config, JOB, RANKS[rank])

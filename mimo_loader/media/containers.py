@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import struct
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ MAX_SECONDS = 12 * 3600  # of the part that is used
 # Playlists and the like, which name further files or URLs, are not among these.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,wav,w64,mp3,flac,aac,aiff,caf,au,amr"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+_WAV_OPTIONS = {**_OPTIONS, "max_probe_packets": "1"}  # FFmpeg would search plain samples for a hidden codec
 _STATE_THEIR_LENGTH = ("mov", "matroska", "flac")  # others estimate it
 _UNKNOWN_SIZE = 0x7FFF0000  # and above, in a RIFF header that was written before its data
 
@@ -67,9 +67,11 @@ def opened(item: EncodedMedia, noun: str, fault: type[SampleFault]) -> Iterator[
     reader = _Reader(item)
     try:
         try:
-            with av.open(reader, "r", options=_OPTIONS, buffer_size=1 << 16) as container:
-                if container.format.name in ("wav", "avi"):
-                    _check_riff_size(item)
+            head = reader.read(12)
+            reader.seek(0)
+            _check_riff_size(head, item.size)
+            options = _WAV_OPTIONS if head.endswith(b"WAVE") else _OPTIONS
+            with av.open(reader, "r", options=options, buffer_size=1 << 16) as container:
                 yield container
         finally:
             if reader.failure:
@@ -138,8 +140,7 @@ def no_content(item: EncodedMedia, noun: str) -> EveryRankFault:
     return EveryRankFault(f"unreadable {noun}", f"the {noun} {item.name} has nothing{where}; mend or remove the row")
 
 
-def _check_riff_size(item: EncodedMedia) -> None:
-    head = item.content[:8] if isinstance(item.content, bytes) else item.content.read(0, 8)
-    (stated,) = struct.unpack("<I", head[4:])
-    if head.startswith(b"RIFF") and item.size * 1.05 < stated < _UNKNOWN_SIZE:
-        raise Damaged(f"it is cut short, at {item.size:,} of {stated:,} bytes")
+def _check_riff_size(head: bytes, size: int) -> None:
+    stated = int.from_bytes(head[4:8], "little")
+    if head.startswith(b"RIFF") and size * 1.05 < stated < _UNKNOWN_SIZE:
+        raise Damaged(f"it is cut short, at {size:,} of {stated:,} bytes")
