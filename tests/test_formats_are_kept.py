@@ -28,11 +28,13 @@ def test_orders_are_pinned(case):
     assert [next(iter(sampler)) for _ in case["batches"]] == case["batches"]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", STATES)
-def test_a_version_1_state_continues_its_stream(name):
-    with fixture_loader(STATES[name]["config"]) as loader:
-        loader.load_state_dict(STATES[name]["state"])
-        assert ids(take(loader, 8)) == STATES[name]["next_ids"]
+def test_a_state_of_each_version_continues_its_stream(name, version):
+    case = json.loads((FIXTURES / f"states_v{version}.json").read_text())[name]
+    with fixture_loader(case["config"]) as loader:
+        loader.load_state_dict(case["state"])
+        assert case["state"]["version"] == version and ids(take(loader, 8)) == case["next_ids"]
 
 
 def test_a_version_1_index_opens_and_equals_one_built_today():

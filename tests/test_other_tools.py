@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mimo_loader import DataError
-from support import loading
+from support import clips, loading
 from support.chats import ANSWER, IMAGE, messages, sharegpt
 
 PAIR, HISTORY = messages(("user", "Ask"), ("assistant", "Say")), [["Before", "Earlier"]]
@@ -134,10 +134,6 @@ REFUSED = {
             {"input_ids": [1, 2], "labels": [1, 2]},
         ],
     ),
-    "video and audio": (
-        "video|audio",
-        [{"messages": PAIR, "videos": ["a.mp4"]}, {"messages": PAIR, "audios": ["a.wav"]}],
-    ),
 }
 
 
@@ -157,8 +153,15 @@ def test_a_format_that_is_refused_says_why(name):
             loading.one(row)
 
 
+def test_video_and_audio_load():
+    turns = [{"role": "user", "content": "<video><audio>Ask"}, {"role": "assistant", "content": "Say"}]
+    row = {"messages": turns, "videos": [clips.video(4)], "audios": [clips.sound(0.5)]}
+    batch = loading.read(clips.omni_config(micro_batch_size=1), source=[row])[0]
+    assert batch.num_media["video"] == batch.num_media["audio"] == 1
+
+
 def test_the_docs_have_this_table():
     page = (Path(__file__).parents[1] / "docs" / "data.md").read_text()
     section = page.partition("## Formats of other tools")[2].partition("\n## ")[0]
     listed = dict(re.findall(r"^\| (.+?) \|.*\| (loads|refused)", section, re.MULTILINE))
-    assert listed == dict.fromkeys(LOADS, "loads") | dict.fromkeys(REFUSED, "refused")
+    assert listed == dict.fromkeys([*LOADS, "video and audio"], "loads") | dict.fromkeys(REFUSED, "refused")

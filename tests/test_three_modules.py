@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mimo_loader import DataError, DatasetConfig, Layout, MimoLoader, OrderConfig, WorkerConfig
+from mimo_loader import DataError, DatasetConfig, Layout, MimoLoader, OrderConfig, StateError, WorkerConfig
 from mimo_loader.cli.main import make_parser
 from mimo_loader.media.video import Video
 from mimo_loader.sources.media_files import MediaFinder
@@ -112,6 +112,15 @@ def test_a_blend_resumes_under_another_layout(path, tmp_path):
         take(loader, 2)
         state = loader.state_dict()
     assert joined(own, OTHER, 2, state=state) == joined(own, JOB, 4)[2:]
+
+
+def test_a_packed_run_does_not_resume_with_other_frames(path):
+    with MimoLoader(settings(path, packing="full", seq_length=700), JOB, 8) as loader:
+        take(loader, 1)
+        state = loader.state_dict()
+    fewer = settings(path, packing="full", seq_length=700, processor_kwargs={"videos_kwargs": {"fps": 1}})
+    with pytest.raises(StateError, match="index"):
+        read(fewer, JOB, 8, 1, state)
 
 
 def test_balancing_evens_out_the_sound_too():

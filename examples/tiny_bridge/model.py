@@ -1,4 +1,4 @@
-"""A tiny model for a Qwen-VL or Qwen-Omni processor, as a Bridge provider. Every layout starts from the same weights."""
+"""A tiny Bridge provider for a Qwen-VL or Qwen-Omni processor. Every layout starts from the same weights."""
 
 import re
 import zlib

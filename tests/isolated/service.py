@@ -13,10 +13,10 @@ import time
 
 import pytest
 
-from mimo_loader import DataError, MimoLoader, OrderConfig, WorkerConfig, WorkerError
+from mimo_loader import DataError, Layout, MimoLoader, OrderConfig, WorkerConfig, WorkerError
 from mimo_loader.cli.main import make_parser
 from mimo_loader.workers import service
-from support import servers
+from support import clips, servers
 from support.loading import ONE, assert_same, config, read, rows, take, write_jsonl
 from support.ranks import ENVIRONMENT, column, needs_megatron, python, read_log, sft, wait_until
 
@@ -68,6 +68,15 @@ def cluster():
     yield nodes
     ray.shutdown()
     nodes.stop()
+
+
+def test_video_and_sound_come_from_the_service_as_they_do_inline(cluster, tmp_path):
+    path, job = (
+        clips.write_mixed(tmp_path, clips.mixed_rows(12)),
+        Layout.parse(["images=dp=1", "audio=dp=1", "language=dp=1"]),
+    )
+    for rank in range(3):
+        assert_same(read(clips.omni_config(path, workers=POOLED), job, rank), read(clips.omni_config(path), job, rank))
 
 
 def test_two_jobs_share_a_pool_and_a_killed_one_reattaches_to_warm_workers(cluster, tmp_path):

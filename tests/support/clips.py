@@ -31,10 +31,11 @@ def samples(seconds, rate=16_000, seed=0):
 
 def video(count=20, rate=10, size=(64, 48), seed=0, kind="mp4", codec="libx264", seconds_of_sound=0, **how):
     """`how` may have `times` in ms, `pixels`, `rotation`, `other_stream` and the codec's `options`."""
-    out = io.BytesIO()
+    # x264's vector code does not always give the same bytes.
+    out, options = io.BytesIO(), {"x264-params": "asm=0", "threads": "1", **how.get("options", {})}
     with av.open(out, "w", format=kind) as container:
         sizes = [size, (32, 32)] if how.get("other_stream") else [size]
-        streams = [container.add_stream(codec, rate, how.get("options"), width=w, height=h) for w, h in sizes]
+        streams = [container.add_stream(codec, rate, options, width=w, height=h) for w, h in sizes]
         track = seconds_of_sound and container.add_stream("flac", 16_000, layout="mono")
         for stream in streams:
             stream.codec_context.pix_fmt = how.get("pixels", "yuv420p")
