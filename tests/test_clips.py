@@ -27,7 +27,7 @@ from mimo_loader.sources.media_files import EncodedMedia
 from support import clips
 from support.clips import omni_config, sound, video
 from support.formats import tar_bytes
-from support.loading import ONE, assert_same, encoded, read
+from support.loading import ONE, assert_same, encoded, picture, read
 
 QA = {"question": "Q", "answer": "A"}
 MOVIE, TONE = video(20), sound(1.0)
@@ -93,6 +93,85 @@ def test_a_start_and_an_end_give_just_those_frames(how):
     content = video(90, 30, options={"g": "25"}, **how)
     shape, frames = watch(content, start=1.1, end=2.0)
     assert shape.rate == 30 and np.array_equal(frames, clips.all_frames(content)[0][33:60])
+
+
+@pytest.mark.parametrize("parameters", ["open-gop=1:bframes=3:b-adapt=0", "intra-refresh=1"])
+def test_a_clip_may_start_just_before_a_keyframe_that_does_not_stand_alone(parameters):
+    content = video(150, 25, options={"x264-params": f"asm=0:keyint=20:min-keyint=20:scenecut=0:{parameters}"})
+    for first in (18, 98, 101):
+        frames = watch(content, start=first / 25, end=first / 25 + 1)[1]
+        assert np.array_equal(frames, clips.all_frames(content)[0][first : first + 25])
+
+
+@pytest.mark.parametrize("how", [{"kind": "avi", "codec": "mpeg4"}, {"kind": "flv"}, {"kind": "mpegts"}], ids=str)
+def test_dropped_frames_do_not_shift_a_clip(how):
+    content = video(50, 25, times=[*range(0, 1000, 40), *range(2000, 3000, 40)], **how)
+    assert np.array_equal(watch(content, start=2, end=2.4)[1], clips.all_frames(content)[0][25:35])
+
+
+def test_a_capture_that_begins_between_keyframes_starts_at_the_next():
+    whole = video(60, 25, kind="mpegts", options={"g": "20", "bf": "0", "sc_threshold": "0"})
+    cut = clips.without_packets(whole, "mpegts", lambda time: time < 0.3)
+    assert np.array_equal(watch(cut)[1], clips.all_frames(whole)[0][20:])
+
+
+def test_a_mirrored_video_is_mirrored():
+    assert np.array_equal(watch(video(4, rotation=0, mirrored=True))[1], clips.all_frames(video(4))[0][:, :, ::-1])
+
+
+def test_rounded_durations_do_not_add_up_to_a_shorter_sound():
+    content = sound(40, 48_000, kind="matroska", codec="aac")
+    assert len(listen(content)) == pytest.approx(640_000, abs=32) and len(listen(content, start=38, end=39.9)) == 30_400
+
+
+@pytest.mark.parametrize("kind", ["matroska", "mp4"])
+def test_a_gap_in_the_sound_is_silence_and_shifts_nothing(kind):
+    content = clips.without_packets(sound(6, kind=kind, codec="flac"), kind, lambda time: 1 <= time < 2)
+    wave, expected = listen(content), clips.samples(6) / 32768
+    assert not wave[20_000:30_000].any() and np.abs(wave[40_000:90_000] - expected[40_000:90_000]).max() < 1e-4
+
+
+def test_a_videos_sound_keeps_its_place_among_the_frames():
+    content, settings = video(60, 10, kind="matroska", seconds_of_sound=2, sound_from=2), {"use_audio_in_video": True}
+
+    def heard(start, end):
+        inputs = read(
+            omni_config(micro_batch_size=1, **settings),
+            source=[{**QA, "video": content, "video_start": start, "video_end": end}],
+        )[0]["modality_inputs"]
+        return inputs.get("audio")
+
+    for start, wave in ((1, [np.zeros(16_000), clips.samples(2)[:16_000]]), (3, [clips.samples(2)[16_000:]])):
+        alone = {"array": np.concatenate(wave).astype(np.int16), "sampling_rate": 16_000}
+        assert_same(heard(start, start + 2), one({**QA, "audio": alone})["modality_inputs"]["audio"])
+    assert heard(4.5, 6) is None
+
+
+def test_too_few_frames_to_go_with_the_sound_are_refused():
+    row, few = {**QA, "video": video(100, kind="matroska", seconds_of_sound=10)}, {"videos_kwargs": {"max_frames": 4}}
+    with pytest.raises(DataError, match="would end at 2 of its sound's 10 s"):
+        one(row, use_audio_in_video=True, processor_kwargs=few)
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"video": MOVIE, "caption": "A"}, "Describe this video."),
+        ({"audio": TONE, "caption": "A"}, "Describe this audio."),
+        ({"audio": TONE, "text": "A"}, "Transcribe this audio."),
+        ({"audio": TONE, "sentence": "A"}, "Transcribe this audio."),
+    ],
+    ids=["video", "caption", "text", "sentence"],
+)
+def test_a_captions_question_fits_its_media(row, question):
+    assert_same(
+        one(row), one({**QA, "question": question, **{key: row[key] for key in row.keys() & {"video", "audio"}}})
+    )
+
+
+def test_a_rate_beside_a_file_is_named_as_unread(caplog):
+    one({**QA, "video": MOVIE, "fps": 0.5})
+    assert "'fps'" in caplog.text
 
 
 def test_times_count_from_the_first_frame_of_a_stream_that_starts_late():
@@ -179,6 +258,8 @@ def test_every_spelling_of_a_row_gives_the_same_batch(tmp_path):
     expected = one({**tagged, "videos": [MOVIE], "audios": [TONE]})
     for row in (
         {**tagged, "video": movie, "audio": tone},
+        {**tagged, "video": movie, "audio": tone, "question": "<image><speech>\nQ"},
+        {**tagged, "video": movie, "question": f"<video><audio>{tone}</audio>Q"},
         {**tagged, "video": {"bytes": MOVIE, "path": "b.mp4"}, "audio": {"bytes": None, "path": tone}},
         {**tagged, "video": movie, "audio": {"array": clips.all_samples(TONE), "sampling_rate": 16_000}},
         asking({"type": "video", "video": movie}, {"type": "audio", "audio": tone}),
@@ -229,7 +310,10 @@ def test_times_may_stand_in_the_row_the_cell_or_the_part():
         ({"video": MOVIE, "video_start": 5}, "has nothing from 5 s on"),
         ({"audio": TONE, "audio_start": 0.5, "audio_end": 0.2}, "ends at 0.2 s, and starts at 0.5"),
         ({"audio": TONE, "audio_start": "soon"}, "start is 'soon'"),
-        ({"audios": [TONE, TONE], "audio_end": 0.5}, "one start and end for several"),
+        ({"audios": [TONE, TONE], "audio_end": 0.5}, "one start and end for several audio clips"),
+        ({"audio": TONE, "offset": 0.5, "duration": 0.2}, "'offset' may be a time.*audio_start and audio_end"),
+        ({"video": MOVIE, "timestamp": [0, 1]}, "'timestamp' may be a time.*video_start and video_end"),
+        ({"audio": TONE, "video_start": 0.5}, "'video_start' may be a time"),
         ({"audio": sound(0.01)}, "give no token"),
         ({"audio": MOVIE}, "no audio stream"),
         ({"video": TONE}, "no video stream"),
@@ -252,10 +336,11 @@ def test_a_row_with_a_bad_clip_says_why(row, message):
         (watch, video(90, kind="matroska", options={"g": "10"})),
         (watch, video(90, kind="avi", codec="mpeg4")),
         (listen, sound(4)),
+        (listen, sound(4, kind="aiff", codec="pcm_s16be")),
         (listen, sound(4, kind="flac", codec="flac")),
         (listen, sound(4, 44_100, kind="mp3", codec="libmp3lame")),
     ],
-    ids=["mp4", "mkv", "avi", "wav", "flac", "mp3"],
+    ids=["mp4", "mkv", "avi", "wav", "aiff", "flac", "mp3"],
 )
 def test_half_a_file_is_a_bad_sample_on_every_rank(use, content):
     with pytest.raises(EveryRankFault, match="cannot be read"):
@@ -298,6 +383,11 @@ def test_what_is_past_a_limit_is_refused(tmp_path):
         sparse.truncate(containers.MAX_BYTES + 1)
     with pytest.raises(DataError, match="the limit is 68,719,476,736"):
         one({**QA, "video": str(tmp_path / "a.mp4")})
+    with pytest.raises(DataError, match="the limit is 2,097,152"):
+        one(
+            {**QA, "video": [encoded(picture(0))] * 40_000, "fps": 2},
+            processor_kwargs={"videos_kwargs": {"max_frames": 10**6}},
+        )
     with pytest.raises(DataError, match="over 12 hours long"):
         one({**QA, "video": video(4, kind="matroska", times=range(0, 80_000_000, 20_000_000))})
 

@@ -136,7 +136,8 @@ def test_balancing_evens_out_the_sound_too():
 
 def test_every_module_skips_the_same_rows_and_damage_within_gives_a_blank():
     source, broken = mixed_rows(12), bytearray(video(30, 4, (320, 240)))
-    broken[900:-1500] = bytes(len(broken) - 2400)
+    frames_end = broken.index(b"moov")
+    broken[frames_end * 2 // 3 : frames_end - 8] = bytes(frames_end - 8 - frames_end * 2 // 3)
     source[1]["audios"], source[2]["videos"], source[5]["audios"][1] = [sound(2)[:9000]], [video(400, 2)], sound(31)
     source[3]["videos"] = [bytes(broken)]
     own = settings(on_bad_sample="skip", order=SINGLE)

@@ -131,7 +131,10 @@ def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True)
                 "No data is named, so a drawn set of coloured shapes%s is used.", " and tones" if has_audio else ""
             )
     elif config.processor is None and announce:
-        logger.warning("No processor is named, so token counts are those of a small built-in one.")
+        logger.warning(
+            "No processor is named, so token counts are those of a small built-in one.%s",
+            "" if has_audio else " It takes video and sound only if the layout has an `audio` module.",
+        )
     if config.processor:
         return config
     return dataclasses.replace(

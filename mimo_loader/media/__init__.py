@@ -1,6 +1,6 @@
 """One file for each modality: how rows name it, and how it is measured and decoded. Nothing here knows a model.
 
-A modality's module has `MODALITY`, an instance of its `Modality`. `containers` is what video and audio share.
+A modality's module has `MODALITY`, an instance of its `Modality`. `containers` and `frame_times` serve video and audio.
 """
 
 import functools

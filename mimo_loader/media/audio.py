@@ -1,5 +1,6 @@
 """Sound: its length from its packets, and its samples as mono at the model's rate, of exactly that length."""
 
+import math
 import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,15 +13,17 @@ from ..errors import DecodingRankFault, EveryRankFault
 from ..sources.conversation import malformed
 from ..sources.media_files import EncodedMedia
 from . import Modality, Shape
-from .containers import Damaged, best_stream, check_length, import_av, no_content, opened, packets
+from .containers import Damaged, best_stream, check_length, first_frame_time, import_av, no_content, opened, packets
 
 _SEEK_MARGIN = 1.0  # seconds before a clip, for the decoder to settle
+_JITTER = 0.05  # seconds by which time stamps may be off, before that is a gap
 _MISSING = 0.5  # seconds that decoding may fall short by, before that is damage
 
 
 class AudioHeader(NamedTuple):
     samples: int
     rate: int
+    origin: float = 0  # the time on the file's clock from which a clip's times count
 
     @property
     def shape(self) -> Shape:
@@ -42,6 +45,7 @@ class Audio(Modality):
     column_words = "audio|speech|sound|wav|voice"
     suffixes = (".wav", ".mp3", ".flac", ".ogg", ".m4a", ".opus", ".aac", ".wma", ".aiff")
     signature = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|....ftypM4A", re.DOTALL)
+    path_tag, other_tags = "audio", ("speech", "sound")
     is_timed = True
     dimensions = ("samples", "rate")
 
@@ -51,20 +55,14 @@ class Audio(Modality):
         return with_rate or hasattr(value, "get_all_samples")
 
     def measure(self, item: EncodedMedia, config: LoaderConfig) -> AudioHeader:
-        if item.decoded is not None:
-            wave, rate = _in_memory(item.decoded)
-            total = len(wave)
-        else:
-            with opened(item, self.noun, EveryRankFault) as container:
-                total, rate = _count_samples(container, item.clip.end)
-        stop = total if item.clip.end is None else min(total, round(item.clip.end * rate))
-        samples = stop - round((item.clip.start or 0) * rate)
+        header = measure_sound(item, item.is_carried)
+        samples, rate = header.shape
         if samples <= 0:
             raise no_content(item, self.noun)
         check_length(item, self.noun, samples / rate)
         if samples >> 32:
             raise EveryRankFault("too large", f"{item.name} has {samples:,} samples; give a start and an end")
-        return AudioHeader(samples, rate)
+        return header
 
     def decode(
         self, item: EncodedMedia, header: AudioHeader, config: LoaderConfig, request: SoundRequest
@@ -75,7 +73,7 @@ class Audio(Modality):
             wave = _in_memory(item.decoded)[0][first : first + header.samples]
             return _fitted(_resampled([wave], header.rate, request.rate), request)[0]
         with opened(item, self.noun, DecodingRankFault) as container:
-            pieces = _between(_mono_pieces(container, first, header.rate), first, first + header.samples)
+            pieces = _between(_mono_pieces(container, first, header), first, first + header.samples)
             wave, found = _fitted(_resampled(pieces, header.rate, request.rate), request)
             if found < request.samples - _MISSING * request.rate or not np.isfinite(wave).all():
                 raise Damaged(f"only {found / request.rate:.1f} of its {request.samples / request.rate:.1f} s decode")
@@ -91,32 +89,71 @@ class Audio(Modality):
 MODALITY = Audio()
 
 
-def _count_samples(container: Any, until: float | None) -> tuple[int, int]:
+class _Clock:
+    """Where each packet or frame starts. Stamps that jump back, as in joined files, go on from the last end."""
+
+    def __init__(self, stream: Any) -> None:
+        self._tick, self._shift, self.end = float(stream.time_base), 0.0, -math.inf
+
+    def start_of(self, stamp: int | None, seconds: float) -> float:
+        start = max(self.end, 0) if stamp is None else stamp * self._tick + self._shift
+        if start < self.end - _JITTER:
+            self._shift, start = self._shift + self.end - start, self.end
+        self.end = start + seconds
+        return start
+
+
+def measure_sound(item: EncodedMedia, with_frames: bool) -> AudioHeader:
+    """Its count is 0 or less for a clip past its end. `with_frames`, times count from the video's first frame."""
+    clip, origin = item.clip, None
+    if item.decoded is not None:
+        wave, rate = _in_memory(item.decoded)
+        total = len(wave)
+    else:
+        if with_frames:
+            with opened(item, "video", EveryRankFault) as container:
+                origin = first_frame_time(container, best_stream(container, "video"))
+        with opened(item, "audio", EveryRankFault) as container:
+            total, rate, origin = _count_samples(container, origin, clip.end)
+    stop = total if clip.end is None else min(total, round(clip.end * rate))
+    return AudioHeader(stop - round((clip.start or 0) * rate), rate, origin or 0)
+
+
+def _count_samples(container: Any, origin: float | None, until: float | None) -> AudioHeader:
+    """By time stamps, since some containers round each packet's duration."""
     stream = best_stream(container, "audio")
-    rate, ticks, skipped = stream.codec_context.sample_rate, 0, 0
+    rate, tick, clock, end = stream.codec_context.sample_rate, float(stream.time_base), _Clock(stream), -math.inf
     if not rate:
         raise Damaged("it has no sample rate")
-    origin = (stream.start_time or 0) * stream.time_base
-    for packet in packets(container, stream, None if until is None else origin + until):
-        ticks += packet.duration or 0
-        if packet.has_sidedata("skip_samples"):  # an encoder's delay, and its padding at the end
-            skipped += sum(struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples"))))
-    return round(ticks * stream.time_base * rate) - skipped, rate
+    length = 0
+    for packet in packets(container, stream):
+        before, length = length, packet.duration or 0
+        start, delay, padding = clock.start_of(packet.pts, length * tick), 0, 0
+        if packet.has_sidedata("skip_samples"):  # what an encoder adds at each end
+            delay, padding = struct.unpack_from("<II", bytes(packet.get_sidedata("skip_samples")))
+        if origin is None:
+            origin = max(start + delay / rate, start if stream.start_time is None else stream.start_time * tick)
+        if not packet.is_discard:
+            end = clock.end - (0 if length < before else padding / rate)  # a shorter last packet leaves it out
+        if until is not None and end > origin + until:
+            break
+    return AudioHeader(0, rate) if origin is None else AudioHeader(round(max(end - origin, 0) * rate), rate, origin)
 
 
-def _mono_pieces(container: Any, first: int, rate: int) -> Iterator[tuple[int, np.ndarray]]:
+def _mono_pieces(container: Any, first: int, header: AudioHeader) -> Iterator[tuple[int, np.ndarray]]:
     """Each frame's first sample and its samples, from a little before `first` on."""
-    stream = best_stream(container, "audio")
-    origin, place = stream.start_time or 0, None
+    stream, rate = best_stream(container, "audio"), header.rate
+    clock, place = _Clock(stream), None
     if first > 2 * _SEEK_MARGIN * rate and container.format.name.startswith(("mov", "wav", "flac")):  # exact times
-        container.seek(origin + int((first / rate - _SEEK_MARGIN) / stream.time_base), stream=stream)
+        container.seek(int((header.origin + first / rate - _SEEK_MARGIN) / stream.time_base), stream=stream)
     else:
         place = 0
     for frame in container.decode(stream):
         if frame.sample_rate != rate:
             raise Damaged(f"its rate changes from {rate} to {frame.sample_rate}")
-        if place is None:
-            place = round((frame.pts - origin) * stream.time_base * rate)
+        stamped = round((clock.start_of(frame.pts, frame.samples / rate) - header.origin) * rate)
+        if place is None or abs(stamped - place) > _JITTER * rate:
+            place = stamped
         yield place, _mono(frame)
         place += frame.samples
 
@@ -135,11 +172,18 @@ def _as_floats(values: np.ndarray) -> np.ndarray:
 
 
 def _between(pieces: Iterable[tuple[int, np.ndarray]], first: int, stop: int) -> Iterator[np.ndarray]:
+    """The samples from `first` to `stop`, with silence in the gaps."""
+    done = first
     for place, wave in pieces:
-        if place >= stop:
+        while done < min(place, stop):
+            silence = np.zeros(min(place - done, stop - done, 1 << 16), np.float32)
+            done += len(silence)
+            yield silence
+        if done >= stop:
             return
-        if place + len(wave) > first:
-            yield wave[max(0, first - place) : stop - place]
+        if len(kept := wave[done - place : stop - place]):
+            done += len(kept)
+            yield kept
 
 
 def _resampled(pieces: Iterable[np.ndarray], rate: int, wanted: int) -> Iterator[np.ndarray]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import DataError, EveryRankFault, MimoLoaderError, SampleFault
@@ -16,7 +17,7 @@ _FORMATS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif,wav,w64,mp3,flac,aac,ai
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 _WAV_OPTIONS = {**_OPTIONS, "max_probe_packets": "1"}  # FFmpeg would search plain samples for a hidden codec
 _STATE_THEIR_LENGTH = ("mov", "matroska", "flac")  # others estimate it
-_UNKNOWN_SIZE = 0x7FFF0000  # and above, in a RIFF header that was written before its data
+_UNKNOWN_SIZE = 0x7F000000  # and above, in a header that was written before its data
 
 
 class _Reader(io.RawIOBase):
@@ -69,7 +70,7 @@ def opened(item: EncodedMedia, noun: str, fault: type[SampleFault]) -> Iterator[
         try:
             head = reader.read(12)
             reader.seek(0)
-            _check_riff_size(head, item.size)
+            _check_stated_size(head, item.size)
             options = _WAV_OPTIONS if head.endswith(b"WAVE") else _OPTIONS
             with av.open(reader, "r", options=options, buffer_size=1 << 16) as container:
                 yield container
@@ -97,7 +98,7 @@ class Damaged(Exception):
 def best_stream(container: Any, kind: str) -> Any:
     """As FFmpeg chooses among several. It decodes on the calling thread, since workers are the parallelism."""
     stream = container.streams.best(kind)
-    if stream is None:
+    if stream is None or stream.disposition & stream.disposition.attached_pic:  # a cover is no video
         raise Damaged(f"it has no {kind} stream")
     if stream.codec_context is None:
         raise Damaged(f"its {kind} codec is not known")
@@ -105,20 +106,18 @@ def best_stream(container: Any, kind: str) -> Any:
     return stream
 
 
-def packets(container: Any, stream: Any, until: float | None = None) -> Iterator[Any]:
-    """A stream's packets, to a little after `until` seconds of its own clock. A file that ends too early is damaged."""
+def packets(container: Any, stream: Any) -> Iterator[Any]:
+    """A stream's packets. A file that ends too early is damaged."""
     ends: dict[Any, int] = {}
     for packet in container.demux():
         if not packet.size:
             continue
-        time = packet.dts if packet.pts is None else packet.pts
+        time, own = packet.dts if packet.pts is None else packet.pts, packet.stream
         if time is not None:
-            ends[packet.stream] = max(ends.get(packet.stream, 0), time + (packet.duration or 0))
-        if packet.stream is stream:
+            ends[own] = max(ends.get(own, 0), time + (packet.duration or 0))
+        if own is stream:
             if packet.is_corrupt and container.format.name.startswith(_STATE_THEIR_LENGTH):
                 raise Damaged("it is cut short")
-            if until is not None and time is not None and time * stream.time_base > until + 2:  # frames are reordered
-                return
             yield packet
     # An MP3 whose encoder noted its delay has a note of its length too.
     has_note = container.format.name == "mp3" and stream.start_time
@@ -126,6 +125,31 @@ def packets(container: Any, stream: Any, until: float | None = None) -> Iterator
         stated, reached = container.duration / 1e6, max((end * own.time_base for own, end in ends.items()), default=0)
         if reached < stated - max(0.25, stated / 20):
             raise Damaged(f"it is cut short, at {float(reached):.1f} of {stated:.1f} s")
+
+
+def from_first_keyframe(video_packets: Iterable[Any]) -> Iterator[Any]:
+    """Without the frames that are shown before it, which cannot be decoded. A capture may begin anywhere."""
+    rest = itertools.dropwhile(lambda packet: not packet.is_keyframe, video_packets)
+    for first in itertools.islice(rest, 1):
+        yield first
+        begins = first.pts
+        for packet in rest:
+            if begins is None or packet.pts is None or packet.pts >= begins:
+                yield packet
+            if packet.is_keyframe:
+                break
+        yield from rest
+
+
+def first_frame_time(container: Any, stream: Any) -> float:
+    """In seconds of the file's clock. It reads the first packets."""
+    first = next(from_first_keyframe(packets(container, stream)), None)
+    return shown_from(stream, None if first is None else first.pts) * float(stream.time_base)
+
+
+def shown_from(stream: Any, first_keyframe: int | None) -> int:
+    """An edit list may start later than the first keyframe."""
+    return max((time for time in (stream.start_time, first_keyframe) if time is not None), default=0)
 
 
 def check_length(item: EncodedMedia, noun: str, seconds: float) -> None:
@@ -140,7 +164,7 @@ def no_content(item: EncodedMedia, noun: str) -> EveryRankFault:
     return EveryRankFault(f"unreadable {noun}", f"the {noun} {item.name} has nothing{where}; mend or remove the row")
 
 
-def _check_riff_size(head: bytes, size: int) -> None:
-    stated = int.from_bytes(head[4:8], "little")
-    if head.startswith(b"RIFF") and size * 1.05 < stated < _UNKNOWN_SIZE:
+def _check_stated_size(head: bytes, size: int) -> None:
+    stated = int.from_bytes(head[4:8], "little" if head.startswith(b"RIFF") else "big")
+    if head.startswith((b"RIFF", b"FORM")) and size * 1.05 < stated < _UNKNOWN_SIZE:
         raise Damaged(f"it is cut short, at {size:,} of {stated:,} bytes")

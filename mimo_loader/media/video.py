@@ -15,11 +15,14 @@ from ..errors import DecodingRankFault, EveryRankFault
 from ..sources.conversation import malformed
 from ..sources.media_files import EncodedMedia
 from . import Modality, Shape
-from .containers import Damaged, best_stream, check_length, no_content, opened, packets
+from .audio import measure_sound
+from .containers import Damaged, best_stream, check_length, from_first_keyframe, no_content, opened
+from .frame_times import list_frames
 from .images import MAX_PIXELS
 from .images import MODALITY as IMAGES
 
-_TRUE_TIMES = ("mov", "matroska")  # their packets have their frames' times; in others, frames can only be counted
+_LEAST_SOUND = 0.1  # seconds; with less, a clip is silent
+_STEPS_BACK = (0, 2, 30)  # seconds before a keyframe; some only begin a gradual refresh
 _SKIPPABLE = ("h264", "mpeg4", "mpeg2video")  # no frame depends on their non-reference frames
 
 
@@ -36,9 +39,17 @@ class VideoShape(NamedTuple):
         return self.rate_numerator / self.rate_denominator
 
 
+class Orientation(NamedTuple):
+    """What sets a frame upright, in this order."""
+
+    transpose: bool = False
+    flip_rows: bool = False
+    flip_columns: bool = False
+
+
 class VideoHeader(NamedTuple):
     shape: VideoShape
-    turns: int = 0  # quarter turns to the left that set it upright
+    orientation: Orientation = Orientation()
     first: int = 0  # the number of the clip's first frame, among those that are listed
     times: Sequence[int] = ()  # of the frames, ascending, where the container has true ones
     keyframes: Sequence[int] = ()  # their times
@@ -55,6 +66,7 @@ class Video(Modality):
     column_words = "video|movie"
     suffixes = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv")
     signature = re.compile(rb"RIFF....AVI |\x1aE\xdf\xa3|....ftyp(iso|mp4|avc|qt  |M4V)", re.DOTALL)
+    other_tags = ("image",)  # as in LLaVA-Video
     is_timed = has_frames = True
     dimensions = VideoShape._fields
 
@@ -66,7 +78,10 @@ class Video(Modality):
         if isinstance(item.decoded, list):
             return _measure_frames(item, config)
         with opened(item, self.noun, EveryRankFault) as container:
-            header = _measure_stream(item, container, config.use_audio_in_video and bool(container.streams.audio))
+            header, has_track = _measure_stream(item, container), bool(container.streams.audio)
+        if config.use_audio_in_video and has_track:
+            samples, rate = measure_sound(item, with_frames=True).shape
+            header = header._replace(shape=header.shape._replace(has_sound=int(samples >= _LEAST_SOUND * rate)))
         check_length(item, self.noun, header.shape.frames / header.shape.rate)
         return header
 
@@ -103,45 +118,25 @@ class Video(Modality):
 MODALITY = Video()
 
 
-def _measure_stream(item: EncodedMedia, container: Any, has_sound: bool) -> VideoHeader:
+def _measure_stream(item: EncodedMedia, container: Any) -> VideoHeader:
     stream, clip = best_stream(container, "video"), item.clip
-    origin, base = (stream.start_time or 0) * stream.time_base, stream.time_base
-    has_times = container.format.name.startswith(_TRUE_TIMES)
-    if has_times and clip.start:
-        container.seek(int((origin + clip.start) / base), stream=stream)
-    shown, keyframes = [], []
-    for packet in packets(container, stream, None if clip.end is None else origin + clip.end):
-        if packet.is_keyframe and packet.pts is not None:
-            keyframes.append(packet.pts)
-        if not packet.is_discard:
-            shown.append((packet.pts, packet.duration or 0))
-    stated = stream.average_rate or stream.guessed_rate
-
-    if has_times and keyframes and len({time for time, _ in shown} - {None}) == len(shown):
-        shown = sorted(entry for entry in shown if entry[0] >= keyframes[0])  # what is earlier cannot be decoded
-        times = [time for time, _ in shown]
-        first, stop = _cut(clip.start, clip.end, len(times), lambda number: times[number] * base - origin)
-        span = (sum(shown[stop - 1]) - times[first]) * base if first < stop else 0
-        # Times are rounded, so the stated rate is the more exact one, unless the frames contradict it.
-        rate = (
-            stated
-            if stated and (not span or abs(span * stated - (stop - first)) <= 1)
-            else (stop - first) / (span or 1)
-        )
-    elif stated and not (has_times and clip.start):
-        times, rate = [], stated
-        first, stop = _cut(clip.start, clip.end, len(shown), lambda number: number / stated)
-    else:
-        raise Damaged("its frames have no times")
+    frames, stated = list_frames(container, stream, clip), stream.average_rate or stream.guessed_rate
+    first, stop = _cut(clip.start, clip.end, len(frames.times), frames.seconds)
     if first >= stop:
         raise no_content(item, "video")
+    # Times are rounded, so the stated rate is the more exact one, unless the frames contradict it.
+    count, span = stop - first, frames.span(first, stop)
+    rate = stated if stated and (not span or abs(span * stated - count) <= 1.1) else count / (span or 1)
 
-    turns, size = _quarter_turns(stream), (stream.codec_context.height, stream.codec_context.width)
+    orientation, size = (
+        _orientation(_display_matrix(item, stream)),
+        (stream.codec_context.height, stream.codec_context.width),
+    )
     if not 0 < math.prod(size) <= MAX_PIXELS:
         raise Damaged(f"it claims frames of {size[1]}x{size[0]}")
-    height, width = size[::-1] if turns % 2 else size
-    shape = VideoShape(stop - first, height, width, *_as_fraction(rate), int(has_sound))
-    return VideoHeader(shape, turns, first, times, sorted(keyframes))
+    height, width = size[::-1] if orientation.transpose else size
+    shape = VideoShape(count, height, width, *_as_fraction(rate))
+    return VideoHeader(shape, orientation, first, frames.times if frames.keyframes else (), frames.keyframes)
 
 
 def _measure_frames(item: EncodedMedia, config: LoaderConfig) -> VideoHeader:
@@ -170,12 +165,21 @@ def _as_fraction(rate: Fraction | float) -> tuple[int, int]:
     )
 
 
-def _quarter_turns(stream: Any) -> int:
-    matrix = stream.codec_context.coded_side_data.get("display_matrix")
+def _display_matrix(item: EncodedMedia, stream: Any) -> bytes:
+    if hasattr(stream.codec_context, "coded_side_data"):
+        return bytes(stream.codec_context.coded_side_data.get("display_matrix") or b"")
+    with opened(item, "video", EveryRankFault) as container:  # PyAV 18 shows it only on a frame
+        first = next(_all_frames(container, best_stream(container, "video")), None)
+        return b"" if first is None else bytes(first.side_data.get("DISPLAYMATRIX") or b"")
+
+
+def _orientation(matrix: bytes) -> Orientation:
     if not matrix:
-        return 0
-    cosine, sine = struct.unpack_from("<2i", matrix)
-    return round(-math.atan2(sine, cosine) / (math.pi / 2)) % 4
+        return Orientation()
+    x_from_x, y_from_x, _, x_from_y, y_from_y = struct.unpack_from("<5i", matrix)
+    if abs(y_from_x) > abs(x_from_x):
+        return Orientation(True, y_from_x < 0, x_from_y < 0)
+    return Orientation(False, y_from_y < 0, x_from_x < 0)
 
 
 def _by_time(container: Any, stream: Any, header: VideoHeader, numbers: list[int]) -> Iterator[Any]:
@@ -192,19 +196,26 @@ def _by_time(container: Any, stream: Any, header: VideoHeader, numbers: list[int
 
     for time in times:
         keyframe = header.keyframes[bisect.bisect_right(header.keyframes, time) - 1]
-        if reached is None or keyframe > reached:
-            container.seek(keyframe, stream=stream)
-            frames = decode_on()
-        frame = next((frame for frame in frames if frame.pts >= time), None)
-        if frame is None or frame.pts != time:
+        for back in _STEPS_BACK:
+            if back or reached is None or keyframe > reached:
+                container.seek(keyframe - int(back / stream.time_base), stream=stream)
+                frames = decode_on()
+            frame = next((frame for frame in frames if frame.pts >= time), None)
+            if frame is not None and frame.pts == time:
+                break
+        else:
             return
         reached = time
         yield frame
 
 
+def _all_frames(container: Any, stream: Any) -> Iterator[Any]:
+    return (frame for packet in from_first_keyframe(container.demux(stream)) for frame in packet.decode())
+
+
 def _by_count(container: Any, stream: Any, header: VideoHeader, numbers: list[int]) -> Iterator[Any]:
     wanted, last, count = set(numbers), None, 0
-    for count, last in enumerate(container.decode(stream), 1):
+    for count, last in enumerate(_all_frames(container, stream), 1):
         if count - 1 in wanted:
             yield last
         if count > numbers[-1]:
@@ -216,10 +227,12 @@ def _by_count(container: Any, stream: Any, header: VideoHeader, numbers: list[in
 def _upright(frame: Any, header: VideoHeader) -> np.ndarray:
     if frame.is_corrupt:
         raise Damaged("a frame is damaged")
-    height, width = header.shape[2:0:-1] if header.turns % 2 else header.shape[1:3]
+    transpose, flip_rows, flip_columns = header.orientation
+    height, width = header.shape[2:0:-1] if transpose else header.shape[1:3]
     # A stream may change its size. A converter with threads of its own would hang a worker that is forked later.
     pixels = frame.to_ndarray(format="rgb24", height=height, width=width, threads=1)
-    return np.ascontiguousarray(np.rot90(pixels, header.turns))
+    pixels = pixels.swapaxes(0, 1) if transpose else pixels
+    return np.ascontiguousarray(pixels[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1])
 
 
 def _still(frame: EncodedMedia, size: Shape, config: LoaderConfig) -> np.ndarray:

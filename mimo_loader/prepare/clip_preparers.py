@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import wave
 from collections.abc import Sequence
 from fractions import Fraction
@@ -18,6 +19,8 @@ from ..media.video import FrameRequest, VideoShape
 from .by_processor import ByProcessor
 from .family import Expansion, Playable
 
+FEWER_FRAMES = "give a start and an end, or set a lower fps under processor_kwargs' videos_kwargs"
+_MOST_FRAME_BYTES = 4 << 30  # that the processor itself is given at once
 _STRIP_FRAMES = 8
 _USUAL_WINDOW = 30  # seconds, for an extractor that does not tell its own
 
@@ -33,7 +36,7 @@ class GeneralVideo(ByProcessor):
         super().__init__(processor, str(processor.video_token))
         self.video_processor = own = processor.video_processor
         self.sampling = {"num_frames": own.num_frames} if own.num_frames else {"fps": own.fps} if own.fps else {}
-        self.indices = functools.lru_cache(1024)(self._indices)
+        self.indices = functools.lru_cache(64)(self._indices)
 
     def request(self, shape: Shape) -> FrameRequest:
         return FrameRequest(self.indices(shape), functools.partial(self.fit, shape))
@@ -50,7 +53,12 @@ class GeneralVideo(ByProcessor):
         return VideoMetadata(video.frames, video.rate, frames_indices=indices and list(indices), **sizes)
 
     def stand_in(self, shape: Shape) -> np.ndarray:
-        return np.zeros((len(self.indices(shape)), *shape[1:3], 3), np.uint8)
+        size = (len(self.indices(shape)), *shape[1:3], 3)
+        if math.prod(size) > _MOST_FRAME_BYTES:
+            raise EveryRankFault(
+                "too large", f"the processor would take over 4 GiB of {self.describe(shape)} at once; {FEWER_FRAMES}"
+            )
+        return np.zeros(size, np.uint8)
 
     def describe(self, shape: Shape) -> str:
         return f"a video of {shape[0]} frames of {shape[2]}x{shape[1]}"

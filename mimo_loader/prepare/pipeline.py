@@ -93,8 +93,9 @@ class Pipeline:
             if shape is not None and name not in opened:
                 return MeasuredItem(name, shape, is_carried=name != item.modality)
             encoded = dataset.find(row, item)
+            encoded.is_carried = name != item.modality
             header = self.modalities[name].measure(encoded, self.config)
-            return MeasuredItem(name, header.shape, encoded, header, name != item.modality)
+            return MeasuredItem(name, header.shape, encoded, header, encoded.is_carried)
 
         media = []
         for item in conversation.media:

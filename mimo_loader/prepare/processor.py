@@ -157,6 +157,8 @@ def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
 
     options = dict(options)
     for_video = options.pop("videos_kwargs", {})
+    if "use_audio_in_video" in options:
+        raise ConfigError("use_audio_in_video is the loader's own key; move it out of processor_kwargs.")
     try:
         stock = AutoProcessor.from_pretrained(name, **options)
     except Exception as error:  # the hub client and each processor have their own kinds
@@ -189,5 +191,7 @@ def _set_video_options(stock: Any, options: Mapping[str, Any]) -> None:
         )
     if unknown := sorted(options.keys() - known):
         raise ConfigError(f"videos_kwargs has {unknown[0]!r}, which is not known. {suggest(unknown[0], sorted(known))}")
+    if options.get("do_sample_frames") is False and (own.fps or own.num_frames):
+        raise ConfigError("videos_kwargs cannot turn off sampling; to take more frames, raise its fps or num_frames.")
     saved = {key: value for key, value in own.to_dict().items() if key != "video_sampling"}
     stock.video_processor = type(own)(**{**saved, **options})

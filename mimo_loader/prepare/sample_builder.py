@@ -22,6 +22,7 @@ from .turn_marks import Range
 
 UNLIMITED = 1 << 30
 _SPARE_TOKENS = 1024  # past the limit, so that where a long text is cut cannot change the tokens that are kept
+_LONGEST_REMEMBERED = 1 << 16  # characters of an expansion; a video's are long, and rarely come again
 _CHARACTERS_PER_TOKEN = 8  # a first guess
 
 
@@ -60,7 +61,7 @@ class SampleBuilder:
         self._markers = re.compile(f"({'|'.join(map(re.escape, self._modality_of))})")
         placeholders = (re.escape(self.backend.id_to_token(token)) for token in self._placeholder_set)
         self._run = re.compile(rf"({'|'.join(placeholders)})\1*")
-        self._shortened = functools.lru_cache(1024)(self._shorten)
+        self._remembered = functools.lru_cache(1024)(self._shorten)
 
         self._bos, self._eos = stock.bos_token, stock.eos_token or ""
         adds_bos = self._bos and self.backend.encode("x").ids[0] == stock.bos_token_id
@@ -168,6 +169,9 @@ class SampleBuilder:
             at = start + len(pieces[number])
             placed.append(_Placed(item, (start, at), runs, expansion))
         return "".join(pieces), placed
+
+    def _shortened(self, text: str) -> tuple[str, list[_Run]]:
+        return (self._remembered if len(text) < _LONGEST_REMEMBERED else self._shorten)(text)
 
     def _shorten(self, text: str) -> tuple[str, list[_Run]]:
         """The text with each run of placeholders cut to one, and the runs' lengths."""

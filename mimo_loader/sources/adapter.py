@@ -30,7 +30,7 @@ _EXTRA_COLUMNS = {"system": ("system", "system_prompt", "system_message"), "tool
 class Adapter:
     def __init__(self, config: DatasetConfig, kinds: Sequence[Spelling], here: str) -> None:
         self._config, self._kinds, self._turns = config, kinds, TurnReader(kinds)
-        self._timed = {kind.name for kind in kinds if kind.is_timed}
+        self._timed = {kind.name: kind.noun for kind in kinds if kind.is_timed}
         self.first_modalities: set[str] = set()  # of the row that told its schema
         self.first_unread: set[str] = set()  # those of them whose column was left unread
         self._ignored = frozenset(config.ignore)
@@ -77,8 +77,8 @@ class Adapter:
             raise ConfigError(f"The schema function returned the columns {list(values)}. {matching.nearest(values)}")
         turns, tools = self._read(schema, row)
         media, passed_over = self._place_media(turns, row, guessed, counts or {})
-        is_timed = any(item.modality in self._timed for item in media)
-        if is_timed:
+        clip_noun = next((self._timed[item.modality] for item in media if item.modality in self._timed), None)
+        if clip_noun:
             media = with_row_times(media, row, self._kinds)
         weights = [turn.pop("weight") for turn in turns if turn["role"] == "assistant"]
         check_text([turns, tools])
@@ -96,7 +96,7 @@ class Adapter:
             self._kinds,
             harmless=harmless,
             has_media=bool(media),
-            has_clips=is_timed,
+            clip_noun=clip_noun,
             schema_is_named=row.schema_is_named,
             ends_unanswered=bool(turns) and turns[-1]["role"] == "user",
         )

@@ -62,12 +62,10 @@ def with_row_times(media: list[MediaItem], row: Row, kinds: Sequence[Spelling]) 
         if kind := timed.get(item.modality):
             start, end = row.take(f"{kind.noun}_start"), row.take(f"{kind.noun}_end")
             if not (is_blank(start) and is_blank(end)) and sum(other.modality == kind.name for other in media) > 1:
-                raise malformed(f"the row has one start and end for several {kind.name}; give each item its own")
+                raise malformed(f"the row has one start and end for several {kind.noun} clips; give each its own")
             clip = as_clip(item.source, row, kind)
-            rate = row.take(*_RATE) if kind.has_frames and clip.rate is None else None
-            item = MediaItem(
-                item.modality, _with(clip, start=start, end=end, rate=rate if _has_no_rate(clip) else None)
-            )
+            rate = row.take(*_RATE) if _has_no_rate(clip) and clip.rate is None else None
+            item = MediaItem(item.modality, _with(clip, start=start, end=end, rate=rate))
         result.append(item)
     return result
 

@@ -25,6 +25,8 @@ _CHANGES_MEANING = {
 }
 # These may cut a clip, or say where it was cut from, or belong to the answer.
 _TIMES = tuple(f"{holder}{edge}{end}" for holder in ("", PART) for edge in ("start", "end") for end in ("", "_time"))
+_TIMES += ("offset", "segment", *(f"{noun}_{edge}" for noun in ("video", "audio") for edge in ("start", "end")))
+_SPANS = ("timestamp", "timestamps")  # these only as lists, since a single one is usually a date
 _SWITCHES = ("weight", "loss", "train")  # of a whole row, where they say not to learn it
 _ANSWERS = ("response", "completion", "output", "answer")
 # Naming a schema says that these are known of.
@@ -39,7 +41,7 @@ def judge(
     *,
     harmless: Collection[str],
     has_media: bool,
-    has_clips: bool,
+    clip_noun: str | None,
     schema_is_named: bool,
     ends_unanswered: bool,
 ) -> list[str]:
@@ -56,8 +58,8 @@ def judge(
             raise preference_data(name)
         if tidy in _CHANGES_MEANING or (tidy in _SWITCHES and (_is_false(value) or _is_zero(value))):
             raise _refusal(name, "changes what the row means", _fix_for(tidy))
-        if has_clips and tidy in _TIMES:
-            fix = "map it if it cuts the clip, as in columns={'video_start': 'start', 'video_end': 'end'}"
+        if clip_noun and (tidy in _TIMES or (tidy in _SPANS and isinstance(value, list | tuple))):
+            fix = f"if it cuts the clip, map its seconds to {clip_noun}_start and {clip_noun}_end with `columns`"
             raise _refusal(name, "may be a time in the row's clip", fix)
         if (name == "B" and "A" in names) or (ends_unanswered and tidy in _ANSWERS):  # options, or the last answer
             raise _refusal(name, "changes what the row means", _fix_for(tidy))

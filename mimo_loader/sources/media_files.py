@@ -39,6 +39,7 @@ class EncodedMedia:
         self.size = len(content) if isinstance(content, bytes) else content.size
         self.version = (content.url, content.stamp) if isinstance(content, File) else None
         self.clip = Clip(None)  # its times and rate; where it is a list of frames, those are its `decoded`
+        self.is_carried = False  # whether it is wanted as a part of another item, as a video's sound is
 
     def read(self, limit: int | None = None) -> bytes:
         """At least the first `limit` bytes, or all of them."""

@@ -28,6 +28,8 @@ def place_media(
     typed = {part["type"] for turn in turns for part in turn["content"]}
     if any("<" in text for text in _asking_texts(turns)):
         patterns = []
+        for kind in (kind for kind in kinds if numbered and kind.name in listed and kind.noun not in typed):
+            _adopt_other_tags(turns, kind, typed | {other.noun for other in kinds if other.name in listed})
         for kind in kinds:
             has_items = kind.name in listed
             if kind.noun in typed:
@@ -77,6 +79,13 @@ def _tag_pattern(turns: list[Message], kind: Spelling, numbers_count: bool, plai
         if counts and any(re.search(pattern, text) for text in texts):
             return pattern
     return None
+
+
+def _adopt_other_tags(turns: list[Message], kind: Spelling, claimed: Collection[str]) -> None:
+    others = [f"<{word}>" for word in kind.other_tags if word not in claimed]
+    if others and not has_tags("".join(_asking_texts(turns)), [f"<{kind.noun}"]):
+        for part in (part for turn in turns if turn["role"] in _ASKING for part in turn["content"] if "text" in part):
+            part["text"] = re.sub("|".join(others), f"<{kind.noun}>", part["text"])
 
 
 def _drop_doubled_tags(turns: list[Message], kind: Spelling) -> None:

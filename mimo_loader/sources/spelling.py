@@ -20,6 +20,7 @@ class Spelling:
     suffixes: tuple[str, ...]
     signature: re.Pattern[bytes]  # how its files start
     path_tag: str | None = None  # of a tag that holds a path, as in <img>a.png</img>
+    other_tags: tuple[str, ...] = ()  # that place its items in a row where nothing else claims them
     # Bytes of no known kind are of this one, and its tag always counts, even in a row without its column.
     is_default = False
     is_timed = False  # whether a row may give a start and an end for an item

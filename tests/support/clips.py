@@ -30,9 +30,9 @@ def samples(seconds, rate=16_000, seed=0):
 
 
 def video(count=20, rate=10, size=(64, 48), seed=0, kind="mp4", codec="libx264", seconds_of_sound=0, **how):
-    """`how` may have `times` in ms, `pixels`, `rotation`, `other_stream` and the codec's `options`."""
-    # x264's vector code does not always give the same bytes.
-    out, options = io.BytesIO(), {"x264-params": "asm=0", "threads": "1", **how.get("options", {})}
+    """`how` may have `times` in ms, `pixels`, `rotation`, `mirrored`, `other_stream`, `sound_from` and `options`."""
+    steady = {"x264-params": "asm=0"} if codec == "libx264" else {}  # its vector code does not repeat its bytes
+    out, options = io.BytesIO(), {**steady, "threads": "1", **how.get("options", {})}
     with av.open(out, "w", format=kind) as container:
         sizes = [size, (32, 32)] if how.get("other_stream") else [size]
         streams = [container.add_stream(codec, rate, options, width=w, height=h) for w, h in sizes]
@@ -42,7 +42,7 @@ def video(count=20, rate=10, size=(64, 48), seed=0, kind="mp4", codec="libx264",
             if "times" in how:
                 stream.codec_context.time_base = Fraction(1, 1000)
             if "rotation" in how:
-                stream.set_display_rotation(how["rotation"])
+                stream.set_display_rotation(how["rotation"], how.get("mirrored", False))
         for stream, own_size in zip(streams, sizes, strict=True):
             for number, pixels in enumerate(frames(count, *own_size, seed)):
                 frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
@@ -50,7 +50,7 @@ def video(count=20, rate=10, size=(64, 48), seed=0, kind="mp4", codec="libx264",
                 container.mux(stream.encode(frame))
             container.mux(stream.encode(None))
         if track:
-            _write_sound(container, track, samples(seconds_of_sound, seed=seed)[None])
+            _write_sound(container, track, samples(seconds_of_sound, seed=seed)[None], how.get("sound_from", 0))
     return out.getvalue()
 
 
@@ -62,11 +62,23 @@ def sound(seconds=1.0, rate=16_000, seed=0, kind="wav", codec="pcm_s16le", layou
     return out.getvalue()
 
 
-def _write_sound(container, stream, channels):
+def _write_sound(container, stream, channels, start=0):
     frame = av.AudioFrame.from_ndarray(channels, "s16p", stream.codec_context.layout.name)
-    frame.sample_rate, frame.pts = stream.codec_context.rate, 0
+    frame.sample_rate, frame.pts = stream.codec_context.rate, start * stream.codec_context.rate
     container.mux(stream.encode(frame))
     container.mux(stream.encode(None))
+
+
+def without_packets(content, kind, is_lost):
+    """A copy that lacks the packets for whose time in seconds, from the first, `is_lost` holds."""
+    out = io.BytesIO()
+    with av.open(io.BytesIO(content)) as source, av.open(out, "w", format=kind) as copy:
+        stream = copy.add_stream_from_template(source.streams[0])
+        for packet in source.demux():
+            if packet.size and not is_lost((packet.pts - source.streams[0].start_time) * packet.time_base):
+                packet.stream = stream
+                copy.mux(packet)
+    return out.getvalue()
 
 
 def as_rgb(frame):

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...config import LoaderConfig
+from ...errors import EveryRankFault
 from ...media import Shape
 from ...media.containers import MAX_SECONDS
+from ...media.video import VideoShape
 from ..family import Expansion, Family, Preparer
 from ..sample import Block
 from .general import is_a
@@ -101,6 +103,13 @@ class OmniVideo(QwenVideo):
         return Expansion(self.marker * positions.shape[1], (Block(0, positions, positions.max() + 1),))
 
     def expand_carrying(self, shape: Shape, carried: Shape) -> Expansion:
+        covered, seconds = len(self.indices(shape)) / self._rate, shape[0] / VideoShape(*shape).rate
+        if seconds > covered + 2 * self.seconds(shape):
+            raise EveryRankFault(
+                "too few frames",
+                f"the model takes frames to be {1 / self._rate:g} s apart, so those of this video would end at "
+                f"{covered:g} of its sound's {seconds:.0f} s; set a lower fps or a higher max_frames in videos_kwargs",
+            )
         audio = self.family.preparers["audio"]
         sound = audio.expand([carried])[0]
         seen = self._positions(shape)

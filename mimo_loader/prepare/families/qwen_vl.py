@@ -8,14 +8,16 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from ...errors import EveryRankFault
 from ...media import Shape
 from ...media.video import VideoShape
-from ..clip_preparers import GeneralVideo
+from ..clip_preparers import FEWER_FRAMES, GeneralVideo
 from ..device import BatchDevice
 from ..family import Expansion, Family, Playable, Preparer
 from ..sample import Block
 from .general import GeneralImages, is_a, mean_and_std, resize
 
+_MOST_TOKENS = 1 << 21  # of a video, so that no longer one is spelt out only to be cut
 _TOKENS_PER_SECOND = 2  # in every published Qwen2.5-VL; a config.json beside the processor overrules it
 
 
@@ -135,7 +137,6 @@ class QwenVideo(GeneralVideo):
         self.limits = own.size["shortest_edge"], own.size["longest_edge"]
         self.seconds_name = "second_per_grid_ts" if is_a(self.processor, "Qwen2_5_VLProcessor") else None
         self._size = functools.lru_cache(1024)(self._fitted_size)
-        self._expansion = functools.lru_cache(256)(self.expand_one)
         images, alike = (
             self.processor.image_processor,
             ("patch_size", "merge_size", "temporal_patch_size", "rescale_factor"),
@@ -146,7 +147,7 @@ class QwenVideo(GeneralVideo):
         self.host = "images" if same and isinstance(family.preparers["images"], TunedQwenImages) else None
 
     def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
-        return list(map(self._expansion, shapes))
+        return list(map(self.expand_one, shapes))
 
     def expand_one(self, shape: Shape) -> Expansion:
         grids, rows, columns = self.grid(shape)
@@ -158,7 +159,14 @@ class QwenVideo(GeneralVideo):
     def grid(self, shape: Shape) -> tuple[int, int, int]:
         """Of its placeholders."""
         height, width = self._size(shape)
-        return -(-len(self.indices(shape)) // self.depth), height // self.side, width // self.side
+        grid = -(-len(self.indices(shape)) // self.depth), height // self.side, width // self.side
+        if math.prod(grid) > _MOST_TOKENS:
+            raise EveryRankFault(
+                "too long",
+                f"{self.describe(shape)} has {math.prod(grid):,} tokens, and the limit is {_MOST_TOKENS:,}; "
+                f"{FEWER_FRAMES}",
+            )
+        return grid
 
     def seconds(self, shape: Shape) -> float:
         """Between two grids."""
@@ -214,7 +222,7 @@ class Qwen3Video(QwenVideo):
         )
         if not keeps_brackets:
             self.marker = self._placeholder.join(self._brackets)
-        self.indices = functools.lru_cache(1024)(self._at_least_a_pair)
+        self.indices = functools.lru_cache(64)(self._at_least_a_pair)
 
     def expand_one(self, shape: Shape) -> Expansion:
         (grids, rows, columns), indices, rate = self.grid(shape), self.indices(shape), VideoShape(*shape).rate

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from ...config import DatasetConfig
 from ..conversation import malformed
 from ..fields import Row, as_text
 from ..placing import has_tags
 from . import MEDIA, Document
 
-COLUMNS = [(MEDIA, "caption"), (MEDIA, "text")]
+_SPOKEN = ("sentence", "transcription", "transcript")  # only beside sound
+COLUMNS = [(MEDIA, column) for column in ("caption", "text", *_SPOKEN)]
 OPTIONAL = ("prompt",)
 PRIORITY = 9
 UNLESS = ("question", "query", "instruction", "answer", "answers", "response")  # beside these, the text is no caption
@@ -22,6 +24,8 @@ def is_certain(row: Row) -> bool:
 def fits(row: Row) -> bool:
     """A text with tags for its media is a document, unless a prompt asks for it."""
     text = row.peek("text")
+    if row.peek("caption", "text") is None and row.peek(*_SPOKEN) is not None:
+        return "audio" in row.media
     return (
         row.schema_is_named
         or row.peek("caption", "prompt") is not None
@@ -36,7 +40,19 @@ def messages(row: Row) -> Any:
         )
     if not fits(row):
         return Document(row.take("text"))
-    caption, prompt = as_text(row.take("caption", "text"), "the caption"), row.take_filled("prompt")
+    is_spoken = "audio" in row.media and row.peek("caption") is None
+    caption = as_text(row.take("caption", "text", *(_SPOKEN if is_spoken else ())), "the caption")
+    prompt = row.take_filled("prompt")
     # In text-to-image data the prompt is the caption again, and no question.
-    question = row.prompt if prompt is None or str(prompt).strip() == caption.strip() else as_text(prompt, "the prompt")
+    has_own = prompt is not None and str(prompt).strip() != caption.strip()
+    question = as_text(prompt, "the prompt") if has_own else _configured_prompt(row, is_spoken)
     return [{"role": "user", "content": question}, {"role": "assistant", "content": caption}]
+
+
+def _configured_prompt(row: Row, is_spoken: bool) -> str:
+    """The default one speaks of an image, and is reworded for other media."""
+    if row.prompt != DatasetConfig.prompt or "images" in row.media:
+        return row.prompt
+    if "video" in row.media:
+        return "Describe this video."
+    return "Transcribe this audio." if is_spoken else f"Describe this {next(iter(row.media))}."
