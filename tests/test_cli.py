@@ -92,7 +92,8 @@ def test_check_counts_rows_by_schema_by_what_was_cut_and_by_what_goes_unread(com
 def test_preview_labels_tiles_and_shows_weights_special_tokens_and_unread_names(command, tmp_path, saved):
     turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "weight": 0.25}]
     path = write_jsonl(tmp_path, [{"messages": turns, "images": [encoded(picture(0, 200, 100))], "<b>": 1}])
-    command(f"preview --dataset-path {path} --processor-path {saved('small_smolvlm')} --output {tmp_path}/page.html")
+    processor = f"--processor-path {saved('small_smolvlm')} --processor-kwargs backend=torchvision"
+    command(f"preview --dataset-path {path} {processor} --output {tmp_path}/page.html")
     page = (tmp_path / "page.html").read_text()
     assert "image 1, tile in row 2, column 3: 64 x 64" in page and "image 1, the whole image" in page
     assert "<sup>&times;0.25</sup>" in page and '<mark class="special">&lt;end_of_utterance&gt;</mark>' in page

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import transformers as t
+from packaging.version import Version
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
@@ -49,6 +50,7 @@ class Model:
         if "max_frames" in self.video_options:  # which it does not take from a call
             self.stock.video_processor.max_frames = self.video_options["max_frames"]
         given = {"videos_kwargs": self.video_options} if self.video_options else {}
+        given |= {"backend": "torchvision"} if name == "smolvlm2" else {}
         self.options = {"processor": saved(*builder), "processor_kwargs": given, "seq_length": 8192, **options}
 
     def ours(self, chat, **options):
@@ -104,6 +106,8 @@ class Model:
             seconds = torch.as_tensor(batch.get("video_second_per_grid", []))
             arguments = (batch["input_ids"], *grids.values(), batch["attention_mask"], with_sound, heard, seconds)
             return model.get_rope_index(*arguments)[0] if "pixel_values_videos" in batch else None
+        if self.name.startswith("qwen2.5") and Version(t.__version__) < Version("5.21"):
+            return None  # 5.6 rounds the seconds between two grids down to whole ones
         if "-vl" not in self.name and self.name != "qwen3.5":
             return None
         kind = {"qwen2.5": t.Qwen2_5_VLModel, "qwen3": t.Qwen3VLModel, "qwen3.5": t.Qwen3_5Model}[
@@ -213,3 +217,9 @@ def test_sound_past_the_window_is_refused_or_cut_and_counted(saved, name):
 def test_a_wrong_video_option_is_refused(saved):
     with pytest.raises(ConfigError, match=r"'fsp', which is not known.*fps"):
         Model(saved, "qwen3-vl", processor_kwargs={"videos_kwargs": {"fsp": 1}}).ours(turns())
+
+
+def test_video_is_refused_where_the_general_path_could_mix_it_up_with_images(saved):
+    model = Model(saved, "smolvlm2", processor_kwargs={"backend": "pil"})
+    with pytest.raises(DataError, match="has video, and only images"):
+        model.ours(turns(part("video", video(4))))

@@ -21,8 +21,8 @@ KINDS = {
     "qwen2.5": (("qwen",), True, "qwen2_5_vl_training"),
     "qwen3": (("qwen", "qwen3_vl"), True, "qwen3_vl_training"),
     "qwen3.5": (("qwen", "qwen3_5_think"), True, "qwen3_5_think_training"),
-    "smolvlm": (("small_smolvlm",), True, "smolvlm_training"),
-    "smolvlm2": (("smolvlm2",), True, "smolvlm_training"),
+    "smolvlm": (("small_smolvlm",), processors.SMOLVLM_IS_TUNED, "smolvlm_training"),
+    "smolvlm2": (("smolvlm2",), processors.SMOLVLM_IS_TUNED, "smolvlm_training"),
     "llava": (("llava",), False, "llava_next_training"),
     "llava-next": (("llava_next",), False, "llava_next_training"),
     "gemma3": (("gemma3",), False, "gemma3_training"),
@@ -75,7 +75,8 @@ def test_a_batch_is_bit_equal_to_the_stock_processors(saved, kind):
 def test_the_real_smolvlm_processor_is_matched(splitting):
     options = {"do_image_splitting": splitting}
     batch, processor = load(processors.SMOLVLM, chats()[:1], batch_format="transformers", processor_kwargs=options)
-    assert processor.family.tuned and batch["pixel_values"].shape[1] == (13 if splitting else 1)
+    assert processor.family.tuned == processors.SMOLVLM_IS_TUNED
+    assert batch["pixel_values"].shape[1] == (13 if splitting else 1)
     expected = oracles.stock_batch(processors.smolvlm(**options), chats()[:1])
     loading.assert_same({k: v for k, v in batch.items() if k != "labels"}, dict(expected))
 

@@ -72,7 +72,8 @@ def opened(item: EncodedMedia, noun: str, fault: type[SampleFault]) -> Iterator[
             reader.seek(0)
             _check_stated_size(head, item.size)
             options = _WAV_OPTIONS if head.endswith(b"WAVE") else _OPTIONS
-            with av.open(reader, "r", options=options, buffer_size=1 << 16) as container:
+            tags = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}  # later ones always do
+            with av.open(reader, "r", options=options, buffer_size=1 << 16, **tags) as container:
                 yield container
         finally:
             if reader.failure:

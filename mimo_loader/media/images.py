@@ -24,7 +24,10 @@ MAX_PIXELS = 1 << 27
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 << 20)
 
 logger = logging.getLogger("mimo_loader")
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM")
+Image.init()  # a Pillow before 11.2 has no AVIF
+_FORMATS = tuple(
+    kind for kind in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "JPEG2000", "PPM") if kind in Image.OPEN
+)
 _HEAD_BYTES = 16 << 10
 _HEADER_FIRST = (b"\xff\xd8", b"\x89PNG")
 # EXIF orientation -> whether to transpose, and then which axes to flip.
@@ -159,9 +162,8 @@ def _raise_unless_the_images(
     else:
         if image.decoded is None:  # Pillow gives what it has of an image in memory, the second time
             raise error
-    Image.init()
     head = image.read(16)[:16]
-    for kind in (kind for kind in _FORMATS if kind in Image.OPEN and Image.OPEN[kind][1](head)):  # type: ignore[misc]
+    for kind in (kind for kind in _FORMATS if Image.OPEN[kind][1](head)):  # type: ignore[misc]
         try:
             sound = io.BytesIO()
             Image.new("RGB", (8, 8)).save(sound, kind)

@@ -67,8 +67,8 @@ class GeneralVideo(ByProcessor):
         return np.stack([self.fit(shape, frame) for frame in example])
 
     def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
-        metadata = [self.metadata(shape, self.indices(shape)) for own in shapes for shape in own]
-        videos = [frames for own in samples for frames in own]
+        metadata = [[self.metadata(shape, self.indices(shape)) for shape in own] for own in shapes if own]
+        videos = [own for own in samples if own]
         return {
             "videos": videos,
             "video_metadata": metadata,

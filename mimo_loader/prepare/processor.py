@@ -91,7 +91,13 @@ class Processor:
     def _adopt(self, modality: str) -> str | None:
         """Take the family as it is now, unless its newest modality differs from the processor."""
         builder = SampleBuilder(self.stock, self._backend, self.family, self._date)
-        proof = prove(self.stock, builder, modality, self.family.preparers[modality])
+        preparer, ids = self.family.preparers[modality], builder.placeholder_ids
+        if not preparer.needs_host and [*ids.values()].count(ids[modality]) > 1:
+            return (
+                "it shares its placeholder with other media, which only a tuned path can keep in order; for SmolVLM2, "
+                "set backend='torchvision' in processor_kwargs"
+            )
+        proof = prove(self.stock, builder, modality, preparer)
         if proof.difference is None:
             self.builder, self.type_fields = builder, list(dict.fromkeys([*self.type_fields, *proof.type_fields]))
         return proof.difference
@@ -153,14 +159,16 @@ def _candidates(stock: Any) -> list[Any]:
 
 
 def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
-    from transformers import AutoProcessor
+    from transformers import AutoImageProcessor, AutoProcessor
 
     options = dict(options)
-    for_video = options.pop("videos_kwargs", {})
+    for_video, backend = options.pop("videos_kwargs", {}), options.pop("backend", None)
     if "use_audio_in_video" in options:
         raise ConfigError("use_audio_in_video is the loader's own key; move it out of processor_kwargs.")
     try:
         stock = AutoProcessor.from_pretrained(name, **options)
+        if backend:  # video processors have only one, and fail on the option
+            stock.image_processor = AutoImageProcessor.from_pretrained(name, backend=backend, **options)
     except Exception as error:  # the hub client and each processor have their own kinds
         raise ConfigError(
             f"Cannot load the processor {name!r}: {str(error).strip()} Give a hub name, or a folder written "

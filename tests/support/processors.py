@@ -1,11 +1,16 @@
 """Real processors and tiny models, built from transformers' classes where a checkpoint is too large."""
 
+import importlib.metadata
 import importlib.util
 from pathlib import Path
+
+from packaging.version import Version
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+# Without Lanczos in torchvision, transformers loads SmolVLM's Pillow backend, for which there is no tuned path.
+SMOLVLM_IS_TUNED = Version(importlib.metadata.version("torchvision")) >= Version("0.27")
 
 
 def trl_template(name):

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms import InterpolationMode
-from torchvision.transforms.v2 import functional as transforms
 
 from ...media import Shape
 from ..by_processor import ByProcessor
@@ -15,7 +13,6 @@ from ..clip_preparers import GeneralAudio, GeneralVideo
 from ..family import Family, Playable, Preparer
 
 LAST_RESORT = True
-_RESAMPLING = {0: "nearest-exact", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 
 
 def candidates(processor: Any) -> list[type[Family]]:
@@ -89,9 +86,12 @@ class GeneralImages(ByProcessor):
 
 
 def resize(pixels: np.ndarray, shape: Shape, resample: int) -> np.ndarray:
-    """In uint8 and channels last, where torch is fastest."""
-    image = torch.from_numpy(pixels).permute(2, 0, 1)
-    resized = transforms.resize(image, list(shape), InterpolationMode(_RESAMPLING[resample]), antialias=True)
+    """In uint8 and channels last, where torch is fastest. Through transformers, whose filter depends on versions."""
+    from transformers.image_processing_backends import TorchvisionBackend
+    from transformers.image_utils import SizeDict
+
+    image, size = torch.from_numpy(pixels).permute(2, 0, 1), SizeDict(height=shape[0], width=shape[1])
+    resized = TorchvisionBackend.resize(TorchvisionBackend, image, size, resample)
     return resized.permute(1, 2, 0).contiguous().numpy()
 
 
