@@ -361,7 +361,8 @@ def test_damage_anywhere_gives_a_bad_sample_or_the_measured_shape(case, data):
 
 
 @pytest.mark.parametrize("kind", ["m3u8", "ffconcat", "mpd"])
-def test_a_playlist_opens_nothing_else(tmp_path, kind):
+def test_a_playlist_opens_nothing_else(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)  # where FFmpeg would look
     (tmp_path / "real.mp4").write_bytes(MOVIE)
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/a.ts"
