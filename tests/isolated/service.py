@@ -70,15 +70,6 @@ def cluster():
     nodes.stop()
 
 
-def test_video_and_sound_come_from_the_service_as_they_do_inline(cluster, tmp_path):
-    path, job = (
-        clips.write_mixed(tmp_path, clips.mixed_rows(12)),
-        Layout.parse(["images=dp=1", "audio=dp=1", "language=dp=1"]),
-    )
-    for rank in range(3):
-        assert_same(read(clips.omni_config(path, workers=POOLED), job, rank), read(clips.omni_config(path), job, rank))
-
-
 def test_two_jobs_share_a_pool_and_a_killed_one_reattaches_to_warm_workers(cluster, tmp_path):
     ours = config(write_jsonl(tmp_path / "a", rows(30)), workers=POOLED)
     theirs = config(
@@ -104,6 +95,15 @@ for _ in loader.stream(): pass"""
     assert (
         len(pids) == 2 and pool_pids() == pids and re.findall(r"ready +\d+ +\S+ +(\d+)", serve("status")) == ["2", "2"]
     )
+
+
+def test_video_and_sound_come_from_the_service_as_they_do_inline(cluster, tmp_path):
+    path, job = (
+        clips.write_mixed(tmp_path, clips.mixed_rows(12)),
+        Layout.parse(["images=dp=1", "audio=dp=1", "language=dp=1"]),
+    )
+    for rank in range(3):
+        assert_same(read(clips.omni_config(path, workers=POOLED), job, rank), read(clips.omni_config(path), job, rank))
 
 
 def test_batches_that_are_finished_after_their_trainers_death_are_freed(cluster, tmp_path):
