@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import DataError, EveryRankFault, MimoLoaderError, SampleFault
+from ..sources.conversation import malformed
 from ..sources.media_files import EncodedMedia
 from ..storage.stream import ReadAhead, open_stream
 
@@ -60,7 +61,7 @@ def opened(item: EncodedMedia, noun: str, fault: type[SampleFault]) -> Iterator[
     """The container. An error of FFmpeg's within becomes the `fault`, unless this machine is to blame."""
     av = import_av(noun)
     if item.decoded is not None:
-        raise EveryRankFault("malformed row", f"the {noun} is a {type(item.decoded).__name__}; give its file or bytes")
+        raise malformed(f"the {noun} is a {type(item.decoded).__name__}; give its file or bytes")
     if item.size > MAX_BYTES:
         raise EveryRankFault(
             "too large", f"{item.name} has {item.size:,} bytes, and the limit is {MAX_BYTES:,}; cut it"

@@ -128,10 +128,8 @@ def _measure_stream(item: EncodedMedia, container: Any) -> VideoHeader:
     count, span = stop - first, frames.span(first, stop)
     rate = stated if stated and (not span or abs(span * stated - count) <= 1.1) else count / (span or 1)
 
-    orientation, size = (
-        _orientation(_display_matrix(item, stream)),
-        (stream.codec_context.height, stream.codec_context.width),
-    )
+    orientation = _orientation(_display_matrix(item, stream))
+    size = stream.codec_context.height, stream.codec_context.width
     if not 0 < math.prod(size) <= MAX_PIXELS:
         raise Damaged(f"it claims frames of {size[1]}x{size[0]}")
     height, width = size[::-1] if orientation.transpose else size

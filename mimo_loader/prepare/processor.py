@@ -16,11 +16,12 @@ from ..common.plugins import discover
 from ..config import LoaderConfig
 from ..errors import ConfigError, MimoLoaderError, suggest
 from .family import Family, Preparer
+from .model_config import HUB_OPTIONS
 from .proof import example_sample, prove
 from .sample_builder import SampleBuilder
 from .tokens import plain_copy
 
-_LOADING_KEYS = ("backend", "cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_LOADING_KEYS = ("backend", *HUB_OPTIONS, "trust_remote_code")
 _loaded: "cachetools.LRUCache[str, Processor]" = cachetools.LRUCache(32)
 _loading = fork_safe_lock()
 

@@ -11,6 +11,7 @@ from .conversation import MediaItem, malformed
 from .fields import Fields, Row, is_blank
 from .spelling import Spelling, kind_of
 
+_ITEM_KEYS = ("bytes", "path", "url", "array", "sampling_rate")  # of a cell that is just an item
 _RATE = ("fps", "frame_rate", "sample_fps")
 
 
@@ -20,6 +21,10 @@ class Clip:
     start: float | None = None  # in seconds from the file's own start
     end: float | None = None
     rate: float | None = None  # of a list of frames, per second
+
+    @property
+    def is_frames(self) -> bool:
+        return isinstance(self.source, list | tuple) or getattr(self.source, "ndim", 0) == 4
 
 
 def time_columns(kind: Spelling) -> tuple[str, ...]:
@@ -38,19 +43,19 @@ def clip_in(fields: Fields, source: Any, kind: Spelling) -> Clip:
     clip = as_clip(source, fields, kind)
     start, end = (fields.take(f"{kind.noun}_{edge}", edge, f"{edge}_time") for edge in ("start", "end"))
     # Beside a file, a rate asks for other frames than the processor would take, and so is left over.
-    rate = fields.take(*_RATE) if _has_no_rate(clip) else None
+    rate = fields.take(*_RATE) if clip.is_frames else None
     return _with(clip, start=start, end=end, rate=rate)
 
 
 def as_clip(source: Any, holder: Fields, kind: Spelling) -> Clip:
     if isinstance(source, Clip):
         return source
-    if not isinstance(source, Mapping) or source.keys() <= {"bytes", "path", "url", "array", "sampling_rate"}:
+    if not isinstance(source, Mapping) or source.keys() <= {*_ITEM_KEYS}:
         return Clip(source)
     cell = Fields(source, holder.ledger, f"{kind.noun}.")
     inner = cell.take("frames", kind.noun)
     if inner is None:
-        inner = {key: cell.take(key) for key in ("bytes", "path", "url", "array", "sampling_rate") if key in source}
+        inner = {key: cell.take(key) for key in _ITEM_KEYS if key in source}
     return clip_in(cell, inner, kind)
 
 
@@ -64,14 +69,10 @@ def with_row_times(media: list[MediaItem], row: Row, kinds: Sequence[Spelling]) 
             if not (is_blank(start) and is_blank(end)) and sum(other.modality == kind.name for other in media) > 1:
                 raise malformed(f"the row has one start and end for several {kind.noun} clips; give each its own")
             clip = as_clip(item.source, row, kind)
-            rate = row.take(*_RATE) if _has_no_rate(clip) and clip.rate is None else None
+            rate = row.take(*_RATE) if clip.is_frames and clip.rate is None else None
             item = MediaItem(item.modality, _with(clip, start=start, end=end, rate=rate))
         result.append(item)
     return result
-
-
-def _has_no_rate(clip: Clip) -> bool:
-    return isinstance(clip.source, list | tuple) or getattr(clip.source, "ndim", 0) == 4
 
 
 def _with(clip: Clip, **given: Any) -> Clip:

@@ -88,7 +88,7 @@ class MediaFinder:
         )
 
     def _find_clip(self, clip: Clip, kind: Spelling, folder: str | None) -> EncodedMedia:
-        if not kind.has_frames or not (isinstance(clip.source, list | tuple) or getattr(clip.source, "ndim", 0) == 4):
+        if not (kind.has_frames and clip.is_frames):
             return self.find(MediaItem(kind.name, clip.source), folder)
         still = next(name for name, other in self._kinds.items() if other.is_default)
         return EncodedMedia("of frames", decoded=[self.find(MediaItem(still, f), folder) for f in clip.source])

@@ -30,7 +30,8 @@ def build(groups: Groups, processor: Processor, seq_length: int, modality: str |
             f"pp={language.pp} must divide; use 1, 2 or 4."
         )
     config = transformer_config(groups.layout, _WIDTH, num_layers=_LAYERS, num_attention_heads=_HEADS)
-    role, module = groups.role, nn.Module()
+    role = groups.role
+    module: nn.Module
     if role.module != LANGUAGE:
         module = AudioEncoder(processor) if modality == "audio" else Encoder(processor)
     else:

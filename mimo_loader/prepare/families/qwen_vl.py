@@ -111,8 +111,7 @@ class TunedQwenImages(QwenImages):
     def view(self, pixels: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
         return [("resized", self.resize(pixels, shape).pixels[0])]
 
-    def join(self, samples: list[list[Frames]]) -> list[Frames]:
-        return [item for items in samples for item in items]
+    join = Preparer.join  # the items as they are, and not through the processor
 
     def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
         return dict(zip(("pixel_values", "image_grid_thw"), _patches(joined, self._settings, device), strict=True))
@@ -187,8 +186,7 @@ class QwenVideo(GeneralVideo):
     def resize(self, decoded: np.ndarray, shape: Shape) -> Frames:
         return Frames(decoded, self.seconds(shape))
 
-    def join(self, samples: list[list[Frames]]) -> list[Frames]:
-        return [item for items in samples for item in items]
+    join = Preparer.join  # the items as they are, and not through the processor
 
     def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
         patches, grids = _patches(joined, self.video_processor, device)

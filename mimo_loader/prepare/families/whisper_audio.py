@@ -59,8 +59,7 @@ class WhisperAudio(GeneralAudio):
         )
         return output["input_features"][0], self.frames_for(len(decoded))
 
-    def join(self, samples: list[list[Any]]) -> list[tuple[np.ndarray, int]]:
-        return [item for items in samples for item in items]
+    join = Preparer.join  # the items as they are, and not through the processor
 
     def finish(self, joined: list[tuple[np.ndarray, int]], device: BatchDevice) -> dict[str, torch.Tensor]:
         counts = np.array([count for _, count in joined])
