@@ -108,7 +108,7 @@ def test_half_a_jpeg_is_named_by_row_and_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, monkeypatch):
+def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, tmp_path_factory, monkeypatch):
     for name, side in (("large.png", 12_000), ("huge.png", 60_000)):
         (tmp_path / name).write_bytes(png_claiming(side, side))
     with (tmp_path / "heavy.png").open("wb") as sparse:
@@ -119,9 +119,11 @@ def test_what_is_past_a_limit_is_refused_under_a_memory_cap(tmp_path, monkeypatc
         out.write(b"[" * 1_000_000 + b'\n{"text": "')
         out.seek(300 << 20)
         out.write(b'"}\n')
+    sound = tmp_path_factory.mktemp("sound")
+    loading.write_jsonl(sound, loading.rows(6))
     code = f"""import resource, psutil
 from support.loading import *
-one(rows(1)[0])
+read(config({str(sound)!r}))  # a first folder imports libraries, whose address space is not the bad rows'
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (200 << 20),) * 2)
 loader = MimoLoader(config({str(tmp_path)!r}, micro_batch_size=5, on_bad_sample="skip"), ONE)
 print(next(iter(loader)).sample_ids, loader.stats()["skips"])"""
