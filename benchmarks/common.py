@@ -12,7 +12,6 @@ ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 from mimo_loader.cli.console import quieten  # noqa: E402
-from mimo_loader.prepare.processor import load_processor  # noqa: E402
 
 quieten()
 logging.getLogger("mimo_loader").setLevel(logging.ERROR)
@@ -36,9 +35,13 @@ def spread(values, digits=1):
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})"
 
 
+def image_preparer(loader):
+    return loader._pipeline.processor.family.preparers["images"]
+
+
 def leave_out_finishing(loader):
     """On a GPU host, the device does this step."""
-    load_processor(loader.config).family.preparers["images"].finish = lambda joined, target: {}
+    image_preparer(loader).finish = lambda joined, target: {}
 
 
 def vqa_rad(folder, test=None):

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import multiprocessing
+import re
 import time
+from pathlib import Path
 
 import psutil
 
@@ -42,12 +44,20 @@ def settle(processes):
 
 
 def memory(processes):
-    """Proportional set size, which counts shared pages once."""
-    total = 0
+    """Proportional set size, which counts shared pages once; and the machine's shared memory, mapped or not.
+
+    A DataLoader's batches wait in shared memory that no process has touched, which is in nobody's set size.
+    """
+    total = _bytes_of("/proc/meminfo")["Shmem"]
     for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            own = _bytes_of(f"/proc/{process.pid}/smaps_rollup")
+            total += own["Pss"] - own["Pss_Shmem"]
     return total
+
+
+def _bytes_of(path):
+    return {name: 1024 * int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", Path(path).read_text())}
 
 
 def measure(loader, job, batches, **options):

@@ -14,7 +14,7 @@ from transformers import AutoProcessor
 
 import common
 from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig
-from mimo_loader.prepare.processor import load_processor
+from mimo_loader.prepare import processor as processors
 from support import oracles
 from support.formats import tar_bytes
 
@@ -132,16 +132,17 @@ def energon(job, workers):
 
 
 def ours(job, workers, kind="thread", rank=0, layout=PAIR, size=BATCH, finish=True, **options):
+    processors._loaded.clear()  # no loader may profit from the sizes that another has met
     config = LoaderConfig(
         dataset=DatasetConfig(path=job.folder / "rows.jsonl"),
         processor=job.processor,
-        seq_length=8192,
+        seq_length=16384,
         micro_batch_size=size,
         order=OrderConfig(dataloader_type="single"),
         workers=WorkerConfig(num_workers=workers, kind=kind, **{"start_method": "fork", **options}),
     )
     with MimoLoader(config, layout, rank) as loader:
-        preparer = load_processor(loader.config).family.preparers["images"]
+        preparer = common.image_preparer(loader)
         if not finish:
             common.leave_out_finishing(loader)
         for batch in loader:
@@ -169,5 +170,5 @@ def check(job, numbers, batch):
     stock = Stock(job)
     expected = stock.collate([stock[number] for number in numbers])[1]
     for name, tensor in batch.items():
-        if tensor is not None and not torch.equal(tensor, expected[name]):
+        if tensor is not None and not torch.equal(tensor, expected[name].to(tensor.dtype)):
             raise AssertionError(f"{name} differs from the stock processor's")

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import multiprocessing
+import statistics
 import tempfile
 import time
 import zlib
@@ -13,9 +14,11 @@ import torch
 import common
 import measure
 from mimo_loader import MimoLoader, WorkerConfig
-from support import loading, processors
+from mimo_loader.prepare.processor import _loaded
+from support import families, loading, processors
 
-KINDS = {"thread": {}, "process": {"kind": "process", "start_method": "fork"}}
+KINDS = {"default": {}, "threads": {"kind": "thread"}}
+STEPS = 4  # in one timed stretch
 
 
 def spin(count):
@@ -36,27 +39,43 @@ def timed(function, *arguments):
     return time.perf_counter() - began
 
 
-def busy_loop(path):
-    table, count = [], 8_000_000
+def slowdowns(batches, step, repeats):
+    """In percent. Each stretch with batches stands between two without, so that the machine's drift cancels."""
+    count = round(1e6 * 0.17 / min(timed(step, 1_000_000) for _ in range(5)))
+
+    def alone():
+        time.sleep(0.5)  # the prefetch is now full, and the workers idle
+        return timed(lambda: [step(count) for _ in range(STEPS)])
+
+    def loaded():
+        nonlocal batch
+        for _ in range(STEPS):
+            batch = next(batches)
+            step(count)
+
+    batch, before = next(batches), alone()
+    for _ in range(repeats):
+        loaded()  # so that the prefetch is no fuller than this loop leaves it
+        with_batches, after = timed(loaded), alone()
+        yield 100 * (2 * with_batches / (before + after) - 1)
+        before = after
+
+
+def busy_loop(path, family, repeats):
+    table = []
     with tempfile.TemporaryDirectory() as folder:
-        processors.qwen().save_pretrained(folder)
-        for finish, step, (kind, options) in itertools.product((True, False), (spin, launch_kernels), KINDS.items()):
-            config = loading.config(path, processor=folder, workers=WorkerConfig(num_workers=1, **options))
-            ratios, alone = [], []
+        families.NINE.get(family, processors.qwen)().save_pretrained(folder)
+        for finish, step, (kind, options) in itertools.product((False, True), (spin, launch_kernels), KINDS.items()):
+            config = loading.config(path, processor=folder, seq_length=16384, workers=WorkerConfig(**options))
+            _loaded.clear()
             with MimoLoader(config, loading.layout(1, 1), 0) as loader:
                 if not finish:
                     common.leave_out_finishing(loader)
-                batches = loader.stream()
-                for _ in range(5):
-                    next(batches)
-                    time.sleep(1)  # the prefetch is now full, and the workers idle
-                    alone.append(timed(lambda step=step: [step(count) for _ in range(8)]))
-                    next(batches)
-                    loaded = timed(lambda step=step, b=batches: [(next(b), step(count)) for _ in range(8)])
-                    ratios.append(100 * (loaded / alone[-1] - 1))
-            step_time = f"{step.__name__}, {125 * min(alone):.0f} ms"
-            table.append([step_time, "on the CPU" if finish else "left out", kind, common.spread(ratios, 0)])
-    common.show(["training step", "finishing", "worker", "slower by, %"], table)
+                found = list(slowdowns(loader.stream(), step, repeats))
+            low, middle, high = statistics.quantiles(found, n=4)
+            cell = f"{middle:.0f} ({low:.0f} to {high:.0f})"
+            table.append([step.__name__, "on the CPU" if finish else "left out", kind, cell])
+    common.show(["training step", "finishing", "workers", "slower by, % (quartiles)"], table)
 
 
 def soak(samples=100_000, kills=20):
@@ -77,7 +96,7 @@ def soak(samples=100_000, kills=20):
 
     with tempfile.TemporaryDirectory() as folder:
         path = loading.write_jsonl(Path(folder), loading.rows(997, [1], (56, 56)))
-        rows = [["processes, killed", *run(path, KINDS["process"], samples // 20 // kills)]]
+        rows = [["processes, killed", *run(path, KINDS["default"], samples // 20 // kills)]]
         rows.append(["inline", *run(path, {"num_workers": 0}, 0)])
     common.show(["workers", "checksum", "restarts", "memory and descriptors at 10%", "at 50%", "at 100%"], rows)
 
@@ -85,9 +104,12 @@ def soak(samples=100_000, kills=20):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a dataset for the busy loop; without it, the soak runs")
+    parser.add_argument("--family", default="Qwen-VL", choices=["Qwen-VL", *families.NINE])
+    parser.add_argument("--repeats", type=int, default=21)
+    args = parser.parse_args()
     torch.set_num_threads(1)
     print(common.hardware())
-    if data := parser.parse_args().data:
-        busy_loop(data)
+    if args.data:
+        busy_loop(args.data, args.family, args.repeats)
     else:
         soak()

@@ -28,6 +28,7 @@ from .sampler import CanonicalGroupBatchSampler
 if TYPE_CHECKING:
     from .loader import Batch, MimoLoader
     from .loader.horizon import probe_horizon
+    from .prepare.own_family import ImageFamily
 
 __all__ = [
     "AlignmentError",
@@ -36,6 +37,7 @@ __all__ = [
     "ConfigError",
     "DataError",
     "DatasetConfig",
+    "ImageFamily",
     "Layout",
     "LoaderConfig",
     "MimoLoader",
@@ -49,7 +51,12 @@ __all__ = [
 ]
 
 # These need torch, which the sampler and the configs do without.
-_LATE = {"Batch": ".loader", "MimoLoader": ".loader", "probe_horizon": ".loader.horizon"}
+_LATE = {
+    "Batch": ".loader",
+    "ImageFamily": ".prepare.own_family",
+    "MimoLoader": ".loader",
+    "probe_horizon": ".loader.horizon",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -44,7 +44,7 @@ def test_an_exception_from_a_signals_handler_makes_no_blank_image(monkeypatch):
     source, decode = [{**row, "images": [encoded(picture(0), "JPEG")]} for row in rows(6)], simplejpeg.decode_jpeg
     read(config(), source=source)
 
-    def interrupted_once(data):
+    def interrupted_once(data, **options):
         monkeypatch.setattr(simplejpeg, "decode_jpeg", decode)
         raise ZeroDivisionError
 

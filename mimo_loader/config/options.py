@@ -91,12 +91,12 @@ class OrderConfig(Config):
 class WorkerConfig(Config):
     """How batches are made ahead of the trainer. Nothing here changes a batch, so any of it may change at a resume.
 
-    WorkerConfig(num_workers=4)  # threads
+    WorkerConfig(num_workers=4)  # forked processes where that is safe, and else threads
     WorkerConfig(num_workers=0)  # inline, for debugging
     """
 
     num_workers: int = at_least(0, 2)
-    kind: Literal["thread", "process"] = "thread"
+    kind: Literal["auto", "thread", "process"] = "auto"
     start_method: Literal["fork", "forkserver", "spawn"] | None = None
     prefetch_factor: int = at_least(1, 2)
     prefetch_bytes: int = at_least(1, 2 << 30)
@@ -128,6 +128,7 @@ class LoaderConfig(Config):
     dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
     processor: str | ProcessorObject | None = None
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    family: str | Callable[..., Any] | None = None
     template_date: str = "2026-01-01"
     seq_length: int = at_least(2, 2048)
     micro_batch_size: int = at_least(1)
@@ -148,6 +149,7 @@ class LoaderConfig(Config):
     use_audio_in_video: bool = False
     long_audio: Literal["error", "cut"] = "error"
     image_background: tuple[int, ...] = (255, 255, 255)
+    reduced_jpeg: bool = False
     device: str = "cpu"
     pixel_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     cache_dir: str | None = None

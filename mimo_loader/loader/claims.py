@@ -7,7 +7,7 @@ from ..layout import Layout
 from ..plan.identity import DatasetRecord
 from ..prepare.pipeline import Pipeline
 
-_SETTINGS = ("micro_batch_size", "seq_length", "packing", "balance")
+_SETTINGS = ("micro_batch_size", "seq_length", "packing", "balance", "reduced_jpeg")
 
 
 def shared_claims(pipeline: Pipeline, layout: Layout, position: int, state: Mapping[str, Any] | None) -> dict[str, Any]:

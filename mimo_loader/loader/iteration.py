@@ -21,6 +21,7 @@ from ..prepare.batch_task import BatchTask
 from ..prepare.device import BatchDevice
 from ..prepare.packed_models import check_packing
 from ..prepare.pipeline import Pipeline
+from ..prepare.position_schemes import check_positions
 from ..prepare.shares import Holding, routes_of
 from ..workers.feed import Feed
 from . import saved_states
@@ -67,6 +68,7 @@ class MimoLoader:
         self._pipeline = Pipeline(config, source)
         modalities, is_first = self._pipeline.processor.modalities, self.role.rank == 0
         check_packing(config, self._pipeline.processor, warn=is_first)
+        check_positions(config, self._pipeline.processor)
         self._holding = Holding.of(config, layout, self.role, self._pipeline.processor)
         _check_modalities(self._pipeline)
         self._planner = Planner(self._pipeline, self.role.rank)

@@ -1,6 +1,5 @@
 """Images: the size from the header, and the pixels as upright 8-bit RGB of exactly that size."""
 
-import functools
 import io
 import logging
 import re
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, Image, PngImagePlugin
 
 from ..common.colour import to_rgb
@@ -18,6 +16,7 @@ from ..config import LoaderConfig
 from ..errors import DataError, DecodingRankFault, EveryRankFault, MimoLoaderError, is_the_machines
 from ..sources.media_files import EncodedMedia
 from . import Modality, Shape
+from .jpeg import Resize, decode_jpeg, decode_reduced, fast_jpeg_agrees, reduction
 
 MAX_PIXELS = 1 << 27
 # Pillow's own limit of 1 MiB refuses valid files with a large colour profile or XMP chunk.
@@ -33,6 +32,9 @@ _HEADER_FIRST = (b"\xff\xd8", b"\x89PNG")
 # EXIF orientation -> whether to transpose, and then which axes to flip.
 _TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
 _lazy_images = fork_safe_lock()  # a PIL image in a row loads on first use, which is not thread-safe
+
+
+ImageRequest = Callable[[], Resize | None]  # asked only if the answer is needed
 
 
 class ImageHeader(NamedTuple):
@@ -65,17 +67,20 @@ class Images(Modality):
     def measure(self, item: EncodedMedia, config: LoaderConfig) -> ImageHeader:
         return _read_header(item) if item.version is None else _header_of_file(item)
 
-    def decode(self, item: EncodedMedia, header: ImageHeader, config: LoaderConfig, request: None = None) -> np.ndarray:
-        """Height x width x 3, uint8."""
-        return _decode(item, header, config.image_background)
+    def decode(
+        self, item: EncodedMedia, header: ImageHeader, config: LoaderConfig, request: ImageRequest | None = None
+    ) -> np.ndarray:
+        """Height x width x 3, uint8. Under `reduced_jpeg`, a JPEG may come resized already."""
+        resize = request() if request and config.reduced_jpeg and header.plain_jpeg else None
+        return _decode(item, header, config.image_background, resize)
 
     def fetch(self, item: EncodedMedia) -> None:
         item.read()
 
-    def blank(self, shape: Shape, config: LoaderConfig, request: None = None) -> np.ndarray:
+    def blank(self, shape: Shape, config: LoaderConfig, request: Any = None) -> np.ndarray:
         return np.tile(np.array(config.image_background, np.uint8), (*shape, 1))
 
-    def example(self, shape: Shape, request: None = None) -> np.ndarray:
+    def example(self, shape: Shape, request: Any = None) -> np.ndarray:
         values = np.arange(shape[0] * shape[1] * 3, dtype=np.uint32)
         return (values * values * np.uint32(2654435761) >> 24).astype(np.uint8).reshape(*shape, 3)
 
@@ -114,8 +119,12 @@ def _read_header(image: EncodedMedia) -> ImageHeader:
     return ImageHeader(height, width, orientation, jpeg)
 
 
-def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...]) -> np.ndarray:
+def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...], resize: Resize | None) -> np.ndarray:
+    is_reduced = resize is not None and reduction(header.shape, resize) > 1
+
     def step(item: EncodedMedia) -> np.ndarray:
+        if resize and is_reduced and item is image:
+            return decode_reduced(item.read(), resize.transposed() if header.orientation >= 5 else resize)
         return _stored_pixels(item, header.plain_jpeg, background)
 
     def broken(reason: object) -> DecodingRankFault:
@@ -132,15 +141,15 @@ def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...
     if header.orientation in _TURNS:
         transpose, flips = _TURNS[header.orientation]
         pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, tuple(flips)).copy()
-    if pixels.shape != (header.height, header.width, 3):
+    if not is_reduced and pixels.shape != (header.height, header.width, 3):
         raise broken(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
     return pixels
 
 
 def _stored_pixels(image: EncodedMedia, plain_jpeg: bool, background: tuple[int, ...]) -> np.ndarray:
     data = image.read()
-    if plain_jpeg and _fast_jpeg_agrees():
-        return _decode_jpeg(data)
+    if plain_jpeg and fast_jpeg_agrees():
+        return decode_jpeg(data)
     if image.decoded is None:
         return to_rgb(Image.open(io.BytesIO(data), formats=_FORMATS), data, background)
     with _lazy_images:
@@ -215,26 +224,3 @@ def _too_many_pixels(image: EncodedMedia, size: str) -> EveryRankFault:
         "too large",
         f"the image {image.name} claims {size}, and the limit is {MAX_PIXELS:,} pixels; shrink or remove it",
     )
-
-
-def _decode_jpeg(data: bytes) -> np.ndarray:
-    """With simplejpeg, which takes half of Pillow's time because it writes straight into an array."""
-    try:
-        return simplejpeg.decode_jpeg(data)
-    except ValueError as error:
-        # Pillow would accept a cut file under LOAD_TRUNCATED_IMAGES.
-        if "Premature end of JPEG file" in str(error) or is_the_machines(error):
-            raise
-    # It also stops at blemishes that every viewer passes over, such as stray bytes. Pillow judges those.
-    return np.array(Image.open(io.BytesIO(data)).convert("RGB"))
-
-
-@functools.cache
-def _fast_jpeg_agrees() -> bool:
-    """Whether simplejpeg gives Pillow's pixels on this machine."""
-    stored = io.BytesIO()
-    Image.fromarray(MODALITY.example((37, 53))).save(stored, "JPEG")
-    agrees = np.array_equal(simplejpeg.decode_jpeg(stored.getvalue()), np.array(Image.open(stored)))
-    if not agrees:
-        logger.warning("simplejpeg and Pillow decode JPEG differently here, so the slower Pillow is used.")
-    return agrees

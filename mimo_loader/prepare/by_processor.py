@@ -1,8 +1,6 @@
 """A preparer that has the processor itself do the work: on blank items for their text, and on real ones for tensors."""
 
 import functools
-import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -10,20 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..common.locks import fork_safe_lock
 from ..errors import ConfigError, DataError, EveryRankFault, is_the_machines
 from ..media import Shape
 from .device import BatchDevice
 from .family import Expansion, Preparer, media_fields
 from .sample import Block
 
-_locks: "weakref.WeakKeyDictionary[Any, threading.Lock]" = weakref.WeakKeyDictionary()
+_calling = fork_safe_lock()  # a processor's call changes its tokenizer's settings
 
 
 class ByProcessor(Preparer):
     def __init__(self, processor: Any, marker: str) -> None:
         self.processor, self.marker = processor, marker
         self._separator = processor.tokenizer.eos_token
-        self._lock = _locks.setdefault(processor, threading.Lock())  # a call changes its tokenizer's settings
         self._measured = functools.lru_cache(4096)(self._measure)
 
     @abstractmethod
@@ -47,24 +45,39 @@ class ByProcessor(Preparer):
     def join(self, samples: list[list[Any]]) -> Any:
         shapes = [[shape for _, shape in items] for items in samples]
         output = self.run([[decoded for decoded, _ in items] for items in samples], shapes)
-        for number, own in enumerate(shapes):
-            if self._texts(output, number) != [expansion.text for expansion in (self.expand(own) if own else [])]:
-                raise DataError(
-                    f"{type(self.processor).__name__} gives other tokens for {self.describe(own[0])} than for a blank "
-                    "one by itself, so language ranks cannot predict them. Turn off its content-dependent options."
-                )
-        return {name: torch.as_tensor(value).numpy() for name, value in media_fields(output).items()}
+        self.check_predictions([self._text(output, row) for row in range(len(shapes))], shapes)
+        return {name: widened(value).numpy() for name, value in media_fields(output).items()}
 
     def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
-        tensors = {name: device.upload(array) for name, array in joined.items()}
-        return {name: t.to(device.dtype) if t.is_floating_point() and t.ndim > 1 else t for name, t in tensors.items()}
+        return in_media_dtype({name: device.upload(array) for name, array in joined.items()}, device)
 
-    def run(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> Any:
+    def check_predictions(self, texts: Sequence[str], shapes: Sequence[Sequence[Shape]]) -> None:
+        """`texts` are what the processor made of each sample's `prompt`. Language ranks have only the shapes."""
+        for text, own in zip(texts, shapes, strict=True):
+            if self.split(text) != [expansion.text for expansion in (self.expand(own) if own else [])]:
+                raise DataError(
+                    f"{type(self.processor).__name__} gives other tokens for {self.describe(own[0])} than language "
+                    "ranks predict from its size. Turn off the options that depend on content or on other samples."
+                )
+
+    def prompt(self, count: int) -> str:
+        """A text with so many markers, whose expansions `split` can tell apart."""
         if self._separator is None:
             raise ConfigError("The processor's tokenizer has no EOS token; give it one.")
-        texts = [self._separator.join(["", *[self.marker] * len(sample), ""]) for sample in samples]
+        return self._separator.join(["", *[self.marker] * count, ""])
+
+    def split(self, text: str) -> list[str]:
+        return text.split(self._separator)[1:-1]
+
+    def expansions(self, text: str, output: Any) -> list[Expansion]:
+        """Of one sample, from what the processor made of its `prompt` and its items."""
+        blocks = iter(self.blocks(output))
+        return [Expansion(own, next(blocks, ())) for own in self.split(text)]
+
+    def run(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> Any:
+        texts = [self.prompt(len(sample)) for sample in samples]
         arguments = self.as_arguments(samples, shapes)
-        with self._lock:
+        with _calling:
             return self.processor(text=texts, **arguments, padding=True, add_special_tokens=False, return_tensors="pt")
 
     def refusal(self, shapes: Sequence[Shape], error: Exception) -> EveryRankFault:
@@ -80,10 +93,18 @@ class ByProcessor(Preparer):
             if is_the_machines(error):
                 raise
             raise self.refusal(shapes, error) from None
-        blocks = iter(self.blocks(output))
-        return [Expansion(text, next(blocks, ())) for text in self._texts(output, 0)]
+        return self.expansions(self._text(output, 0), output)
 
-    def _texts(self, output: Any, row: int) -> list[str]:
+    def _text(self, output: Any, row: int) -> str:
         ids = output["input_ids"][row][output["attention_mask"][row].bool()].tolist()
-        text = self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
-        return text.split(self._separator)[1:-1]
+        return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def widened(value: Any) -> torch.Tensor:
+    """A processor's output as a tensor. Llama 4's is in bfloat16, which float32 holds exactly."""
+    tensor = torch.as_tensor(value)
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def in_media_dtype(tensors: dict[str, torch.Tensor], device: BatchDevice) -> dict[str, torch.Tensor]:
+    return {name: t.to(device.dtype) if t.is_floating_point() and t.ndim > 1 else t for name, t in tensors.items()}

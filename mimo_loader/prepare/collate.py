@@ -89,8 +89,8 @@ class TokenRows:
         return result
 
     def positions(self, processor: Processor) -> np.ndarray:
-        each = [processor.family.positions(len(sample.ids), sample.spans) for sample in self.samples]
-        return self.fill(each, 0, each[0].dtype.type) if each[0].ndim > 1 else self.counting()
+        each = [own for own in map(processor.family.positions, self.samples) if own is not None]
+        return self.fill(each, 0, each[0].dtype.type) if each else self.counting()
 
 
 def _with_padding(lengths: list[int], width: int, room: int) -> list[int]:

@@ -13,7 +13,7 @@ import torch
 from ..errors import ConfigError
 
 _CPU_CHUNK = 1 << 17  # elements that are normalised at once, so that they stay in the cache
-_SPARE_BUFFERS = 3
+_SPARE_BUFFERS = 2
 
 
 class BatchDevice:

@@ -12,7 +12,7 @@ from ..config import LoaderConfig
 from ..media import Shape
 from .device import BatchDevice
 from .model_config import read_model_config
-from .sample import Block, Span
+from .sample import Block, Sample
 
 
 class Expansion(NamedTuple):
@@ -44,6 +44,7 @@ class Preparer(ABC):
     host: str | None = None
     needs_host = False  # whether the processor itself gives the two under the same names
     pads_less = False  # whether its tensors may be only the start of the processor's, which a mask covers
+    notes: Sequence[str] = ()  # for one rank to log
 
     proof_shapes: Sequence[Sequence[Shape]]  # the items of each sample that it is proved on
     proved_apart: ClassVar[bool] = False  # each sample in a call of its own
@@ -95,9 +96,10 @@ class Preparer(ABC):
 class Family:
     """A subclass gives a preparer for the model's first modality, and may offer some for others."""
 
-    # Whether it derives placeholders from shapes, and keeps media in their smallest type until the device.
+    # Whether it is written for its models, and does not follow the processor's own code.
     tuned: ClassVar[bool] = True
     position_type: ClassVar[type | None] = None  # of positions along three axes; None where they are simply counted
+    position_models: ClassVar[tuple[str, ...]] = ()  # the model types whose own positions along three axes it gives
     interleaves_sound: ClassVar[bool] = False  # whether it takes a video together with its sound
 
     def __init__(self, processor: Any, config: LoaderConfig) -> None:
@@ -112,10 +114,11 @@ class Family:
         """Ways to prepare other modalities, best first. The first of each that passes its proof joins `preparers`."""
         return []
 
-    def positions(self, length: int, spans: Sequence[Span]) -> np.ndarray:
-        """A sample's position ids. Along three axes, text advances all of them together."""
+    def positions(self, sample: Sample) -> np.ndarray | None:
+        """None where they are simply counted. Along three axes, text advances all of them together."""
         if self.position_type is None:
-            return np.arange(length)
+            return None
+        length, spans = len(sample.ids), sample.spans
         positions: np.ndarray = np.empty((3, length), self.position_type)
         done, following = 0, 0.0
         for block in (block for span in spans for block in span.blocks):

@@ -17,6 +17,7 @@ from ..config import LoaderConfig
 from ..errors import ConfigError, MimoLoaderError, suggest
 from .family import Family, Preparer
 from .model_config import HUB_OPTIONS
+from .own_family import OwnFamily, own_family
 from .proof import example_sample, prove
 from .sample_builder import SampleBuilder
 from .tokens import plain_copy
@@ -37,7 +38,8 @@ class Processor:
         self.notes: list[str] = []
         self.refused: dict[str, str] = {}
         self.type_fields: list[str] = []
-        kinds = _candidates(stock)
+        self._own = own_family(config)
+        kinds = _candidates(stock, self._own)
         self._backend, self._date = plain_copy(stock.tokenizer), datetime.date.fromisoformat(config.template_date)
         self._choose_family(kinds, config)
         for modality, make in self.family.offers():
@@ -57,8 +59,6 @@ class Processor:
             self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
 
     def _choose_family(self, kinds: list[Any], config: LoaderConfig) -> None:
-        if not any(kind.tuned for kind in kinds):
-            self.notes.append(f"There is no tuned path for {self.name}, so the slower processor itself is used.")
         for kind in kinds:
             try:
                 self.family: Family = kind(self.stock, config)
@@ -68,11 +68,13 @@ class Processor:
             except Exception as error:  # settings or internals that this family does not know
                 difference = repr(error)
             if difference is None:
+                self.notes += next(iter(self.family.preparers.values())).notes
                 return
-            self.notes.append(f"{kind.__name__} differs from {self.name} ({difference}), so the processor is used.")
+            self.notes.append(f"{kind.__name__} differs from {self.name} ({difference}), so its own code is used.")
+        fix = "Use a processor that puts one placeholder token in the text for each embedding."
         raise ConfigError(
             f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
-            "Use a processor that puts one placeholder token in the text for each embedding."
+            + (f"Mend {self._own.__name__}, or leave family unset." if self._own else fix)
         )
 
     def _try_modality(self, modality: str, make: Callable[[], Preparer]) -> None:
@@ -114,7 +116,9 @@ class Processor:
     def settings(self) -> str:
         """A digest of everything that it was configured with."""
         by_modality = {name: preparer.settings() for name, preparer in self.family.preparers.items()}
-        return digest(self.behaviour, by_modality, self.builder.backend.to_str().encode())
+        return digest(
+            self.behaviour, by_modality, self._own and self._own.__qualname__, self.builder.backend.to_str().encode()
+        )
 
 
 def load_processor(config: LoaderConfig) -> Processor:
@@ -126,18 +130,18 @@ def load_processor(config: LoaderConfig) -> Processor:
         return Processor(
             copy.deepcopy(given), config
         )  # workers must not share it with the trainer, which may change it
-    name, files = os.path.expanduser(given), None
+    name, files, own = os.path.expanduser(given), None, own_family(config)
     if os.path.isdir(name):
         name = os.path.abspath(name)
         files = sorted((file.name, file.stat().st_mtime_ns) for file in os.scandir(name) if file.is_file())
     key = json.dumps(
-        [name, files, options, config.template_date, config.use_audio_in_video, config.long_audio],
+        [name, files, options, config.template_date, config.use_audio_in_video, config.long_audio, id(own)],
         sort_keys=True,
         default=repr,
     )
     with _loading:
         if key not in _loaded:
-            _loaded[key] = Processor(_from_pretrained(name, options), config)
+            _loaded[key] = Processor(_from_pretrained(name, options, own), config)
         return _loaded[key]
 
 
@@ -147,19 +151,22 @@ def encoder_key(config: LoaderConfig, processor: Processor, modality: str) -> st
     return own or processor.family.preparers[modality].encoder_key
 
 
-def _candidates(stock: Any) -> list[Any]:
+def _candidates(stock: Any, own: type | None) -> list[Any]:
     modules = sorted(discover(f"{__package__}.families").values(), key=lambda m: getattr(m, "LAST_RESORT", False))
     fast = hasattr(getattr(stock, "tokenizer", None), "backend_tokenizer")
     kinds = [kind for module in modules for kind in module.candidates(stock)] if fast else []
+    if own and fast:
+        return [OwnFamily]
     if not kinds:
         raise ConfigError(
             f"The processor is a {type(stock).__name__}, but an image-text processor or an audio-text one is "
-            "needed, with a fast tokenizer and a placeholder token; name a multimodal model."
+            "needed, with a fast tokenizer and a placeholder token; name a multimodal model, or give "
+            "its marker in a family of your own."
         )
     return kinds
 
 
-def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
+def _from_pretrained(name: str, options: Mapping[str, Any], own: type | None) -> Any:
     from transformers import AutoImageProcessor, AutoProcessor
 
     options = dict(options)
@@ -175,7 +182,7 @@ def _from_pretrained(name: str, options: Mapping[str, Any]) -> Any:
             f"Cannot load the processor {name!r}: {str(error).strip()} Give a hub name, or a folder written "
             "by save_pretrained."
         ) from error
-    _candidates(stock)  # a wrong kind of processor is the likelier fault, so it is reported first
+    _candidates(stock, own)  # a wrong kind of processor is the likelier fault, so it is reported first
     known = {*_LOADING_KEYS, *vars(stock), *stock.tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
     for part in vars(stock).values():
         known.update(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))

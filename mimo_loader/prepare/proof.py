@@ -8,6 +8,7 @@ import torch
 
 from ..media import Shape, modalities
 from ..sources.conversation import Conversation, MediaItem
+from .by_processor import widened
 from .device import BatchDevice
 from .family import Preparer, media_fields
 from .sample import ItemShape, Sample
@@ -68,7 +69,7 @@ def _prove_batch(
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs:
             return Proof(f"in {name}")
-        other = torch.as_tensor(theirs[name])
+        other = widened(theirs[name])
         if not torch.equal(ours[name], other[..., : ours[name].shape[-1]] if preparer.pads_less else other):
             return Proof(f"in {name}")
     return Proof(None, type_fields)

@@ -60,7 +60,7 @@ class SampleBuilder:
         self._modality_of = {preparer.marker: name for name, preparer in self._preparers.items()}
         self._markers = re.compile(f"({'|'.join(map(re.escape, self._modality_of))})")
         placeholders = (re.escape(self.backend.id_to_token(token)) for token in self._placeholder_set)
-        self._run = re.compile(rf"({'|'.join(placeholders)})\1*")
+        self._run = re.compile("|".join(f"({token})(?:{token})*+" for token in placeholders))
         self._remembered = functools.lru_cache(1024)(self._shorten)
 
         self._bos, self._eos = stock.bos_token, stock.eos_token or ""
@@ -175,9 +175,14 @@ class SampleBuilder:
 
     def _shorten(self, text: str) -> tuple[str, list[_Run]]:
         """The text with each run of placeholders cut to one, and the runs' lengths."""
-        return self._run.sub(r"\1", text), [
-            _Run(run[1], len(run[0]) // len(run[1])) for run in self._run.finditer(text)
-        ]
+        runs = []
+
+        def first(run: Any) -> str:
+            placeholder = run[run.lastindex]
+            runs.append(_Run(placeholder, (run.end() - run.start()) // len(placeholder)))
+            return placeholder
+
+        return self._run.sub(first, text), runs
 
     def _tokenize_enough(
         self, text: str, placed: list[_Placed], limit: int, add_special_tokens: bool

@@ -15,7 +15,7 @@ class UserFunction:
 
     def __init__(self, given: str | Callable[..., Any], setting: str, here: str) -> None:
         self._setting = setting
-        self._function = given if callable(given) else _import(given, setting, here)
+        self._function = given if callable(given) else import_named(given, setting, here)
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -52,13 +52,13 @@ class UserFunction:
             return [uuid.uuid4().hex]
 
 
-def _import(name: str, setting: str, here: str) -> Callable[..., Any]:
+def import_named(name: str, setting: str, here: str, noun: str = "function") -> Callable[..., Any]:
     if here not in sys.path:  # as `python -m` has it, and an installed command does not
         sys.path.append(here)
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"Cannot import {setting}={name!r}: {error}. Write it as 'module:function'.") from error
+        raise ConfigError(f"Cannot import {setting}={name!r}: {error}. Write it as 'module:{noun}'.") from error
 
 
 def _words(code: Any) -> Any:

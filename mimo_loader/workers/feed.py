@@ -6,6 +6,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from ..common.ahead import Ahead
@@ -15,6 +16,7 @@ from ..plan.schedule import Step
 from ..prepare.batch_task import BatchTask
 from ..prepare.pipeline import Pipeline
 from ..storage.rows import BlockKey
+from .finisher import Finisher
 from .pool import Job, Pool
 
 logger = logging.getLogger("mimo_loader")
@@ -28,13 +30,24 @@ class Feed:
 
     def __init__(self, pipeline: Pipeline, rank: int, finish: Callable[[Any], tuple[Any, int]]) -> None:
         self._pipeline, self._workers = pipeline, pipeline.config.workers
-        self.pool = Pool(pipeline, rank, finish)
+        self._finish, self._finisher = finish, Finisher(finish)
+        # A finished batch is up to eight times as large, so only the next few are finished ahead.
+        self._finished_ahead = -(-self._workers.num_workers // 2)
+        self._finishing: deque[Future[Any]] = deque()  # of the first that are running
         self._work: Iterator[tuple[Step, BatchTask]] = iter(())
         self._planned: deque[tuple[Step, BatchTask]] = deque()
         self._running: deque[tuple[Step, Job]] = deque()
         self._largest = 0
         local = self._workers.num_workers and self._workers.service is None
-        self._readers = _Readers(pipeline) if local and order_kind(pipeline.config.order) == "block" else None
+        self._readers: _Readers | None = None
+        self.pool = Pool(pipeline, rank)
+        try:
+            self._finisher.start(self._finished_ahead)
+            if local and order_kind(pipeline.config.order) == "block":
+                self._readers = _Readers(pipeline)
+        except BaseException:  # Ctrl-C, before anyone owns them
+            self.close()
+            raise
 
     def follow(self, work: Iterator[tuple[Step, BatchTask]]) -> None:
         """Drop whatever was on its way, and take this work instead. With workers, it is planned on a thread."""
@@ -47,7 +60,8 @@ class Feed:
     def next(self) -> tuple[Step, Any]:
         self._fill()
         step, job = self._running.popleft()
-        batch, size = self.pool.result(job)
+        made = self.pool.result(job)
+        batch, size = self._finishing.popleft().result() if self._finishing else self._finish(made)
         self._largest = max(self._largest, size)
         self._fill()
         return step, batch
@@ -55,10 +69,13 @@ class Feed:
     def close(self) -> None:
         self._drop(_JOIN)
         self.pool.close()
+        self._finisher.close()
         if self._readers:
             self._readers.close()
 
     def _drop(self, patience: float = 0) -> None:
+        while self._finishing:
+            self._finishing.pop().cancel()
         for _, job in self._running:
             job.future.cancel()
         if isinstance(self._work, Ahead):
@@ -78,6 +95,8 @@ class Feed:
         while self._planned and len(self._running) < depth:
             step, task = self._planned.popleft()
             self._running.append((step, self.pool.submit(task)))
+        for _, job in itertools.islice(self._running, len(self._finishing), self._finished_ahead):
+            self._finishing.append(self._finisher.after(job.future))
 
 
 class _Readers:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import itertools
 import logging
+import multiprocessing
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -12,20 +14,19 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-import torch
-
+from ..config import datasets_of
 from ..errors import WorkerError
 from ..prepare.pipeline import Pipeline
 from .manifest import manifest_of
 from .process import ProcessRunner
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .task import Task
+from .threads import join_threads, start_thread
 
 logger = logging.getLogger("mimo_loader")
 _TRIES = 4
 START_UP_SECONDS = 600.0  # that a worker may take to start, on top of the timeout
 _WARN_AFTER = 120.0  # seconds; well within the 600 after which NCCL ends a job whose ranks wait for this one
-_JOIN = 5.0
 
 
 class Job:
@@ -37,18 +38,21 @@ class Job:
 
 
 class Pool:
-    """`finish` turns each result into what the caller wants, in this process. No workers means inline."""
+    """No workers means inline."""
 
-    def __init__(self, pipeline: Pipeline, rank: int, finish: Callable[[Any], Any] = lambda result: result) -> None:
+    def __init__(self, pipeline: Pipeline, rank: int) -> None:
         _ = pipeline.processor  # a wrong one is the config's fault, and is reported once
-        self._pipeline, self._rank, self._finish = pipeline, rank, finish
+        self._pipeline, self._rank = pipeline, rank
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._runners = _make_runners(pipeline, rank)
         self._threads: list[threading.Thread] = []
         self._stuck: Runner | None = None
         self.restarts = 0
         try:
-            self._start_threads()
+            for runner in self._runners:  # first, so that no thread of ours holds a lock when a process is forked
+                runner.launch()
+            for runner in self._runners:
+                self._threads.append(start_thread(functools.partial(self._drive, runner)))
         except BaseException:  # Ctrl-C, before anyone owns them
             self.close()
             raise
@@ -61,7 +65,7 @@ class Pool:
 
     def result(self, job: Job) -> Any:
         if not self._runners:
-            return self._finish(Runner(self._pipeline).run(job.task, lambda: None))
+            return Runner(self._pipeline).run(job.task, lambda: None)
         timeout, seen, since, warned = self._pipeline.config.workers.timeout, None, 0.0, False
         while not wait([job.future], min(timeout / 4, 0.5)).done:
             runner = job.runner if job.ready else None
@@ -87,32 +91,15 @@ class Pool:
         for runner in self._runners:
             runner.close()
             self._jobs.put(None)
-        deadline = time.monotonic() + _JOIN
-        for runner, thread in zip(self._runners, self._threads, strict=False):
-            # A thread that is inside torch when the interpreter exits would abort the process.
-            if runner is not self._stuck and thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
+        pairs = zip(self._runners, self._threads, strict=False)
+        join_threads(thread for runner, thread in pairs if runner is not self._stuck)
 
-    def _start_threads(self) -> None:
-        threads = torch.get_num_threads()
-        for runner in self._runners:
-            started = threading.Event()
-            thread = threading.Thread(target=self._drive, args=(runner, started), daemon=True, name="mimo-loader")
-            thread.start()
-            started.wait()
-            self._threads.append(thread)
-        if self._runners:
-            torch.set_num_threads(threads)  # workers have set their own, and with it the default for new threads
-
-    def _drive(self, runner: Runner, started: threading.Event) -> None:
-        torch.get_num_threads()  # a thread's first call takes the default, and must not come later
-        torch.set_num_threads(1)  # workers are the parallelism; torch's threads would only spin
-        started.set()
+    def _drive(self, runner: Runner) -> None:
         while job := self._jobs.get():
             if job.future.set_running_or_notify_cancel():
                 job.runner = runner
                 try:
-                    job.future.set_result(self._finish(self._run(runner, job)))
+                    job.future.set_result(self._run(runner, job))
                 except Stopped:
                     job.future.set_exception(WorkerError("The loader was closed while it was being read."))
                 except BaseException as error:  # raised again in the trainer
@@ -172,7 +159,18 @@ def _make_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
         from .service import service_runners
 
         return service_runners(pipeline, rank)
-    if workers.kind == "process" and workers.num_workers:
-        manifest = manifest_of(pipeline)
-        return [ProcessRunner(pipeline, manifest) for _ in range(workers.num_workers)]
+    forks = workers.kind == "auto" and _may_fork(pipeline)
+    if workers.num_workers and (forks or workers.kind == "process"):
+        manifest, method = manifest_of(pipeline), "fork" if forks else workers.start_method
+        return [ProcessRunner(pipeline, manifest, method) for _ in range(workers.num_workers)]
     return [Runner(pipeline) for _ in range(workers.num_workers)]
+
+
+def _may_fork(pipeline: Pipeline) -> bool:
+    """Processes leave the GIL to the trainer, and only forked ones need no `__main__` guard.
+
+    A user's own rows or function may hold a connection or count calls, which a fork would silently split in two.
+    """
+    schemas = [dataset.schema for dataset in datasets_of(pipeline.config)]
+    runs_users_code = pipeline.source is not None or any(callable(s) or ":" in (s or "") for s in schemas)
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon and not runs_users_code

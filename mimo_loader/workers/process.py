@@ -1,6 +1,8 @@
 """A worker process. Results come back over a socket, so there is no shared memory to fill or leak."""
 
 import contextlib
+import gc
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -9,6 +11,7 @@ import socket
 import struct
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -22,22 +25,26 @@ from .task import Task
 
 # A child forked while another's socket is still open here would keep that socket from ever closing.
 _starting = threading.Lock()
+_MOST_BUFFERS = 1024  # that Linux fills in one call
 
 
 class ProcessRunner(Runner):
-    def __init__(self, pipeline: Pipeline, manifest: Manifest) -> None:
+    def __init__(self, pipeline: Pipeline, manifest: Manifest, start_method: str | None) -> None:
         super().__init__(pipeline)
         self._manifest = manifest
-        self._context: Any = multiprocessing.get_context(pipeline.config.workers.start_method)
+        self._context: Any = multiprocessing.get_context(start_method)
         self._process: Any = None
         self._socket: Any = None
+        self._has_started = False
         self._ending = threading.Lock()  # of two threads that wait for one process, one would return too early
         self._remote_sample = self._context.RawValue("q", NO_SAMPLE)  # in a file that is already unlinked
 
     def run(self, task: Task, ready: Callable[[], None]) -> Any:
         try:
             if self._process is None:
-                self._start()
+                self.launch()
+            if not self._has_started:
+                self._await_start()
             ready()
             self._remote_sample.value = NO_SAMPLE
             # Blocks are read here, so that all of a rank's processes share one cache.
@@ -60,7 +67,7 @@ class ProcessRunner(Runner):
             with self._ending:
                 process.join()
 
-    def _start(self) -> None:
+    def launch(self) -> None:
         with _starting:
             if self.closed:
                 raise Stopped
@@ -75,9 +82,12 @@ class ProcessRunner(Runner):
                         f"A worker process cannot be given the source or the schema function ({error}). Define "
                         "them at a module's top level, or use kind='thread' or start_method='fork'."
                     ) from error
-            self._process = process
+            self._process, self._has_started = process, False
+
+    def _await_start(self) -> None:
         try:
             unwrap(_receive(self._socket))
+            self._has_started = True
         except MimoLoaderError:
             self._reap()
             raise
@@ -98,6 +108,7 @@ class ProcessRunner(Runner):
 def _serve(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
     import torch
 
+    gc.freeze()  # a collection would copy all of the trainer's pages, and could free its GPU tensors
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not by a handler that a fork inherited
     threading.Thread(target=exit_with_parent, daemon=True).start()
@@ -150,16 +161,20 @@ def _send(connection: socket.socket, value: Any) -> None:
 
 
 def _receive(connection: socket.socket) -> Any:
-    def read(size: int) -> np.ndarray:
-        buffer = np.empty(size, np.uint8)
-        rest = buffer.data
+    def read(*sizes: int) -> list[np.ndarray]:
+        """In as few calls as can be, since after each a busy trainer keeps the GIL for 5 ms."""
+        buffers = [np.empty(size, np.uint8) for size in sizes]
+        rest = deque(buffer.data for buffer in buffers if buffer.size)
         while rest:
-            count = connection.recv_into(rest, 0, socket.MSG_WAITALL)
+            count = connection.recvmsg_into(list(itertools.islice(rest, _MOST_BUFFERS)), 0, socket.MSG_WAITALL)[0]
             if not count:
                 raise EOFError
-            rest = rest[count:]
-        return buffer
+            while rest and count >= len(rest[0]):
+                count -= len(rest.popleft())
+            if count:
+                rest[0] = rest[0][count:]
+        return buffers
 
-    sizes = read(8 * read(8).view("<i8").item()).view("<i8").tolist()
-    first, *arrays = map(read, sizes)
+    parts = read(8)[0].view("<i8").item()
+    first, *arrays = read(*read(8 * parts)[0].view("<i8").tolist())
     return pickle.loads(first.data, buffers=arrays)

@@ -23,6 +23,9 @@ class Runner:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.closed, self._sample = pipeline, False, NO_SAMPLE
 
+    def launch(self) -> None:
+        """Begin any start-up, without waiting for it."""
+
     def run(self, task: Task, ready: Callable[[], None]) -> Any:
         """`ready` is called once any start-up is over, which the timeout does not count."""
         ready()

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from ...media import Shape
+from ...media.jpeg import Resize
 from ...media.video import VideoShape
 from ..clip_preparers import GeneralVideo
 from ..device import BatchDevice
 from ..family import Expansion, Family, Playable, Preparer
-from .general import GeneralImages, is_a, mean_and_std, resize
+from ..image_preparers import GeneralImages, mean_and_std, resize, resize_with
+from .general import is_a
 
 
 def candidates(processor: Any) -> list[type[Family]]:
@@ -42,6 +44,9 @@ class TunedIdefics3Images(GeneralImages):
             if grid not in self._by_grid:
                 self._by_grid[grid] = super().expand([fitted])[0]
         return [self._by_grid[grid] for _, grid in plans]
+
+    def first_resize(self, shape: Shape) -> Resize:
+        return resize_with(self._plan(shape)[0], self._settings.resample)
 
     def resize(self, pixels: np.ndarray, shape: Shape) -> list[np.ndarray]:
         """The image in whole tiles, if it is split, and then as one tile."""

@@ -12,9 +12,10 @@ from ...media import Shape
 from ...media.containers import MAX_SECONDS
 from ...media.video import VideoShape
 from ..family import Expansion, Family, Preparer
+from ..grids import grid_positions
 from ..sample import Block
 from .general import is_a
-from .qwen_vl import QwenVideo, QwenVL, grid_positions
+from .qwen_vl import QwenVideo, QwenVL
 from .whisper_audio import WhisperAudio
 
 _SIZE_KEYS = {"size", "min_pixels", "max_pixels"}
@@ -28,6 +29,7 @@ def candidates(processor: Any) -> list[type[Family]]:
 
 class QwenOmni(QwenVL):
     interleaves_sound = True
+    position_models: ClassVar[tuple[str, ...]] = ("qwen2_5_omni", "qwen2_5_omni_thinker")
 
     def offers(self) -> list[tuple[str, Callable[[], Preparer]]]:
         return [("video", lambda: OmniVideo(self)), ("audio", lambda: OmniAudio(self.processor, self.config))]
@@ -39,6 +41,7 @@ class TunedQwenOmni(QwenOmni):
 
 class Qwen3Omni(QwenOmni):
     position_type = np.float32
+    position_models = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
 
     def offers(self) -> list[tuple[str, Callable[[], Preparer]]]:
         return [("video", lambda: Omni3Video(self)), ("audio", lambda: Omni3Audio(self.processor, self.config))]

@@ -10,12 +10,15 @@ import torch
 
 from ...errors import EveryRankFault
 from ...media import Shape
+from ...media.jpeg import Resize
 from ...media.video import VideoShape
 from ..clip_preparers import FEWER_FRAMES, GeneralVideo
 from ..device import BatchDevice
 from ..family import Expansion, Family, Playable, Preparer
+from ..grids import GridImages, grid_positions, still_block
+from ..image_preparers import GeneralImages, mean_and_std, resize, resize_with
 from ..sample import Block
-from .general import GeneralImages, is_a, mean_and_std, resize
+from .general import is_a
 
 _MOST_TOKENS = 1 << 21  # of a video, so that no longer one is spelt out only to be cut
 _TOKENS_PER_SECOND = 2  # in every published Qwen2.5-VL; a config.json beside the processor overrules it
@@ -29,6 +32,9 @@ def candidates(processor: Any) -> list[type[Family]]:
 class QwenVL(Family):
     tuned = False
     position_type: ClassVar[type | None] = np.int64
+    position_models: ClassVar[tuple[str, ...]] = (
+        *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    )
 
     def first(self) -> tuple[str, Preparer]:
         return "images", (TunedQwenImages if self.tuned else QwenImages)(self.processor)
@@ -49,28 +55,9 @@ class TunedQwenVL(QwenVL):
     tuned = True
 
 
-def grid_positions(times: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Of a grid of placeholders at each of the times."""
-    places = np.indices((len(times), rows, columns)).reshape(3, -1).astype(times.dtype)
-    places[0] = times.repeat(rows * columns)
-    return places
-
-
-@functools.lru_cache(1024)
-def still_block(rows: int, columns: int) -> Block:
-    """An image takes up the positions of its longer side."""
-    return Block(0, grid_positions(np.zeros(1, np.int64), rows, columns), max(rows, columns))
-
-
-class QwenImages(GeneralImages):
+class QwenImages(GridImages):
     encoder_key = "qwen_visual"
     megatron_names: ClassVar[dict[str, str | None]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
-
-    def blocks(self, output: Any) -> list[tuple[Block, ...]]:
-        merge = self.processor.image_processor.merge_size
-        return [
-            (still_block(height // merge, width // merge),) for _, height, width in output["image_grid_thw"].tolist()
-        ]
 
 
 class Frames(NamedTuple):
@@ -80,7 +67,9 @@ class Frames(NamedTuple):
     seconds: float = 0  # between two grids
 
 
-class TunedQwenImages(QwenImages):
+class TunedQwenImages(GeneralImages):
+    encoder_key, megatron_names = QwenImages.encoder_key, QwenImages.megatron_names
+
     def __init__(self, processor: Any) -> None:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
@@ -104,6 +93,9 @@ class TunedQwenImages(QwenImages):
         except ValueError as error:
             raise self.refusal(shapes, error) from None
         return list(map(self._expansion, grids))
+
+    def first_resize(self, shape: Shape) -> Resize:
+        return resize_with(self._fit(shape), self._settings.resample)
 
     def resize(self, pixels: np.ndarray, shape: Shape) -> Frames:
         return Frames(resize(pixels, self._fit(shape), self._settings.resample)[None])

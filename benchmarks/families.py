@@ -1,0 +1,108 @@
+"""Nine model families beside their own processors, on images that all differ in size."""
+
+import argparse
+import itertools
+import pickle
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+import common
+import peers
+from mimo_loader.prepare import batch_task
+from mimo_loader.prepare.device import tensors_in
+from support import families
+
+SAMPLES = 24  # in a run; no run meets a size that an earlier one has met
+WARM_UP = 12
+
+
+def cropped(rows, folder, count):
+    """Rows whose images are cut, by a few pixels, to sizes that no other has."""
+    sizes, made = set(), []
+    for number, row in enumerate(itertools.islice(itertools.cycle(rows), count)):
+        image = Image.open(row["image"]).convert("RGB")
+        cuts = ((image.width - cut % 16, image.height - cut // 16) for cut in itertools.count())
+        sizes.add(size := next(size for size in cuts if size not in sizes))
+        image.crop((0, 0, *size)).save(folder / f"{number}.jpg", quality=90)
+        made.append({**row, "image": str(folder / f"{number}.jpg")})
+    return made
+
+
+def timed(batches):
+    """CPU ms a sample, and the last batch."""
+    began = time.process_time()
+    for _ in range(SAMPLES // peers.BATCH):
+        last = next(batches)
+    return 1e3 * (time.process_time() - began) / SAMPLES, last
+
+
+def rate(job, workers):
+    """Samples a second before finishing, which a GPU host leaves to its device."""
+    batches = peers.ours(job, workers, finish=False, prefetch_factor=1)
+    next(batches)
+    began, count = time.perf_counter(), 4 * SAMPLES
+    list(itertools.islice(batches, count // peers.BATCH))
+    seconds = time.perf_counter() - began
+    batches.close()
+    return count / seconds
+
+
+def share_of_bytes(job):
+    """What a worker sends, over the finished batch in float32."""
+    sent, run = [], batch_task.BatchTask.run
+    batch_task.BatchTask.run = lambda *arguments: (arrays := run(*arguments), sent.append(len(pickle.dumps(arrays))))[0]
+    fields = next(peers.ours(job, 0))[1]
+    batch_task.BatchTask.run = run
+    return sent[0] / sum(tensor.nbytes for tensor in tensors_in(fields))
+
+
+def compare(job, repeats):
+    loaders = {
+        "stock": peers.data_loader(job, 0),
+        "language": peers.ours(job, 0, rank=1),
+        "unfinished": peers.ours(job, 0, finish=False),
+        "finished": peers.ours(job, 0),
+    }
+    cpu = {name: [] for name in loaders}
+    for batches in loaders.values():
+        list(itertools.islice(batches, WARM_UP // peers.BATCH))
+    for _ in range(repeats):  # in turn, so that a slow spell of the machine falls on all alike
+        for name, batches in loaders.items():
+            milliseconds, last = timed(batches)
+            cpu[name].append(milliseconds)
+    peers.check(job, *last)
+    cells = [f"{statistics.median(cpu['stock']):.1f}"]
+    for name in ("language", "unfinished", "finished"):
+        ratios = [stock / own for stock, own in zip(cpu["stock"], cpu[name], strict=True)]
+        cells.append(common.spread(ratios, 0 if name == "language" else 1))
+    threads = [rate(job, 2) / rate(job, 1) for _ in range(3)]
+    return [*cells, f"{share_of_bytes(job):.2f}", common.spread(threads)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="VQA-RAD's folder")
+    parser.add_argument("--families", nargs="+", default=list(families.NINE), choices=list(families.NINE))
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    print(common.hardware(), end="\n\n")
+    table = []
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        rows = cropped(common.vqa_rad(args.data)[::13], folder, WARM_UP + args.repeats * SAMPLES)
+        common.write_rows(folder / "rows.jsonl", rows)
+        for name in args.families:
+            families.NINE[name]().save_pretrained(folder / name)
+            table.append([name, *compare(peers.Job(folder, str(folder / name), rows), args.repeats)])
+    ratios = ["language rank", "encoder rank before finishing", "encoder rank in all"]
+    common.show(["family", "processor, CPU ms a sample", *ratios, "bytes sent", "two threads over one"], table)
+
+
+if __name__ == "__main__":
+    main()
