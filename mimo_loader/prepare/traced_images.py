@@ -45,7 +45,7 @@ class TracedImages(GeneralImages):
                 "in full, which is slower."
             ]
         else:
-            self._counted = CountedText.learn(processor, self._text_alone)
+            self._counted = CountedText.learn(self._tracer.stand_in(), self._text_alone)
 
     def expand(self, shapes: Sequence[Shape]) -> list[Expansion]:
         text = self._counted.text(shapes[0]) if self._counted and len(shapes) == 1 else None
@@ -68,8 +68,8 @@ class TracedImages(GeneralImages):
         if not isinstance(joined, Tape):
             return super().finish(joined, device)
         if device.device.type != "cuda" or self._is_exact_on(device.device):
-            return in_media_dtype(joined.replay(device.upload, device.device), device)
-        return super().finish({name: widened(tensor).numpy() for name, tensor in _on_cpu(joined).items()}, device)
+            return in_media_dtype(joined.replay(device), device)
+        return super().finish({name: tensor.numpy() for name, tensor in _on_cpu(joined).items()}, device)
 
     def trace_checked(self, shapes: Sequence[Sequence[Shape]]) -> Trace | None:
         """Of a whole share, once each image's tokens have proved to be those that language ranks predict."""
@@ -121,19 +121,20 @@ class TracedImages(GeneralImages):
                 return "its text comes out differently"
         self._example = self._start(trace, [pixels for own in samples for pixels in own])
         for name, tensor in _on_cpu(self._example).items():
-            if not torch.equal(tensor, torch.as_tensor(output[name])):
+            if not torch.equal(tensor, widened(output[name])):
                 return f"its {name} come out differently"
         return None
 
     def _try_device(self, device: torch.device) -> bool:
         """A GPU rounds some calls differently, such as a division by a number."""
-        there = self._example.replay(lambda array: torch.from_numpy(array).to(device), device)
-        is_exact = all(torch.equal(there[name].cpu(), tensor) for name, tensor in _on_cpu(self._example).items())
+        there = self._example.replay(BatchDevice(str(device)))
+        is_exact = all(
+            torch.equal(widened(there[name].cpu()), tensor) for name, tensor in _on_cpu(self._example).items()
+        )
         if not is_exact:
             logger.warning("%s would round the pixels unlike the processor, so they are finished on the CPU.", device)
         return is_exact
 
 
 def _on_cpu(tape: Tape) -> dict[str, torch.Tensor]:
-    device = BatchDevice()
-    return tape.replay(device.upload, device.device)
+    return {name: widened(tensor) for name, tensor in tape.replay(BatchDevice()).items()}

@@ -50,12 +50,8 @@ class Tracer:
             outputs.update(output)
             return output
 
-        stand_in = object.__new__(type(self._processor))
-        vars(stand_in).update(
-            vars(self._processor),
-            image_processor=_Listening(image_processor, process),
-            tokenizer=_Listening(self._processor.tokenizer, _stop),
-            _merge_kwargs=self._merge_options,
+        stand_in = self.stand_in(
+            image_processor=_Listening(image_processor, process), tokenizer=_Listening(self._processor.tokenizer, _stop)
         )
         made = [[image_ghost(*shape) for shape in own] for own in shapes]
         ghosts = [[ghost for _, ghost in own] for own in made]
@@ -64,6 +60,12 @@ class Tracer:
         except _Reached as reached:
             return Trace(reached.args[0], outputs, [image for own in made for image, _ in own])
         raise Untraceable("it never calls its tokenizer")
+
+    def stand_in(self, **parts: Any) -> Any:
+        """The processor, with other parts."""
+        stand_in = object.__new__(type(self._processor))
+        vars(stand_in).update(vars(self._processor), _merge_kwargs=self._merge_options, **parts)
+        return stand_in
 
     def _merge_options(self, *arguments: Any, tokenizer_init_kwargs: Any = None, **options: Any) -> dict[str, Any]:
         """Remembered, since they are always the same, and checking them takes a third of a run."""

@@ -1,5 +1,6 @@
 """The calls behind some ghosts, in order. A tape is plain data, so a worker can send what is left of it."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..device import BatchDevice
 from .ghost import Call, Ghost, Value
 from .shapes import RESIZE, replace
 
@@ -29,21 +31,43 @@ class Stored(NamedTuple):
         return Stored(flat.view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
 
 
+class Place(NamedTuple):
+    """Where a tensor goes in an output."""
+
+    name: str
+    within: tuple[Any, ...]  # an index
+
+
 class Tape(NamedTuple):
     """Its slots hold first the inputs, and then each call's result."""
 
     inputs: list[Stored]
     calls: list[Call]
     spent: list[list[int]]  # after each call, the slots that no later one reads
-    outputs: dict[str, Slot]
+    # Float outputs are filled piece by piece, so that each image's memory is free again for the next.
+    filled: dict[str, torch.Size]
+    places: dict[int, list[Place]]  # by slot
+    others: dict[str, Slot]
 
-    def replay(self, upload: Callable[[np.ndarray], Tensor], device: torch.device) -> dict[str, Tensor]:
-        slots: list[Any] = [upload(data).view(dtype).view(shape) for data, dtype, shape in self.inputs]
+    def replay(self, device: BatchDevice) -> dict[str, Tensor]:
+        slots: list[Any] = [device.upload(data).view(dtype).view(shape) for data, dtype, shape in self.inputs]
+        outputs = {name: device.empty(shape) for name, shape in self.filled.items()}
+
+        def look_up(argument: Slot | torch.device) -> Any:
+            return slots[argument.number] if isinstance(argument, Slot) else device.device
+
+        def put_in_place(number: int) -> None:
+            for name, within in self.places.get(number, ()):
+                outputs[name][within].copy_(slots[number])
+
+        for number in range(len(slots)):
+            put_in_place(number)
         for call, spent in zip(self.calls, self.spent, strict=True):
-            slots.append(_make(call, (Slot, torch.device), lambda a: slots[a.number] if type(a) is Slot else device))
+            slots.append(_make(call, (Slot, torch.device), look_up))
+            put_in_place(len(slots) - 1)
             for number in spent:
                 slots[number] = None
-        return {name: slots[slot.number].contiguous() for name, slot in self.outputs.items()}
+        return outputs | {name: slots[slot.number].contiguous() for name, slot in self.others.items()}
 
 
 def run_in_uint8(outputs: Mapping[str, Any], images: Mapping[Value, Tensor]) -> Tape:
@@ -53,12 +77,11 @@ def run_in_uint8(outputs: Mapping[str, Any], images: Mapping[Value, Tensor]) -> 
     """
     ends = {name: out.value if isinstance(out, Ghost) else torch.as_tensor(out) for name, out in outputs.items()}
     order = _in_order(end for end in ends.values() if isinstance(end, Value))
-    early = _in_order(value for value in order if value.dtype == torch.uint8)
     made = dict(images)
-    for value in early:
+    for value in _in_order(value for value in order if value.dtype == torch.uint8):
         if value.call is not None:
             made[value] = _make_checked(value, value.call, made)
-    return _tape({value: value.call for value in order if value.call and value not in made}, ends, made)
+    return _tape(ends, made)
 
 
 def first_resizes(outputs: Iterable[Any], image: Value) -> list[tuple[torch.Size, str]] | None:
@@ -70,7 +93,32 @@ def first_resizes(outputs: Iterable[Any], image: Value) -> list[tuple[torch.Size
     return [(size, call.options["mode"]) for size, call in readers]
 
 
-def _tape(calls: dict[Value, Call], ends: dict[str, Value | Tensor], made: dict[Value, Tensor]) -> Tape:
+def _pieces(value: Value) -> list[tuple[Value, tuple[Any, ...]]]:
+    """The tensors that were stacked or joined to make a value, each with its index there; or the value itself."""
+    name = value.call.function.__name__ if value.call else ""
+    if value.call is None or name not in ("cat", "stack") or not value.call.arguments:
+        return [(value, ())]
+    parts, *axis = value.call.arguments
+    if not all(isinstance(part, Value) and part.dtype == value.dtype and part.shape.numel() for part in parts):
+        return [(value, ())]
+    before = (slice(None),) * ((axis[0] if axis else value.call.options.get("dim", 0)) % len(value.shape))
+    if name == "stack":
+        return [(part, (*before, number)) for number, part in enumerate(parts)]
+    edges = itertools.accumulate((part.shape[len(before)] for part in parts), initial=0)
+    return [(part, (*before, slice(*span))) for part, span in zip(parts, itertools.pairwise(edges), strict=True)]
+
+
+def _tape(ends: dict[str, Value | Tensor], made: dict[Value, Tensor]) -> Tape:
+    filled = {
+        name: end
+        for name, end in ends.items()
+        if isinstance(end, Value) and end.dtype.is_floating_point and len(end.shape) > 1
+    }
+    pieces = [(piece, Place(name, within)) for name, end in filled.items() for piece, within in _pieces(end)]
+    others = {name: end for name, end in ends.items() if name not in filled}
+    wanted = [*(piece for piece, _ in pieces), *others.values()]
+    order = _in_order(end for end in wanted if isinstance(end, Value))
+    calls = {value: value.call for value in order if value.call and value not in made}
     inputs: dict[Any, Stored] = {}
 
     def key_of(item: Value | Tensor) -> Any:
@@ -85,10 +133,10 @@ def _tape(calls: dict[Value, Call], ends: dict[str, Value | Tensor], made: dict[
         return key
 
     keys: dict[int, Any] = {}
-    everything = [*(call[1:3] for call in calls.values()), ends]
+    everything = [*(call[1:3] for call in calls.values()), wanted]
     replace(everything, (Value, Tensor), lambda item: keys.setdefault(id(item), key_of(item)))
     numbers = {key: number for number, key in enumerate([*inputs, *calls])}
-    last_read: dict[int, int] = {}
+    last_read = {numbers[value]: step for step, value in enumerate(calls)}
 
     def with_slots(items: Any, step: int) -> Any:
         def slot(item: Value | Tensor) -> Slot:
@@ -101,11 +149,15 @@ def _tape(calls: dict[Value, Call], ends: dict[str, Value | Tensor], made: dict[
         call._replace(arguments=with_slots(call.arguments, step), options=with_slots(call.options, step))
         for step, call in enumerate(calls.values())
     ]
-    outputs = with_slots(ends, len(steps))
+    kept = with_slots(others, len(steps))
     spent: list[list[int]] = [[] for _ in range(len(steps) + 1)]
     for number, step in last_read.items():
         spent[step].append(number)
-    return Tape(list(inputs.values()), steps, spent[:-1], outputs)
+    places: dict[int, list[Place]] = {}
+    for piece, place in pieces:
+        places.setdefault(numbers[piece], []).append(place)
+    shapes = {name: end.shape for name, end in filled.items()}
+    return Tape(list(inputs.values()), steps, spent[:-1], shapes, places, kept)
 
 
 def _make(call: Call, kind: Any, look_up: Callable[[Any], Any]) -> Tensor:
