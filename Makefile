@@ -7,7 +7,7 @@ PYTHON ?= $(shell for p in python3.12 python3.13 python3 python3.14 python \
 
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-cuda lint bench
+.PHONY: install demo test test-slow test-cuda lint models bench
 
 install: $(VENV)/.installed
 
@@ -39,6 +39,10 @@ lint: install
 	$(BIN)/lint-imports
 	@# Bridge lacks dependencies here, but no version may be one that it, or anything else, refuses.
 	! $(BIN)/pip check | grep -v "which is not installed"
+
+# Rewrites the tables in docs/models.md.
+models: install
+	PYTHONPATH=tests $(BIN)/python -m support.sweep
 
 # DATA= names a VQA-RAD folder or any other dataset. Without it, photographs are generated.
 bench: install

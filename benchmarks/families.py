@@ -1,6 +1,7 @@
-"""Nine model families beside their own processors, on images that all differ in size."""
+"""Model families beside their own processors, on images that all differ in size."""
 
 import argparse
+import gc
 import itertools
 import pickle
 import statistics
@@ -12,13 +13,15 @@ import torch
 from PIL import Image
 
 import common
+import measure
 import peers
 from mimo_loader.prepare import batch_task
 from mimo_loader.prepare.device import tensors_in
-from support import families
+from support import families, processors
 
 SAMPLES = 24  # in a run; no run meets a size that an earlier one has met
 WARM_UP = 12
+FAMILIES = {**families.NINE, "Qwen-VL": processors.qwen, "SmolVLM": processors.smolvlm}
 
 
 def cropped(rows, folder, count):
@@ -41,13 +44,15 @@ def timed(batches):
     return 1e3 * (time.process_time() - began) / SAMPLES, last
 
 
-def rate(job, workers):
+def rate(job, workers, kind):
     """Samples a second before finishing, which a GPU host leaves to its device."""
-    batches = peers.ours(job, workers, finish=False, prefetch_factor=1)
+    batches, count = peers.ours(job, workers, kind, finish=False), 4 * SAMPLES
     next(batches)
-    began, count = time.perf_counter(), 4 * SAMPLES
+    processes = measure.family()
+    measure.settle(processes)
+    began = time.perf_counter()
     list(itertools.islice(batches, count // peers.BATCH))
-    seconds = time.perf_counter() - began
+    seconds = measure.settle(processes)[1] - began
     batches.close()
     return count / seconds
 
@@ -71,6 +76,8 @@ def compare(job, repeats):
     cpu = {name: [] for name in loaders}
     for batches in loaders.values():
         list(itertools.islice(batches, WARM_UP // peers.BATCH))
+    gc.collect()
+    gc.freeze()  # as in a worker process; one full collection would cost as much as 200 samples
     for _ in range(repeats):  # in turn, so that a slow spell of the machine falls on all alike
         for name, batches in loaders.items():
             milliseconds, last = timed(batches)
@@ -80,15 +87,16 @@ def compare(job, repeats):
     for name in ("language", "unfinished", "finished"):
         ratios = [stock / own for stock, own in zip(cpu["stock"], cpu[name], strict=True)]
         cells.append(common.spread(ratios, 0 if name == "language" else 1))
-    threads = [rate(job, 2) / rate(job, 1) for _ in range(3)]
-    return [*cells, f"{share_of_bytes(job):.2f}", common.spread(threads)]
+    scaling = [[rate(job, 2, kind) / rate(job, 1, kind) for _ in range(3)] for kind in ("thread", "process")]
+    gc.unfreeze()
+    return [*cells, f"{share_of_bytes(job):.2f}", *map(common.spread, scaling)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="VQA-RAD's folder")
-    parser.add_argument("--families", nargs="+", default=list(families.NINE), choices=list(families.NINE))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--families", nargs="+", default=list(FAMILIES), choices=list(FAMILIES))
+    parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     torch.set_num_threads(1)
     print(common.hardware(), end="\n\n")
@@ -98,10 +106,11 @@ def main():
         rows = cropped(common.vqa_rad(args.data)[::13], folder, WARM_UP + args.repeats * SAMPLES)
         common.write_rows(folder / "rows.jsonl", rows)
         for name in args.families:
-            families.NINE[name]().save_pretrained(folder / name)
+            FAMILIES[name]().save_pretrained(folder / name)
             table.append([name, *compare(peers.Job(folder, str(folder / name), rows), args.repeats)])
     ratios = ["language rank", "encoder rank before finishing", "encoder rank in all"]
-    common.show(["family", "processor, CPU ms a sample", *ratios, "bytes sent", "two threads over one"], table)
+    scaling = ["2 threads over 1", "2 processes over 1"]
+    common.show(["family", "processor, CPU ms a sample", *ratios, "bytes sent", *scaling], table)
 
 
 if __name__ == "__main__":

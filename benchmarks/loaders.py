@@ -24,7 +24,7 @@ PEERS = {
 OURS = {
     FINISHED: (peers.ours, {"workers": 1}),
     "mimo-loader, 2 threads": (peers.ours, {"workers": 2}),
-    "mimo-loader, 2 processes": (peers.ours, {"workers": 2, "kind": "process"}),
+    "mimo-loader, 2 processes (default)": (peers.ours, {"workers": 2, "kind": "process"}),
     UNFINISHED: (peers.ours, {"workers": 1, "finish": False}),
     LANGUAGE: (peers.ours, {"workers": 1, "rank": 1}),
     FLOOR: (peers.decoding_alone, {}),

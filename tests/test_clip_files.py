@@ -15,8 +15,9 @@ from mimo_loader.media.video import MODALITY as VIDEO
 from mimo_loader.media.video import FrameRequest
 from mimo_loader.sources.clips import Clip
 from mimo_loader.sources.media_files import EncodedMedia
-from support import clips
+from support import clips, loading
 from support.clips import omni_config, sound, video
+from support.ranks import python
 
 MOVIE, TONE = video(20), sound(1.0)
 LONG_GROUPS = video(90, 30, options={"g": "25", "bf": "3"})
@@ -208,3 +209,14 @@ def test_damage_anywhere_gives_a_bad_sample_or_the_measured_shape(case, data):
     except SampleFault:
         return
     assert np.isfinite(result).all() if use is listen else result[1].shape[:3] == result[0][:3]
+
+
+@pytest.mark.slow
+def test_workers_decode_after_the_trainer_has_used_pyavs_threaded_converter(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(clips.video())
+    path = loading.write_jsonl(tmp_path, [{"video": "a.mp4", "text": "A"}] * 6)
+    code = f"""import av
+from support.loading import *
+av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24", threads=2)
+print(read(config({path!r}, workers={{"timeout": 20}}))[0].num_media["video"])"""
+    assert python("-c", code).stdout == "6\n"

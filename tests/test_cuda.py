@@ -11,7 +11,7 @@ import torch
 from transformers import AutoProcessor
 
 from mimo_loader.cli import demo
-from support import loading, processors
+from support import any_processor, loading, processors, sweep
 from support.ranks import needs_megatron, python, read_log
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -50,6 +50,14 @@ def test_batches_finished_on_the_device_equal_the_cpus(saved, device, family, wo
     for ours, theirs in zip(found, expected, strict=True):
         assert {tensor.device.type for tensor in tensors(ours)} == {device}
         torch.testing.assert_close(tensors(ours), tensors(theirs), check_device=False)
+
+
+@pytest.mark.parametrize("model_type", ["llava_onevision", "gemma4", "internvl", "mistral3", "glm4v", "llama4"])
+def test_traced_processors_are_bit_equal_on_the_device(device, model_type, tmp_path):
+    stock, chats = any_processor.build(model_type, tmp_path), sweep.chats(sweep.SIZES)
+    batch = sweep.first_batch(stock, chats, batch_format="transformers", device=device)[0]
+    assert {tensor.device.type for tensor in tensors(batch)} == {device}
+    sweep.assert_equal_to_stock({name: tensor.cpu() for name, tensor in batch.items()}, stock, chats)
 
 
 def test_pin_memory_pins_every_tensor_where_there_is_a_gpu(device):

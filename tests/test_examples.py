@@ -36,6 +36,13 @@ def test_the_sampler_example_cuts_one_micro_batch_in_two_ways(capsys):
     assert re.findall(r"\d+", images) == re.findall(r"\d+", language) and language.count("[") == 3
 
 
+def test_the_own_family_example_gives_an_image_one_position(saved, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", saved("llava"), loading.write_jsonl(tmp_path, loading.rows(2, [1]))])
+    runpy.run_path(str(EXAMPLES / "own_family.py"), run_name="__main__")
+    tokens, positions = map(int, re.findall(r"\d+", capsys.readouterr().out))
+    assert tokens - positions == 16 - 1
+
+
 def test_the_ddp_example_trains_for_an_epoch(tmp_path):
     processor = processors.small_smolvlm()
     for part in (processor, processors.tiny_smolvlm_model(processor)):

@@ -14,6 +14,7 @@ from mimo_loader.prepare.device import BatchDevice
 from mimo_loader.prepare.processor import load_processor
 from support import loading, oracles, processors
 from support.loading import ONE, encoded, picture
+from support.sweep import as_rows
 
 SINGLE = OrderConfig(dataloader_type="single")
 # Name -> how to build it, whether it is tuned, and trl's template with answer markers.
@@ -45,15 +46,6 @@ def chats():
         oracles.chat("No image here", 7),
         oracles.chat("First?", "one", [jpeg(3, 64, 64)]) + oracles.chat("Second?", "two", [jpeg(4, 20, 300)]),
     ]
-
-
-def as_rows(conversations):
-    """With images as their JPEG bytes, so that the loader does its own decoding."""
-
-    def part(p):
-        return {**p, "image": p["image"].fp.getvalue()} if "image" in p else p
-
-    return [{"messages": [{**turn, "content": list(map(part, turn["content"]))} for turn in c]} for c in conversations]
 
 
 def load(folder, conversations, **options):

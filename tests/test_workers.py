@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from mimo_loader import DataError, MimoLoader, OrderConfig, WorkerConfig, WorkerError
+from mimo_loader.loader import iteration
 from support import loading
 from support.loading import ONE, assert_same, config, read, rows, take
 from support.ranks import ENVIRONMENT, alive, fork_server, python, wait_until
@@ -214,3 +215,44 @@ def test_a_slow_row_is_named_in_the_log_long_before_the_timeout(monkeypatch, cap
     monkeypatch.setattr("mimo_loader.workers.pool._WARN_AFTER", 0.2)
     read(config(dataset={"schema": slow}, workers={"num_workers": 1}), source=rows(6))
     assert "Rank 0 has waited" in caplog.text and "row 3" in caplog.text
+
+
+@pytest.mark.parametrize("own", ["nothing", "source", "schema"])
+def test_by_default_workers_are_processes_unless_they_would_run_the_users_code(tmp_path, own):
+    dataset = {
+        "path": loading.write_jsonl(tmp_path, rows(12)),
+        "schema": (lambda row: row) if own == "schema" else None,
+    }
+    settings, source = config(dataset={} if own == "source" else dataset, workers={}), None
+    with MimoLoader(settings, ONE, source=rows(12) if own == "source" else source) as loader:
+        assert_same(list(loader), read(config(), source=rows(12)))
+        assert len(worker_processes()) == (2 if own == "nothing" else 0)
+
+
+@pytest.mark.slow
+def test_a_script_without_a_main_guard_runs_once_and_quietly(tmp_path):
+    path = loading.write_jsonl(tmp_path, rows(12))
+    (tmp_path / "train.py").write_text(
+        "import multiprocessing\nfrom support.loading import *\nmultiprocessing.set_start_method('spawn')\n"
+        f"print('start')\nprint(len(read(config({path!r}, workers={{}}))))"
+    )
+    ran = python(tmp_path / "train.py")
+    assert ran.stdout == "start\n2\n" and "fork" not in ran.stderr
+
+
+def test_a_daemon_process_which_may_have_no_children_uses_threads(tmp_path):
+    settings = config(loading.write_jsonl(tmp_path, rows(12)), workers={})
+    trainer = multiprocessing.get_context("fork").Process(target=read, args=(settings,), daemon=True)
+    trainer.start()
+    trainer.join(60)
+    assert trainer.exitcode == 0
+
+
+def test_only_the_next_batch_is_finished_ahead(monkeypatch):
+    finished, finish = [], iteration.finish
+    monkeypatch.setattr(iteration, "finish", lambda *given: finished.append(1) or finish(*given))
+    with MimoLoader(config(workers={"prefetch_factor": 4}), ONE, source=rows(60)) as loader:
+        take(loader, 2)
+        wait_until(lambda: len(finished) == 3)
+        time.sleep(0.3)
+        assert len(finished) == 3

@@ -19,6 +19,7 @@ from ..plan.evaluation import EvaluationSchedule
 from ..plan.schedule import Schedule, Step
 from ..prepare.batch_task import BatchTask
 from ..prepare.device import BatchDevice
+from ..prepare.model_config import check_decoder_only
 from ..prepare.packed_models import check_packing
 from ..prepare.pipeline import Pipeline
 from ..prepare.position_schemes import check_positions
@@ -67,6 +68,7 @@ class MimoLoader:
         self._device = BatchDevice(config.device, config.pixel_dtype, config.workers.pin_memory)
         self._pipeline = Pipeline(config, source)
         modalities, is_first = self._pipeline.processor.modalities, self.role.rank == 0
+        check_decoder_only(self._pipeline.processor.family.model_config)
         check_packing(config, self._pipeline.processor, warn=is_first)
         check_positions(config, self._pipeline.processor)
         self._holding = Holding.of(config, layout, self.role, self._pipeline.processor)

@@ -79,9 +79,10 @@ def mean_and_std(image_processor: Any, device: torch.device) -> tuple[torch.Tens
 def _marker(processor: Any) -> str:
     """What the chat template writes for an image, and the processor then expands."""
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
-    names = [str(processor.image_token), getattr(processor, "boi_token", None)]
-    if names[1] is None or not (processor.chat_template or processor.tokenizer.chat_template):
-        return str(names[0])
     # Gemma 3 writes its opening bracket, which only later versions of transformers call its image token.
+    others = [getattr(processor, name, None) for name in ("image_placeholder_token", "boi_token")]
+    names = [str(name) for name in (processor.image_token, *others) if name]
+    if len(names) == 1 or not (processor.chat_template or processor.tokenizer.chat_template):
+        return names[0]
     written = processor.apply_chat_template(question, tokenize=False)
-    return next((name for name in names if name and name in written), str(names[0]))
+    return next((name for name in names if name in written), names[0])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..config import LoaderConfig
+from ..errors import ConfigError
 
 HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
@@ -18,3 +19,11 @@ def read_model_config(processor: Any, config: LoaderConfig) -> dict[str, Any]:
     except OSError:  # transformers' word for an absent one
         return {}
     return found.get("thinker_config") or found
+
+
+def check_decoder_only(model: dict[str, Any]) -> None:
+    if model.get("is_encoder_decoder"):
+        raise ConfigError(
+            f"{model.get('model_type')} is an encoder-decoder model, whose encoder would be given the answers along "
+            "with the questions. Use a decoder-only model."
+        )

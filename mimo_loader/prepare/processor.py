@@ -14,7 +14,7 @@ from ..common.hashing import digest
 from ..common.locks import fork_safe_lock
 from ..common.plugins import discover
 from ..config import LoaderConfig
-from ..errors import ConfigError, MimoLoaderError, suggest
+from ..errors import ConfigError, MimoLoaderError, SampleFault, suggest
 from .family import Family, Preparer
 from .model_config import HUB_OPTIONS
 from .own_family import OwnFamily, own_family
@@ -66,12 +66,12 @@ class Processor:
             except ConfigError:
                 raise
             except Exception as error:  # settings or internals that this family does not know
-                difference = repr(error)
+                difference = _in_brief(error)
             if difference is None:
                 self.notes += next(iter(self.family.preparers.values())).notes
                 return
             self.notes.append(f"{kind.__name__} differs from {self.name} ({difference}), so its own code is used.")
-        fix = "Use a processor that puts one placeholder token in the text for each embedding."
+        fix = "Use another model, or describe this one in an ImageFamily of your own."
         raise ConfigError(
             f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
             + (f"Mend {self._own.__name__}, or leave family unset." if self._own else fix)
@@ -149,6 +149,12 @@ def encoder_key(config: LoaderConfig, processor: Processor, modality: str) -> st
     """The name of a modality's encoder within its module. The config's own is for the processor's first modality."""
     own = config.encoder_key if modality == processor.modalities[0] else None
     return own or processor.family.preparers[modality].encoder_key
+
+
+def _in_brief(error: Exception) -> str:
+    """Without a fault's remedy, which is meant for a row."""
+    text = str(error).rpartition("; ")[0] if isinstance(error, SampleFault) else f"{type(error).__name__}: {error}"
+    return text.partition("\n")[0]
 
 
 def _candidates(stock: Any, own: type | None) -> list[Any]:

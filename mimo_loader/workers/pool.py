@@ -78,9 +78,10 @@ class Pool:
                 self._stuck = job.runner
                 if runner:
                     runner.abandon()
+                fix = "raise WorkerConfig's timeout" if runner else "set WorkerConfig's kind to 'thread'"
                 raise WorkerError(
                     f"Rank {self._rank} waited over {timeout:g} s for a worker that is stuck at {where}. Check "
-                    "the storage behind it, or raise WorkerConfig's timeout."
+                    f"the storage behind it, or {fix}."
                 )
             if waited > _WARN_AFTER and not warned:
                 logger.warning("Rank %d has waited %.0f s for a worker that is at %s.", self._rank, waited, where)

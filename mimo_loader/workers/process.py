@@ -1,6 +1,5 @@
 """A worker process. Results come back over a socket, so there is no shared memory to fill or leak."""
 
-import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -16,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import ConfigError, MimoLoaderError, WorkerError
 from ..prepare.pipeline import Pipeline
@@ -106,12 +106,15 @@ class ProcessRunner(Runner):
 
 
 def _serve(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
-    import torch
-
     gc.freeze()  # a collection would copy all of the trainer's pages, and could free its GPU tensors
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not by a handler that a fork inherited
-    threading.Thread(target=exit_with_parent, daemon=True).start()
+    # On a new thread, since the forked one's own state may wait for threads that are gone, as PyAV's converter does.
+    threading.Thread(target=_work, args=(connection, manifest, sample), daemon=True).start()
+    exit_with_parent()
+
+
+def _work(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
     torch.set_num_threads(1)
     pipelines: list[Pipeline] = []
 
@@ -121,14 +124,22 @@ def _serve(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
     def note(sample_id: int) -> None:
         sample.value = sample_id
 
-    with contextlib.suppress(ConnectionError, EOFError):  # the trainer has gone
+    code = 0
+    try:
         _send(connection, attempt(start))
         while pipelines:
             _send(connection, attempt(_receive(connection).run, pipelines[0], note))
+    except (ConnectionError, EOFError):  # the trainer has gone
+        pass
+    except BaseException:
+        code = 1
+        traceback.print_exc()
+    finally:
+        os._exit(code)
 
 
 def exit_with_parent() -> None:
-    """Run on a thread, it ends even a stuck process."""
+    """It waits, and ends the process even if another thread is stuck."""
     # Forked siblings hold the sentinel open, so the parent's pid is watched too.
     trainer, parent = multiprocessing.parent_process(), os.getppid()
     while trainer is not None and trainer.is_alive() and os.getppid() == parent:

@@ -8,7 +8,14 @@ from ..family import Family, Preparer
 from ..grids import GridImages
 from .general import is_a
 
-_PROCESSORS = ("Glm4vProcessor", "Glm46VProcessor", "PaddleOCRVLProcessor", "Ernie4_5_VLMoeProcessor")
+_PROCESSORS = (
+    "Glm4vProcessor",
+    "Glm46VProcessor",
+    "PaddleOCRVLProcessor",
+    "Ernie4_5_VLMoeProcessor",
+    "CohereCompassProcessor",
+    "Cosmos3EdgeProcessor",
+)
 
 
 def candidates(processor: Any) -> list[type[Family]]:
@@ -20,7 +27,16 @@ class ImageGrids(Family):
 
     tuned = False
     position_type = np.int64
-    position_models = ("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "paddleocr_vl", "ernie4_5_vl_moe")
+    position_models = (
+        "glm4v",
+        "glm4v_moe",
+        "glm46v",
+        "glm_ocr",
+        "paddleocr_vl",
+        "ernie4_5_vl_moe",
+        "cohere_compass",
+        "cosmos3_edge",
+    )
 
     def first(self) -> tuple[str, Preparer]:
         return "images", GridImages(self.processor)

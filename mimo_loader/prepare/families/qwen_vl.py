@@ -34,6 +34,7 @@ class QwenVL(Family):
     position_type: ClassVar[type | None] = np.int64
     position_models: ClassVar[tuple[str, ...]] = (
         *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+        *("qwen4", "qwen4_exp", "qwen4_moe", "cosmos3_omni"),
     )
 
     def first(self) -> tuple[str, Preparer]:

@@ -1,0 +1,60 @@
+"""`reduced_jpeg` changes no token, and the pixels by little."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+from mimo_loader import DataError
+from support import families, loading, processors
+from support.loading import encoded
+
+PROCESSORS = {
+    "tuned": lambda: processors.qwen(max_pixels=250 * 250),
+    "traced, cropping": processors.llava,
+    "traced, tiling": processors.llava_next,
+    "traced, to a square": processors.gemma3,
+}
+
+
+def photograph(width, height):
+    """With sharp edges, which show any shift."""
+    image, random = loading.picture(0, width, height), np.random.default_rng(0)
+    for x, y, *colour in random.integers(0, [width, height, 256, 256, 256], (150, 5)).tolist():
+        ImageDraw.Draw(image).ellipse((x, y, x + 90, y + 50), tuple(colour))
+    return image
+
+
+def both_ways(stock, data):
+    row, options = {"image": data, "text": "A"}, {"processor": stock, "batch_format": "transformers"}
+    exact, reduced = (loading.one(row, reduced_jpeg=flag, **options) for flag in (False, True))
+    error = (exact.pop("pixel_values") - reduced.pop("pixel_values")) * max(stock.image_processor.image_std)
+    loading.assert_same(exact, reduced)
+    return -10 * math.log10(error.square().mean()) if torch.any(error) else math.inf
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+@pytest.mark.parametrize(("size", "orientation"), [((1600, 1200), 1), ((1001, 1531), 6), ((1501, 1003), 3)])
+def test_tokens_are_the_same_and_pixels_within_40_db(name, size, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    assert 40 < both_ways(PROCESSORS[name](), encoded(photograph(*size), "JPEG", quality=90, exif=exif)) < math.inf
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_real_photograph_is_within_40_db_in_every_orientation(shared_data, orientation):
+    data = (shared_data / "exif" / f"Landscape_{orientation}.jpg").read_bytes()
+    assert 40 < both_ways(families.llava(), data) < math.inf
+
+
+@pytest.mark.parametrize(("size", "kind"), [((400, 300), "JPEG"), ((1600, 1200), "PNG")])
+def test_small_jpegs_and_other_formats_stay_exact(size, kind):
+    assert both_ways(PROCESSORS["tuned"](), encoded(photograph(*size), kind)) == math.inf
+
+
+def test_a_cut_file_is_still_a_bad_sample():
+    data = encoded(photograph(1600, 1200), "JPEG")
+    with pytest.raises(DataError, match="cannot be decoded"):
+        loading.one({"image": data[: len(data) // 2], "text": "A"}, processor=processors.llava(), reduced_jpeg=True)

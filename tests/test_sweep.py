@@ -1,0 +1,27 @@
+"""Every image-text processor in transformers gives its own output and its model's positions, or is refused."""
+
+import pytest
+import transformers
+
+from support import any_processor, sweep
+
+MUST_BE_FAST = {"llava", "llava_onevision", "gemma3", "gemma4", "internvl", "mistral3", "glm4v", "llama4"}
+THREE_AXES = {"glm4v", "qwen2_5_omni", "qwen3_omni_moe", "qwen2_5_vl", "qwen3_5"}
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("model_type", any_processor.model_types())
+def test_a_processor_is_equal_or_refused(model_type):
+    outcome, detail = sweep.judge(model_type)
+    if model_type in MUST_BE_FAST:
+        assert outcome == "traced", detail
+    if model_type in THREE_AXES:
+        assert detail == "three axes"
+    if model_type == "t5gemma2":
+        assert "encoder-decoder" in detail
+
+
+def test_the_page_has_the_sweeps_tables():
+    if f"transformers {transformers.__version__}," not in sweep.PAGE.read_text():
+        pytest.skip("the page is for another version of transformers")
+    assert sweep.PAGE.read_text() == sweep.page_with(sweep.tables()), "run `make models`"
