@@ -230,3 +230,21 @@ def group_timeouts(rank):
 
 def test_process_groups_wait_longer_than_the_loader():
     assert on_ranks(1, group_timeouts) == [[2200, 2200]]
+
+
+def with_controls(rank, cfg, config):
+    cfg.train.iterations_to_skip = [2]
+    own = {"transform": "support.functions:reword", "image_transform": "support.functions:torchvision"}
+    chosen = {"filter": {"answer": {"not": "none"}}, "holdout": 0.1}
+    return dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, **own, **chosen))
+
+
+def test_transforms_a_filter_and_a_skipped_iteration_hold_across_layouts_and_a_resume(reference, tmp_path):
+    expected = run(ONE_ONE, "--train-iters 4", change=with_controls)
+    assert len(expected[-1].losses) == 3 and expected[-1].losses[0] != reference[-1].losses[0]
+    assert expected[-1].note["stats"]["samples"] == 36
+    flags = f"--checkpoint-dir {tmp_path} --checkpoint-interval 2"
+    assert_same_run(
+        run("images=dp=2 language=dp=1", f"{flags} --train-iters 2", change=with_controls), expected, stop=1
+    )
+    assert_same_run(run(ONE_ONE, f"{flags} --train-iters 4", change=with_controls), expected, start=1)

@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 from mimo_loader import AlignmentError, DataError, MimoLoader
 from mimo_loader.cli.flags import read_settings
 from mimo_loader.cli.main import make_parser
+from mimo_loader.prepare.families.qwen_vl import TunedQwenImages
+from mimo_loader.prepare.processor import load_processor
 from support import loading
 from support.loading import config, encoded, layout, picture, read, rows, write_jsonl
 from support.ranks import python
@@ -152,3 +155,40 @@ def test_a_commands_own_flags_override_set_and_replace_what_says_the_same(tmp_pa
         "lr": 0.5,
     }
     assert train("--set train.train_iters=5 --train-full-dataset") == {"train_full_dataset": True}
+
+
+@pytest.mark.parametrize("plan", [{}, {"packing": "full", "seq_length": 300, "balance": True}], ids=str)
+def test_preview_of_a_step_shows_what_it_trained_on_and_reads_nothing_else(command, tmp_path, monkeypatch, plan):
+    own = {"transform": "support.functions:reword", "image_transform": "support.functions:brighten", "pack_margin": 12}
+    dataset = {"path": write_jsonl(tmp_path, rows(60, [1])), "holdout": 0.1, **own}
+    with MimoLoader(config(dataset=dataset, **plan), layout(), 0) as loader:  # a first launch with smaller steps
+        loading.take(loader, 3)
+        loader.save_state(tmp_path / "run", 3)
+        state = loader.state_dict()
+    settings = config(dataset=dataset, global_batch_size=12, **plan)
+    settings.to_yaml(tmp_path / "a.yaml")
+    by_rank = [read(settings, layout(), rank, 12, state)[10:] for rank in (2, 3, 4)]
+    batches = [batch for step in zip(*by_rank, strict=True) for batch in step]
+    shown, view = [], TunedQwenImages.view
+    monkeypatch.setattr(TunedQwenImages, "view", lambda *given: shown.append(given[1]) or view(*given))
+
+    command(f"preview --config {tmp_path}/a.yaml --step 9 --checkpoint-dir {tmp_path}/run --output {tmp_path}/p.html")
+    page = re.sub("<[^>]*>", "", (tmp_path / "p.html").read_text())
+    assert list(map(int, re.findall(r"Sample (\d+)", page))) == loading.ids(batches)
+    questions = re.findall(r"Question[ .?\w]*? \d{3}", "".join(map(loading.text, batches)))
+    assert len(questions) == len(shown) and re.findall(r"Question[ .?\w]*? \d{3}", page) == questions
+    trained = loading.pixels(read(settings, layout(), 0, 11, state)[-1])["hidden_states"]
+    first = load_processor(settings).stock.image_processor(shown[0], return_tensors="pt")["pixel_values"]
+    loading.assert_same(trained[: len(first)], first)
+
+
+def test_the_commands_see_only_the_rows_that_a_filter_keeps(command, tmp_path):
+    source = [{**row, "lang": ["en", "de", "fr"][n % 3]} for n, row in enumerate(rows(30))]
+    source[1]["answer"] = None
+    flags = f"--dataset-path {write_jsonl(tmp_path, source)} --filter lang!=de|fr --num-workers 0"
+    status, report = command(f"check {flags} --json")
+    assert (status, report["rows"], report["left_out"]) == (0, 10, 20)
+    assert "10 of 30 rows are usable" in command(f"index {flags} --rebuild")[1]
+    command(f"preview {flags} --count 5 --output {tmp_path}/p.html")
+    assert re.findall(r"Sample (\d+)", (tmp_path / "p.html").read_text()) == ["0", "6", "12", "18", "24"]
+    assert command(f"describe {flags} --sample-ids 7")[1].split()[-2:] == [f"{tmp_path}/train.jsonl", "7"]

@@ -218,5 +218,5 @@ def test_workers_decode_after_the_trainer_has_used_pyavs_threaded_converter(tmp_
     code = f"""import av
 from support.loading import *
 av.VideoFrame(640, 480, "yuv420p").to_ndarray(format="rgb24", threads=2)
-print(read(config({path!r}, workers={{"timeout": 20}}))[0].num_media["video"])"""
+print(read(config({path!r}, processor=demo.omni_processor(None), workers={{"timeout": 20}}))[0].num_media["video"])"""
     assert python("-c", code).stdout == "6\n"

@@ -170,3 +170,17 @@ def test_flags_override_the_config_file(tmp_path):
     run = read_run([*flags.split(), "--config", str(tmp_path / "a.yaml")])
     assert not run.config.scalable_dp and not run.config.order.data_sharding and run.config.order.shuffle == "megatron"
     assert (run.options.train_iters, run.options.lr, run.config.dataset.subset) == (None, 1e-4, "s")
+
+
+def test_iterations_are_skipped_and_each_datasets_holdout_is_evaluated(tmp_path):
+    paths = [loading.write_jsonl(tmp_path, rows(20, start=n), f"{n}.jsonl") for n in (0, 100)]
+    blend = [{"path": p, "label": k, "holdout": h} for p, k, h in zip(paths, "ab", (0.1, 0.4), strict=True)]
+    blend[0]["transform"] = "support.functions:reword"
+    (tmp_path / "a.yaml").write_text(json.dumps({"dataset": blend, "micro_batch_size": 2}))
+    log = sft(f"--config {tmp_path}/a.yaml {SMALL} --train-iters 4 --iterations-to-skip 2 --do-validation", "iteration")
+    stream = [batch.sample_ids for batch in loading.read(loading.config(dataset=blend, micro_batch_size=2), count=4)]
+    assert [record.get("sample_ids") for record in log[1:5]] == [stream[0], None, *stream[2:]] and log[2]["skipped"]
+    tokens = [loading.read(loading.config(dataset=d, micro_batch_size=8), evaluation=True)[0] for d in blend]
+    losses, weights = log[5]["validation_loss_by_dataset"], [batch.num_supervised_tokens for batch in tokens]
+    mean = (losses["a"] * weights[0] + losses["b"] * weights[1]) / sum(weights)
+    assert losses["a"] != losses["b"] and log[5]["validation_loss"] == pytest.approx(mean)

@@ -5,13 +5,18 @@ import dataclasses
 import json
 import os
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..config import LoaderConfig
 from .console import printable, table
 from .flags import read_settings, with_demo_parts
+
+if TYPE_CHECKING:
+    from ..index.scan import Measures
+    from ..prepare.pipeline import Pipeline
 
 _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 _TALLIES = {
@@ -42,34 +47,30 @@ def run(args: argparse.Namespace) -> int:
 
 
 def check(config: LoaderConfig) -> dict[str, Any]:
-    from tqdm import tqdm
-
-    from ..index.scan import ScanTask, chunks
     from ..prepare.pipeline import Pipeline
-    from ..workers.pool import running
 
     pipeline, truncated = Pipeline(config), 0
-    rows = pipeline.catalog.rows
+    rows = 0
     histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(config.seq_length + 1, np.int64))
     tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
     causes: Counter[str] = Counter()
     listed: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    with tqdm(total=rows, unit="row", desc="Checking", disable=None, leave=False) as bar, running(pipeline) as scan:
-        for found in scan(ScanTask(ids, verify=True) for ids in chunks(0, rows)):
-            media = {f"{pipeline.modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
-            counts = {"tokens": found.text["tokens"], **media, "supervised tokens": found.text["supervised"]}
-            for name, values in counts.items():
-                np.add.at(histograms[name], values[found.text["tokens"] > 0], 1)
-            truncated += int(found.text["truncated"].sum())
-            for tally, more in zip(tallies.values(), (found.schemas, found.truncated, found.unread), strict=True):
-                tally.update(more)
-            for fault in found.faults:
-                causes[fault.cause] += 1
-                if causes[fault.cause] <= _LISTED:
-                    listed[fault.cause].append({"sample_id": fault.sample_id, "message": fault.message})
-            bar.update(len(found.text))
+    for found in _scan(pipeline):
+        rows += int(np.count_nonzero(found.text["tokens"])) + len(found.faults)
+        media = {f"{pipeline.modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
+        counts = {"tokens": found.text["tokens"], **media, "supervised tokens": found.text["supervised"]}
+        for name, values in counts.items():
+            np.add.at(histograms[name], values[found.text["tokens"] > 0], 1)
+        truncated += int(found.text["truncated"].sum())
+        for tally, more in zip(tallies.values(), (found.schemas, found.truncated, found.unread), strict=True):
+            tally.update(more)
+        for fault in found.faults:
+            causes[fault.cause] += 1
+            if causes[fault.cause] <= _LISTED:
+                listed[fault.cause].append({"sample_id": fault.sample_id, "message": fault.message})
     return {
         "rows": rows,
+        "left_out": pipeline.catalog.rows - rows,
         "bad_rows": causes.total(),
         "truncated": truncated,
         "seq_length": config.seq_length,
@@ -77,6 +78,28 @@ def check(config: LoaderConfig) -> dict[str, Any]:
         "faults": {cause: {"count": count, "rows": listed[cause]} for cause, count in causes.most_common()},
         "spread": {name: _quantiles(values) for name, values in histograms.items() if values.any()},
     }
+
+
+def _scan(pipeline: "Pipeline") -> Iterator["Measures"]:
+    """Of the rows that filters and slices leave."""
+    from tqdm import tqdm
+
+    from ..index.scan import ScanTask, chunks
+    from ..index.selection import select_rows
+    from ..workers.pool import running
+
+    catalog = pipeline.catalog
+    with running(pipeline) as run_tasks:
+        selections = [select_rows(pipeline, number, run_tasks) for number in range(len(catalog.datasets))]
+        tasks = (
+            ScanTask.among(ids, True, first_id, selection and selection.kept)
+            for dataset, first_id, selection in zip(catalog.datasets, catalog.first_ids, selections, strict=True)
+            for ids in chunks(first_id, dataset.rows)
+        )
+        with tqdm(total=catalog.rows, unit="row", desc="Checking", disable=None, leave=False) as bar:
+            for found in run_tasks(tasks):
+                yield found
+                bar.update(len(found.text))
 
 
 def _quantiles(histogram: np.ndarray) -> dict[str, int]:
@@ -89,6 +112,8 @@ def draw(report: dict[str, Any]) -> str:
         f"{report['rows']:,} rows: {report['bad_rows']:,} bad, and {report['truncated']:,} cut to "
         f"{report['seq_length']} tokens."
     ]
+    if report["left_out"]:
+        parts[0] += f" {report['left_out']:,} more are left out by the filter or the slice."
     for name, title in _TALLIES.items():
         if counts := [f"{key} {count:,}" for key, count in report[name].items()]:
             parts[0] += printable(f"\n{title}: {', '.join(counts[:20])}{', ...' if counts[20:] else '.'}")

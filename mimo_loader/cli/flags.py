@@ -33,6 +33,18 @@ def _pairs(text: str) -> dict[str, Any]:
     return {key.strip(): parse_yaml(value, text) for key, _, value in items}
 
 
+def _filter(text: str) -> str | dict[str, Any]:
+    if "=" not in text:
+        return text
+    matches: dict[str, Any] = {}
+    for column, equals, values in (item.partition("=") for item in text.split(",")):
+        name, wanted = column.removesuffix("!").strip(), [value.strip() for value in values.split("|")]
+        if not equals or name in matches:
+            raise argparse.ArgumentTypeError(f"{text!r} must name each column once, as in lang=en|de,source!=web")
+        matches[name] = {"not": wanted} if column.endswith("!") else wanted
+    return matches
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
@@ -42,11 +54,24 @@ _LOADER_FLAGS = [
     Flag("--dataset-path", "dataset.path", "a file, folder, pattern, URL or hub name", PATH),
     Flag("--dataset-name", "dataset.name", "a preset: cord_v2, medpix, raven or rdr", NAME),
     Flag("--dataset-subset", "dataset.subset", "the dataset's subset", NAME),
-    Flag("--dataset-split", "dataset.split", "the dataset's split (train)", NAME),
+    Flag("--dataset-split", "dataset.split", "the dataset's split, or a slice such as train[:90%%] (train)", NAME),
     Flag("--schema-adapter", "dataset.schema", "a schema, or MODULE:FUNCTION (detected)", NAME),
     Flag("--columns", "dataset.columns", "as in image=photo,answer=label", _PAIRS),
     Flag("--ignore", "dataset.ignore", "what may go unread, as in id,turn.score", _NAMES),
     Flag("--image-root", "dataset.image_root", "the folder that image paths start from", PATH),
+    Flag(
+        "--filter",
+        "dataset.filter",
+        "as in 'lang=en|de,source!=web', or MODULE:FUNCTION",
+        {"type": _filter, "metavar": "RULE"},
+    ),
+    Flag(
+        "--holdout", "dataset.holdout", "the share of the rows to keep for evaluation", {"type": float, "metavar": "X"}
+    ),
+    Flag("--holdout-by", "dataset.holdout_by", "a column whose equal values stay on one side", NAME),
+    Flag("--transform", "dataset.transform", "MODULE:FUNCTION, of a row and a generator", NAME),
+    Flag("--image-transform", "dataset.image_transform", "MODULE:FUNCTION, of an image and a generator", NAME),
+    Flag("--exclude-samples", "exclude_samples", "sample ids to leave out", {**NUMBER, "nargs": "+"}),
     Flag("--processor-path", "processor", "a hub name or folder (a small built-in one)", PATH),
     Flag("--processor-kwargs", "processor_kwargs", "as in max_pixels=200704", _PAIRS),
     Flag("--seq-length", "seq_length", "the most tokens in a sample or pack (2048)", NUMBER),

@@ -9,11 +9,14 @@ from .console import printable
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verify", action="store_true", help="also decode all media, as verify_index does")
-    parser.add_argument("--rebuild", action="store_true", help="start afresh, as after a change of media files")
+    parser.add_argument(
+        "--rebuild", action="store_true", help="start afresh, with the filter too, as after a change of media files"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from ..index.build import open_index
+    from ..index.selection import select_rows
     from ..prepare.pipeline import Pipeline
     from ..workers.pool import running
 
@@ -21,7 +24,10 @@ def run(args: argparse.Namespace) -> None:
     pipeline = Pipeline(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
     datasets = pipeline.catalog.datasets
     with running(pipeline) as run_tasks:
-        indexes = [open_index(pipeline, number, run_tasks, rebuild=args.rebuild) for number in range(len(datasets))]
+        indexes = []
+        for number in range(len(datasets)):
+            selection = select_rows(pipeline, number, run_tasks, rebuild=args.rebuild)
+            indexes.append(open_index(pipeline, number, run_tasks, selection, rebuild=args.rebuild))
     for dataset, index in zip(datasets, indexes, strict=True):
         print(printable(f"{dataset.name}: {len(index.usable):,} of {dataset.rows:,} rows are usable; {index.folder}"))
         for cause, count in index.faults.items():

@@ -4,11 +4,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import check, dry_run, index, plan, preview, serve
+from . import check, describe, dry_run, index, plan, preview, serve
 from .console import guarded, quieten
 from .flags import add_loader_flags
 
-_COMMANDS = {"plan": plan, "dry-run": dry_run, "check": check, "preview": preview, "index": index, "serve": serve}
+_COMMANDS = {
+    "plan": plan,
+    "dry-run": dry_run,
+    "check": check,
+    "preview": preview,
+    "describe": describe,
+    "index": index,
+    "serve": serve,
+}
 
 
 def make_parser() -> argparse.ArgumentParser:

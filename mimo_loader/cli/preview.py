@@ -2,15 +2,19 @@
 
 import argparse
 import base64
+import bisect
+import dataclasses
 import html
 import io
 import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..config import LoaderConfig
 from ..errors import ConfigError, DataError
+from ..order.blend import Draw
 from .console import printable
-from .flags import read_settings, with_demo_parts
+from .flags import Settings, read_settings, with_demo_parts
 
 if TYPE_CHECKING:
     from ..prepare.pipeline import Pipeline
@@ -48,35 +52,85 @@ sup {{ color: #b05a00 }}
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", default="preview.html", metavar="FILE", help="where to write (preview.html)")
     parser.add_argument("--count", type=int, default=12, metavar="N", help="samples, spread over the data (12)")
-    parser.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
+    chosen.add_argument("--step", type=int, metavar="N", help="show what iteration N, counted from 1, trains on")
+    parser.add_argument("--checkpoint-dir", metavar="PATH", help="with --step: the states of a run that was resumed")
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..prepare.pipeline import Pipeline
-
     settings = read_settings(args)
-    pipeline = Pipeline(with_demo_parts(settings.config, settings.layout))
-    rows = pipeline.catalog.rows
-    count = min(rows, args.count)
-    ids = args.sample_ids or [number * rows // count for number in range(count)]
-    if not ids or not all(0 <= sample_id < rows for sample_id in ids):
-        raise ConfigError(f"Cannot show the samples {ids}; ask for at least one, with ids from 0 to {rows - 1}.")
-    page = _PAGE.format(sections="\n".join(_section(pipeline, sample_id) for sample_id in ids))
+    config, model = settings.config, settings.train.get("hf_model")
+    if config.processor is None and model not in (None, "tiny-omni"):  # as mimo-sft has it
+        config = dataclasses.replace(config, processor=model)
+    config = dataclasses.replace(with_demo_parts(config, settings.layout), device="cpu")
+    if args.step is not None:
+        pipeline, draws, salts = _draws_of_step(config, settings, args)
+    elif args.checkpoint_dir:
+        raise ConfigError("--checkpoint-dir has no effect without --step; pass that too.")
+    else:
+        (pipeline, draws), salts = _chosen_draws(config, args), ()
+    page = _PAGE.format(sections="\n".join(_section(pipeline, draw, salts) for draw in draws))
     try:
         Path(args.output).write_text(page, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"Cannot write {args.output}: {error.strerror}; choose another --output.") from error
-    print(f"Wrote {len(ids)} samples to {args.output}.")
+    print(f"Wrote {len(draws)} samples to {args.output}.")
 
 
-def _section(pipeline: "Pipeline", sample_id: int) -> str:
+def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Pipeline", list[Draw]]:
+    from ..index.selection import select_rows
+    from ..prepare.pipeline import Pipeline
+    from ..workers.pool import running
+
+    pipeline = Pipeline(config)
+    catalog, ids = pipeline.catalog, args.sample_ids
+    if not ids:
+        with running(pipeline) as run_tasks:
+            selections = [select_rows(pipeline, number, run_tasks) for number in range(len(catalog.datasets))]
+        kept = [own.kept if own else range(each.rows) for own, each in zip(selections, catalog.datasets, strict=True)]
+        *starts, rows = itertools.accumulate(map(len, kept), initial=0)
+        count, ids = min(rows, args.count), []
+        for place in (step * rows // count for step in range(count)):
+            number = bisect.bisect_right(starts, place) - 1
+            ids.append(catalog.first_ids[number] + int(kept[number][place - starts[number]]))
+    if not ids or not all(0 <= sample_id < catalog.rows for sample_id in ids):
+        raise ConfigError(
+            f"Cannot show the samples {ids}; ask for at least one, with ids from 0 to {catalog.rows - 1}."
+        )
+    return pipeline, list(map(Draw, ids))
+
+
+def _draws_of_step(
+    config: LoaderConfig, settings: Settings, args: argparse.Namespace
+) -> tuple["Pipeline", list[Draw], tuple[int, ...]]:
+    """Planned on from the last state before it, since a resume may have changed batch sizes or weights."""
+    from ..loader.iteration import MimoLoader, coming_draws
+    from ..loader.saved_states import saved_iterations
+
+    if args.step < 1:
+        raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
+    given = args.checkpoint_dir or settings.train.get("checkpoint_dir")
+    saved = {i: own for own in ([given, f"{given}/mimo_loader"] if given else []) for i in saved_iterations(own)}
+    if args.checkpoint_dir and not saved:
+        raise ConfigError(f"{given} holds no loader state; give the folder that the run saved its checkpoints in.")
+    start = max((iteration for iteration in saved if iteration < args.step), default=0)
+    with MimoLoader(config, settings.layout, 0) as loader:
+        if start in saved:
+            loader.restore_state(saved[start], start)
+        loader.skip(args.step - 1 - start)
+        return coming_draws(loader)
+
+
+def _section(pipeline: "Pipeline", draw: Draw, salts: tuple[int, ...]) -> str:
+    sample_id, chance = draw.sample_id, pipeline.chance(draw, salts)
     dataset, row = pipeline.catalog.locate(sample_id)
     title = f"Sample {sample_id} <small>{_text(dataset.describe(row))}"
     try:
-        conversation = pipeline.conversation(sample_id, dataset.stored.get(row))
+        conversation = pipeline.conversation(sample_id, dataset.stored.get(row), chance=chance)
         media = pipeline.measure(sample_id, conversation)
         sample = pipeline.tokenize(conversation, media)
-        decoded = [pipeline.decode(item) for item in media]
+        decoded = [pipeline.decode_drawn(sample_id, item, number, chance) for number, item in enumerate(media)]
     except DataError as fault:
         return f'<section><h2>{title}</small></h2><p class="bad">Bad sample: {_text(str(fault))}</p></section>'
 

@@ -7,8 +7,10 @@ from .options import (
     WorkerConfig,
     datasets_of,
     global_batch_size,
+    has_holdout,
     order_kind,
     uses_index,
+    weight_at,
 )
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "WorkerConfig",
     "datasets_of",
     "global_batch_size",
+    "has_holdout",
     "order_kind",
     "uses_index",
+    "weight_at",
 ]

@@ -134,7 +134,9 @@ def _convert(value: Any, hint: Any) -> Any:
         return origin(value) if fits and not isinstance(value, bool) else _NO_MATCH
     if isinstance(value, Mapping) and origin is dict:
         entries = {key: item if args[1] is Any else _convert(item, args[1]) for key, item in value.items()}
-        return _NO_MATCH if any(item is _NO_MATCH for item in entries.values()) else entries
+        if args[0] is int:  # which JSON writes as text
+            entries = {int(key) if str(key).isdecimal() else _NO_MATCH: item for key, item in entries.items()}
+        return _NO_MATCH if any(item is _NO_MATCH for item in (*entries, *entries.values())) else entries
     if isinstance(value, Mapping) and isinstance(origin, _CheckedKeys):
         return typing.cast(type[Config], origin).from_dict(value)
     if isinstance(value, os.PathLike) and origin is str:
@@ -151,7 +153,7 @@ def _describe(hint: Any) -> str:
     if origin is Literal:
         return " or ".join(map(repr, args))
     if origin is dict and args[1] is not Any:
-        return f"a mapping whose values are {_describe(args[1])}"
+        return f"a mapping {'from whole numbers, ' * (args[0] is int)}whose values are {_describe(args[1])}"
     return _KINDS.get(origin) or f"a {origin.__name__}"
 
 

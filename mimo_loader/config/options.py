@@ -32,6 +32,7 @@ class DatasetConfig(Config):
 
     DatasetConfig(path="shards/*.tar")
     DatasetConfig(path="train.jsonl", columns={"image": "photo", "answer": "label"}, ignore=["id"])
+    DatasetConfig(path="train.jsonl", filter={"language": "en"}, holdout=0.05, image_transform=jitter)
     """
 
     path: str | None = None
@@ -47,6 +48,31 @@ class DatasetConfig(Config):
     allow_remote_images: bool = False
     weight: float | None = at_least(0, None)
     storage_options: dict[str, Any] | None = field(default=None, repr=False, metadata={"secret": True})
+    label: str | None = None
+    filter: str | Callable[[Any], Any] | dict[str, Any] | None = None
+    holdout: float | None = None
+    holdout_by: str | None = None
+    holdout_seed: int = 0
+    transform: str | Callable[[Any, Any], Any] | None = None
+    image_transform: str | Callable[[Any, Any], Any] | None = None
+    video_transform: str | Callable[[Any, Any], Any] | None = None
+    audio_transform: str | Callable[[Any, Any], Any] | None = None
+    pack_margin: int = at_least(0, 0)
+    weight_schedule: dict[int, float] | None = None
+
+    def _validate(self) -> None:
+        if self.holdout is not None and not 0 < self.holdout < 1:
+            raise ConfigError(f"holdout={self.holdout} must be a share between 0 and 1, such as 0.05.")
+        needs = {"holdout_by": "holdout", "holdout_seed": "holdout", "pack_margin": "transform"}
+        for name, other in {**needs, "weight_schedule": "weight"}.items():
+            if getattr(self, name) and getattr(self, other) is None:
+                raise ConfigError(f"{name}={getattr(self, name)!r} has no effect without {other}; set that too.")
+        for mark, weight in (self.weight_schedule or {}).items():
+            if mark < 1 or not 0 <= weight < float("inf"):
+                raise ConfigError(
+                    f"weight_schedule has {mark}: {weight}. Map counts of samples from 1 to weights from 0, as in "
+                    "{100000: 0.5}."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +168,7 @@ class LoaderConfig(Config):
     verify_index: bool = False
     on_bad_sample: Literal["error", "skip"] = "error"
     max_skips: int = at_least(0, 1000)
+    exclude_samples: tuple[int, ...] = ()
     batch_format: Literal["megatron", "transformers"] = "megatron"
     pad_to_seq_length: bool = False
     mtp: bool = False
@@ -180,8 +207,16 @@ class LoaderConfig(Config):
             raise ConfigError("dataset is an empty list; name at least one dataset.")
         if None in weights and set(weights) != {None}:
             raise ConfigError(f"The weights are {weights}; give every dataset a weight, or none of them.")
-        if set(weights) == {0}:
-            raise ConfigError("Every dataset has weight 0; give at least one a positive weight.")
+        schedules = [dataset.weight_schedule or {} for dataset in datasets_of(self)]
+        if len(weights) == 1 and schedules[0]:
+            raise ConfigError("weight_schedule has no effect on a single dataset; list the others of the blend.")
+        for mark in sorted({0}.union(*schedules)):
+            if {weight_at(mark, *pair) for pair in zip(weights, schedules, strict=True)} == {0}:
+                when = f" from {mark} samples on" if mark else ""
+                raise ConfigError(f"Every dataset has weight 0{when}; give at least one a positive weight.")
+        labels = [dataset.label for dataset in datasets_of(self) if dataset.label]
+        if len(set(labels)) < len(labels):
+            raise ConfigError(f"The datasets have the labels {labels}; give each its own.")
         if len(weights) > 1 and order_kind(self.order) in ("single", "megatron"):
             raise ConfigError(
                 f"{len(weights)} datasets cannot be blended in {order_kind(self.order)!r} order, which is defined "
@@ -197,6 +232,16 @@ def order_kind(order: OrderConfig) -> str:
 def datasets_of(config: LoaderConfig) -> tuple[DatasetConfig, ...]:
     """The datasets of the blend. A single one is a blend of one."""
     return config.dataset if isinstance(config.dataset, tuple) else (config.dataset,)
+
+
+def has_holdout(config: LoaderConfig) -> bool:
+    return any(dataset.holdout for dataset in datasets_of(config))
+
+
+def weight_at(samples: int, weight: float | None, schedule: Mapping[int, float]) -> float | None:
+    """A dataset's weight once so many samples of the stream have passed."""
+    passed = [mark for mark in schedule if mark <= samples]
+    return schedule[max(passed)] if passed else weight
 
 
 def global_batch_size(config: LoaderConfig) -> int:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,18 +14,21 @@ from ..common.hashing import digest
 from ..errors import DataError
 from ..prepare.pipeline import Pipeline
 from ..storage.cache import Cache
-from .scan import BadRow, Measures, ScanTask, chunks
+from .scan import BadRow, Measures, RunTasks, ScanTask, chunks
+from .selection import Selection, rows_digest
 from .store import SUMMARY, VERSION, Index, write_index
 
 logger = logging.getLogger("mimo_loader")
-RunTasks = Callable[[Iterable[ScanTask]], Iterator[Measures]]  # gives their results in order
 
 
-def open_index(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool = False) -> Index:
+def open_index(
+    pipeline: Pipeline, number: int, run: RunTasks, selection: Selection | None, *, rebuild: bool = False
+) -> Index:
     """The index of the pipeline's dataset `number`. Of all who ask at once, one builds it."""
     config, cache, dataset = pipeline.config, pipeline.catalog.cache, pipeline.catalog.datasets[number]
     key = digest(VERSION, dataset.identity(), pipeline.processor.settings, config.seq_length, config.verify_index)
-    folder = cache.folder / "index" / key
+    kept = selection.kept if selection and len(selection.kept) < dataset.rows else None
+    folder = cache.folder / "index" / (key if kept is None else digest(key, rows_digest(kept)))
     if rebuild or not (folder / SUMMARY).exists():
         with cache.lock(folder):
             if rebuild and folder.exists():
@@ -34,7 +36,7 @@ def open_index(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool 
                 shutil.rmtree(folder)
             if not (folder / SUMMARY).exists():
                 logger.info("Indexing the %d rows of %s into %s.", dataset.rows, dataset.name, folder)
-                _build(pipeline, number, run, folder)
+                _build(pipeline, number, run, folder, kept)
     index = Index(folder)
     # Not rebuilt unasked: the file may be on this node only, and other ranks may hold the index already.
     if found := next(filter(os.path.exists, index.missing), None):
@@ -52,12 +54,12 @@ def find_index(cache: Cache, wanted: str, rows: int) -> Index | None:
     return None
 
 
-def _build(pipeline: Pipeline, number: int, run: RunTasks, folder: Path) -> None:
+def _build(pipeline: Pipeline, number: int, run: RunTasks, folder: Path, kept: np.ndarray | None) -> None:
     first_id, rows = pipeline.catalog.first_ids[number], pipeline.catalog.datasets[number].rows
     parts = {ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)}
     missing = [ids for ids, path in parts.items() if not _is_whole(path)]
     done = rows - sum(map(len, missing))
-    tasks = (ScanTask(ids, pipeline.config.verify_index) for ids in missing)
+    tasks = (ScanTask.among(ids, pipeline.config.verify_index, first_id, kept) for ids in missing)
     with tqdm(total=rows, initial=done, unit="row", desc="Indexing", disable=None, leave=False) as bar:
         for measures, ids in zip(run(tasks), missing, strict=True):
             _write_part(parts[ids], measures)

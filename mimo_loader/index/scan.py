@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ..sources.media_files import MissingMedia
 TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated", "u1")])  # no tokens: not usable
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
 _CHUNK_ROWS = 256
+RunTasks = Callable[[Iterable[Any]], Iterator[Any]]  # gives their results in order
 
 
 class BadRow(NamedTuple):
@@ -43,6 +45,14 @@ class Measures:
 class ScanTask:
     sample_ids: range
     verify: bool  # whether to decode too
+    kept: frozenset[int] | None = None  # the ids to measure, if not all; the others are neither usable nor bad
+
+    @staticmethod
+    def among(ids: range, verify: bool, first_id: int, kept_rows: np.ndarray | None) -> "ScanTask":
+        if kept_rows is None:
+            return ScanTask(ids, verify)
+        start, stop = np.searchsorted(kept_rows, [ids.start - first_id, ids.stop - first_id])
+        return ScanTask(ids, verify, frozenset((kept_rows[start:stop] + first_id).tolist()))
 
     def only(self, sample_id: int) -> "ScanTask":
         return dataclasses.replace(self, sample_ids=range(sample_id, sample_id + 1))
@@ -56,6 +66,8 @@ class ScanTask:
         shapes: dict[str, list[Shape]] = {name: [] for name in names}
         reader_of = functools.cache(lambda dataset: dataset.stored.reader())
         for number, sample_id in enumerate(self.sample_ids):
+            if self.kept is not None and sample_id not in self.kept:
+                continue
             progress(sample_id)
             dataset, row = catalog.locate(sample_id)
             try:

@@ -72,7 +72,7 @@ class Index:
             self.missing: list[str] = summary["missing"]  # the first paths at which no file was found
             self.tokens_digest: str = summary["tokens_digest"]
             self.usable_digest: str = summary["usable_digest"]
-            if len(self.usable) + sum(self.faults.values()) != len(self.records):
+            if len(self.usable) + sum(self.faults.values()) + summary.get("left_out", 0) != len(self.records):
                 raise ValueError(f"{SUMMARY} does not fit its arrays")
             if "checksums" not in summary:
                 self._check_by_digests()
@@ -139,6 +139,8 @@ def write_index(folder: Path, parts: Iterable[Measures], modalities: Iterable[st
                 faults[fault.cause] += 1
                 examples.setdefault(fault.cause, fault.message)
     summary = {"version": VERSION, "faults": faults, "examples": examples, "missing": missing, "modalities": others}
+    if left_out := records.length - usable.length - faults.total():  # by a filter or a slice
+        summary["left_out"] = left_out
     digests = {"tokens_digest": tokens_digest.hexdigest(), "usable_digest": usable_digest.hexdigest()}
     checksums = {path.name: digest_file(path) for path in sorted(folder.glob("*.npy"))}
     with atomic_write(folder / SUMMARY) as out:

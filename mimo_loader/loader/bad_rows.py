@@ -14,10 +14,10 @@ def judge_bad_rows(config: LoaderConfig, dataset: Dataset, index: Index, rank: i
     bad = sum(index.faults.values())
     if not bad:
         return
-    found = f"{bad} of the {dataset.rows} rows of {dataset.name} are bad {index.faults}"
+    found = f"{bad} of the {bad + len(index.usable)} rows of {dataset.name} are bad {index.faults}"
     example = f"The first (rank {rank}): {next(iter(index.examples.values()))}"
     mend = "Mend them and run `mimo-loader index --rebuild`"
-    if bad == dataset.rows:
+    if not len(index.usable):
         raise DataError(f"{found}. {example} {mend}.")
     if config.on_bad_sample == "error":
         raise DataError(f"{found}. {example} {mend}, or set on_bad_sample='skip'.")

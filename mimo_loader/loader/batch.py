@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..prepare.batch_arrays import BatchArrays, Field
+from ..prepare.batch_arrays import BatchArrays, Field, of_dataset
 from ..prepare.device import BatchDevice, tensors_in
 from ..prepare.pipeline import Pipeline
 from ..prepare.processor import encoder_key
@@ -22,6 +22,7 @@ class Batch(dict[str, Any]):
     """
 
     sample_ids: list[int]  # in the order of the rows, or of the packed samples
+    datasets: list[str]  # for each of those, its dataset's label
     num_tokens: int
     num_supervised_tokens: int
     num_images: int
@@ -51,6 +52,9 @@ def finish(pipeline: Pipeline, holding: Holding, device: BatchDevice, arrays: Ba
 
     slots, counts = arrays.checksums, arrays.counts
     batch.sample_ids = [sample_id for slot in slots for sample_id in slot.sample_ids]
+    numbers = list(map(pipeline.catalog.number_of, batch.sample_ids))
+    batch.datasets = [pipeline.catalog.labels[number] for number in numbers]
+    counts.update(of_dataset(number, "samples") for number in numbers)
     batch.num_tokens, batch.num_supervised_tokens = counts["tokens"], counts["supervised_tokens"]
     batch.num_images, batch.num_media = counts["images"], {name: counts[name] for name in preparers}
     batch.media_tokens = {name: [sum(slot.placeholders.get(name, ())) for slot in slots] for name in preparers}

@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-import logging
+import itertools
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch.distributed as dist
 
-from ..config import LoaderConfig, global_batch_size
-from ..errors import ConfigError, DataError, MimoLoaderError, StateError
-from ..layout import LANGUAGE, Layout, check_micro_batch, encoders
+from ..config import LoaderConfig
+from ..errors import ConfigError, MimoLoaderError, StateError
+from ..layout import Layout
+from ..order.blend import Draw
 from ..plan import state as states
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.schedule import Schedule, Step
@@ -23,18 +23,18 @@ from ..prepare.model_config import check_decoder_only
 from ..prepare.packed_models import check_packing
 from ..prepare.pipeline import Pipeline
 from ..prepare.position_schemes import check_positions
-from ..prepare.shares import Holding, routes_of
+from ..prepare.shares import Holding
+from ..prepare.transform_check import check_transforms
+from ..sources.catalog import Whereabouts
 from ..workers.feed import Feed
 from . import saved_states
 from .batch import Batch, finish
 from .claims import shared_claims
 from .guard import Claim, Guard
 from .planning import Planner
-from .rereading import rereading_warning
+from .start_up import check_fit, check_modalities, report_start
 from .stats import Stats
 from .unread import UnreadNames
-
-logger = logging.getLogger("mimo_loader")
 
 
 class MimoLoader:
@@ -48,8 +48,9 @@ class MimoLoader:
             loader.save_state(folder, iteration)
 
     `rank` is torch.distributed's unless it is given, and `role` tells its module and its place there. `source` is
-    rows in memory, which take the place of the config's dataset. With `evaluation`, an iteration serves every row
-    once, in order. `consumed_samples` starts at a bare count, for checkpoints that hold no state.
+    rows in memory, which take the place of the config's dataset. With `evaluation`, an iteration serves every row,
+    or every held-out one, once and in order. `consumed_samples` starts at a bare count, for checkpoints that hold
+    no state.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class MimoLoader:
         evaluation: bool = False,
         consumed_samples: int = 0,
     ) -> None:
-        _check_fit(config, layout)
+        check_fit(config, layout)
         states.check_count(consumed_samples)
         self.config, self.layout, self.role = config, layout, layout.role(_own_rank(layout, rank))
         self._device = BatchDevice(config.device, config.pixel_dtype, config.workers.pin_memory)
@@ -72,7 +73,7 @@ class MimoLoader:
         check_packing(config, self._pipeline.processor, warn=is_first)
         check_positions(config, self._pipeline.processor)
         self._holding = Holding.of(config, layout, self.role, self._pipeline.processor)
-        _check_modalities(self._pipeline)
+        check_modalities(self._pipeline)
         self._planner = Planner(self._pipeline, self.role.rank)
         self._schedule: Schedule | EvaluationSchedule
         if evaluation:
@@ -80,14 +81,17 @@ class MimoLoader:
         else:
             self._schedule = self._planner.training(layout)
             states.start_at(self._schedule, consumed_samples, warn=is_first)
+            for dataset, selection in zip(self._pipeline.catalog.datasets, self._planner.selections, strict=True):
+                check_transforms(self._pipeline, dataset, selection and selection.trained)
 
         reports = bool(self._holding.decodes) and self.role.tp_rank == 0
         self._guard = Guard(layout, self.role)
-        self._stats = Stats(modalities, config.max_skips, self.role.rank, reports)
+        self._stats = Stats(modalities, self._pipeline.catalog.labels, config.max_skips, self.role.rank, reports)
         self._unread = UnreadNames(self._pipeline.catalog.datasets, is_first) if reports or is_first else None
         self._feed: Feed | None = None
         if is_first:
-            self._report_start()
+            schedule = self._schedule if isinstance(self._schedule, Schedule) else None
+            report_start(self._pipeline, layout, self._device, self._planner, schedule)
 
     def __len__(self) -> int:
         """The micro-batches that a new iteration would yield."""
@@ -122,6 +126,15 @@ class MimoLoader:
         """Never needed. It seeks to an epoch's start, unless that is the current one or a restored state's."""
         with self._moving():
             self._schedule.set_epoch(epoch)
+
+    def skip(self, global_batches: int) -> None:
+        """Pass over global batches without reading them. They count as consumed. Call it on every rank."""
+        with self._moving():
+            self._schedule.skip(global_batches)
+
+    def describe(self, sample_id: int) -> Whereabouts:
+        """A named tuple of the sample's `dataset`, its `file`, and its `row` in that file, counted from 0."""
+        return self._pipeline.catalog.whereabouts(sample_id)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches received so far: plain JSON, the same on every rank, valid in any layout."""
@@ -217,10 +230,13 @@ class MimoLoader:
         own = sorted({place for share in holding.shares for place in share.places})
         places = own if self.config.scalable_dp else range(self.config.micro_batch_size)
 
+        is_transformed = any(dataset.transforms.functions for dataset in self._pipeline.catalog.datasets)
+        salts = self._schedule.salts if is_transformed else ()
+
         def work(step: Step) -> tuple[Step, BatchTask]:
             slots = {place: step.slots[place] for place in places}
             indexed = planner.lookup(draw.sample_id for slot in slots.values() for draw in slot)
-            return step, BatchTask(slots, holding, training, indexed)
+            return step, BatchTask(slots, holding, training, indexed, salts)
 
         self._feed.follow(map(work, self._schedule.steps()))
 
@@ -232,22 +248,6 @@ class MimoLoader:
         if not isinstance(self._schedule, Schedule):
             raise StateError("An evaluation loader has no state, since every pass is the same; leave it out.")
         return self._schedule
-
-    def _report_start(self) -> None:
-        config, processor, modules = self.config, self._pipeline.processor, self.layout.modules
-        for note in processor.notes:
-            logger.warning(note)
-        if config.workers.pin_memory and not self._device.pins:
-            logger.warning("pin_memory has no effect, because there is no GPU.")
-        if not isinstance(self._schedule, Schedule):
-            return
-        dp = modules[LANGUAGE].dp
-        sizes = (config.micro_batch_size // dp, dp, self._schedule.micro_batches, global_batch_size(config))
-        logger.info("Effective batch: %d per rank x %d DP x %d accumulation steps = %d.", *sizes)
-        media_dp = max(modules[name].dp for name in routes_of(config, self.layout, processor).values())
-        for dataset in self._pipeline.catalog.datasets:
-            if message := rereading_warning(config, dataset, self._schedule.origin, media_dp):
-                warnings.warn(message, stacklevel=3)
 
 
 class _Batches(Iterator[Batch]):
@@ -271,7 +271,7 @@ class _Batches(Iterator[Batch]):
             self._on_end()
 
 
-# The next two are for this project's own commands and trainers, and so are no methods of the public class.
+# The next three are for this project's own commands and trainers, and so are no methods of the public class.
 
 
 def restore(
@@ -291,30 +291,17 @@ def restore(
         loader._guard.reset()
 
 
+def coming_draws(loader: MimoLoader) -> tuple[Pipeline, list[Draw], tuple[int, ...]]:
+    """Those of the next global batch on all ranks, and what it takes to prepare them."""
+    schedule = loader._training_schedule()
+    schedule.check_not_spent()
+    steps = itertools.islice(schedule.steps(), schedule.micro_batches)
+    return loader._pipeline, [draw for step in steps for slot in step.slots for draw in slot], schedule.salts
+
+
 def claims_of(loader: MimoLoader) -> list[Claim]:
     """What `check_alignment` would compare, for ranks that are played in one process."""
     return list(loader._guard.claims(loader._shared_claims()))
-
-
-def _check_fit(config: LoaderConfig, layout: Layout) -> None:
-    if not isinstance(config, LoaderConfig) or not isinstance(layout, Layout):
-        kinds = f"{type(config).__name__} and {type(layout).__name__}"
-        raise ConfigError(f"MimoLoader takes a LoaderConfig and then a Layout, and was given {kinds}.")
-    check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
-    if config.batch_format == "transformers" and (encoders(layout) or layout.modules[LANGUAGE].pp > 1):
-        raise ConfigError(
-            f"batch_format='transformers' feeds an unsplit model, but the layout is {layout}; use "
-            "Layout.data_parallel(n), or batch_format='megatron'."
-        )
-
-
-def _check_modalities(pipeline: Pipeline) -> None:
-    """What a dataset's first row shows is refused now, and not once the model is built."""
-    for dataset in pipeline.catalog.datasets if pipeline.config.on_bad_sample == "error" else ():
-        # A column that was left unread may be empty.
-        held = dataset.adapter.first_modalities - dataset.adapter.first_unread
-        if lacking := sorted(held - {*pipeline.processor.modalities}):
-            raise DataError(f"In {dataset.name}, {pipeline.unsupported(lacking[0])}.")
 
 
 def _own_rank(layout: Layout, rank: int | None) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..config import datasets_of, order_kind, uses_index
-from ..errors import StateError
+from ..config import has_holdout, order_kind, uses_index
+from ..errors import DataError, StateError
 from ..index.build import find_index, open_index
-from ..index.store import Index
+from ..index.selection import rows_digest, select_rows
 from ..layout import LANGUAGE, Layout
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.extent import Costs, Extent, Load
@@ -22,22 +22,31 @@ from .bad_rows import judge_bad_rows
 
 
 class Planner:
-    """`indexes` has one for each dataset, or none at all."""
+    """`selections` has an entry for each dataset. `indexes` has one for each too, or none at all."""
 
     def __init__(self, pipeline: Pipeline, rank: int = 0) -> None:
         self._pipeline, self._catalog, self._config = pipeline, pipeline.catalog, pipeline.config
         count = len(self._catalog.datasets) if uses_index(self._config) else 0
         with running(pipeline, rank) as run:
-            self.indexes = [open_index(pipeline, number, run) for number in range(count)]
+            self.selections = [select_rows(pipeline, number, run) for number in range(len(self._catalog.datasets))]
+            self.indexes = [open_index(pipeline, number, run, self.selections[number]) for number in range(count)]
         for dataset, index in zip(self._catalog.datasets, self.indexes, strict=False):
             judge_bad_rows(self._config, dataset, index, rank)
 
     def training(self, layout: Layout) -> Schedule:
+        for sample_id in self._config.exclude_samples:
+            self._catalog.check_id(sample_id)
         dp_sizes = [module.dp for module in layout.modules.values()]
-        return Schedule(self._config, self._extents(), dp_sizes, self._costs(layout) if self.indexes else None)
+        extents = self._extents([selection and selection.trained for selection in self.selections])
+        return Schedule(self._config, extents, dp_sizes, self._costs(layout) if self.indexes else None)
 
     def evaluation(self, consumed: int) -> EvaluationSchedule:
-        return EvaluationSchedule(self._extents(), self._config.micro_batch_size, consumed)
+        """Where any dataset has a holdout, the others' rows are training data too, and are not served."""
+        if has_holdout(self._config):
+            rows = [selection.held_out if selection else np.empty(0, np.int64) for selection in self.selections]
+            return EvaluationSchedule(self._extents(rows), self._config.micro_batch_size, consumed)
+        extents = self._extents([selection and selection.kept for selection in self.selections])
+        return EvaluationSchedule(extents, self._config.micro_batch_size, consumed)
 
     def lookup(self, sample_ids: Iterable[int]) -> dict[int, IndexedSample]:
         """Empty without an index."""
@@ -53,7 +62,13 @@ class Planner:
         for module in dict.fromkeys(routes.values()):
             columns = [[a.tokens for name, a in i.media.items() if routes.get(name) == module] for i in self.indexes]
             loads.append(Load(layout.modules[module].dp, functools.partial(self._sum, columns)))
-        return Costs(lengths, [*loads, Load(layout.modules[LANGUAGE].dp, lengths)])
+        margins = np.array([dataset.config.pack_margin for dataset in self._catalog.datasets])
+
+        def with_margins(sample_ids: np.ndarray) -> np.ndarray:
+            numbers = np.searchsorted(self._catalog.first_ids, sample_ids, "right") - 1
+            return np.minimum(lengths(sample_ids) + margins[numbers], self._config.seq_length)
+
+        return Costs(with_margins if margins.any() else lengths, [*loads, Load(layout.modules[LANGUAGE].dp, lengths)])
 
     def _sum(self, columns_by_dataset: Sequence[Sequence[np.ndarray]], sample_ids: np.ndarray) -> np.ndarray:
         result, order = np.zeros_like(sample_ids), np.argsort(sample_ids)
@@ -64,9 +79,20 @@ class Planner:
                 result[own] += column[sample_ids[own] - self._catalog.first_ids[number]]
         return result
 
-    def _extents(self) -> list[Extent]:
-        indexes: Sequence[Index | None] = self.indexes or [None] * len(self._catalog.datasets)
-        return [self._extent(number, _usable_rows(index)) for number, index in enumerate(indexes)]
+    def _extents(self, chosen: Sequence[np.ndarray | None]) -> list[Extent]:
+        """`chosen` has each dataset's selected rows, or None for all."""
+        extents = []
+        for number, rows in enumerate(chosen):
+            usable = rows
+            if self.indexes and (index := self.indexes[number]).faults:
+                usable = index.usable if rows is None else np.intersect1d(rows, index.usable, assume_unique=True)
+            extent = self._extent(number, usable)
+            if rows is not None and len(rows) < extent.rows:
+                extent = dataclasses.replace(extent, selection=rows_digest(rows), under_kept_index=None)
+            extents.append(extent)
+        if not any(map(len, extents)):
+            raise DataError("All the rows that the filter and the holdout leave are bad; see `mimo-loader check`.")
+        return extents
 
     def _extent(self, number: int, usable: np.ndarray | None) -> Extent:
         config, dataset = self._config, self._catalog.datasets[number]
@@ -77,7 +103,8 @@ class Planner:
         extent = Extent(
             rows=dataset.rows,
             first_id=self._catalog.first_ids[number],
-            weight=datasets_of(config)[number].weight,
+            weight=dataset.config.weight,
+            weight_schedule=dataset.config.weight_schedule or {},
             usable=usable,
             block_starts=starts,
             fingerprint=lambda: dataset.fingerprint,
@@ -86,10 +113,11 @@ class Planner:
         )
         if not self.indexes:
             return extent
-        index = self.indexes[number]
+        index, margin = self.indexes[number], dataset.config.pack_margin
+        lengths = f"{index.tokens_digest} with pack_margin {margin}" if margin else index.tokens_digest
         return dataclasses.replace(
             extent,
-            index_digest=index.tokens_digest if config.packing == "full" else index.usable_digest,
+            index_digest=lengths if config.packing == "full" else index.usable_digest,
             under_kept_index=functools.partial(self._under_kept_index, number),
         )
 
@@ -109,8 +137,3 @@ class Planner:
         unchanged = usable_rows == len(self.indexes[number].usable)
         unchanged = unchanged and (usable is None or np.array_equal(usable, self.indexes[number].usable))
         return dataclasses.replace(self._extent(number, usable), kept_index=None if unchanged else digest)
-
-
-def _usable_rows(index: Index | None) -> np.ndarray | None:
-    """None stands for all."""
-    return index.usable if index and index.faults else None

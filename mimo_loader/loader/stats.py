@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import DataError
-from ..prepare.batch_arrays import BatchArrays
+from ..prepare.batch_arrays import BatchArrays, of_dataset
 
 logger = logging.getLogger("mimo_loader")
 _STAGES = ("read", "tokenize", "decode", "resize", "collate", "finish")
 _COUNTS = ("batches", "samples", "tokens", "supervised_tokens", "media_tokens", "truncated")
+_BY_DATASET = ("samples", "tokens", "supervised_tokens")
 _WARNINGS_PER_CAUSE = 10
 
 
@@ -23,9 +24,11 @@ class Totals(NamedTuple):
 
 
 class Stats:
-    def __init__(self, modalities: Sequence[str], max_skips: int, rank: int, reports: bool) -> None:
+    def __init__(
+        self, modalities: Sequence[str], labels: Sequence[str], max_skips: int, rank: int, reports: bool
+    ) -> None:
         """Of the ranks that see the same bad row, only one `reports` it."""
-        self._max_skips, self._rank, self._reports = max_skips, rank, reports
+        self._max_skips, self._rank, self._reports, self._labels = max_skips, rank, reports, labels
         by_modality = (
             name for modality in modalities for name in (modality, f"{modality}_decoded", f"{modality}_tokens")
         )
@@ -56,6 +59,10 @@ class Stats:
         return {
             **{name: counts[name] for name in self._names},
             "token_fill": counts["tokens"] / (counts["padded_tokens"] or 1),
+            "datasets": {
+                label: {name: counts[of_dataset(number, name)] for name in _BY_DATASET}
+                for number, label in enumerate(self._labels)
+            },
             "skips": dict(self.totals.skips),
             "seconds": {stage: float(self.totals.seconds[stage]) for stage in _STAGES},
             "waiting_seconds": self.waiting,

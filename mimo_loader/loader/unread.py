@@ -15,8 +15,11 @@ class UnreadNames:
     def __init__(self, datasets: Sequence[Dataset], announce: bool) -> None:
         self._datasets = datasets
         self._met: set[tuple[int, str]] = set()
-        self._known = [list(dataset.unread_names) for dataset in datasets]
-        for dataset, names in zip(datasets, self._known, strict=True):
+        # A column that chooses rows is in use.
+        self._known = [[*dataset.selector.columns, *filter(None, [dataset.config.holdout_by])] for dataset in datasets]
+        for dataset, known in zip(datasets, self._known, strict=True):
+            names = [name for name in dataset.unread_names if name not in known]
+            known += names
             if announce and names:
                 _log(dataset, names[:_MOST])
 

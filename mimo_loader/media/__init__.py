@@ -4,12 +4,14 @@ A modality's module has `MODALITY`, an instance of its `Modality`. `containers` 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..common.plugins import discover
 from ..config import LoaderConfig
+from ..errors import DataError
 from ..sources.media_files import EncodedMedia
 from ..sources.spelling import Spelling
 
@@ -46,6 +48,17 @@ class Modality(Spelling):
     def example(self, shape: Shape, request: Any) -> np.ndarray:
         """Fixed content with detail everywhere, on which a family is proved against its processor."""
         raise NotImplementedError
+
+    def transform(self, decoded: np.ndarray, change: Callable[[Any], Any]) -> np.ndarray:
+        """Apply a user's function, which must keep the shape: language ranks have counted tokens by it."""
+        result = np.asarray(change(decoded.copy()))
+        if result.shape != decoded.shape or result.dtype.kind != decoded.dtype.kind or not np.isfinite(result).all():
+            raise DataError(
+                f"the {self.noun}_transform function turned {decoded.dtype} of the shape {decoded.shape} into "
+                f"{result.dtype} of {result.shape}; keep the shape and the type, with finite values. To take another "
+                "part of a clip, set the row's start and end in `transform`"
+            )
+        return np.ascontiguousarray(result, decoded.dtype)
 
     def fetch(self, item: EncodedMedia) -> None:
         """Bring in the bytes that `decode` needs, where that can be told apart from decoding."""

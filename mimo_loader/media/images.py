@@ -74,6 +74,19 @@ class Images(Modality):
         resize = request() if request and config.reduced_jpeg and header.plain_jpeg else None
         return _decode(item, header, config.image_background, resize)
 
+    def transform(self, decoded: np.ndarray, change: Callable[[Any], Any]) -> np.ndarray:
+        result, size = change(Image.fromarray(decoded)), decoded.shape[1::-1]
+        if not isinstance(result, Image.Image) or result.mode not in ("RGB", "L"):
+            found = f"a {result.mode} image" if isinstance(result, Image.Image) else f"a {type(result).__name__}"
+            raise DataError(f"the image_transform function returned {found}; return a PIL image in RGB")
+        if result.size != size:
+            raise DataError(
+                f"the image_transform function turned an image of {size[0]}x{size[1]} into {result.width}x"
+                f"{result.height}, but language ranks count its tokens by the stored size; end the function with "
+                "`.resize(image.size)`"
+            )
+        return np.array(result.convert("RGB"))
+
     def fetch(self, item: EncodedMedia) -> None:
         item.read()
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..errors import StateError
 from ..order.blend import Draw
 from .extent import Extent
 from .schedule import Step
@@ -19,6 +20,7 @@ class EvaluationSchedule:
     """It answers what a loader asks of a `Schedule`. An epoch is a pass, and there is no last one."""
 
     spent = False
+    salts = ()  # nothing is transformed
 
     def __init__(self, extents: Sequence[Extent], micro_batch_size: int, consumed: int = 0) -> None:
         """It starts at the micro-batch in which `consumed` slots, counted over all passes, end."""
@@ -42,6 +44,9 @@ class EvaluationSchedule:
 
     def set_epoch(self, epoch: int) -> None:
         """Every pass is the same."""
+
+    def skip(self, count: int) -> None:
+        raise StateError("An evaluation loader serves every row, so it cannot skip; leave the call out.")
 
     def begin_iteration(self) -> None:
         """An iteration is a whole pass, so one that was broken off is not taken up again."""

@@ -1,11 +1,12 @@
 """What the plan knows of the data: each dataset's rows, and what a sample costs each module."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from ..config import weight_at
 from .slots import TokenCounts
 
 
@@ -16,18 +17,24 @@ class Extent:
     rows: int
     first_id: int = 0
     weight: float | None = None
+    weight_schedule: Mapping[int, float] = field(default_factory=dict)
     usable: np.ndarray | None = None  # the rows that the stream holds, if not all
     block_starts: np.ndarray | None = None  # among the usable rows; only under block order
     fingerprint: Callable[[], str] = str  # called late, because it reads rows
     had_fingerprint: Callable[[str], bool] = lambda _: False  # whether its rows gave that one under other settings
     reading: str | None = None  # tells it from another entry with the same rows
     index_digest: str | None = None  # of whatever in the index shapes the stream
+    selection: str | None = None  # a digest of the rows that slices, the filter and the holdout leave
     kept_index: str | None = None  # the digest of an earlier release's index, where that decides the usable rows
     # Gives the extent under such an index, from its digest and its number of usable rows.
     under_kept_index: Callable[[str, int], "Extent"] | None = None
 
     def __len__(self) -> int:
         return self.rows if self.usable is None else len(self.usable)
+
+    def weight_at(self, position: int) -> float:
+        weight = weight_at(position, self.weight, self.weight_schedule)
+        return float(len(self) if weight is None else weight)
 
 
 class Load(NamedTuple):
@@ -40,5 +47,5 @@ class Load(NamedTuple):
 class Costs(NamedTuple):
     """From the index."""
 
-    lengths: TokenCounts
+    lengths: TokenCounts  # that a pack keeps free
     loads: Sequence[Load]  # of each module that takes media, and then of the language model

@@ -14,6 +14,7 @@ from .schedule import Schedule
 
 # These are recorded only while they shape the stream, and a state without them has nothing to compare.
 _OPTIONAL = ("processor", "seq_length")
+_LAST = 1 << 63  # a position past every change of weights
 
 
 class Difference(NamedTuple):
@@ -32,6 +33,10 @@ class DatasetRecord(NamedTuple):
     blocks: str | None
     kept_index: str | None = None
     reading: str | None = None
+    selection: str | None = None
+
+    def stored(self) -> list[Any]:
+        return list(self if self.selection else self[:-1])
 
 
 def settings(schedule: Schedule, processor: Callable[[], str | None]) -> dict[str, Any]:
@@ -63,9 +68,8 @@ def origin_record(schedule: Schedule, origin: Origin) -> list[Any] | None:
 def dataset_record(extent: Extent) -> DatasetRecord:
     starts = extent.block_starts
     blocks = None if starts is None else digest_bytes(starts.astype("<i8").tobytes())
-    return DatasetRecord(
-        extent.rows, extent.fingerprint(), len(extent), extent.index_digest, blocks, extent.kept_index, extent.reading
-    )
+    later = extent.kept_index, extent.reading, extent.selection
+    return DatasetRecord(extent.rows, extent.fingerprint(), len(extent), extent.index_digest, blocks, *later)
 
 
 def compare_settings(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[Difference]:
@@ -100,10 +104,14 @@ def match_datasets(
                 places = [place for place, extent in enumerate(waiting) if fits(record, extent)]
                 if places:  # of several, the first that has kept its weight
                     matched[number] = waiting.pop(
-                        min(places, key=lambda place: waiting[place].weight != weights[number])
+                        min(places, key=lambda place: waiting[place].weight_at(_LAST) != weights[number])
                     )
 
-    match_by(lambda record, extent: (extent.fingerprint(), extent.reading) == (record.fingerprint, record.reading))
+    def has_the_rows(record: DatasetRecord, extent: Extent) -> bool:
+        return (extent.fingerprint(), extent.selection) == (record.fingerprint, record.selection)
+
+    match_by(lambda record, extent: has_the_rows(record, extent) and extent.reading == record.reading)
+    match_by(has_the_rows)
     match_by(lambda record, extent: extent.fingerprint() == record.fingerprint)
     match_by(lambda record, extent: extent.rows == record.rows and extent.had_fingerprint(record.fingerprint))
     for number, extent in matched.items():  # a run keeps the fingerprint that it began with
@@ -123,4 +131,7 @@ def compare_datasets(records: Sequence[DatasetRecord], extents: Sequence[Extent 
             continue
         entries = zip(names, record, dataset_record(extent), strict=False)
         differences += [Difference(f"{label} {name}", saved, now) for name, saved, now in entries if saved != now]
+        if record.selection != extent.selection:
+            shown = (digest or "none" for digest in (record.selection, extent.selection))
+            differences.append(Difference(f"{label} filter, holdout or slice", *shown))
     return differences

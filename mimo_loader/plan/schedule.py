@@ -29,6 +29,14 @@ class Step(NamedTuple):
     after: Any  # the schedule's place once the trainer has it
 
 
+def weighted_from(position: int, blend: Blend, extents: Sequence[Extent]) -> Blend:
+    """The blend with the weights that the config gives from a position on, and all their later changes."""
+    marks = {mark for extent in extents for mark in extent.weight_schedule if mark > position}
+    for mark in [position, *sorted(marks)]:
+        blend = blend.reweighted(mark, [extent.weight_at(mark) for extent in extents])
+    return blend
+
+
 class Schedule:
     """The micro-batches of training. `dp_sizes` are those of all modules."""
 
@@ -38,13 +46,16 @@ class Schedule:
         self.config, self.dp_sizes, self.costs = config, list(dp_sizes), costs
         self.own_extents = list(extents)  # as the config gives them; a state may put others in effect
         self.micro_batches = global_batch_size(config) // config.micro_batch_size
+        self._excluded = frozenset(config.exclude_samples)
         self.restart()
         self._check_size()
 
     def restart(self) -> None:
         self.origin, self.extents = self.own_origin(), self.own_extents
-        first = Segment(0, 0, 0, self.weights(self.extents), [0] * len(self.extents))
-        self.slots = self.make_slots(self.make_blend(self.extents, self.origin, [first]))
+        first = Segment(0, 0, 0, [extent.weight_at(0) for extent in self.extents], [0] * len(self.extents))
+        self.slots = self.make_slots(
+            weighted_from(0, self.make_blend(self.extents, self.origin, [first]), self.extents)
+        )
         self.place = Place(Cursor(0, 0))
         self.resumed_at: Place | None = None
         self._lagging: int | None = None  # the last epoch that was set and passed over
@@ -57,10 +68,6 @@ class Schedule:
             order.origin_micro_batch_size or self.config.micro_batch_size,
             blocks_per_lane(order.buffer_blocks, self.config.micro_batch_size),
         )
-
-    @staticmethod
-    def weights(extents: Sequence[Extent]) -> list[float]:
-        return [float(len(extent) if extent.weight is None else extent.weight) for extent in extents]
 
     def make_blend(self, extents: Sequence[Extent], origin: Origin, segments: Sequence[Segment]) -> Blend:
         parts = [
@@ -121,7 +128,7 @@ class Schedule:
         if epoch != self.epoch:
             start = self.slots.blend.epoch_start(int(epoch))
             # An epoch from before a change of weights is served with today's, as a resume there would be.
-            self.slots = self.make_slots(self.slots.blend.reweighted(start, self.weights(self.extents)))
+            self.slots = self.make_slots(weighted_from(start, self.slots.blend, self.extents))
             self.place = Place(self.slots.seek(self.place.start, start))
 
     def _is_only_repeated(self, epoch: int) -> bool:
@@ -136,6 +143,23 @@ class Schedule:
         self._lagging = epoch if is_repeated else None
         return is_repeated
 
+    @property
+    def salts(self) -> tuple[int, ...]:
+        """The number that each of the config's datasets has in this run, which may have begun with another order."""
+        return tuple(sorted(range(len(self.extents)), key=lambda number: self.extents[number].first_id))
+
+    def skip(self, count: int) -> None:
+        if not isinstance(count, int | np.integer) or isinstance(count, bool) or count < 0:
+            raise ConfigError(f"Cannot skip {count!r} global batches; give a whole number from 0.")
+        if order_kind(self.config.order) == "single" and count * self.micro_batches > len(self):
+            raise StateError(
+                f"Cannot skip {count} global batches, since the 'single' order has {len(self) // self.micro_batches} "
+                "left; skip fewer, or use dataloader_type='cyclic'."
+            )
+        if count:
+            start = self.slots.advance(self.place.start, int(count) * global_batch_size(self.config))
+            self.place = Place(start, self.place.done)
+
     def begin_iteration(self) -> None:
         """An iteration goes on from wherever the last one stopped."""
 
@@ -144,6 +168,8 @@ class Schedule:
         (start, done), size = self.place, self.config.micro_batch_size
         while not self._ends(start):
             slots = self._arrange(self.slots.take(start, global_batch_size(self.config)))
+            if self._excluded:  # last, so that every other sample keeps its place
+                slots = [tuple(draw for draw in slot if draw.sample_id not in self._excluded) for slot in slots]
             following = self.slots.advance(start, len(slots))
             for number in range(done + 1, self.micro_batches + 1):
                 after = Place(start, number) if number < self.micro_batches else Place(following)

@@ -17,7 +17,7 @@ from ..order.blend import Segment
 from . import identity
 from .extent import Extent
 from .identity import DatasetRecord, Difference
-from .schedule import Place, Schedule
+from .schedule import Place, Schedule, weighted_from
 from .slots import Cursor, SampleSlots
 from .state_format import VERSION, check_whole
 
@@ -35,7 +35,7 @@ def save(schedule: Schedule, processor: Callable[[], str | None] = str) -> dict[
         "unfinished": [done, *_geometry(schedule)] if done else None,
         "origin": identity.origin_record(schedule, schedule.origin),
         "stream": identity.settings(schedule, processor),
-        "datasets": [list(identity.dataset_record(extent)) for extent in schedule.extents],
+        "datasets": [identity.dataset_record(extent).stored() for extent in schedule.extents],
         "blend": [[*s[:3], list(s.weights), list(s.drawn)] for s in schedule.slots.blend.segments],
     }
     return {**state, "checksum": digest(state)}
@@ -52,10 +52,8 @@ def restore(
     """Move the schedule to the state, or on from it to `consumed` slots. An error leaves it unmoved."""
     check_whole(state)
     saved = [DatasetRecord(*record) for record in state["datasets"]]
-    weights = [
-        *Segment(*state["blend"][-1]).weights,
-        *[0.0] * len(saved),
-    ]  # a seek may have gone back before some were added
+    # A seek may have gone back before some were added.
+    weights = [*Segment(*state["blend"][-1]).weights, *[0.0] * len(saved)]
     differences = identity.compare_settings(state["stream"], identity.settings(schedule, processor))
     differences = differences or identity.compare_origin(schedule, state["origin"])
     matched, records = identity.match_datasets(saved, weights, schedule.own_extents), saved
@@ -78,7 +76,7 @@ def restore(
 
     # New weights take over behind everything that the run has planned already.
     planned = slots.advance(place.start, global_batch_size(schedule.config)) if place.done else place.start
-    blend = blend.reweighted(slots.settled_until(planned), schedule.weights(extents))
+    blend = weighted_from(slots.settled_until(planned), blend, extents)
     schedule.origin, schedule.extents = origin, extents
     schedule.slots, schedule.place = schedule.make_slots(blend), place
     schedule.resumed_at = place

@@ -45,7 +45,7 @@ _KEYS: dict[str, Check] = {
     "unfinished": _optional(lambda value: _list_of(_count)(value) and len(value) > 3),
     "origin": _optional(_record(_text, _count, _count, _count)),
     "stream": lambda value: isinstance(value, Mapping) and all(map(_text, value)),
-    "datasets": _list_of(_record(_count, _text, _count, *[_optional(_text)] * 4, later=2)),
+    "datasets": _list_of(_record(_count, _text, _count, *[_optional(_text)] * 5, later=3)),
     "blend": _list_of(_record(_count, _count, _count, _list_of(_weight), _list_of(_count))),
     "checksum": _text,
 }

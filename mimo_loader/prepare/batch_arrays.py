@@ -41,3 +41,8 @@ class BatchArrays:
     seconds: dict[str, float] = field(default_factory=dict)
     skips: list[Skip] = field(default_factory=list)
     unread: set[tuple[int, str]] = field(default_factory=set)  # a dataset's number, and a name in it that went unused
+
+
+def of_dataset(number: int, name: str) -> str:
+    """The key of one dataset's part in a count."""
+    return f"{name} of {number}"

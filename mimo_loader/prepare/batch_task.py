@@ -10,6 +10,7 @@ from ..errors import DataError, EveryRankFault, SampleFault
 from ..order.blend import Draw
 from ..plan.slots import Slot
 from ..sources.dataset import Dataset
+from ..sources.transforms import Chance
 from ..storage.shard import Members
 from .batch_arrays import BatchArrays, Skip, SlotChecksums
 from .collate import MEGATRON_FIELDS, collate
@@ -24,6 +25,7 @@ class _Entry(NamedTuple):
     draw: Draw
     sample: Sample
     media: list[MeasuredItem]
+    chance: Chance | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class BatchTask:
     holding: Holding
     training: bool = True
     indexed: dict[int, IndexedSample] = field(default_factory=dict)  # by sample id; empty without an index
+    salts: tuple[int, ...] = ()  # by dataset, for the seeds of transforms; empty where none apply
     rows: dict[int, Any] = field(default_factory=dict)  # that were read for it, by sample id
 
     def run(self, pipeline: Pipeline, progress: Progress) -> BatchArrays:
@@ -40,13 +43,14 @@ class BatchTask:
             return self._nothing_read()
         arrays, timer, entries, opened = BatchArrays(), Timer(), [], self.holding.decodes
         for place, draw in self._draws():
-            sample_id, indexed = draw.sample_id, self.indexed.get(draw.sample_id)
+            sample_id, chance = draw.sample_id, pipeline.chance(draw, self.salts)
+            indexed = self._trusted(pipeline, sample_id)
             progress(sample_id)
             try:
                 # 1. The draw gives a row.
                 row = self._row(pipeline, sample_id)
-                # 2. The row becomes a conversation, whose media are still encoded.
-                conversation = pipeline.conversation(sample_id, row, indexed)
+                # 2. The row, once transformed, becomes a conversation, whose media are still encoded.
+                conversation = pipeline.conversation(sample_id, row, indexed, chance)
                 # 3. Every reading rank measures the media, and tokenises.
                 media = pipeline.measure(sample_id, conversation, indexed, opened)
                 timer.lap("read")
@@ -56,8 +60,11 @@ class BatchTask:
             except DataError as error:
                 self._skip_or_raise(pipeline, arrays, place, sample_id, error)
                 continue
-            entries.append(_Entry(place, draw, sample, media))
+            entries.append(_Entry(place, draw, sample, media, chance))
             arrays.unread.update(itertools.product([pipeline.catalog.number_of(sample_id)], conversation.unread))
+
+        if self.salts and pipeline.config.packing == "full":
+            self._check_packs(pipeline, entries)
 
         # 4. Only the module that owns a modality decodes it. That waits until all the text is done, because each
         # item pushes the tokenizer out of the CPU's cache.
@@ -65,7 +72,7 @@ class BatchTask:
             progress(entry.draw.sample_id)
             for span in entry.sample.spans:
                 if self._decodes(pipeline, entry.place, span.modality):
-                    self._decode(pipeline, arrays, entry, entry.media[span.item], timer)
+                    self._decode(pipeline, arrays, entry, span.item, timer)
 
         # 5. The rank's shares are collated.
         samples: dict[int, list[tuple[int, Sample]]] = {place: [] for place in self.slots}
@@ -112,6 +119,25 @@ class BatchTask:
         checksums = [SlotChecksums(tuple(draw.sample_id for draw in slot), {}, ()) for slot in slots]
         return BatchArrays(dict.fromkeys(MEGATRON_FIELDS), checksums=checksums)
 
+    def _trusted(self, pipeline: Pipeline, sample_id: int) -> IndexedSample | None:
+        """What the index has of a sample, unless a transform makes that only an estimate."""
+        is_changed = self.salts and pipeline.catalog.locate(sample_id)[0].transforms.changes_rows
+        return None if is_changed else self.indexed.get(sample_id)
+
+    def _check_packs(self, pipeline: Pipeline, entries: list[_Entry]) -> None:
+        room = pipeline.config.seq_length
+        for _, group in itertools.groupby(entries, lambda entry: entry.place):
+            pack = list(group)
+            growth = [len(entry.sample.ids) - self.indexed[entry.draw.sample_id].length for entry in pack]
+            is_cut = any(grown > 0 and entry.sample.truncated for entry, grown in zip(pack, growth, strict=True))
+            if is_cut or sum(len(entry.sample.ids) for entry in pack) > room:
+                where = self._where(pipeline, pack[growth.index(max(growth))].draw.sample_id)
+                raise DataError(
+                    f"{where}: the transform adds {'over ' * is_cut}{max(growth)} tokens, so its pack outgrows "
+                    f"seq_length={room}. Set the dataset's pack_margin to the most tokens that it can add, and leave "
+                    "room for them in seq_length; or use packing='in_batch'."
+                )
+
     def _row(self, pipeline: Pipeline, sample_id: int) -> Any:
         if self.indexed and not self.indexed[sample_id].length:
             raise EveryRankFault(
@@ -146,12 +172,13 @@ class BatchTask:
         whole = not pipeline.config.scalable_dp
         return any(modality in share.decodes and (whole or place in share.places) for share in self.holding.shares)
 
-    def _decode(self, pipeline: Pipeline, arrays: BatchArrays, entry: _Entry, item: MeasuredItem, timer: Timer) -> None:
+    def _decode(self, pipeline: Pipeline, arrays: BatchArrays, entry: _Entry, number: int, timer: Timer) -> None:
+        item = entry.media[number]
         modality = pipeline.modalities[item.modality]
         try:
             modality.fetch(item.encoded)
             timer.lap("read")
-            decoded = pipeline.decode(item)
+            decoded = pipeline.decode_drawn(entry.draw.sample_id, item, number, entry.chance)
         except SampleFault as fault:  # the other modules keep the sample, so this one must too
             outcome = f"A blank {modality.noun} takes its place."
             self._skip(pipeline, arrays, entry.place, entry.draw.sample_id, fault, outcome)
@@ -171,7 +198,9 @@ class BatchTask:
         where = self._where(pipeline, sample_id)
         if not isinstance(error, EveryRankFault):
             raise DataError(f"{where}: {str(error).rstrip('.')}.") from error.__cause__
-        if self.indexed and self.indexed[sample_id].length:  # ranks that trust the index would not see this fault
+        if (
+            indexed := self._trusted(pipeline, sample_id)
+        ) and indexed.length:  # ranks that trust the index would not see this fault
             raise DataError(
                 f"{where} has changed since it was indexed: {error}. Restore the data, or run "
                 "`mimo-loader index --rebuild`."

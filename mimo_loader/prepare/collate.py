@@ -9,7 +9,7 @@ import numpy as np
 from ..config import LoaderConfig
 from ..errors import ConfigError, EveryRankFault
 from ..layout import LANGUAGE
-from .batch_arrays import BatchArrays, Field, SlotChecksums
+from .batch_arrays import BatchArrays, Field, SlotChecksums, of_dataset
 from .pipeline import Pipeline
 from .processor import Processor
 from .proof import example_sample
@@ -55,7 +55,7 @@ def collate(
             arrays.fields = lay_out(rows, holding, processor)
             arrays.counts["padded_tokens"] = rows.shape[0] * rows.shape[1]
             for place in share.places:
-                _record(arrays, by_place[place], holding)
+                _record(arrays, by_place[place], holding, pipeline)
 
 
 class TokenRows:
@@ -175,12 +175,14 @@ def _fillers_for_idle_towers(slots: list[list[Sample]], holding: Holding, pipeli
     return fillers
 
 
-def _record(arrays: BatchArrays, slot: list[tuple[int, Sample]], holding: Holding) -> None:
+def _record(arrays: BatchArrays, slot: list[tuple[int, Sample]], holding: Holding, pipeline: Pipeline) -> None:
     samples, counts = [sample for _, sample in slot], arrays.counts
     arrays.checksums.append(SlotChecksums.of([sample_id for sample_id, _ in slot], samples, holding.input_keys))
-    for sample in samples:
-        counts["tokens"] += len(sample.ids)
-        counts["supervised_tokens"] += int(np.count_nonzero(sample.weights))
+    for sample_id, sample in slot:
+        number = pipeline.catalog.number_of(sample_id)
+        for name, count in (("tokens", len(sample.ids)), ("supervised_tokens", int(np.count_nonzero(sample.weights)))):
+            counts[name] += count
+            counts[of_dataset(number, name)] += count
         counts["truncated"] += bool(sample.truncated)
         for span in sample.spans:
             counts[span.modality] += 1

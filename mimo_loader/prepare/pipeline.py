@@ -1,17 +1,22 @@
 """What every worker holds: the opened datasets and the processor, and the steps that a sample takes through them."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..common.seeded_torch import SeededTorch
 from ..config import LoaderConfig
 from ..errors import EveryRankFault
-from ..media import Header, Shape, modalities
+from ..media import Header, Modality, Shape, modalities
+from ..order.blend import Draw
 from ..sources.catalog import Catalog, Resolution
 from ..sources.conversation import Conversation, MediaItem
 from ..sources.media_files import EncodedMedia
+from ..sources.transforms import Chance
+from ..sources.user_functions import UserFunction
 from .processor import Processor, load_processor
 from .sample import IndexedSample, ItemShape, Sample
 
@@ -39,9 +44,19 @@ class Pipeline:
     def processor(self) -> Processor:
         return load_processor(self.config)
 
-    def conversation(self, sample_id: int, row: Any, indexed: IndexedSample | None = None) -> Conversation:
+    def chance(self, draw: Draw, salts: Sequence[int]) -> Chance | None:
+        """None where nothing is transformed. `salts` has each dataset's number in the run; evaluation has none."""
+        number = self.catalog.number_of(draw.sample_id) if salts else None
+        if number is None or not self.catalog.datasets[number].transforms.functions:
+            return None
+        row = draw.sample_id - self.catalog.first_ids[number]
+        return Chance(self.config.order.seed, salts[number], row, draw.pass_number)
+
+    def conversation(
+        self, sample_id: int, row: Any, indexed: IndexedSample | None = None, chance: Chance | None = None
+    ) -> Conversation:
         counts = self._own_counts(indexed) if indexed else None
-        conversation = self.catalog.locate(sample_id)[0].conversation(row, counts)
+        conversation = self.catalog.locate(sample_id)[0].conversation(row, counts, chance)
         for item in conversation.media:
             if item.modality not in self.processor.modalities:
                 raise self.unsupported(item.modality)
@@ -113,10 +128,31 @@ class Pipeline:
         request = self.processor.family.preparers[item.modality].request(item.shape)
         return self.modalities[item.modality].decode(item.encoded, item.header, self.config, request)
 
+    def decode_drawn(self, sample_id: int, item: MeasuredItem, number: int, chance: Chance | None) -> np.ndarray:
+        """As `decode`, and then transformed. `number` is the item's place among its sample's."""
+        function = chance and self.catalog.locate(sample_id)[0].transforms.functions.get(item.modality)
+        if not (chance and function):
+            return self.decode(item)
+        modality, request = self.modalities[item.modality], self.processor.family.preparers[item.modality].request
+        decoded = modality.decode(item.encoded, item.header, self._in_full, request(item.shape))
+        return transformed(modality, decoded, function, chance, number)
+
+    @functools.cached_property
+    def _in_full(self) -> LoaderConfig:
+        """A transform is promised the stored size."""
+        return dataclasses.replace(self.config, reduced_jpeg=False)
+
     def blank(self, modality: str, shape: Shape) -> np.ndarray:
         return self.modalities[modality].blank(
             shape, self.config, self.processor.family.preparers[modality].request(shape)
         )
+
+
+def transformed(
+    modality: Modality, decoded: np.ndarray, function: UserFunction, chance: Chance, number: int
+) -> np.ndarray:
+    with SeededTorch(int(chance.generator("torch", number).integers(1 << 63))):
+        return modality.transform(decoded, lambda item: function(item, chance.generator(modality.name, number)))
 
 
 def as_indexed(sample: Sample, media: list[MeasuredItem]) -> IndexedSample:

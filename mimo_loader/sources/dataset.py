@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from ..common.deadline import within
+from ..common.hashing import digest
 from ..config import DatasetConfig, LoaderConfig
 from ..errors import DataError, EveryRankFault
 from ..storage.block_cache import BlockCache
@@ -17,6 +18,7 @@ from ..storage.locate import Location, locate, open_shards
 from ..storage.redaction import redact
 from ..storage.rows import StoredRows
 from ..storage.shard import Members, Shard
+from ..storage.slices import sliced_rows
 from ..storage.splits import split_named_in
 from .adapter import Adapter
 from .archive_rows import columns_of
@@ -24,7 +26,9 @@ from .conversation import Conversation, MediaItem
 from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
 from .media_files import EncodedMedia, MediaFinder
 from .presets import with_preset
+from .selector import Selector
 from .spelling import Spelling, kind_of
+from .transforms import Chance, Transforms
 
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
 
@@ -78,13 +82,22 @@ class Dataset:
         self.rows = self.stored.count
         self._finder = MediaFinder(config, storage, shared.kinds, shared.here)
         self.adapter = Adapter(config, shared.kinds, shared.here)
+        self.slices = None if location.slices_itself else sliced_rows(config.split, self.rows)
+        self.selector, self.transforms = Selector(config, shared.here), Transforms(config, shared.kinds, shared.here)
         self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
         if location.whole_folder and not resolved:
             self._check_one_split(shared.cache)
 
-    def conversation(self, row: Any, counts: Mapping[str, int] | None = None) -> Conversation:
+    def conversation(
+        self, row: Any, counts: Mapping[str, int] | None = None, chance: Chance | None = None
+    ) -> Conversation:
         """Of a stored row. `counts` has its number of items by modality, for columns that were left unread."""
-        return self.adapter(self._columns(row), counts)
+        columns = self.columns_of(row)
+        return self.adapter(self.transforms.of_row(columns, chance) if chance else columns, counts)
+
+    def columns_of(self, row: Any) -> Any:
+        """A stored row as the user's functions get it."""
+        return columns_of(row, self._kinds, self.config.ignore) if isinstance(row, Members) else row
 
     def find(self, number: int, item: MediaItem) -> EncodedMedia:
         """The bytes behind one of the media of a row."""
@@ -92,7 +105,7 @@ class Dataset:
 
     def unneeded_columns(self, opened: Collection[str]) -> tuple[str, ...]:
         """Those that a rank may leave unread if it opens only these modalities."""
-        if self.adapter.reads_any_column:
+        if self.adapter.reads_any_column or self.transforms.changes_rows:
             return ()
         return tuple(column for name, own in self.adapter.media_columns.items() if name not in opened for column in own)
 
@@ -119,12 +132,21 @@ class Dataset:
 
     def identity(self) -> list[Any]:
         """Stricter than the fingerprint, and tied to this machine: the key of anything derived from it."""
-        shards = self.stored.shards
-        versions: list[Any] = [[s.name, s.file.original.stamp] if s.file else s.version for s in shards]
+        roots = [self._finder.identity(folder) for folder in dict.fromkeys(map(_folder, self.stored.shards))]
+        return [self.fingerprint, self.versions(), self.adapter.identity(), roots]
+
+    def versions(self) -> list[Any]:
+        """Of the stored rows alone."""
+        versions: list[Any] = [[s.name, s.file.original.stamp] if s.file else s.version for s in self.stored.shards]
         if "" in versions:  # rows in memory have no stamp, so all of them are looked at
-            versions = [row_digest(self.stored.peek, number, (), whole_paths=True) for number in range(self.rows)]
-        roots = [self._finder.identity(folder) for folder in dict.fromkeys(map(_folder, shards))]
-        return [self.fingerprint, versions, self.adapter.identity(), roots]
+            return [row_digest(self.stored.peek, number, (), whole_paths=True) for number in range(self.rows)]
+        return versions
+
+    @property
+    def functions(self) -> str:
+        """A digest of how its rows are read and changed, which every worker must have alike."""
+        own = [self.selector.function, *self.transforms.functions.values()]
+        return digest(self.adapter.reading, [function.label for function in own if function])
 
     def peek(self, number: int, omit: Collection[str] = ()) -> Any:
         """A stored row for the trainer's own thread, within the timeout."""
@@ -137,15 +159,12 @@ class Dataset:
 
         return within(self._timeout, lambda: self.stored.peek(number, omit), late)
 
-    def _columns(self, row: Any) -> Any:
-        return columns_of(row, self._kinds, self.config.ignore) if isinstance(row, Members) else row
-
     def _examples(self) -> Iterator[Any]:
         numbers = dict.fromkeys([*range(min(self.rows, _FIRST_EXAMPLES)), *spread(self.rows, _SPREAD_EXAMPLES)])
         faults, omit = [], self.unneeded_columns(())
         for number in numbers:
             try:
-                yield self._columns(self.peek(number, omit))
+                yield self.columns_of(self.peek(number, omit))
             except EveryRankFault as fault:  # judged again when its turn comes
                 faults.append(f"{self.describe(number)}: {fault}.")
         if len(faults) == len(numbers):

@@ -14,7 +14,7 @@ class UserFunction:
     """`setting` is the config key that names it, and `here` the trainer's working directory."""
 
     def __init__(self, given: str | Callable[..., Any], setting: str, here: str) -> None:
-        self._setting = setting
+        self.setting = setting
         self._function = given if callable(given) else import_named(given, setting, here)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -23,7 +23,7 @@ class UserFunction:
         except DataError:
             raise
         except Exception as error:  # not skipped: it may have a cause that other ranks do not meet
-            raise DataError(f"the {self._setting} function raised {error!r}; mend the function or the row") from error
+            raise DataError(f"the {self.setting} function raised {error!r}; mend the function or the row") from error
 
     @property
     def label(self) -> list[Any]:
@@ -37,8 +37,11 @@ class UserFunction:
             plain,
         ]
 
-    def identity(self) -> list[str]:
-        """Its module's source, which holds its helpers too, and whatever it has bound."""
+    def identity(self, with_globals: bool = False) -> list[str]:
+        """Its module's source, which holds its helpers too, and whatever it has bound.
+
+        `with_globals` adds the collections that it names, such as a blocklist that its module reads from a file.
+        """
         from datasets.fingerprint import Hasher
 
         module: Any = inspect.getmodule(getattr(self._function, "func", self._function))
@@ -47,9 +50,15 @@ class UserFunction:
         except (OSError, TypeError):  # typed at a prompt, where the hash below covers its code
             source = ""
         try:
-            return [source, Hasher.hash(self._function)]
+            return [source, Hasher.hash(self._function), *map(Hasher.hash, self._collections() if with_globals else ())]
         except Exception:  # it holds something that cannot be hashed, so nothing built earlier can be trusted
             return [uuid.uuid4().hex]
+
+    def _collections(self) -> list[Any]:
+        function = getattr(self._function, "func", self._function)
+        scope, code = getattr(function, "__globals__", {}), getattr(function, "__code__", None)
+        plain = set | frozenset | dict | list | tuple | str | int | float
+        return [scope[name] for name in sorted(_names(code)) if isinstance(scope.get(name), plain)]
 
 
 def import_named(name: str, setting: str, here: str, noun: str = "function") -> Callable[..., Any]:
@@ -59,6 +68,10 @@ def import_named(name: str, setting: str, here: str, noun: str = "function") -> 
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"Cannot import {setting}={name!r}: {error}. Write it as 'module:{noun}'.") from error
+
+
+def _names(code: Any) -> set[str]:
+    return set(code.co_names).union(*map(_names, code.co_consts)) if inspect.iscode(code) else set()
 
 
 def _words(code: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What is derived from a data file once and then kept on disk: row tables and unpacked copies.
+"""What is derived from a data file once and then kept on disk: row tables, unpacked copies and lists of rows.
 
 Each has a seal beside it, with its size, time and checksum. One whose seal is absent or does not fit is made again.
 """
@@ -27,12 +27,20 @@ class Cache:
         self.folder = Path(folder or os.environ.get("MIMO_LOADER_CACHE") or home).expanduser().absolute()
 
     def derived(self, file: File, kind: str, write: Callable[[BinaryIO], object], *, bulky: bool = False) -> Path:
-        """The file that `write` makes from `file`. However many ranks ask at once, one writes it.
+        """The file that `write` makes from `file`."""
+        return self.kept(kind, digest(_VERSION, file.key, file.stamp), write, bulky=bulky)
+
+    def kept(
+        self, kind: str, key: str, write: Callable[[BinaryIO], object], *, bulky: bool = False, anew: bool = False
+    ) -> Path:
+        """The file that `write` makes. However many ranks ask at once, one writes it.
 
         A `bulky` one is as large as the data, so it is read through only if its size or time has changed.
         """
-        path = self.folder / kind / digest(_VERSION, file.key, file.stamp)
+        path = self.folder / kind / key
         seal = path.with_suffix(".seal")
+        if anew:
+            seal.unlink(missing_ok=True)
         if _is_sealed(path, seal, _version if bulky else digest_file):
             return path
         with self.lock(path):

@@ -1,5 +1,6 @@
 """A dataset's path -> its shards, in one fixed order on every machine."""
 
+import dataclasses
 import itertools
 import os
 import re
@@ -16,6 +17,7 @@ from .files import File, MissingFile, Storage, is_remote
 from .in_memory import open_rows
 from .redaction import redact
 from .shard import Shard
+from .slices import split_name
 from .splits import card_subset, files_of_split, files_on_card
 from .unpack import split_suffix, unpacked
 
@@ -31,19 +33,27 @@ class Location(NamedTuple):
     saved: bool = False  # by save_to_disk
     whole_folder: bool = False  # one metadata file stands for the folder, whatever splits that holds
 
+    @property
+    def slices_itself(self) -> bool:
+        """Whether `datasets` is given the split as it is, and numbers the rows of its slices from 0."""
+        return bool(self.path) and not self.saved
+
 
 def locate(config: DatasetConfig, storage: Storage) -> Location:
     if config.path is None:
         raise ConfigError("No data is named. Set the dataset's path or name, or pass source=rows.")
-    given = config.path
+    given, config = config.path, dataclasses.replace(config, split=split_name(config.split))
     path = given.rstrip("/") if is_remote(given) else local_path(given)
     if _is_pattern(path):
         files = _some(_matches(path, storage), given)
         fixed = re.split(r"[*?[{]", path)[0].rpartition("/")[0]
         return Location(tuple(files_of_split(files, fixed, config.split, given) if config.split else files))
     if _format(path) and not os.path.isdir(path):
-        if config.split or config.subset:
-            raise ConfigError(f"{redact(given)} is one file, so it has no split or subset; leave them unset.")
+        if config.split not in (None, "train") or config.subset:
+            raise ConfigError(
+                f"{redact(given)} is one file, so it has no split or subset but 'train'; leave them unset, or take a "
+                "part of it, as in split='train[90%:]'."
+            )
         return Location((path,))
     if is_remote(path) or os.path.isdir(path):
         return _locate_in_folder(path, config, storage)
@@ -139,7 +149,7 @@ def _open_with_datasets(location: Location, config: DatasetConfig, storage: Stor
     try:
         if not location.saved:
             return open_rows(datasets.load_dataset(path, config.subset, split=split), path, storage)
-        rows = datasets.load_from_disk(path)
+        rows, split = datasets.load_from_disk(path), str(split_name(split))
     except Exception as error:  # the hub client and each builder have their own kinds
         raise DataError(
             f"Hugging Face datasets cannot open {path!r} (subset {config.subset!r}, split {split!r}): "

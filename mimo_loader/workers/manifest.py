@@ -20,7 +20,7 @@ class Manifest(NamedTuple):
     source: Any
     resolution: Resolution
     processor: str  # the digest of its settings
-    readings: list[str]  # of each dataset, which cover its functions
+    functions: list[str]  # a digest for each dataset
     host: str
     fingerprints: list[str] | None  # for workers on other hosts, whose copies of the files have other times
 
@@ -32,8 +32,10 @@ def manifest_of(pipeline: Pipeline, *, for_other_hosts: bool = False) -> Manifes
         processor = folder if os.path.isdir(folder) else processor
     config = dataclasses.replace(config, processor=processor, cache_dir=config.cache_dir and str(catalog.cache.folder))
     fingerprints = [dataset.fingerprint for dataset in catalog.datasets] if for_other_hosts else None
-    settings, readings = pipeline.processor.settings, [dataset.adapter.reading for dataset in catalog.datasets]
-    return Manifest(config, pipeline.source, catalog.resolution, settings, readings, socket.gethostname(), fingerprints)
+    settings, functions = pipeline.processor.settings, [dataset.functions for dataset in catalog.datasets]
+    return Manifest(
+        config, pipeline.source, catalog.resolution, settings, functions, socket.gethostname(), fingerprints
+    )
 
 
 def open_manifest(manifest: Manifest) -> Pipeline:
@@ -47,8 +49,8 @@ def open_manifest(manifest: Manifest) -> Pipeline:
             may_be_a_copy = fingerprints and found._replace(mark="") == expected._replace(mark="")
             if found != expected and not may_be_a_copy:
                 raise differs(f"data in {found.name}", _shown(found), _shown(expected))
-        if dataset.adapter.reading != manifest.readings[number]:
-            raise differs(f"function for {dataset.name}", dataset.adapter.reading, manifest.readings[number])
+        if dataset.functions != manifest.functions[number]:
+            raise differs(f"function for {dataset.name}", dataset.functions, manifest.functions[number])
         if fingerprints and dataset.fingerprint != fingerprints[number]:
             raise differs(f"data in {dataset.name}", dataset.fingerprint, fingerprints[number])
     if pipeline.processor.settings != manifest.processor:

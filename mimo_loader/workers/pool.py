@@ -41,7 +41,8 @@ class Pool:
     """No workers means inline."""
 
     def __init__(self, pipeline: Pipeline, rank: int) -> None:
-        _ = pipeline.processor  # a wrong one is the config's fault, and is reported once
+        if pipeline.config.workers.num_workers:
+            _ = pipeline.processor  # a wrong one is the config's fault, and is reported once
         self._pipeline, self._rank = pipeline, rank
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._runners = _make_runners(pipeline, rank)
@@ -170,7 +171,7 @@ def _make_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
 def _may_fork(pipeline: Pipeline) -> bool:
     """Processes leave the GIL to the trainer, and only forked ones need no `__main__` guard.
 
-    A user's own rows or function may hold a connection or count calls, which a fork would silently split in two.
+    A user's own rows or schema function may hold a connection or count calls, which a fork would silently split in two.
     """
     schemas = [dataset.schema for dataset in datasets_of(pipeline.config)]
     runs_users_code = pipeline.source is not None or any(callable(s) or ":" in (s or "") for s in schemas)

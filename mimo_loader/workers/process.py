@@ -79,7 +79,7 @@ class ProcessRunner(Runner):
                     process.start()
                 except (pickle.PicklingError, AttributeError, TypeError) as error:
                     raise ConfigError(
-                        f"A worker process cannot be given the source or the schema function ({error}). Define "
+                        f"A worker process cannot be given the source or the dataset's functions ({error}). Define "
                         "them at a module's top level, or use kind='thread' or start_method='fork'."
                     ) from error
             self._process, self._has_started = process, False

@@ -157,12 +157,13 @@ def service_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
 def _key_of(pipeline: Pipeline, manifest: Manifest) -> str:
     """Only what shapes a batch is in it, so that a restarted job finds its warm workers."""
     config = manifest.config
-    has_objects = not isinstance(config.processor, str) or any(callable(d.schema) for d in datasets_of(config))
+    values = [config.family, *(value for dataset in datasets_of(config) for value in vars(dataset).values())]
+    has_objects = not isinstance(config.processor, str) or any(map(callable, values))
     if has_objects or pipeline.source is not None:
         return uuid.uuid4().hex
     shaping = dataclasses.replace(config, workers=WorkerConfig(), device="cpu")
     secrets = [dataset.storage_options for dataset in datasets_of(config)]
-    identities = [dataset.identity() for dataset in pipeline.catalog.datasets]
+    identities = [[dataset.identity(), dataset.functions] for dataset in pipeline.catalog.datasets]
     return digest(repr(shaping), secrets, repr(manifest.resolution.datasets), manifest.processor, identities)
 
 

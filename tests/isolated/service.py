@@ -207,3 +207,14 @@ def test_a_stopped_pool_is_gone_and_a_job_then_gets_workers_of_its_own(cluster):
     own = WorkerConfig(service=ADDRESS, num_workers=1)
     assert_same(read(config(workers=own), source=rows(12)), read(config(), source=rows(12)))
     wait_until(lambda: not cluster.workers(cluster.nodes[1]), 20)
+
+
+def test_filters_and_transforms_run_on_the_service(tmp_path):
+    code = f"""from support.loading import *
+from support import functions
+dataset = dict(path={write_jsonl(tmp_path, rows(24))!r}, filter=lambda row: "More" in row["question"], holdout=0.2)
+dataset.update(transform="support.functions:reword", image_transform=functions.torchvision)
+served = read(config(dataset=dataset, workers=WorkerConfig(service="local", num_workers=1)), count=4)
+assert_same(served, read(config(dataset=dataset), count=4))
+print(len(served))"""
+    assert python("-c", code).stdout == "4\n"

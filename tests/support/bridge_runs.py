@@ -82,7 +82,7 @@ def _rank(rank, components, flags, options, change, stock):
         assert stock or _hooks(cfg) == before
     losses = [float(step[0]["lm loss"]) for step in steps if step[0]]
     held_out = [float(result[0]["lm loss"]) for result in passes if result[0]]
-    return Outcome(losses, [float(step[2]) for step in steps], held_out, len(seen), error, note)
+    return Outcome(losses, [float(step[2]) for step in steps if step[2] is not None], held_out, len(seen), error, note)
 
 
 def stock_dataset_config():

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig, probe_horizon
-from mimo_loader.config import uses_index
+from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader, WorkerConfig
 from mimo_loader.layout import LANGUAGE
 from mimo_loader.prepare.processor import load_processor
 from mimo_loader.prepare.shares import routes_of
@@ -23,16 +22,22 @@ _USE_PRETRAIN = "Call mimo_bridge.pretrain(cfg, forward_step_func, config) inste
 class Batches(Iterator[Batch]):
     """The `data_iterator` that a forward step receives. Its `loader` has the stats and the state."""
 
-    def __init__(self, loader: MimoLoader) -> None:
-        self.loader = loader
+    def __init__(self, loader: MimoLoader, on_move: Callable[[], None] = lambda: None) -> None:
+        self.loader, self._on_move = loader, on_move
         self.on_batch: list[Callable[[Batch], None]] = []
         self._stream = loader.stream()
 
     def __next__(self) -> Batch:
         batch = next(self._stream)
+        self._on_move()
         for callback in self.on_batch:
             callback(batch)
         return batch
+
+    def skip(self) -> None:
+        """One global batch."""
+        self.loader.skip(1)
+        self._on_move()
 
 
 def open_batches(
@@ -41,9 +46,9 @@ def open_batches(
     """The training and validation batches, from where `train_state` says that each of them was."""
     step = train_state.step if train_state else 0
     loader = resumed_loader(config, layout, cfg.checkpoint, train_state) if step else MimoLoader(config, layout)
-    states, training = StateWriter(loader, cfg.checkpoint, step), Batches(loader)
+    states = StateWriter(loader, cfg.checkpoint, step)
     states.write_if_due()
-    training.on_batch.append(lambda _: states.write_if_due())
+    training = Batches(loader, states.write_if_due)
     if validation is None:
         return training, None
     evaluated = getattr(train_state, "consumed_valid_samples", 0)
@@ -60,6 +65,8 @@ def data_iterators_fn(
 
     def build_data_iterators(cfg: Any, infra: Any, train_state: Any = None) -> tuple[Batches, Batches | None]:
         checks.check_batches(cfg, config, validation)
+        if getattr(cfg.train, "iterations_to_skip", None):
+            raise ConfigError(f"Bridge's MIMO loop ignores cfg.train.iterations_to_skip. {_USE_PRETRAIN}")
         layout = Layout.from_grids(infra.module_to_grid_map)
         configs = [config, validation] if validation else [config]
         if getattr(cfg, "model", None) is not None:
@@ -118,10 +125,8 @@ def _first_rows(config: LoaderConfig, layout: Layout) -> Batch:
 
 
 def _refuse_filler(validation: LoaderConfig) -> None:
-    plain: dict[str, Any] = {"order": OrderConfig(), "packing": "none", "balance": False, "global_batch_size": None}
-    rows = probe_horizon(
-        dataclasses.replace(validation, micro_batch_size=1, use_index=uses_index(validation), **plain)
-    ).samples
+    inline = dataclasses.replace(validation, micro_batch_size=1, workers=WorkerConfig(num_workers=0), device="cpu")
+    rows = len(MimoLoader(inline, Layout.data_parallel(1), 0, evaluation=True))
     if rows % validation.micro_batch_size:
         raise ConfigError(
             f"The {rows} validation rows do not fill whole micro-batches of {validation.micro_batch_size}. Filler "

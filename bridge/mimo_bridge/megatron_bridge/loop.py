@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism
+from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism, StateError
 from mimo_loader.config import global_batch_size, order_kind
 
 from . import checks
@@ -80,10 +80,26 @@ class _GuardedRun:
 
         training = _import_bridge("training.train_megatron_mimo")
         stock_step, stock_evaluate = MimoOptimizer.step, training.evaluate_and_print_results
+        stock_train_step = training.train_step_megatron_mimo
+
+        def train_step(**arguments: Any) -> Any:
+            """Bridge's MIMO loop itself ignores `iterations_to_skip`."""
+            state = arguments["global_state"]
+            if state.train_state.step + 1 not in state.cfg.train.iterations_to_skip:
+                return stock_train_step(**arguments)
+            self._stepped_until += global_batch_size(self._config)
+            self.training.skip()
+            return {}, 1, None, None  # no losses, one skipped iteration, and no gradients
 
         def step(optimizer: Any) -> Any:
             self._stepped_until += global_batch_size(self._config)
             _check_alignment(self.training, self._stepped_until)
+            if self.training.loader.consumed_samples != self._stepped_until:
+                raise StateError(
+                    f"The loader is at {self.training.loader.consumed_samples} samples and Bridge at "
+                    f"{self._stepped_until}, so a checkpoint would resume elsewhere. Draw one batch in each forward "
+                    "step, and pass over batches with cfg.train.iterations_to_skip."
+                )
             return stock_step(optimizer)
 
         def evaluate(state: Any, **arguments: Any) -> Any:
@@ -93,7 +109,11 @@ class _GuardedRun:
             _check_alignment(batches, position + state.train_state.consumed_valid_samples - counted)
             return result
 
-        with patched(MimoOptimizer, "step", step), patched(training, "evaluate_and_print_results", evaluate):
+        with (
+            patched(MimoOptimizer, "step", step),
+            patched(training, "train_step_megatron_mimo", train_step),
+            patched(training, "evaluate_and_print_results", evaluate),
+        ):
             yield
 
 

@@ -30,7 +30,7 @@ class StateWriter:
         self._rewritten = {first_step, *(saved_states.saved_iterations(self._folder) if self._folder else ())}
 
     def write_if_due(self) -> None:
-        """Call it after each batch that the loader gives."""
+        """Call it whenever the loader has moved."""
         served = self._loader.consumed_samples - self._first_sample
         steps, partial = divmod(served, global_batch_size(self._loader.config))
         step = self._first_step + steps

@@ -25,11 +25,12 @@ TRAIN_FLAGS = [
         "train_iters", "optimizer steps in all, with those before a resume (40)", NUMBER, "train.train_full_dataset"
     ),
     _train_flag("train_full_dataset", "train for one epoch instead", _ON, "train.train_iters"),
+    _train_flag("iterations_to_skip", "pass over these iterations and their batches", {**NUMBER, "nargs": "+"}),
     _train_flag("lr", "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)", {"type": float, "metavar": "X"}),
     _train_flag("freeze_vision", "keep the vision tower fixed; the connector still learns", _ON),
     _train_flag("freeze_llm", "keep the language model fixed", _ON),
     _train_flag("do_validation", "measure the held-out loss before and after training", _ON),
-    _train_flag("validation_path", "the held-out data (the dataset's validation split)", PATH),
+    _train_flag("validation_path", "the held-out data (the holdout, or else the validation split)", PATH),
     _train_flag("eval_interval", "also measure it every N iterations", NUMBER),
     _train_flag("checkpoint_dir", "where to save checkpoints, which resume under any layout", PATH),
     _train_flag("checkpoint_interval", "save every N iterations (only at the end)", NUMBER),
@@ -51,6 +52,7 @@ class TrainOptions(Config):
     hf_model: str | None = None
     train_iters: int | None = at_least(0, None)
     train_full_dataset: bool = False
+    iterations_to_skip: tuple[int, ...] = ()
     lr: float | None = at_least(0, None)
     freeze_vision: bool = False
     freeze_llm: bool = False
@@ -67,6 +69,8 @@ class TrainOptions(Config):
     def _validate(self) -> None:
         if self.train_full_dataset and self.train_iters is not None:
             raise ConfigError("--train-full-dataset and --train-iters both set the run's length; keep one.")
+        if min(self.iterations_to_skip, default=1) < 1:
+            raise ConfigError(f"--iterations-to-skip has {min(self.iterations_to_skip)}, and iterations count from 1.")
         needs = {
             "checkpoint_interval": "checkpoint_dir",
             "eval_interval": "do_validation",

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mimo_loader import Batch, ConfigError, MimoLoader
+from mimo_loader.cli.console import printable
 from mimo_loader.cli.plan import picture
 from mimo_loader.layout import LANGUAGE, encoders
 
@@ -42,9 +43,16 @@ class Report:
             self._log({"iteration": number, "loss": loss, "sample_ids": ids})
         self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  loss {loss:.6f}")
 
-    def validation(self, number: int, loss: float) -> None:
-        self._log({"iteration": number, "validation_loss": loss})
+    def skipped(self, number: int) -> None:
+        self._log({"iteration": number, "skipped": True})
+        self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  skipped")
+
+    def validation(self, number: int, loss: float, by_dataset: dict[str, float]) -> None:
+        parts = {"validation_loss_by_dataset": by_dataset} if len(by_dataset) > 1 else {}
+        self._log({"iteration": number, "validation_loss": loss, **parts})
         self._say(f"held-out loss after iteration {number}: {loss:.6f}")
+        for label, own in by_dataset.items() if parts else ():
+            self._say(f"  {printable(label)}: {own:.6f}")
 
     def summary(self) -> None:
         layout, role = self._loader.layout, self._loader.role

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mimo_loader import ConfigError, LoaderConfig, MimoLoader, StateError, probe_horizon
+from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import with_demo_parts
-from mimo_loader.config import datasets_of, global_batch_size, order_kind
+from mimo_loader.config import global_batch_size, order_kind
 from mimo_loader.layout import LANGUAGE, encoders
 from mimo_loader.prepare.processor import encoder_key, load_processor
 from mimo_loader.prepare.shares import first_modalities
@@ -23,6 +23,7 @@ from . import checkpoints, pretrained, tiny
 from .options import Run, TrainOptions
 from .report import Report
 from .trainer import Groups, Trainer
+from .validation import Validation
 
 logger = logging.getLogger("mimo_loader")
 _DEFAULT_ITERATIONS = 40
@@ -44,15 +45,13 @@ def train(run: Run, rendezvous: str) -> None:
     )
     with contextlib.nullcontext() if on_gpu else cpu_mode(), patient_groups(timeout), contextlib.ExitStack() as stack:
         loader = stack.enter_context(MimoLoader(config, run.layout))
-        held_out = None
-        if run.options.do_validation:
-            held_out = stack.enter_context(MimoLoader(_held_out(config, run.options), run.layout, evaluation=True))
+        held_out = Validation(loader, run.options, stack) if run.options.do_validation else None
         _loop(run.options, loader, held_out)
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _loop(options: TrainOptions, loader: MimoLoader, held_out: MimoLoader | None) -> None:
+def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None) -> None:
     config, trainer = loader.config, _make_trainer(options, loader)
     learning = [weight for weight in trainer.piece.weights.values() if weight.requires_grad]
     rate = (2e-5 if options.hf_model else 3e-3) if options.lr is None else options.lr
@@ -64,18 +63,20 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: MimoLoader | None
 
     def validate(iteration: int) -> None:
         if held_out is not None:
-            loss = trainer.run(iter(held_out), len(held_out), training=False)
-            held_out.check_alignment()
-            report.validation(iteration, loss)
+            report.validation(iteration, *held_out.run(trainer))
 
     validate(first)
     batches = report.watch(loader.stream()) if first < last else iter(())
     for iteration in range(first + 1, last + 1):
-        loss = trainer.run(batches, micro_batches)
-        loader.check_alignment()
-        if optimizer:
-            optimizer.step()
-        report.iteration(iteration, loss)
+        if iteration in options.iterations_to_skip:
+            loader.skip(1)
+            report.skipped(iteration)
+        else:
+            loss = trainer.run(batches, micro_batches).mean
+            loader.check_alignment()
+            if optimizer:
+                optimizer.step()
+            report.iteration(iteration, loss)
         if options.checkpoint_dir and (iteration == last or iteration % (options.checkpoint_interval or last) == 0):
             checkpoints.save(options.checkpoint_dir, iteration, trainer, optimizer, loader)
         if iteration == last or iteration % (options.eval_interval or last) == 0:
@@ -140,17 +141,6 @@ def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro
             "--train-full-dataset, a lower --train-iters or --dataloader-type cyclic."
         )
     return last
-
-
-def _held_out(config: LoaderConfig, options: TrainOptions) -> LoaderConfig:
-    if options.validation_path:
-        first = datasets_of(config)[0]
-        datasets = [dataclasses.replace(first, path=options.validation_path, split=None, subset=None, weight=None)]
-    else:
-        datasets = [dataclasses.replace(dataset, split="validation") for dataset in datasets_of(config)]
-        if files := [dataset.path for dataset in datasets if dataset.path and os.path.isfile(dataset.path)]:
-            raise ConfigError(f"{files[0]} is one file, so it has no validation split; pass --validation-path.")
-    return dataclasses.replace(config, dataset=tuple(datasets))
 
 
 def _export(options: TrainOptions, trainer: Trainer, loader: MimoLoader) -> None:

@@ -30,6 +30,17 @@ class Piece(NamedTuple):
     tied: str | None = None  # the weight that the first and last pipeline stage both hold
 
 
+class Loss(NamedTuple):
+    """Over all supervised tokens, by their weights."""
+
+    total: float
+    tokens: float
+
+    @property
+    def mean(self) -> float:
+        return self.total / (self.tokens or 1)
+
+
 class Groups:
     """Every module's grid, and this rank's process groups. All ranks must make it together."""
 
@@ -101,8 +112,8 @@ class Trainer:
             module_output_ndim=dict.fromkeys(placeholders, 2),
         )
 
-    def run(self, batches: Iterator[Batch], micro_batches: int, *, training: bool = True) -> float:
-        """The weighted mean loss of all supervised tokens. In training, also leaves its gradients on the weights."""
+    def run(self, batches: Iterator[Batch], micro_batches: int, *, training: bool = True) -> Loss:
+        """In training, it also leaves the gradients of the mean loss on the weights."""
         module = self.role.module
         self.model.train(training).zero_grad()
         with torch.set_grad_enabled(training):
@@ -124,7 +135,7 @@ class Trainer:
         loss, tokens = totals.tolist()
         if training:
             self._average_gradients(tokens or 1)
-        return loss / (tokens or 1)
+        return Loss(loss, tokens)
 
     def _average_gradients(self, tokens: float) -> None:
         learning = {name: weight for name, weight in self.piece.weights.items() if weight.requires_grad}

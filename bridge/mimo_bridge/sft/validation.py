@@ -1,0 +1,50 @@
+"""The held-out loss, over all the validation data and for each dataset of a blend."""
+
+import contextlib
+import dataclasses
+import os
+
+from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader
+from mimo_loader.config import datasets_of, has_holdout
+from mimo_loader.sources.catalog import labels_of
+
+from .options import TrainOptions
+from .trainer import Trainer
+
+
+class Validation:
+    """Each dataset has a loader of its own, so that no micro-batch mixes two."""
+
+    def __init__(self, training: MimoLoader, options: TrainOptions, stack: contextlib.ExitStack) -> None:
+        config, datasets = training.config, _held_out(training.config, options)
+        configs = [dataclasses.replace(config, dataset=_alone(dataset)) for dataset in datasets]
+        self._loaders = [stack.enter_context(MimoLoader(own, training.layout, evaluation=True)) for own in configs]
+        self._labels = labels_of([loader.describe(0).dataset for loader in self._loaders])
+
+    def run(self, trainer: Trainer) -> tuple[float, dict[str, float]]:
+        sums = []
+        for loader in self._loaders:
+            sums.append(trainer.run(iter(loader), len(loader), training=False))
+            loader.check_alignment()
+            if len(self._loaders) > 1:  # or a large blend would keep hundreds of workers
+                loader.close()
+        whole = sum(own.total for own in sums) / (sum(own.tokens for own in sums) or 1)
+        return whole, {label: own.mean for label, own in zip(self._labels, sums, strict=True)}
+
+
+def _held_out(config: LoaderConfig, options: TrainOptions) -> list[DatasetConfig]:
+    datasets = datasets_of(config)
+    if options.validation_path:
+        whole = {"split": None, "subset": None, "label": None, "holdout": None, "holdout_by": None, "holdout_seed": 0}
+        return [DatasetConfig(**{**vars(datasets[0]), **whole, "path": options.validation_path})]
+    if has_holdout(config):
+        return [dataset for dataset in datasets if dataset.holdout]
+    if files := [dataset.path for dataset in datasets if dataset.path and os.path.isfile(dataset.path)]:
+        raise ConfigError(
+            f"{files[0]} is one file, so it has no validation split; pass --holdout or --validation-path."
+        )
+    return [dataclasses.replace(dataset, split="validation") for dataset in datasets]
+
+
+def _alone(dataset: DatasetConfig) -> DatasetConfig:
+    return dataclasses.replace(dataset, weight=None, weight_schedule=None)

@@ -1,0 +1,167 @@
+"""The rows that a dataset's slices, filter and holdout leave for training and for evaluation.
+
+Each list of rows is made once, and kept in the cache as little-endian int64. One that is absent is made again.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from ..common.hashing import digest, digest_bytes
+from ..errors import ConfigError, DataError, EveryRankFault, suggest
+from ..order.permutation import permute, seed_key
+from ..prepare.pipeline import Pipeline, Progress
+from ..sources.dataset import Dataset
+from ..sources.selector import cell
+from .scan import RunTasks, chunks
+
+_VERSION = 1
+_PERMUTED_AT_ONCE = 1 << 20
+_EXAMPLES = 8
+Question = Literal["filter", "holdout_by"]
+
+
+class Selection(NamedTuple):
+    """Row numbers, ascending."""
+
+    kept: np.ndarray  # both of the others
+    trained: np.ndarray
+    held_out: np.ndarray
+
+
+class Answers(NamedTuple):
+    is_so: list[bool]
+    examples: dict[Any, list[str]]  # a few values of each column
+
+
+@dataclass(frozen=True)
+class SelectTask:
+    """Asks of some rows of one dataset whether the filter keeps them, or whether their group is held out."""
+
+    sample_ids: Sequence[int]
+    question: Question
+
+    def only(self, sample_id: int) -> "SelectTask":
+        return dataclasses.replace(self, sample_ids=[sample_id])
+
+    def with_rows(self, pipeline: Pipeline, progress: Progress) -> "SelectTask":
+        return self  # consecutive rows: each worker reads its own blocks
+
+    def run(self, pipeline: Pipeline, progress: Progress) -> Answers:
+        dataset, answers = pipeline.catalog.locate(self.sample_ids[0])[0], Answers([], {})
+        selector, named, filters = dataset.selector, _columns(dataset, self.question), self.question == "filter"
+        unneeded = () if filters and selector.function else {*dataset.unneeded_columns(())} - {*named}
+        read = dataset.stored.reader(sorted(unneeded))
+        for sample_id in self.sample_ids:
+            progress(sample_id)
+            number = pipeline.catalog.locate(sample_id)[1]
+            try:
+                row = dataset.columns_of(read(number))
+            except EveryRankFault:  # it stays in, to be judged like any bad row
+                answers.is_so.append(filters)
+                continue
+            try:
+                answers.is_so.append(selector.keeps(row) if filters else selector.holds_out(row, number))
+            except DataError as error:
+                raise DataError(f"{dataset.describe(number)}: {error}.") from error.__cause__
+            for column in row if named and isinstance(row, dict) else ():
+                values = answers.examples.setdefault(column, [])
+                if column in named and len(values) < _EXAMPLES and (text := str(cell(row, column))[:40]) not in values:
+                    values.append(text)
+        return answers
+
+
+def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool = False) -> Selection | None:
+    """Of the pipeline's dataset `number`; or None if all its rows are trained on."""
+    dataset = pipeline.catalog.datasets[number]
+    config, selector = dataset.config, dataset.selector
+    if dataset.slices is None and not selector.filters and config.holdout is None:
+        return None
+    key = [_VERSION, dataset.versions(), dataset.rows, config.ignore, dataset.slices, selector.filter_identity()]
+    scan = functools.partial(_scan, pipeline, number, run)
+
+    def cached(make: Callable[[], np.ndarray], *more: Any) -> np.ndarray:
+        def write(out: BinaryIO) -> None:
+            out.write(make().astype("<i8").data)
+
+        return _mapped(pipeline.catalog.cache.kept("selection", digest(key, more), write, anew=rebuild))
+
+    def kept_rows() -> np.ndarray:
+        if dataset.slices == []:
+            raise ConfigError(
+                f"split={config.split!r} takes none of the {dataset.rows} rows of {dataset.name}; widen it."
+            )
+        rows = np.concatenate([np.arange(*span) for span in dataset.slices or [(0, dataset.rows)]])
+        return scan(rows, "filter") if selector.filters else rows
+
+    def held_out_rows() -> np.ndarray:
+        rows = scan(kept, "holdout_by") if config.holdout_by else _share_of(kept, dataset)
+        if not 0 < len(rows) < len(kept):
+            by = f" by {config.holdout_by!r}" if config.holdout_by else ""
+            raise ConfigError(
+                f"holdout={config.holdout}{by} holds out {len(rows)} of the {len(kept)} rows of {dataset.name}, and "
+                "both sides need some; choose another share, holdout_seed or column."
+            )
+        return rows
+
+    kept = cached(kept_rows)
+    if config.holdout is None:
+        return Selection(kept, kept, kept[:0])
+    holdout = rows_digest(kept), config.holdout, config.holdout_by, config.holdout_seed
+    held_out = cached(held_out_rows, holdout)
+    return Selection(kept, cached(lambda: np.setdiff1d(kept, held_out, True), holdout, "trained"), held_out)
+
+
+def rows_digest(rows: np.ndarray) -> str:
+    return digest_bytes(rows.data)
+
+
+def _share_of(kept: np.ndarray, dataset: Dataset) -> np.ndarray:
+    """Drawn among all stored rows, so that another filter moves none across. States depend on this rule."""
+    count, key = round(dataset.rows * (dataset.config.holdout or 0)), seed_key(dataset.config.holdout_seed, -1)
+    pieces = np.split(kept, range(_PERMUTED_AT_ONCE, len(kept), _PERMUTED_AT_ONCE))
+    return np.concatenate([rows[permute(rows, dataset.rows, key) < count] for rows in pieces])
+
+
+def _scan(pipeline: Pipeline, number: int, run: RunTasks, rows: np.ndarray, question: Question) -> np.ndarray:
+    """Those of the rows for which the answer is yes."""
+    dataset, first_id = pipeline.catalog.datasets[number], pipeline.catalog.first_ids[number]
+    pieces = [rows[own.start : own.stop] for own in chunks(0, len(rows))]
+    found, examples = [], dict[Any, list[str]]()
+    title = "Filtering" if question == "filter" else "Grouping"
+    with tqdm(total=len(rows), unit="row", desc=title, disable=None, leave=False) as bar:
+        tasks = (SelectTask((piece + first_id).tolist(), question) for piece in pieces)
+        for piece, answers in zip(pieces, run(tasks), strict=True):
+            found.append(piece[answers.is_so])
+            for column, values in itertools.islice(answers.examples.items(), 1024):
+                examples[column] = list(dict.fromkeys(examples.get(column, []) + values))[:_EXAMPLES]
+            bar.update(len(piece))
+    for column in _columns(dataset, question):
+        if column not in examples:
+            raise ConfigError(
+                f"{question} names the column {column!r}, which no row of {dataset.name} has. "
+                f"{suggest(column, map(str, examples))}"
+            )
+    if question == "filter" and not any(map(len, found)):
+        seen = "".join(f" {column!r} has values such as {examples[column]}." for column in dataset.selector.columns)
+        hint = seen or " It must return true for those to keep."
+        raise ConfigError(f"The filter keeps none of the {len(rows)} rows of {dataset.name}.{hint}")
+    return np.concatenate(found)
+
+
+def _columns(dataset: Dataset, question: Question) -> Sequence[str]:
+    return dataset.selector.columns if question == "filter" else [str(dataset.config.holdout_by)]
+
+
+def _mapped(path: Any) -> np.ndarray:
+    """Through Arrow, which holds no descriptor. The ranks of a node share its pages."""
+    import pyarrow
+
+    with pyarrow.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), "<i8")

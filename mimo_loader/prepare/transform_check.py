@@ -1,0 +1,81 @@
+"""Refuses at start-up a transform whose result does not follow from its arguments, since ranks would then differ."""
+
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..common.hashing import digest
+from ..errors import ConfigError, DataError, EveryRankFault
+from ..sources.dataset import Dataset
+from ..sources.fingerprint import row_digest, spread
+from ..sources.transforms import ROW, Chance
+from .pipeline import Pipeline, transformed
+
+_ROWS, _PASSES = 8, 2
+_GLOBAL_STATES: dict[str, Callable[[], Any]] = {
+    "Python's": random.getstate,
+    "NumPy's": lambda: repr([np.asarray(part).tobytes() for part in np.random.get_state()]),
+    "torch's": lambda: torch.get_rng_state().numpy().tobytes(),
+}
+
+
+def check_transforms(pipeline: Pipeline, dataset: Dataset, rows: np.ndarray | None) -> None:
+    """`rows` are those that are trained on, if not all."""
+    for name, function in dataset.transforms.functions.items():
+        if name != ROW and name not in pipeline.processor.modalities:
+            raise ConfigError(
+                f"{function.setting} has no effect, as {pipeline.processor.name} takes no {name}; remove it."
+            )
+        for trial in _row_trials(dataset, rows) if name == ROW else _media_trials(pipeline, dataset, name):
+            if flaw := _flaw(trial):
+                raise ConfigError(
+                    f"The {function.setting} function of {dataset.name} {flaw}, so ranks, workers and a resumed run "
+                    "would get different samples. Take all randomness from its second argument, as in "
+                    "rng.random() or rng.choice(options)."
+                )
+
+
+def _flaw(trial: Callable[[], str]) -> str | None:
+    results, moved = [], set(_GLOBAL_STATES)
+    for _ in range(3):  # so that another thread's draw is not taken for the function's
+        before = {name: state() for name, state in _GLOBAL_STATES.items()}
+        results.append(trial())
+        moved &= {name for name, state in _GLOBAL_STATES.items() if state() != before[name]}
+    if moved:
+        return f"draws from {min(moved)} global generator"
+    return "gives different results for the same arguments" if len(set(results)) > 1 else None
+
+
+def _row_trials(dataset: Dataset, rows: np.ndarray | None) -> Iterator[Callable[[], str]]:
+    def trial(row: Any, chance: Chance) -> str:
+        try:
+            result = dataset.transforms.of_row(row, chance)
+        except DataError as error:
+            raise DataError(f"{dataset.describe(chance.row)}: {error}.") from error.__cause__
+        return row_digest(lambda _: result, 0, (), whole_paths=True)
+
+    for place in spread(dataset.rows if rows is None else len(rows), _ROWS):
+        number = place if rows is None else int(rows[place])
+        try:
+            row = dataset.columns_of(dataset.peek(number))
+        except EveryRankFault:  # judged when its turn comes
+            continue
+        yield from (functools.partial(trial, row, Chance(0, 0, number, turn)) for turn in range(_PASSES))
+
+
+def _media_trials(pipeline: Pipeline, dataset: Dataset, name: str) -> Iterator[Callable[[], str]]:
+    modality, preparer = pipeline.modalities[name], pipeline.processor.family.preparers[name]
+    shape = preparer.proof_shapes[-1][0]
+    example = preparer.as_decoded(modality.example(shape, preparer.request(shape)), shape)
+
+    def trial(chance: Chance) -> str:
+        try:
+            return digest(transformed(modality, example, dataset.transforms.functions[name], chance, 0).tobytes())
+        except DataError as error:
+            raise DataError(f"On a made-up {modality.noun} for {dataset.name}, {error}.") from error.__cause__
+
+    return (functools.partial(trial, Chance(0, 0, row, 0)) for row in range(_ROWS // 2))
