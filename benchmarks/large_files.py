@@ -28,7 +28,7 @@ def run(path, cache, samples, as_list=False):
         processor=demo.processor(None),
         micro_batch_size=100,
         cache_dir=cache,
-        workers=WorkerConfig(num_workers=4),
+        workers=WorkerConfig(num_workers=4, kind="thread"),
     )
     with MimoLoader(config, ONE, source=source) as loader:
         batches, sizes = loader.stream(), []

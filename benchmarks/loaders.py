@@ -109,7 +109,7 @@ def dataset_rows(path, folder, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a dataset; without it, photographs are generated")
-    parser.add_argument("--processors", nargs="+", default=["qwen", "smolvlm"], choices=["qwen", "smolvlm"])
+    parser.add_argument("--processors", nargs="+", default=["qwen"], choices=["qwen", "smolvlm"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", action="store_true", help="redraw the README's chart")
     args = parser.parse_args()

@@ -36,7 +36,7 @@ def main():
         path = common.write_rows(f"{folder}/rows.jsonl", common.photographs(folder, COUNT))
         options = {"processor_kwargs": {"size": {"shortest_edge": 56 * 56, "longest_edge": 1024 * 1024}}}
         cluster, runs = servers.RayCluster(4), []
-        kinds = {WorkerConfig(): [], WorkerConfig(service=cluster.address): cluster.nodes}
+        kinds = {WorkerConfig(kind="thread"): [], WorkerConfig(service=cluster.address): cluster.nodes}
         try:
             for workers in [*kinds] * 3:  # in turn, so that a slow spell of the machine falls on both alike
                 runs.append(run(loading.config(path, workers=workers, **options), kinds[workers]))

@@ -74,7 +74,7 @@ def main():
 
         def settings(kind, path=None, **options):
             # The cache holds a quarter of the data, as it would a small part of a real dataset.
-            workers = WorkerConfig(num_workers=2, block_cache_bytes=sizes[kind] // 4)
+            workers = WorkerConfig(num_workers=2, kind="thread", block_cache_bytes=sizes[kind] // 4)
             dataset = DatasetConfig(path=path or f"s3://data/{kind}", storage_options=slow)
             return loading.config(**{"dataset": dataset, "micro_batch_size": 12, "workers": workers, **options})
 

@@ -1,6 +1,7 @@
 """Threads beside processes: how much each slows a training loop that is busy in Python, and a soak with kills."""
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import statistics
@@ -18,7 +19,7 @@ from mimo_loader.prepare.processor import _loaded
 from support import families, loading, processors
 
 KINDS = {"default": {}, "threads": {"kind": "thread"}}
-STEPS = 4  # in one timed stretch
+STEPS = 10  # in one timed stretch
 
 
 def spin(count):
@@ -40,25 +41,38 @@ def timed(function, *arguments):
 
 
 def slowdowns(batches, step, repeats):
-    """In percent. Each stretch with batches stands between two without, so that the machine's drift cancels."""
+    """In percent, by two measures.
+
+    The first compares a stretch with batches to the two without that stand around it, and has the machine's noise.
+    The second is the time in which the trainer made no step, for whatever reason, over its steps' own CPU time.
+    """
     count = round(1e6 * 0.17 / min(timed(step, 1_000_000) for _ in range(5)))
 
     def alone():
-        time.sleep(0.5)  # the prefetch is now full, and the workers idle
+        time.sleep(0.2)  # the prefetch is now full, and the workers idle
         return timed(lambda: [step(count) for _ in range(STEPS)])
 
-    def loaded():
-        nonlocal batch
-        for _ in range(STEPS):
-            batch = next(batches)
+    def loaded(steps):
+        nonlocal batch, stepping
+        stepping = 0
+        for _ in range(steps):
+            batch, began = next(batches), time.thread_time()
             step(count)
+            stepping += time.thread_time() - began
 
-    batch, before = next(batches), alone()
+    batch = stepping = None
+    loaded(STEPS)  # every worker has now started
+    gc.collect()
+    before = alone()
     for _ in range(repeats):
-        loaded()  # so that the prefetch is no fuller than this loop leaves it
-        with_batches, after = timed(loaded), alone()
-        yield 100 * (2 * with_batches / (before + after) - 1)
+        loaded(2)  # so that the prefetch is no fuller than this loop leaves it
+        with_batches, after = timed(loaded, STEPS), alone()
+        yield 100 * (2 * with_batches / (before + after) - 1), 100 * (with_batches / stepping - 1)
         before = after
+
+
+def mean_and_error(values):
+    return f"{statistics.mean(values):.1f} ± {2 * statistics.stdev(values) / len(values) ** 0.5:.1f}"
 
 
 def busy_loop(path, family, repeats):
@@ -72,10 +86,9 @@ def busy_loop(path, family, repeats):
                 if not finish:
                     common.leave_out_finishing(loader)
                 found = list(slowdowns(loader.stream(), step, repeats))
-            low, middle, high = statistics.quantiles(found, n=4)
-            cell = f"{middle:.0f} ({low:.0f} to {high:.0f})"
-            table.append([step.__name__, "on the CPU" if finish else "left out", kind, cell])
-    common.show(["training step", "finishing", "workers", "slower by, % (quartiles)"], table)
+            cells = map(mean_and_error, zip(*found, strict=True))
+            table.append([step.__name__, "on the CPU" if finish else "left out", kind, *cells])
+    common.show(["training step", "finishing", "workers", "slower by, %", "time not stepping, %"], table)
 
 
 def soak(samples=100_000, kills=20):
@@ -105,7 +118,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a dataset for the busy loop; without it, the soak runs")
     parser.add_argument("--family", default="Qwen-VL", choices=["Qwen-VL", *families.NINE])
-    parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--repeats", type=int, default=8)
     args = parser.parse_args()
     torch.set_num_threads(1)
     print(common.hardware())

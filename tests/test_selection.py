@@ -39,7 +39,6 @@ def trained(source=None, **dataset):
         (functions.is_even, [0, 2, 4, 6, 8, 10]),
         ("support.functions:is_even", [0, 2, 4, 6, 8, 10]),
     ],
-    ids=str,
 )
 def test_a_filter_leaves_row_numbers_as_ids_in_json_and_csv_alike(tmp_path, rule, kept):
     source = [{key: value for key, value in row.items() if key != "images"} for row in labelled(12)]
@@ -128,11 +127,8 @@ def test_a_holdout_is_its_share_and_no_filter_moves_a_row_across(count, share, s
 def test_a_holdout_is_the_same_under_any_layout_and_seed_and_is_pinned():
     source, dataset = labelled(40), {"holdout": 0.2}
     held = loading.joined(config(dataset=dataset, order={"seed": 5}), layout(), source=source, evaluation=True)
-    assert held[0] + held[1] == evaluated(source, **dataset) == PINNED_ROWS
-    assert evaluated(source, holdout_by="case", **dataset) == PINNED_GROUPS
-
-
-PINNED_ROWS, PINNED_GROUPS = [], []
+    assert held[0] + held[1] == evaluated(source, **dataset) == [3, 8, 23, 24, 28, 31, 34, 37]
+    assert evaluated(source, holdout_by="case", **dataset) == [0, 1, 2, 3, 4, 5, 6, 7, 20, 21, 22, 23, 28, 29, 30, 31]
 
 
 @pytest.mark.parametrize("write", [write_tar, write_parquet])
@@ -188,7 +184,6 @@ def test_vqa_rads_own_test_rows_can_be_left_out(shared_data):
         ({"split": "train[:5]+train[3:]"}, "overlap"),
         ({"split": "train[20:]"}, "takes none"),
     ],
-    ids=str,
 )
 def test_a_wrong_rule_is_refused_with_its_cause(dataset, message):
     with pytest.raises(ConfigError, match=message):

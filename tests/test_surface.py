@@ -1,4 +1,7 @@
-"""The public names, parameters, config keys and flags. A line may be added to the fixture, but never changed."""
+"""The public names, parameters, config keys and flags. A line may be added to the fixture, but never changed.
+
+Only the defaults of `WorkerConfig` may move, since they change no batch.
+"""
 
 import dataclasses
 import inspect

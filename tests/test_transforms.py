@@ -9,6 +9,7 @@ import torch
 
 from mimo_loader import ConfigError, DataError, MimoLoader
 from mimo_loader.media.images import Images
+from mimo_loader.prepare.processor import load_processor
 from support import clips, functions, loading, processors
 from support.formats import write_parquet
 from support.loading import ONE, assert_same, config, layout, read, rows, take, write_jsonl
@@ -18,13 +19,13 @@ BOTH = {"transform": functions.reword, "image_transform": functions.torchvision}
 
 def by_sample(settings, job=ONE, ranks=(0,), count=4, **options):
     """For each use of a sample: its tokens and its pixels. Every row must have one image."""
-    uses = {}
+    uses, pad = {}, load_processor(settings).builder.pad_id
     for rank in ranks:
         for batch in read(settings, job, rank, count, **options):
             inputs = loading.pixels(batch)
             pixels = inputs["hidden_states"].split(inputs["grid_thw"].prod(1).tolist())
             for sample_id, tokens, own in zip(batch.sample_ids, batch["input_ids"], pixels, strict=True):
-                uses.setdefault(sample_id, []).append((tokens[tokens != 256].tolist(), own.numpy().tobytes()))
+                uses.setdefault(sample_id, []).append((tokens[tokens != pad].tolist(), own.numpy().tobytes()))
     return {sample_id: sorted(own) for sample_id, own in uses.items()}
 
 
