@@ -191,7 +191,7 @@ def test_a_videos_sound_is_refused_for_a_model_that_cannot_interleave_it(saved):
 def test_the_named_models_take_a_tuned_path(saved, name):
     processor = load_processor(config(**Model(saved, name).options))
     kinds = {type(preparer).__name__ for preparer in processor.family.preparers.values()}
-    general = {"TracedImages", "GeneralVideo"} if name == "gemma4" else set()
+    general = {"GeneralVideo"} if name == "gemma4" else set()
     assert not processor.refused and {kind for kind in kinds if kind.startswith("General")} == general
 
 

@@ -79,7 +79,9 @@ def test_own_tokens_and_pixels_equal_the_processors():
 
 def test_a_family_is_found_by_name_in_worker_processes(saved, tmp_path):
     path = loading.write_jsonl(tmp_path, loading.rows(12))
-    settings = loading.config(path, processor=saved("llava"), family=f"{__name__}:Whole", workers={})
+    settings = loading.config(
+        path, processor=saved("llava"), family=f"{__name__}:Whole", workers={"kind": "process", "start_method": "fork"}
+    )
     loading.assert_same(loading.read(settings), loading.read(loading.config(path, processor=saved("llava"))))
 
 
@@ -90,6 +92,7 @@ def test_a_family_is_found_by_name_in_worker_processes(saved, tmp_path):
         (type("Blank", (Whole,), {"resize": lambda *given: 0 * Whole.resize(*given)}), "in pixel_values"),
         (type("Half", (ImageFamily,), {"resize": Whole.resize}), "both or neither"),
         (type("Short", (ImageFamily,), {"positions": lambda *_: [0]}), r"the shape \(1,\)"),
+        (type("Typo", (ImageFamily,), {"position": FromOne.positions}), "overrides none"),
         (dict, "must be a subclass"),
         ("nowhere:Family", "Cannot import"),
     ],

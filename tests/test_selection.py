@@ -1,8 +1,10 @@
 """Filters, holdouts and slices."""
 
 import csv
+import datetime
 import json
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -73,6 +75,7 @@ def module(tmp_path, monkeypatch):
     def write(condition, comment=""):
         (tmp_path / "rules.py").write_text(
             f"# {comment}\nBLOCKED = set(open({str(tmp_path / 'blocked')!r}).read().split())\n"
+            "def is_blocked(row):\n    return row['lang'] in BLOCKED\n"
             f"def keep(row):\n    open({str(tmp_path / 'calls')!r}, 'a').write('.')\n    return {condition}\n"
         )
         sys.modules.pop("rules", None)
@@ -83,21 +86,42 @@ def module(tmp_path, monkeypatch):
 
 
 def test_a_filter_runs_once_for_all_ranks_and_again_when_its_blocklist_changes(tmp_path, module):
-    module("row['lang'] not in BLOCKED")
+    module("not is_blocked(row)")
     dataset = {"path": write_jsonl(tmp_path, labelled(18)), "filter": "rules:keep"}
     for rank in range(5):
         read(config(dataset={**dataset, "holdout": 0.1 + rank / 20}, workers={}), layout(), rank)
     assert (tmp_path / "calls").read_text() == "." * 18
     (tmp_path / "blocked").write_text("de en")
-    module("row['lang'] not in BLOCKED")
+    module("not is_blocked(row)")
     assert trained(**dataset) == list(range(2, 18, 3))
 
 
-def test_a_damaged_list_in_the_cache_is_made_again():
-    assert trained(rows(12), filter=functions.is_even) == [0, 2, 4, 6, 8, 10]
+def test_a_damaged_list_in_the_cache_is_made_again(tmp_path):
+    dataset = {"path": write_jsonl(tmp_path, labelled(12)), "filter": functions.is_even}
+    assert trained(**dataset) == [0, 2, 4, 6, 8, 10]
     for path in Path(os.environ["MIMO_LOADER_CACHE"]).glob("selection/" + "?" * 16):
         path.write_bytes(bytes(path.stat().st_size))
-    assert trained(rows(12), filter=functions.is_even) == [0, 2, 4, 6, 8, 10]
+    assert trained(**dataset) == [0, 2, 4, 6, 8, 10]
+
+
+def test_rows_in_memory_are_filtered_afresh_and_stay_as_they_are():
+    for odd in (0, 1):
+        source = [{**row, "day": datetime.date(2020, 1, 1 + (n + odd) % 2)} for n, row in enumerate(labelled(6))]
+        assert trained(source, filter=lambda row: row.pop("day").day == 1) == [odd, odd + 2, odd + 4]
+        assert all("day" in row for row in source)
+
+
+def test_a_value_that_no_row_has_is_reported(caplog):
+    assert len(trained(labelled(12), filter={"lang": {"not": ["zh", "en"]}})) == 8
+    assert "names ['zh'], which no row" in caplog.text
+
+
+def test_a_file_that_is_blended_twice_must_hold_out_the_same_rows(tmp_path):
+    whole = {"path": write_jsonl(tmp_path, labelled(40)), "holdout": 0.3}
+    assert read(config(dataset=[whole, {**whole, "filter": {"lang": "en"}}]))
+    for change in ({"holdout": None}, {"holdout_seed": 1}):
+        with pytest.raises(ConfigError, match="would be trained on through"):
+            read(config(dataset=[whole, {**whole, **change}]))
 
 
 def test_a_resume_refuses_other_rows_but_not_another_comment(tmp_path, module):
@@ -172,7 +196,9 @@ def test_vqa_rads_own_test_rows_can_be_left_out(shared_data):
     [
         ({"filter": {"langs": "en"}}, "'langs', which no row.*'lang'"),
         ({"filter": {"langs": {"not": "en"}}}, "'langs', which no row"),
-        ({"filter": {"lang": "EN"}}, r"keeps none.*\['en', 'de', 'fr'\]"),
+        ({"filter": {"lang": "zh"}}, r"keeps none.*\['de', 'en', 'fr'\]"),
+        ({"filter": {"lang": {"not": ["de", "EN"]}}}, "Did you mean 'en'"),
+        ({"filter": lambda row: random.random() < 0.5}, "Python's global generator"),
         ({"filter": {"case": {"above": 3}}}, "give a function"),
         ({"filter": lambda row: None}, "must return true"),
         ({"holdout": 5}, "between 0 and 1"),

@@ -105,6 +105,12 @@ def test_excluded_samples_leave_every_other_in_its_place_also_from_a_state(plan)
     assert found == [[sample_id for sample_id in step if sample_id not in out] for step in whole]
 
 
+def test_excluded_ids_are_refused_once_the_blend_has_another_order(staged):
+    state = MimoLoader(config(dataset=staged), ONE).state_dict()
+    with pytest.raises(StateError, match="exclude_samples may now name other rows"):
+        read(config(dataset=staged[::-1], exclude_samples=[5]), state=state)
+
+
 def test_describe_names_the_file_and_its_row(tmp_path, staged):
     shards = [write_jsonl(tmp_path, rows(4, [0]), f"part-{n}.jsonl") for n in range(2)]
     loader = MimoLoader(config(dataset=[{"path": staged[0]["path"]}, {"path": tmp_path, "label": "parts"}]), ONE)

@@ -29,7 +29,7 @@ def by_sample(settings, job=ONE, ranks=(0,), count=4, **options):
     return {sample_id: sorted(own) for sample_id, own in uses.items()}
 
 
-@pytest.mark.parametrize("image_transform", [functions.brighten, functions.torchvision])
+@pytest.mark.parametrize("image_transform", [functions.brighten, functions.torchvision, functions.TORCHVISION])
 def test_draws_differ_by_epoch_and_seed_and_not_by_layout(image_transform):
     source, dataset = rows(12, [1]), {**BOTH, "image_transform": image_transform}
     stored, uses = copy.deepcopy(source), by_sample(config(dataset=dataset), source=source)
@@ -39,7 +39,7 @@ def test_draws_differ_by_epoch_and_seed_and_not_by_layout(image_transform):
     assert source == stored
 
 
-@pytest.mark.parametrize("workers", [{"num_workers": 4, "kind": "thread"}, {}], ids=str)
+@pytest.mark.parametrize("workers", [{"num_workers": 4}, {"kind": "process", "start_method": "fork"}], ids=str)
 def test_torchvisions_transforms_repeat_on_any_worker_and_leave_the_trainers_generator_alone(tmp_path, workers):
     dataset = {"path": write_jsonl(tmp_path, rows(24)), **BOTH}
     expected, drawn = read(config(dataset=dataset), count=12), []
@@ -144,9 +144,9 @@ def test_a_draw_from_a_global_generator_is_caught_at_start_up_even_if_it_changes
             "different results",
         ),
         ({"transform": lambda row, rng: None}, DataError, "row 0.*returned None.*use filter"),
-        ({"transform": lambda row: row}, DataError, "transform function raised TypeError"),
+        ({"transform": lambda row: row}, ConfigError, "must take two arguments"),
         ({"image_transform": lambda image, rng: image.resize((9, 9))}, DataError, r"into 9x9.*resize\(image.size\)"),
-        ({"image_transform": lambda image, rng: np.array(image)}, DataError, "ndarray; return a PIL image"),
+        ({"image_transform": lambda image, rng: np.array(image)}, DataError, "ndarray'>; return a PIL image"),
         ({"audio_transform": lambda wave, rng: wave}, ConfigError, "takes no audio"),
     ],
 )

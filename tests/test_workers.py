@@ -217,16 +217,21 @@ def test_a_slow_row_is_named_in_the_log_long_before_the_timeout(monkeypatch, cap
     assert "Rank 0 has waited" in caplog.text and "row 3" in caplog.text
 
 
-@pytest.mark.parametrize("own", ["nothing", "source", "schema"])
+@pytest.mark.parametrize("own", ["nothing", "source", "schema", "transform"])
 def test_by_default_workers_are_processes_unless_they_would_run_the_users_code(tmp_path, own):
-    dataset = {
-        "path": loading.write_jsonl(tmp_path, rows(12)),
-        "schema": (lambda row: row) if own == "schema" else None,
-    }
-    settings, source = config(dataset={} if own == "source" else dataset, workers={}), None
-    with MimoLoader(settings, ONE, source=rows(12) if own == "source" else source) as loader:
+    functions = {own: lambda row, *_: row} if own in ("schema", "transform") else {}
+    settings = config(dataset={"path": loading.write_jsonl(tmp_path, rows(12)), **functions}, workers={})
+    with MimoLoader(settings, ONE, source=rows(12) if own == "source" else None) as loader:
         assert_same(list(loader), read(config(), source=rows(12)))
         assert len(worker_processes()) == (2 if own == "nothing" else 0)
+
+
+def test_default_workers_keep_no_pipe_of_the_trainers_open(tmp_path):
+    reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    with MimoLoader(config(loading.write_jsonl(tmp_path, rows(12)), workers={}), ONE) as loader:
+        take(loader, 1)
+        reader.stdin.close()
+        assert reader.wait(30) == 0 and len(worker_processes()) == 2
 
 
 @pytest.mark.slow

@@ -40,7 +40,9 @@ def _filter(text: str) -> str | dict[str, Any]:
     for column, equals, values in (item.partition("=") for item in text.split(",")):
         name, wanted = column.removesuffix("!").strip(), [value.strip() for value in values.split("|")]
         if not equals or name in matches:
-            raise argparse.ArgumentTypeError(f"{text!r} must name each column once, as in lang=en|de,source!=web")
+            raise argparse.ArgumentTypeError(
+                f"{text!r} must name each column once and join its values with |, as in lang=en|de,source!=web"
+            )
         matches[name] = {"not": wanted} if column.endswith("!") else wanted
     return matches
 

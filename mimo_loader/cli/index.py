@@ -24,12 +24,15 @@ def run(args: argparse.Namespace) -> None:
     pipeline = Pipeline(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
     datasets = pipeline.catalog.datasets
     with running(pipeline) as run_tasks:
-        indexes = []
+        indexes, selections = [], []
         for number in range(len(datasets)):
             selection = select_rows(pipeline, number, run_tasks, rebuild=args.rebuild)
+            selections.append(selection)
             indexes.append(open_index(pipeline, number, run_tasks, selection, rebuild=args.rebuild))
-    for dataset, index in zip(datasets, indexes, strict=True):
+    for dataset, index, selection in zip(datasets, indexes, selections, strict=True):
         print(printable(f"{dataset.name}: {len(index.usable):,} of {dataset.rows:,} rows are usable; {index.folder}"))
+        if selection:
+            print(f"  left out: {dataset.rows - len(selection.kept):,}; held out: {len(selection.held_out):,}")
         for cause, count in index.faults.items():
             print(printable(f"  {cause}: {count:,}, such as {index.examples[cause]}"))
     if args.verify and not config.verify_index:

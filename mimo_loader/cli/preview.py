@@ -10,7 +10,7 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config import LoaderConfig
+from ..config import LoaderConfig, global_batch_size
 from ..errors import ConfigError, DataError
 from ..order.blend import Draw
 from .console import printable
@@ -106,7 +106,8 @@ def _draws_of_step(
 ) -> tuple["Pipeline", list[Draw], tuple[int, ...]]:
     """Planned on from the last state before it, since a resume may have changed batch sizes or weights."""
     from ..loader.iteration import MimoLoader, coming_draws
-    from ..loader.saved_states import saved_iterations
+    from ..loader.saved_states import read_state, saved_iterations
+    from ..plan.state_format import check_whole
 
     if args.step < 1:
         raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
@@ -118,6 +119,14 @@ def _draws_of_step(
     with MimoLoader(config, settings.layout, 0) as loader:
         if start in saved:
             loader.restore_state(saved[start], start)
+        if (end := min((iteration for iteration in saved if iteration >= args.step), default=None)) is not None:
+            check_whole(later := read_state(saved[end], end))
+            size = (later["consumed_samples"] - loader.consumed_samples) / (end - start)
+            if size != global_batch_size(config):
+                raise ConfigError(
+                    f"By the saved states, iterations {start + 1} to {end} had global batches of {size:g}, and the "
+                    f"config has {global_batch_size(config)}; give the config that the run had then."
+                )
         loader.skip(args.step - 1 - start)
         return coming_draws(loader)
 

@@ -9,6 +9,7 @@ from .options import (
     global_batch_size,
     has_holdout,
     order_kind,
+    users_functions,
     uses_index,
     weight_at,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "global_batch_size",
     "has_holdout",
     "order_kind",
+    "users_functions",
     "uses_index",
     "weight_at",
 ]

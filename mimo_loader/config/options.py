@@ -63,6 +63,10 @@ class DatasetConfig(Config):
     def _validate(self) -> None:
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise ConfigError(f"holdout={self.holdout} must be a share between 0 and 1, such as 0.05.")
+        if isinstance(self.filter, str) and "=" in self.filter:
+            raise ConfigError(
+                f"filter={self.filter!r} is the command line's form; write a mapping, as in {{lang: en}}."
+            )
         needs = {"holdout_by": "holdout", "holdout_seed": "holdout", "pack_margin": "transform"}
         for name, other in {**needs, "weight_schedule": "weight"}.items():
             if getattr(self, name) and getattr(self, other) is None:
@@ -232,6 +236,13 @@ def order_kind(order: OrderConfig) -> str:
 def datasets_of(config: LoaderConfig) -> tuple[DatasetConfig, ...]:
     """The datasets of the blend. A single one is a blend of one."""
     return config.dataset if isinstance(config.dataset, tuple) else (config.dataset,)
+
+
+def users_functions(config: LoaderConfig) -> list[Any]:
+    """All of the user's own code that the config gives, or names as `module:function`."""
+    keys = ("schema", "filter", "transform", "image_transform", "video_transform", "audio_transform")
+    values = [config.family, *(getattr(dataset, key) for dataset in datasets_of(config) for key in keys)]
+    return [value for value in values if callable(value) or (isinstance(value, str) and ":" in value)]
 
 
 def has_holdout(config: LoaderConfig) -> bool:

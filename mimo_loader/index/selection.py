@@ -4,8 +4,10 @@ Each list of rows is made once, and kept in the cache as little-endian int64. On
 """
 
 import dataclasses
+import difflib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -17,13 +19,15 @@ from ..common.hashing import digest, digest_bytes
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
 from ..order.permutation import permute, seed_key
 from ..prepare.pipeline import Pipeline, Progress
+from ..prepare.transform_check import GLOBAL_STATES
 from ..sources.dataset import Dataset
-from ..sources.selector import cell
+from ..sources.selector import Selector, texts_in
 from .scan import RunTasks, chunks
 
+logger = logging.getLogger("mimo_loader")
 _VERSION = 1
 _PERMUTED_AT_ONCE = 1 << 20
-_EXAMPLES = 8
+_EXAMPLES = 100  # values of a column, of fewer characters than that
 Question = Literal["filter", "holdout_by"]
 
 
@@ -37,7 +41,7 @@ class Selection(NamedTuple):
 
 class Answers(NamedTuple):
     is_so: list[bool]
-    examples: dict[Any, list[str]]  # a few values of each column
+    values: dict[Any, set[str]]  # by column; of the filter's, those that it names and a few more
 
 
 @dataclass(frozen=True)
@@ -67,14 +71,27 @@ class SelectTask:
                 answers.is_so.append(filters)
                 continue
             try:
-                answers.is_so.append(selector.keeps(row) if filters else selector.holds_out(row, number))
+                keeps = selector.keeps if answers.is_so else functools.partial(_keeps_without_chance, selector)
+                answers.is_so.append(keeps(row) if filters else selector.holds_out(row, number))
             except DataError as error:
                 raise DataError(f"{dataset.describe(number)}: {error}.") from error.__cause__
             for column in row if named and isinstance(row, dict) else ():
-                values = answers.examples.setdefault(column, [])
-                if column in named and len(values) < _EXAMPLES and (text := str(cell(row, column))[:40]) not in values:
-                    values.append(text)
+                values = answers.values.setdefault(column, set())
+                for text in texts_in(row, column) if filters and column in named else ():
+                    if text in selector.values_of(column) or (len(values) < _EXAMPLES and len(text) < _EXAMPLES):
+                        values.add(text)
         return answers
+
+
+def _keeps_without_chance(selector: Selector, row: Any) -> bool:
+    before = {name: state() for name, state in GLOBAL_STATES.items()}
+    answer = selector.keeps(row)
+    if moved := [name for name, state in GLOBAL_STATES.items() if selector.function and state() != before[name]]:
+        raise ConfigError(
+            f"The filter function draws from {moved[0]} global generator, so nodes would keep different rows. Decide "
+            "by the row alone; for a random share, use holdout."
+        )
+    return answer
 
 
 def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool = False) -> Selection | None:
@@ -83,10 +100,21 @@ def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool
     config, selector = dataset.config, dataset.selector
     if dataset.slices is None and not selector.filters and config.holdout is None:
         return None
-    key = [_VERSION, dataset.versions(), dataset.rows, config.ignore, dataset.slices, selector.filter_identity()]
+    is_stored = all(shard.file or shard.version for shard in dataset.stored.shards)
+    key = [
+        _VERSION,
+        is_stored and dataset.versions(),
+        dataset.rows,
+        config.ignore,
+        dataset.slices,
+        selector.filter_identity(),
+    ]
     scan = functools.partial(_scan, pipeline, number, run)
 
     def cached(make: Callable[[], np.ndarray], *more: Any) -> np.ndarray:
+        if not is_stored:  # nothing tells whether rows in memory are those of an earlier start
+            return make().astype("<i8")
+
         def write(out: BinaryIO) -> None:
             out.write(make().astype("<i8").data)
 
@@ -133,14 +161,15 @@ def _scan(pipeline: Pipeline, number: int, run: RunTasks, rows: np.ndarray, ques
     """Those of the rows for which the answer is yes."""
     dataset, first_id = pipeline.catalog.datasets[number], pipeline.catalog.first_ids[number]
     pieces = [rows[own.start : own.stop] for own in chunks(0, len(rows))]
-    found, examples = [], dict[Any, list[str]]()
+    found, examples = [], dict[Any, set[str]]()
     title = "Filtering" if question == "filter" else "Grouping"
     with tqdm(total=len(rows), unit="row", desc=title, disable=None, leave=False) as bar:
         tasks = (SelectTask((piece + first_id).tolist(), question) for piece in pieces)
         for piece, answers in zip(pieces, run(tasks), strict=True):
             found.append(piece[answers.is_so])
-            for column, values in itertools.islice(answers.examples.items(), 1024):
-                examples[column] = list(dict.fromkeys(examples.get(column, []) + values))[:_EXAMPLES]
+            for column, values in itertools.islice(answers.values.items(), 1024):
+                seen = examples.setdefault(column, set())
+                seen |= values if len(seen) < _EXAMPLES else values & dataset.selector.values_of(column)
             bar.update(len(piece))
     for column in _columns(dataset, question):
         if column not in examples:
@@ -148,11 +177,29 @@ def _scan(pipeline: Pipeline, number: int, run: RunTasks, rows: np.ndarray, ques
                 f"{question} names the column {column!r}, which no row of {dataset.name} has. "
                 f"{suggest(column, map(str, examples))}"
             )
+    for column in dataset.selector.columns if question == "filter" else ():
+        _check_values(dataset, column, examples[column])
     if question == "filter" and not any(map(len, found)):
-        seen = "".join(f" {column!r} has values such as {examples[column]}." for column in dataset.selector.columns)
-        hint = seen or " It must return true for those to keep."
-        raise ConfigError(f"The filter keeps none of the {len(rows)} rows of {dataset.name}.{hint}")
+        shown = [f"{name!r} has values such as {sorted(examples[name])[:8]}." for name in dataset.selector.columns]
+        hint = " ".join(shown) or "It must return true for those to keep."
+        raise ConfigError(f"The filter keeps none of the {len(rows)} rows of {dataset.name}. {hint}")
     return np.concatenate(found)
+
+
+def _check_values(dataset: Dataset, column: str, seen: set[str]) -> None:
+    """A misspelt value under `not` would leave in the very rows that it is meant for."""
+    named = dataset.selector.values_of(column)
+    others, absent = {text.lower(): text for text in seen - named}, sorted(named - seen - {""})
+    for value in absent:
+        near = difflib.get_close_matches(value.lower(), others, 1, 0.8)
+        if near and not any(map(str.isdigit, value)):
+            raise ConfigError(
+                f"The filter names {value!r}, which no row of {dataset.name} has in {column!r}. Did you mean "
+                f"{others[near[0]]!r}? If not, take it out of the filter."
+            )
+    if absent:
+        message = "The filter names %s, which no row of %s has in %r. That has values such as %s."
+        logger.warning(message, absent[:8], dataset.name, column, sorted(seen)[:8])
 
 
 def _columns(dataset: Dataset, question: Question) -> Sequence[str]:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ..config import has_holdout, order_kind, uses_index
-from ..errors import DataError, StateError
+from ..errors import ConfigError, DataError, StateError
 from ..index.build import find_index, open_index
 from ..index.selection import rows_digest, select_rows
 from ..layout import LANGUAGE, Layout
@@ -36,6 +37,7 @@ class Planner:
     def training(self, layout: Layout) -> Schedule:
         for sample_id in self._config.exclude_samples:
             self._catalog.check_id(sample_id)
+        self._check_holdouts()
         dp_sizes = [module.dp for module in layout.modules.values()]
         extents = self._extents([selection and selection.trained for selection in self.selections])
         return Schedule(self._config, extents, dp_sizes, self._costs(layout) if self.indexes else None)
@@ -55,6 +57,20 @@ class Planner:
             number = self._catalog.number_of(sample_id)
             found[sample_id] = self.indexes[number].lookup(sample_id - self._catalog.first_ids[number])
         return found
+
+    def _check_holdouts(self) -> None:
+        """A blend may name the same files twice, to give some of their rows more weight."""
+        by_files: dict[tuple[object, ...], list[int]] = {}
+        for number, dataset in enumerate(self._catalog.datasets if has_holdout(self._config) else ()):
+            by_files.setdefault(tuple(dataset.resolved.versions), []).append(number)
+        for first, second in (pair for own in by_files.values() for pair in itertools.permutations(own, 2)):
+            holding, other = self.selections[first], self.selections[second]
+            if holding and len(holding.held_out) and (not other or np.isin(holding.held_out, other.trained).any()):
+                raise ConfigError(
+                    f"Rows that {self._catalog.labels[first]} holds out would be trained on through "
+                    f"{self._catalog.labels[second]}, which has the same files; give both the same holdout, "
+                    "holdout_by and holdout_seed."
+                )
 
     def _costs(self, layout: Layout) -> Costs:
         lengths = functools.partial(self._sum, [[index.tokens] for index in self.indexes])

@@ -52,12 +52,14 @@ class Modality(Spelling):
     def transform(self, decoded: np.ndarray, change: Callable[[Any], Any]) -> np.ndarray:
         """Apply a user's function, which must keep the shape: language ranks have counted tokens by it."""
         result = np.asarray(change(decoded.copy()))
-        if result.shape != decoded.shape or result.dtype.kind != decoded.dtype.kind or not np.isfinite(result).all():
+        if result.shape != decoded.shape or result.dtype.kind != decoded.dtype.kind:
             raise DataError(
                 f"the {self.noun}_transform function turned {decoded.dtype} of the shape {decoded.shape} into "
-                f"{result.dtype} of {result.shape}; keep the shape and the type, with finite values. To take another "
+                f"{result.dtype} of {result.shape}; keep the shape and the type. To take another "
                 "part of a clip, set the row's start and end in `transform`"
             )
+        if not np.isfinite(result).all():
+            raise DataError(f"the {self.noun}_transform function returned NaN or infinity; return finite values")
         return np.ascontiguousarray(result, decoded.dtype)
 
     def fetch(self, item: EncodedMedia) -> None:

@@ -77,7 +77,7 @@ class Images(Modality):
     def transform(self, decoded: np.ndarray, change: Callable[[Any], Any]) -> np.ndarray:
         result, size = change(Image.fromarray(decoded)), decoded.shape[1::-1]
         if not isinstance(result, Image.Image) or result.mode not in ("RGB", "L"):
-            found = f"a {result.mode} image" if isinstance(result, Image.Image) else f"a {type(result).__name__}"
+            found = f"a {result.mode} image" if isinstance(result, Image.Image) else repr(type(result))
             raise DataError(f"the image_transform function returned {found}; return a PIL image in RGB")
         if result.size != size:
             raise DataError(

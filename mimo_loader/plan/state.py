@@ -64,6 +64,12 @@ def restore(
         return
 
     extents = [extent for extent in matched if extent is not None]
+    first_ids = [extent.first_id for extent in extents]
+    if schedule.config.exclude_samples and first_ids != sorted(first_ids):
+        raise StateError(
+            "The blend is in another order than the run began with, so exclude_samples may now name other rows. List "
+            "the datasets in that first order with any new ones last, and give the ids as they are then."
+        )
     origin = Origin(*state["origin"]) if state["origin"] else schedule.own_origin()
     blend = schedule.make_blend(extents, origin, [Segment(*segment) for segment in state["blend"]])
     slots = schedule.make_slots(blend)

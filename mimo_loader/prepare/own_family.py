@@ -60,6 +60,10 @@ def own_family(config: LoaderConfig) -> type[ImageFamily] | None:
         raise ConfigError(f"family={given!r} must be a subclass of mimo_loader.ImageFamily, or its 'module:Class'.")
     if _overrides(kind, "resize") != _overrides(kind, "finish"):
         raise ConfigError(f"{kind.__name__} has only one of resize and finish; give it both or neither.")
+    if kind.marker is None and not any(_overrides(kind, name) for name in ("expand", "positions", "resize")):
+        raise ConfigError(
+            f"{kind.__name__} overrides none of marker, expand, positions and resize; check its spelling."
+        )
     return kind
 
 

@@ -151,8 +151,14 @@ class Pipeline:
 def transformed(
     modality: Modality, decoded: np.ndarray, function: UserFunction, chance: Chance, number: int
 ) -> np.ndarray:
+    def change(item: Any) -> Any:
+        rng = chance.generator(modality.name, number)
+        result = function(item, rng)
+        # A transform of torchvision's v2 passes on what is no image.
+        return result[0] if isinstance(result, tuple) and len(result) == 2 and result[1] is rng else result
+
     with SeededTorch(int(chance.generator("torch", number).integers(1 << 63))):
-        return modality.transform(decoded, lambda item: function(item, chance.generator(modality.name, number)))
+        return modality.transform(decoded, change)
 
 
 def as_indexed(sample: Sample, media: list[MeasuredItem]) -> IndexedSample:

@@ -16,7 +16,7 @@ from ..sources.transforms import ROW, Chance
 from .pipeline import Pipeline, transformed
 
 _ROWS, _PASSES = 8, 2
-_GLOBAL_STATES: dict[str, Callable[[], Any]] = {
+GLOBAL_STATES: dict[str, Callable[[], Any]] = {
     "Python's": random.getstate,
     "NumPy's": lambda: repr([np.asarray(part).tobytes() for part in np.random.get_state()]),
     "torch's": lambda: torch.get_rng_state().numpy().tobytes(),
@@ -30,6 +30,11 @@ def check_transforms(pipeline: Pipeline, dataset: Dataset, rows: np.ndarray | No
             raise ConfigError(
                 f"{function.setting} has no effect, as {pipeline.processor.name} takes no {name}; remove it."
             )
+        if not function.takes(2):
+            raise ConfigError(
+                f"The {function.setting} function must take two arguments, the {name.removesuffix('s')} and a random "
+                "generator; wrap it, as in `lambda item, rng: function(item)`."
+            )
         for trial in _row_trials(dataset, rows) if name == ROW else _media_trials(pipeline, dataset, name):
             if flaw := _flaw(trial):
                 raise ConfigError(
@@ -40,11 +45,11 @@ def check_transforms(pipeline: Pipeline, dataset: Dataset, rows: np.ndarray | No
 
 
 def _flaw(trial: Callable[[], str]) -> str | None:
-    results, moved = [], set(_GLOBAL_STATES)
+    results, moved = [], set(GLOBAL_STATES)
     for _ in range(3):  # so that another thread's draw is not taken for the function's
-        before = {name: state() for name, state in _GLOBAL_STATES.items()}
+        before = {name: state() for name, state in GLOBAL_STATES.items()}
         results.append(trial())
-        moved &= {name for name, state in _GLOBAL_STATES.items() if state() != before[name]}
+        moved &= {name for name, state in GLOBAL_STATES.items() if state() != before[name]}
     if moved:
         return f"draws from {min(moved)} global generator"
     return "gives different results for the same arguments" if len(set(results)) > 1 else None

@@ -11,6 +11,7 @@ from ..config import DatasetConfig
 from ..errors import ConfigError
 from ..storage.files import FilePart
 from .fields import is_blank
+from .transforms import copy_of
 from .user_functions import UserFunction
 
 
@@ -33,12 +34,15 @@ class Selector:
             return self.function.identity(with_globals=True)
         return {column: [sorted(texts), is_wanted] for column, (texts, is_wanted) in self._matches.items()}
 
+    def values_of(self, column: str) -> frozenset[str]:
+        """Those that the filter names."""
+        return self._matches[column][0]
+
     def keeps(self, row: Any) -> bool:
         if self.function:
-            return bool(self.function(row))
+            return bool(self.function(copy_of(row)))
         return all(
-            texts.isdisjoint(map(_as_text, _items(cell(row, column)))) != is_wanted
-            for column, (texts, is_wanted) in self._matches.items()
+            texts.isdisjoint(texts_in(row, column)) != is_wanted for column, (texts, is_wanted) in self._matches.items()
         )
 
     def holds_out(self, row: Any, number: int) -> bool:
@@ -50,6 +54,10 @@ class Selector:
 
 def cell(row: Any, column: str) -> Any:
     return row.get(column) if isinstance(row, Mapping) else None
+
+
+def texts_in(row: Any, column: str) -> list[str]:
+    return list(map(_as_text, _items(cell(row, column))))
 
 
 def _match(column: str, wanted: Any) -> tuple[frozenset[str], bool]:

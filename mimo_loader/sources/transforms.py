@@ -41,7 +41,7 @@ class Transforms:
     def of_row(self, row: Any, chance: Chance) -> Any:
         if not self.changes_rows:
             return row
-        result = self.functions[ROW](_copy(row), chance.generator(ROW))
+        result = self.functions[ROW](copy_of(row), chance.generator(ROW))
         if not isinstance(result, Mapping | list) and type(result) is not type(row):
             raise DataError(
                 f"the transform function returned {str(result)[:60]}; return the row. To leave rows out, use filter"
@@ -49,8 +49,8 @@ class Transforms:
         return result
 
 
-def _copy(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     """The function may change its row in place, and the stored one must serve the next epoch too. Media are shared."""
     if isinstance(value, Mapping):
-        return {key: _copy(item) for key, item in value.items()}
-    return list(map(_copy, value)) if type(value) is list else value
+        return {key: copy_of(item) for key, item in value.items()}
+    return list(map(copy_of, value)) if type(value) is list else value

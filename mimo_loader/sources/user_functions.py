@@ -40,7 +40,7 @@ class UserFunction:
     def identity(self, with_globals: bool = False) -> list[str]:
         """Its module's source, which holds its helpers too, and whatever it has bound.
 
-        `with_globals` adds the collections that it names, such as a blocklist that its module reads from a file.
+        `with_globals` adds the values that it names, such as a blocklist that its module reads from a file.
         """
         from datasets.fingerprint import Hasher
 
@@ -50,15 +50,29 @@ class UserFunction:
         except (OSError, TypeError):  # typed at a prompt, where the hash below covers its code
             source = ""
         try:
-            return [source, Hasher.hash(self._function), *map(Hasher.hash, self._collections() if with_globals else ())]
+            return [source, Hasher.hash(self._function), *map(Hasher.hash, self._globals() if with_globals else ())]
         except Exception:  # it holds something that cannot be hashed, so nothing built earlier can be trusted
             return [uuid.uuid4().hex]
 
-    def _collections(self) -> list[Any]:
+    def takes(self, count: int) -> bool:
+        try:
+            inspect.signature(self._function).bind(*[None] * count)
+        except TypeError:
+            return False
+        except ValueError:  # it has no signature to tell by
+            pass
+        return True
+
+    def _globals(self) -> list[Any]:
+        """The values that it names, itself or through the functions of its module."""
         function = getattr(self._function, "func", self._function)
-        scope, code = getattr(function, "__globals__", {}), getattr(function, "__code__", None)
-        plain = set | frozenset | dict | list | tuple | str | int | float
-        return [scope[name] for name in sorted(_names(code)) if isinstance(scope.get(name), plain)]
+        scope, found, waiting = getattr(function, "__globals__", {}), dict[str, Any](), [function]
+        while waiting:
+            for name in _names(getattr(waiting.pop(), "__code__", None)) & scope.keys() - found.keys():
+                found[name] = inspect.unwrap(scope[name]) if callable(scope[name]) else scope[name]
+                if getattr(found[name], "__globals__", None) is scope:
+                    waiting.append(found[name])
+        return [value for _, value in sorted(found.items()) if not inspect.ismodule(value)]
 
 
 def import_named(name: str, setting: str, here: str, noun: str = "function") -> Callable[..., Any]:

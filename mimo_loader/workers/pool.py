@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-from ..config import datasets_of
+from ..config import users_functions
 from ..errors import WorkerError
 from ..prepare.pipeline import Pipeline
 from .manifest import manifest_of
@@ -171,8 +171,9 @@ def _make_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
 def _may_fork(pipeline: Pipeline) -> bool:
     """Processes leave the GIL to the trainer, and only forked ones need no `__main__` guard.
 
-    A user's own rows or schema function may hold a connection or count calls, which a fork would silently split in two.
+    A user's own rows or functions may hold a file or a connection, which forked workers would silently share.
     """
-    schemas = [dataset.schema for dataset in datasets_of(pipeline.config)]
-    runs_users_code = pipeline.source is not None or any(callable(s) or ":" in (s or "") for s in schemas)
-    return sys.platform == "linux" and not multiprocessing.current_process().daemon and not runs_users_code
+    config = pipeline.config
+    if pipeline.source is not None or users_functions(config) or config.workers.start_method not in (None, "fork"):
+        return False
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon

@@ -1,5 +1,6 @@
 """A worker process. Results come back over a socket, so there is no shared memory to fill or leak."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -7,6 +8,7 @@ import os
 import pickle
 import signal
 import socket
+import stat
 import struct
 import threading
 import traceback
@@ -109,9 +111,23 @@ def _serve(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
     gc.freeze()  # a collection would copy all of the trainer's pages, and could free its GPU tensors
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not by a handler that a fork inherited
+    if manifest.config.workers.kind == "auto":  # so no code of the user's runs here
+        _let_go_of_pipes()
     # On a new thread, since the forked one's own state may wait for threads that are gone, as PyAV's converter does.
     threading.Thread(target=_work, args=(connection, manifest, sample), daemon=True).start()
     exit_with_parent()
+
+
+def _let_go_of_pipes() -> None:
+    """A program that the trainer writes to sees the end of its input only once no process holds that pipe."""
+    import fcntl
+
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
+            writes = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+            if number > 2 and writes and stat.S_ISFIFO(os.fstat(number).st_mode):
+                os.dup2(nowhere, number)
 
 
 def _work(connection: socket.socket, manifest: Manifest, sample: Any) -> None:

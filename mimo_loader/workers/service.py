@@ -10,7 +10,7 @@ from typing import Any
 import cachetools
 
 from ..common.hashing import digest
-from ..config import WorkerConfig, datasets_of
+from ..config import WorkerConfig, datasets_of, users_functions
 from ..errors import WorkerError
 from ..prepare.pipeline import Pipeline
 from . import cluster
@@ -157,8 +157,7 @@ def service_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
 def _key_of(pipeline: Pipeline, manifest: Manifest) -> str:
     """Only what shapes a batch is in it, so that a restarted job finds its warm workers."""
     config = manifest.config
-    values = [config.family, *(value for dataset in datasets_of(config) for value in vars(dataset).values())]
-    has_objects = not isinstance(config.processor, str) or any(map(callable, values))
+    has_objects = not isinstance(config.processor, str) or any(map(callable, users_functions(config)))
     if has_objects or pipeline.source is not None:
         return uuid.uuid4().hex
     shaping = dataclasses.replace(config, workers=WorkerConfig(), device="cpu")
