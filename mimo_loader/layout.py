@@ -40,7 +40,7 @@ class ModuleParallelism(Config):
 
 @dataclass(frozen=True)
 class Role:
-    """One rank's place in a layout."""
+    """One rank's place in one module."""
 
     rank: int
     module: str
@@ -74,8 +74,10 @@ class Layout:
 
         Layout({"images": {"dp": 2}, "language": {"pp": 2, "dp": 3}})
         Layout.parse(["images=dp=2", "language=pp=2,dp=3"])
+        Layout.parse(["images=dp=6,rank_offset=0", "language=tp=2,dp=3,rank_offset=0"])  # on the same six ranks
 
-    `modules` has each one's sizes, `world_size` counts the ranks, and `grid_size` the canonical groups.
+    `modules` has each one's sizes, `world_size` counts the ranks, and `grid_size` the canonical groups. Where
+    `colocated` is true, every rank runs every module.
     """
 
     def __init__(self, modules: Mapping[str, ModuleParallelism | Mapping[str, int]]) -> None:
@@ -91,9 +93,13 @@ class Layout:
             following = offset + module.size
             self.modules[name] = dataclasses.replace(module, rank_offset=offset)
             self._ranks[name] = range(offset, following)
-        self._check_ranks()
+        self.colocated = len(modules) > 1 and all(ranks.start == 0 for ranks in self._ranks.values())
+        if self.colocated:
+            self._check_shared_ranks()
+        else:
+            self._check_separate_ranks()
         self.grid_size = math.lcm(*(module.dp for module in self.modules.values()))
-        self.world_size = sum(module.size for module in self.modules.values())
+        self.world_size = max(ranks.stop for ranks in self._ranks.values())
 
     @classmethod
     def parse(cls, components: Iterable[str]) -> Self:
@@ -137,13 +143,23 @@ class Layout:
         return layout
 
     def role(self, rank: int) -> Role:
-        """Which module a global rank runs, its place in each dimension, and the canonical groups that it owns."""
-        name = next((name for name, ranks in self._ranks.items() if rank in ranks), None)
-        if name is None:
+        """Which module a global rank runs, its place in each dimension, and the canonical groups that it owns.
+
+        For a colocated rank, this is its role in the language model.
+        """
+        return self.roles(rank)[-1]
+
+    def roles(self, rank: int) -> list[Role]:
+        """A global rank's role in each module that it runs, with the language model last."""
+        names = [name for name in (*encoders(self), LANGUAGE) if rank in self._ranks[name]]
+        if not names:
             raise ConfigError(
                 f"rank={rank!r} is outside the layout, whose ranks are 0 to {self.world_size - 1}; "
                 f"launch {self.world_size} ranks or change the layout."
             )
+        return [self._role_in(name, rank) for name in names]
+
+    def _role_in(self, name: str, rank: int) -> Role:
         module, rest, at = self.modules[name], rank - self._ranks[name].start, {}
         for dim in self._dimensions[name]:
             rest, at[dim] = divmod(rest, getattr(module, dim))
@@ -162,14 +178,29 @@ class Layout:
             reads_media=first and name in (encoders(self) or [LANGUAGE]),
         )
 
-    def _check_ranks(self) -> None:
+    def _check_shared_ranks(self) -> None:
+        sizes = {name: module.size for name, module in self.modules.items()}
+        if len(set(sizes.values())) > 1:
+            raise ConfigError(
+                f"All modules start at rank 0, so they are colocated, but their numbers of ranks are {sizes}. Make "
+                "tp x dp equal in all of them, or leave the offsets out."
+            )
+        for name, module in self.modules.items():
+            if module.pp > 1 or module.cp > 1:
+                raise ConfigError(
+                    f"Module {name!r} has pp={module.pp} and cp={module.cp}, and Megatron colocates modules only "
+                    "with both at 1. Use tp and dp, or leave the offsets out to give each module its own ranks."
+                )
+
+    def _check_separate_ranks(self) -> None:
         expected = 0
         for name, ranks in sorted(self._ranks.items(), key=lambda item: item[1].start):
             if ranks.start != expected:
                 fault = "leaves a gap" if ranks.start > expected else "overlaps the module before it"
                 raise ConfigError(
                     f"Module {name!r} at rank_offset={ranks.start} {fault}. Every rank must belong to "
-                    f"exactly one module; set its rank_offset to {expected}, or leave the offsets out."
+                    f"one module or to all; set its rank_offset to {expected}, leave the offsets out, or give every "
+                    "module rank_offset=0."
                 )
             expected = ranks.stop
 
@@ -242,6 +273,23 @@ def routes(source_dp: int, destination_dp: int) -> dict[tuple[int, int], int]:
     return pairs
 
 
+def colocated_pairs(
+    sources: Sequence[Sequence[int]], destinations: Sequence[Sequence[int]]
+) -> dict[tuple[int, int], tuple[int, int]]:
+    """Which rank hands rows to which, between two modules on the same ranks, and both ranks' DP ranks.
+
+    Each module is given as its ranks by DP rank. TP peers hold the same rows and all need theirs, so a rank takes
+    what it has itself, and the rest from one peer in each source.
+    """
+    pairs = {}
+    for source, destination in routes(len(sources), len(destinations)):
+        peers = sources[source]
+        for number, receiver in enumerate(destinations[destination]):
+            sender = receiver if receiver in peers else peers[number % len(peers)]
+            pairs[sender, receiver] = source, destination
+    return pairs
+
+
 def check_micro_batch(size: int, dp_sizes: Iterable[int]) -> None:
     dp_sizes = list(dp_sizes)
     grid = math.lcm(*dp_sizes)
@@ -250,3 +298,8 @@ def check_micro_batch(size: int, dp_sizes: Iterable[int]) -> None:
             f"micro_batch_size={size} must be a multiple of {grid}, the canonical grid of DP sizes "
             f"{dp_sizes}, so that every rank holds whole groups; use {nearest_multiples(size, grid)}."
         )
+
+
+def leads(role: Role) -> bool:
+    """Whether it is the first of the ranks that hold one share of its module."""
+    return role.tp_rank == role.cp_rank == role.pp_rank == 0

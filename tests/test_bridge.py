@@ -43,6 +43,7 @@ def test_the_private_methods_that_we_override_keep_their_signatures():
         *("build_comm_map", "_split_tensor_at_batch_dim", "_communicate_shapes"),
         *("_build_bridge_comms", "set_forward_only"),
         *("forward", "_attach_modality_split_sizes", "align_embeddings_by_token_positions"),
+        *("__init__", "_build_colocated_communicators", "_apply_colocated_comms"),
     }
     assert set(inspect.signature(mimo_bridge.CanonicalMimoModel.forward).parameters) == {"self", *MEGATRON_FIELDS}
 

@@ -1,6 +1,7 @@
 """Real ranks over gloo give one process's gradients. Loss alone would hardly show a mispairing."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 from mimo_loader import Layout, MimoLoader, OrderConfig
 from mimo_loader.prepare.processor import load_processor
 from support import loading, processors
-from support.loading import ONE, config, layout, read, rows
+from support.loading import ONE, colocated, config, layout, read, rows
 from support.ranks import needs_megatron, on_ranks
 
 SINGLE = OrderConfig(dataloader_type="single")
@@ -28,11 +29,11 @@ def difference(gradients, expected):
     return max(errors)
 
 
-def split_step(rank, settings, job, source, model=None, fault=None):
+def split_step(rank, settings, job, source, model=None, fault=None, train=None):
     from mimo_bridge import cpu_mode
     from mimo_bridge.sft import trainer as trainers
     from mimo_bridge.sft.options import TrainOptions
-    from mimo_bridge.sft.train import _make_trainer
+    from mimo_bridge.sft.train import make_trainer
 
     if fault == "stock":
         from megatron.core.models.mimo import MimoModel
@@ -45,37 +46,43 @@ def split_step(rank, settings, job, source, model=None, fault=None):
         MimoLoader(settings, job, 1 - rank if fault == "swap" and rank < 2 else rank, source=source) as loader,
     ):
         trainer, count = (
-            _make_trainer(TrainOptions(hf_model=model), loader),
+            make_trainer(TrainOptions(hf_model=model, **train or {}), loader),
             settings.global_batch_size // settings.micro_batch_size,
         )
         if fault is None:  # an evaluation must leave nothing in the bridge's queues
             trainer.run(iter(read(settings, job, rank, 2, source=source[::-1] * 2)), 2, training=False)
         batches = loading.take(loader, count)
-        loss = trainer.run(iter(batches), count)
+        loss = trainer.run(iter(batches), count).mean
+        if fault is None:
+            loader.check_alignment()
     return loss, gradients_of(trainer), loading.ids(batches)
 
 
 def gradients_of(trainer):
-    return {
-        name: (weight.grad, weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None)
-        for name, weight in trainer.piece.weights.items()
-    }
+    """For each of the rank's roles."""
+    from mimo_bridge.sft.groups import split_dim
+
+    return [
+        (piece.seat.role, {name: (weight.grad, split_dim(weight)) for name, weight in piece.weights.items()})
+        for piece in trainer.pieces
+    ]
 
 
-def merged(job, by_rank):
+def merged(by_rank):
     """The unsplit model's gradients, after checking that replicas agree."""
     shards = {}
-    for role, gradients in zip(map(job.role, range(job.world_size)), by_rank, strict=True):
+    for role, gradients in itertools.chain(*by_rank):
         for name, (gradient, dim) in gradients.items():
             first = shards.setdefault(name, {}).setdefault(role.tp_rank if dim is not None else 0, (gradient, dim))
             torch.testing.assert_close(gradient, first[0])
-    return {name: torch.cat([g for g, _ in parts.values()], parts[0][1] or 0) for name, parts in shards.items()}
+    learning = {name: parts for name, parts in shards.items() if parts[0][0] is not None}
+    return {name: torch.cat([g for g, _ in parts.values()], parts[0][1] or 0) for name, parts in learning.items()}
 
 
-def run_split(settings, job, source, **options):
-    results = on_ranks(job.world_size, split_step, settings, job, source, options.get("model"), options.get("fault"))
-    encoder_ids = {i for _, _, ids in results[: job.modules["images"].size] for i in ids}
-    return results[-1][0], merged(job, [gradients for _, gradients, _ in results]), sorted(encoder_ids)
+def run_split(settings, job, source, model=None, fault=None, train=None):
+    results = on_ranks(job.world_size, split_step, settings, job, source, model, fault, train)
+    ids = {sample_id for _, _, own in results for sample_id in own}
+    return results[-1][0], merged(gradients for _, gradients, _ in results), sorted(ids)
 
 
 def add_second_modality(batch, token, width):
@@ -101,13 +108,13 @@ def unsplit_tiny(rank, source, two_encoders=False):
 
     from mimo_bridge import cpu_mode
     from mimo_bridge.sft import tiny
-    from mimo_bridge.sft.trainer import Groups, _Built
+    from mimo_bridge.sft.groups import Grids
+    from mimo_bridge.sft.trainer import _Built
 
     with cpu_mode(), MimoLoader(config(micro_batch_size=len(source), order=SINGLE), ONE, source=source) as loader:
-        groups, processor, batch = Groups(ONE), load_processor(loader.config), next(iter(loader))
-        language = tiny.build(groups, processor, 256)
-        groups.role = dataclasses.replace(groups.role, module="images")
-        images = tiny.build(groups, processor, 256)
+        seat, processor, batch = Grids(ONE).seats[0], load_processor(loader.config), next(iter(loader))
+        language = tiny.build(seat, processor, 256)
+        images = tiny.build(seat._replace(role=dataclasses.replace(seat.role, module="images")), processor, 256)
         encoders, tokens = {"images": images.module}, {"images": processor.builder.placeholder_ids["images"]}
         weights = language.weights | images.weights
         if two_encoders:
@@ -122,11 +129,15 @@ def unsplit_tiny(rank, source, two_encoders=False):
             for name, module in encoders.items()
         }
         spec = ModuleSpec(_Built, {"built": language.module, "config": language.config})
-        model = MimoModel(MimoModelConfig(spec, specs, special_token_ids=tokens), groups.own.cp, groups.own.tp)
+        model = MimoModel(MimoModelConfig(spec, specs, special_token_ids=tokens), seat.groups.cp, seat.groups.tp)
         losses, mask = model(**batch)
         loss = (losses * mask).sum() / mask.sum()
         loss.backward()
     return loss.item(), {name: weight.grad for name, weight in weights.items()}
+
+
+def staged(images, language, stages=2):
+    return Layout({"images": {"dp": images, "pp": stages}, "language": {"dp": language}})
 
 
 def tiny_config(**options):
@@ -148,6 +159,14 @@ def tiny_config(**options):
         pytest.param(layout(2, 3), {"balance": True}, None, marks=pytest.mark.slow),
         pytest.param(layout(2, 3), {"packing": "in_batch"}, None, marks=pytest.mark.slow),
         (layout(2, 3, pp=2), {"packing": "full", "balance": True, "global_batch_size": 12}, None),
+        (colocated(6, 3), {}, (0, 0, 0, 1, 2, 1, 0, 0, 0, 0, 0, 0)),
+        pytest.param(colocated(4, 1), {"micro_batch_size": 12}, None, marks=pytest.mark.slow),
+        pytest.param(colocated(1, 4), {"micro_batch_size": 12}, (0, 0, 0, 3, 0, 1), marks=pytest.mark.slow),
+        pytest.param(colocated(2, 2), {"scalable_dp": False}, (0, 0, 0, 3, 0, 1), marks=pytest.mark.slow),
+        (colocated(2, 3), {"packing": "full", "balance": True, "global_batch_size": 12}, None),
+        (staged(2, 3), {}, (0, 0, 0, 1, 2, 1, 0, 0, 0, 0, 0, 0, 3, 1, 0, 2, 0, 1)),
+        pytest.param(staged(1, 2, 3), {"packing": "in_batch", "micro_batch_size": 2}, None, marks=pytest.mark.slow),
+        pytest.param(staged(3, 2), {}, None, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -190,23 +209,20 @@ def test_the_stock_bridge_and_model_take_our_batches_wherever_they_can_route(job
 def two_encoder_step(rank, job, source):
     from mimo_bridge import cpu_mode
     from mimo_bridge.sft import tiny
-    from mimo_bridge.sft.trainer import Groups, Trainer
+    from mimo_bridge.sft.groups import Grids
+    from mimo_bridge.sft.trainer import Encoding, Trainer
 
     with cpu_mode(), MimoLoader(tiny_config(), job, source=source) as loader:
-        groups, batches = Groups(job), list(loader)
-        piece = tiny.build(groups, load_processor(loader.config), 256)
+        grids, batches, processor = Grids(job), list(loader), load_processor(loader.config)
+        piece = tiny.build(grids.seats[0], processor, 256)
         inputs = [add_second_modality(batch, 300, 5) for batch in batches]
-        if groups.role.module == "second":
+        if loader.role.module == "second":
             module = second_encoder()
             piece = piece._replace(module=module, weights=dict(module.named_parameters("second")))
             for batch, own in zip(batches, inputs, strict=True):
                 batch["modality_inputs"] = {"second": own}
-        trainer = Trainer(
-            groups,
-            piece,
-            {"images": load_processor(loader.config).builder.placeholder_ids["images"], "second": 300},
-            dict.fromkeys(("images", "second"), "qwen_visual"),
-        )
+        placeholders = {"images": processor.builder.placeholder_ids["images"], "second": 300}
+        trainer = Trainer(grids, [piece], {name: Encoding(i, "qwen_visual") for name, i in placeholders.items()}, "cpu")
         trainer.run(iter(batches), 4)
         loader.check_alignment()
     return gradients_of(trainer)
@@ -218,7 +234,7 @@ def test_two_encoders_route_into_one_language_model():
     for sizes in ((2, 3, 1), (2, 1, 3)):
         job = Layout({name: {"dp": dp} for name, dp in zip(("images", "second", "language"), sizes, strict=True)})
         ((_, expected),) = on_ranks(1, unsplit_tiny, rows(24), True)
-        assert difference(merged(job, on_ranks(6, two_encoder_step, job, rows(24))), expected) < TOLERANCE
+        assert difference(merged(on_ranks(6, two_encoder_step, job, rows(24))), expected) < TOLERANCE
 
 
 @pytest.fixture(scope="module", params=["qwen", "smolvlm"])

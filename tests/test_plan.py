@@ -12,7 +12,7 @@ from mimo_loader import DatasetConfig, MimoLoader, StateError
 from mimo_loader.order import SequentialOrder
 from mimo_loader.order.blend import Blend, Part, Segment
 from mimo_loader.plan.balance import balance
-from mimo_loader.plan.slots import fill_packs
+from mimo_loader.plan.packs import fill_packs
 from support import loading, workload
 from support.loading import ONE, config, ids, joined, layout, read, rows, take
 from test_resume import TEXT, state_after

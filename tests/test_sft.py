@@ -155,7 +155,7 @@ def test_two_torchrun_nodes_give_the_losses_of_one(tmp_path, uninterrupted):
         ("--micro-batch-size 8", "use 6 or 12"),
         ("--dataloader-type batch", "not supported"),
         ("--checkpoint-interval 3", "without --checkpoint-dir"),
-        ("--component language=dp=2", "one encoder stage"),
+        ("--component language=dp=2", "one encoder named"),
         ("--hf-model x --component images=dp=1 --component language=tp=2", "no TP or CP"),
     ],
 )

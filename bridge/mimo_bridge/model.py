@@ -1,4 +1,4 @@
-"""`MimoModel`, for encoders whose DP size is larger than the language model's or does not divide it."""
+"""`MimoModel`, for any DP sizes and ragged media, with encoders on their own ranks or on the language model's."""
 
 import functools
 from typing import Any
@@ -9,46 +9,75 @@ from megatron.core.models.mimo import MimoModel
 from mimo_loader import AlignmentError
 from mimo_loader.layout import LANGUAGE
 
+from .colocated import ColocatedExchange
 from .communicator import SPLIT_SIZES
+from .relay import SizeRelay, size_of
 
 
 class CanonicalMimoModel(MimoModel):
-    """A drop-in for `MimoModel` that always tells the bridge how many rows each slot has."""
+    """A drop-in for `MimoModel` that routes embeddings by how many each sample has. All ranks must build it."""
 
-    _token_indices: dict[str, torch.Tensor] | None = None
+    _input_ids: Any = None
+    _token_indices: Any = None
+
+    @functools.wraps(MimoModel.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._relays = _relays_for(self.mimo_config.module_to_grid_map)
 
     @functools.wraps(MimoModel.forward, assigned=())
     def forward(self, *arguments: Any, **batch: Any) -> Any:
+        self._input_ids = arguments[0] if arguments else batch.get("input_ids")
         # An encoder's batch has these where it takes more than its own placeholder, as with images and video.
         self._token_indices = batch.get("modality_token_indices")
         return super().forward(*arguments, **batch)
 
+    def _build_colocated_communicators(self) -> None:
+        if names := list(self.mimo_config.modality_submodules_spec):
+            exchange = ColocatedExchange(self.mimo_config.module_to_grid_map)
+            self.colocated_comms = {(name, LANGUAGE): exchange for name in names}
+
+    def _apply_colocated_comms(self, modality_embeddings: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        names, exchange = list(self.modality_submodules), next(iter(self.colocated_comms.values()))
+        rows = {name: modality_embeddings.get(name, self._empty_encoder_output(name)) for name in names}
+        wanted = {name: sum(self._placeholders(name, self._input_ids)) for name in names}
+        # One type, since a rank without media cannot know its encoder's.
+        rows = exchange({name: own.to(self.config.params_dtype) for name, own in rows.items()}, wanted)
+        for name in names if self._token_indices is not None else ():
+            self._token_indices.setdefault(name, self._input_ids.new_empty(0))  # even no rows need their gradient
+        return rows
+
     def _attach_modality_split_sizes(
         self, output: torch.Tensor, input_ids: torch.Tensor | None, encoder_name: str
     ) -> None:
-        token = self.special_token_ids.get(encoder_name)
-        if token is None or output.ndim != 2 or not self.role.is_last_stage(encoder_name):
+        if encoder_name not in self.special_token_ids:
             return
-        if input_ids is None:  # a later pipeline stage, which reads nothing
-            grids = self.mimo_config.module_to_grid_map
-            own, language = (grids[name].shape[grids[name].dim_names.index("dp")] for name in (encoder_name, LANGUAGE))
-            if own % language == 0:  # all of its rows go to one rank
-                return
-            raise AlignmentError(
-                f"The last stage of {encoder_name!r} has no input_ids, so it cannot tell whose embeddings go to "
-                "which rank. Give the encoder pp=1, or a DP size that is a multiple of the language model's."
-            )
-        if self._token_indices and encoder_name in self._token_indices:
-            slots = self._token_indices[encoder_name] // input_ids.shape[1]
-            sizes = torch.bincount(slots, minlength=len(input_ids)).tolist()
-        else:
-            sizes = (input_ids == token).sum(dim=1).tolist()
+        relay = self._relays.get(encoder_name)
+        if relay and self.role.is_first_stage(encoder_name):
+            relay.send(self._placeholders(encoder_name, input_ids))
+        if not self.role.is_last_stage(encoder_name) or (input_ids is None and not relay):
+            return  # without either, all of its rows go to one rank
+        sizes = relay.receive() if relay else self._placeholders(encoder_name, input_ids)
+        if output.ndim != 2:
+            return
         if sum(sizes) != len(output):
             raise AlignmentError(
                 f"The encoder {encoder_name!r} gave {len(output)} embeddings for {sum(sizes)} placeholders. "
                 "Use the processor, and the pixel settings, that belong to this model."
             )
         setattr(output, SPLIT_SIZES, sizes)
+
+    def _placeholders(self, encoder_name: str, input_ids: Any) -> list[int]:
+        """An encoder's, in each row."""
+        if input_ids is None:
+            raise AlignmentError(
+                f"The first stage of {encoder_name!r} has no input_ids, so it cannot tell whose embeddings go to which "
+                "rank. Pass it the loader's whole batch."
+            )
+        if self._token_indices and encoder_name in self._token_indices:
+            slots = self._token_indices[encoder_name] // input_ids.shape[1]
+            return torch.bincount(slots, minlength=len(input_ids)).tolist()
+        return (input_ids == self.special_token_ids[encoder_name]).sum(dim=1).tolist()
 
     def align_embeddings_by_token_positions(
         self,
@@ -71,4 +100,16 @@ def make_canonical(model: MimoModel) -> MimoModel:
         model.__class__ = CanonicalMimoModel
     elif not isinstance(model, CanonicalMimoModel):
         model.__class__ = type(kind.__name__, (CanonicalMimoModel, kind), {})
+    if not hasattr(model, "_relays"):
+        model._relays = _relays_for(model.mimo_config.module_to_grid_map)
     return model
+
+
+def _relays_for(grids: dict[str, Any] | None) -> dict[str, SizeRelay]:
+    """One for each pipelined encoder whose ranks send to more than one language rank."""
+    return {
+        name: SizeRelay(grid, grids[LANGUAGE])
+        for name, grid in (grids or {}).items()
+        if grids and name != LANGUAGE and size_of(grid, "pp") > 1
+        if size_of(grid, "dp") % size_of(grids[LANGUAGE], "dp")
+    }

@@ -47,7 +47,8 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
             for _ in itertools.islice(loader.stream(), steps * micro_batches):
                 pass
             claims[rank] = claims_of(loader)
-            by_role[loader.role.module, loader.role.pp_rank].append(loader.stats())
+            modules = "+".join(role.module for role in layout.roles(rank))
+            by_role[modules, loader.role.pp_rank].append(loader.stats())
     if error := misalignment(claims):
         raise error
     played = next(iter(by_role.values()))[0]["batches"] // micro_batches

@@ -81,6 +81,7 @@ _LOADER_FLAGS = [
     Flag("--global-batch-size", "global_batch_size", "for each optimizer step (one micro-batch)", NUMBER),
     Flag("--dataloader-type", "order.dataloader_type", "cyclic (default) or single", {"metavar": "TYPE"}),
     Flag("--shuffle", "order.shuffle", "full (default), block or megatron", {"metavar": "KIND"}),
+    Flag("--keep-lanes", "order.keep_lanes", "in block order, pack and balance within lanes (off)", SWITCH),
     Flag("--seed", "order.seed", "of the shuffle (1234)", NUMBER),
     Flag("--data-sharding", "order.data_sharding", "as in Megatron, for --shuffle megatron (on)", SWITCH),
     Flag("--scalable-dp", "scalable_dp", "each rank reads only its share (on)", SWITCH),
@@ -120,9 +121,13 @@ class Settings:
     config: LoaderConfig
     layout: Layout
     train: dict[str, Any]  # the file's section for mimo-sft
+    has_micro_batch: bool  # whether the user gave its size
 
 
-def read_settings(args: argparse.Namespace, own_flags: Sequence[Flag] = ()) -> Settings:
+def read_settings(
+    args: argparse.Namespace, own_flags: Sequence[Flag] = (), components: list[str] | None = None
+) -> Settings:
+    """`components` take the place of whatever layout is given."""
     values = read_yaml(args.config) if args.config else {}
     if getattr(args, "scalable_dp", None) is not None or any(
         item.startswith("scalable_dp=") for item in args.set or []
@@ -137,12 +142,13 @@ def read_settings(args: argparse.Namespace, own_flags: Sequence[Flag] = ()) -> S
         _assign(values, key, parse_yaml(text, f"--set {key}"))
     _apply(values, args, own_flags)
     modules, train = values.pop("layout", _DEFAULT_LAYOUT), values.pop("train", None) or {}
-    modules = args.component or modules
+    modules = components or args.component or modules
     if not isinstance(modules, dict | list) or not isinstance(train, dict):
         raise ConfigError("The sections `layout` and `train` must hold keys, as in `language: {dp: 3}`.")
     layout = Layout(modules) if isinstance(modules, dict) else Layout.parse(modules)
-    values.setdefault("micro_batch_size", 2 * layout.grid_size)
-    return Settings(LoaderConfig.from_dict(values), layout, train)
+    has_micro_batch, whole, grid = "micro_batch_size" in values, values.get("global_batch_size"), layout.grid_size
+    values.setdefault("micro_batch_size", grid if isinstance(whole, int) and whole % (2 * grid) else 2 * grid)
+    return Settings(LoaderConfig.from_dict(values), layout, train, has_micro_batch)
 
 
 def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True) -> LoaderConfig:

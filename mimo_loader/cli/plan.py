@@ -1,12 +1,13 @@
-"""Draw a layout's ranks, groups, fields and routes, without any data."""
+"""Draw a layout's ranks, groups, fields and routes, or with --gpus suggest layouts for a model."""
 
 import argparse
 import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from ..config import LoaderConfig
-from ..layout import LANGUAGE, Layout, encoders, routes
+from ..layout import LANGUAGE, Layout, Role, check_micro_batch, colocated_pairs, encoders, routes
 from ..sampler import CanonicalGroupBatchSampler
 from .console import span, table
 from .flags import read_settings
@@ -15,9 +16,17 @@ from .flags import read_settings
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-samples", type=int, default=10_000, metavar="N", help="to draw ids from (10000)")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--gpus", type=int, metavar="N", help="suggest layouts for so many GPUs")
+    parser.add_argument("--hf-model", metavar="PATH", help="the model to suggest them for; only its config is read")
+    parser.add_argument("--gpu-memory", type=float, default=80, metavar="GB", help="of each GPU (80)")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.gpus is not None or args.hf_model:
+        from . import suggest  # which imports torch
+
+        suggest.run(args)
+        return
     settings = read_settings(args)
     plan = describe(settings.config, settings.layout, args.num_samples)
     print(json.dumps(plan, indent=1) if args.json else draw(plan, settings.layout))
@@ -25,8 +34,13 @@ def run(args: argparse.Namespace) -> None:
 
 def describe(config: LoaderConfig, layout: Layout, num_samples: int) -> dict[str, Any]:
     dp_sizes = [module.dp for module in layout.modules.values()]
+    check_micro_batch(config.micro_batch_size, dp_sizes)
+    # One rank that holds the whole micro-batch changes neither the grid nor the order.
     sampler = CanonicalGroupBatchSampler(num_samples, config.micro_batch_size, [*dp_sizes, 1], 1, 0, config.order)
     ids, window = next(iter(sampler)), config.micro_batch_size // layout.grid_size
+    roles = [role for rank in range(layout.world_size) for role in layout.roles(rank)]
+    if layout.colocated:
+        roles.sort(key=lambda role: list(layout.modules).index(role.module))
     ranks = [
         {
             **{name: getattr(role, name) for name in ("rank", "module", "tp_rank", "cp_rank", "dp_rank", "pp_rank")},
@@ -34,25 +48,39 @@ def describe(config: LoaderConfig, layout: Layout, num_samples: int) -> dict[str
             "fields": list(role.fields(packed=config.packing != "none", mtp=config.mtp)),
             "sample_ids": ids[role.groups.start * window : role.groups.stop * window] if role.reads_text else [],
         }
-        for role in map(layout.role, range(layout.world_size))
+        for role in roles
     ]
-    bridges = []
-    for name in encoders(layout):
-        # As Megatron's bridge picks them: a replica's last rank sends, and its first receives.
-        senders = {rank["dp_rank"]: rank["rank"] for rank in ranks if rank["module"] == name}
-        receivers = {rank["dp_rank"]: rank["rank"] for rank in reversed(ranks) if rank["module"] == LANGUAGE}
-        for source, destination in routes(layout.modules[name].dp, layout.modules[LANGUAGE].dp):
-            pair = senders[source], receivers[destination]
-            shared = sorted(set(ranks[pair[0]]["groups"]) & set(ranks[pair[1]]["groups"]))
-            bridges.append({"module": name, "from_rank": pair[0], "to_rank": pair[1], "groups": shared})
+    bridges = [route for name in encoders(layout) for route in _routes(layout, roles, name)]
     sizes = {"world_size": layout.world_size, "grid_size": layout.grid_size, "num_samples": num_samples}
     return {**sizes, "micro_batch_size": len(ids), "sample_ids": ids, "ranks": ranks, "routes": bridges}
 
 
+def _routes(layout: Layout, roles: list[Role], name: str) -> Iterator[dict[str, Any]]:
+    encoder, language = ([role for role in roles if role.module == own] for own in (name, LANGUAGE))
+    senders, receivers = _replicas(encoder), _replicas(language)
+    if layout.colocated:
+        pairs = sorted(colocated_pairs(senders, receivers))
+    else:  # as Megatron's bridge picks them: a replica's last rank sends, and its first receives
+        pairs = [(senders[source][-1], receivers[target][0]) for source, target in routes(len(senders), len(receivers))]
+    sent, received = ({role.rank: role.groups for role in own} for own in (encoder, language))
+    for sender, receiver in pairs:
+        shared = [group for group in sent[sender] if group in received[receiver]]
+        yield {"module": name, "from_rank": sender, "to_rank": receiver, "groups": shared}
+
+
+def _replicas(roles: list[Role]) -> list[list[int]]:
+    """A module's ranks, by DP rank."""
+    ranks: dict[int, list[int]] = {}
+    for role in roles:
+        ranks.setdefault(role.dp_rank, []).append(role.rank)
+    return [ranks[dp_rank] for dp_rank in sorted(ranks)]
+
+
 def draw(plan: dict[str, Any], layout: Layout) -> str:
     grid, size = plan["grid_size"], plan["micro_batch_size"]
+    sharing = ", each of which runs every module" if layout.colocated else ""
     parts = [
-        f"{plan['world_size']} ranks; a micro-batch of {size} is {grid} groups of {size // grid}.",
+        f"{plan['world_size']} ranks{sharing}; a micro-batch of {size} is {grid} groups of {size // grid}.",
         *([picture(layout)] if grid <= 24 else []),
         table(
             ["ranks", "module", "dp", "pp", "groups", f"first ids of {plan['num_samples']}", "fields"],

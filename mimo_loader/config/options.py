@@ -84,7 +84,7 @@ class OrderConfig(Config):
     """Which sample stands at each position of the stream. A saved state is refused if this has changed.
 
     OrderConfig(seed=7)  # a new full shuffle in each epoch
-    OrderConfig(shuffle="block")  # for data that is slow to read at random
+    OrderConfig(shuffle="block", keep_lanes=True)  # for data that is slow to read at random
     """
 
     dataloader_type: Literal["cyclic", "single"] = field(default="cyclic", metadata={"refused": _REFUSED_TYPES})
@@ -93,6 +93,7 @@ class OrderConfig(Config):
     drop_last: bool = field(default=True, metadata={"refused": _REFUSED_DROP})
     block_size: int | None = at_least(1, None)
     buffer_blocks: int | None = at_least(1, None)
+    keep_lanes: bool = False
     data_sharding: bool = True
     origin_framework: Literal["megatron-lm", "megatron-bridge", "megatron-bridge-scalable"] | None = None
     origin_dp_size: int | None = at_least(1, None)
@@ -100,9 +101,9 @@ class OrderConfig(Config):
 
     def _validate(self) -> None:
         origin = ("origin_framework", "origin_dp_size", "origin_micro_batch_size")
-        for shuffle, names in (("block", ("block_size", "buffer_blocks")), ("megatron", origin)):
+        for shuffle, names in (("block", ("block_size", "buffer_blocks", "keep_lanes")), ("megatron", origin)):
             for name in names:
-                if getattr(self, name) is not None and self.shuffle != shuffle:
+                if getattr(self, name) and self.shuffle != shuffle:
                     raise ConfigError(
                         f"{name}={getattr(self, name)!r} has no effect with shuffle={self.shuffle!r}; "
                         f"set shuffle={shuffle!r} or remove it."
@@ -258,6 +259,14 @@ def weight_at(samples: int, weight: float | None, schedule: Mapping[int, float])
 def global_batch_size(config: LoaderConfig) -> int:
     """The slots of one optimizer step: one micro-batch, unless the config gives more."""
     return config.global_batch_size or config.micro_batch_size
+
+
+def keeps_lanes(config: LoaderConfig) -> bool:
+    return config.order.keep_lanes and order_kind(config.order) == "block"
+
+
+def packs_in_lanes(config: LoaderConfig) -> bool:
+    return config.packing == "full" and keeps_lanes(config)
 
 
 def uses_index(config: LoaderConfig) -> bool:

@@ -19,6 +19,7 @@ class Batch(dict[str, Any]):
         seen += batch.num_tokens
 
     The counts are of this rank's share, without filler. Ranks that decode no media count them all the same.
+    A colocated rank has `modality_inputs` from its encoders' shares, and all else from its language share.
     """
 
     sample_ids: list[int]  # in the order of the rows, or of the packed samples
@@ -50,7 +51,7 @@ def finish(pipeline: Pipeline, holding: Holding, device: BatchDevice, arrays: Ba
         batch["modality_inputs"] = inputs = batch["modality_inputs"] or {}
         inputs.setdefault(holding.input_keys[name], {})[encoder_key(config, pipeline.processor, name)] = renamed
 
-    slots, counts = arrays.checksums, arrays.counts
+    slots, counts = [arrays.checksums[place] for place in holding.text_share.places], arrays.counts
     batch.sample_ids = [sample_id for slot in slots for sample_id in slot.sample_ids]
     numbers = list(map(pipeline.catalog.number_of, batch.sample_ids))
     batch.datasets = [pipeline.catalog.labels[number] for number in numbers]

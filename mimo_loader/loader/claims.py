@@ -18,6 +18,7 @@ def shared_claims(pipeline: Pipeline, layout: Layout, position: int, state: Mapp
         "processor": pipeline.processor.settings,
         "layout": layout,
         **{name: getattr(pipeline.config, name) for name in _SETTINGS},
+        "keep_lanes": pipeline.config.order.keep_lanes,
     }
     if state is None:
         return claims

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ..common.hashing import digest
 from ..errors import AlignmentError, ConfigError
-from ..layout import LANGUAGE, Layout, Role
+from ..layout import LANGUAGE, Layout, Role, leads
 from ..prepare.batch_arrays import SlotChecksums
 
 _MODULUS = 2**42 - 11  # prime, and small enough that a sum over a million ranks fits in int64
@@ -29,11 +29,11 @@ class Claim(NamedTuple):
 
 
 class Guard:
-    def __init__(self, layout: Layout, role: Role) -> None:
-        self._layout, self._role = layout, role
+    def __init__(self, layout: Layout, rank: int, micro_batch_size: int) -> None:
+        self._layout, self._rank, self._window = layout, rank, micro_batch_size // layout.grid_size
+        self._roles = [role for role in layout.roles(rank) if role.reads_text]
         readers = (m.size if name == LANGUAGE else m.size // m.pp for name, m in layout.modules.items())
         self._readers = sum(count // m.dp for count, m in zip(readers, layout.modules.values(), strict=True))
-        self._leads = role.module == LANGUAGE and role.tp_rank == role.cp_rank == role.pp_rank == 0
         self.reset()
 
     def reset(self) -> None:
@@ -41,12 +41,12 @@ class Guard:
         # It is replaced and never changed, so that the loader can go back to an earlier one.
         self.seen: dict[tuple[int, str], tuple[int, list[int]]] = {}
 
-    def record(self, slots: Sequence[SlotChecksums]) -> None:
-        if not self._role.reads_text:
-            return
-        window, seen = len(slots) // len(self._role.groups), dict(self.seen)
-        for number, group in enumerate(self._role.groups):
-            for aspect, values in _by_aspect(slots[number * window : (number + 1) * window]).items():
+    def record(self, slots: Mapping[int, SlotChecksums]) -> None:
+        """`slots` are by their place in the micro-batch."""
+        seen = dict(self.seen)
+        for group in sorted({group for role in self._roles for group in role.groups}):
+            places = range(group * self._window, (group + 1) * self._window)
+            for aspect, values in _by_aspect([slots[place] for place in places]).items():
                 checksum, shown = seen.get((group, aspect), (0, []))
                 if len(shown) < _SHOWN:
                     shown = [*shown, *(value for slot in values for value in slot)][:_SHOWN]
@@ -55,10 +55,15 @@ class Guard:
 
     def claims(self, shared: Mapping[str, Any]) -> Iterator[Claim]:
         for name, value in shared.items():
-            yield Claim(name, str(value), 1 - self._layout.world_size if self._role.rank == 0 else 1)
+            yield Claim(name, str(value), 1 - self._layout.world_size if self._rank == 0 else 1)
         for (group, aspect), (checksum, shown) in self.seen.items():
             value = f"checksum {checksum:08x}" if aspect == "tokens" else f"{shown} ({checksum:08x})"
-            yield Claim(f"group {group} {aspect}", value, 1 - self._readers if self._leads else 1)
+            weight = sum(self._weight(role) for role in self._roles if group in role.groups)
+            yield Claim(f"group {group} {aspect}", value, weight)
+
+    def _weight(self, role: Role) -> int:
+        """A colocated rank counts once for each module in which it owns a group."""
+        return 1 - self._readers if role.module == LANGUAGE and leads(role) else 1
 
     def check(self, shared: Mapping[str, Any], group: Any) -> None:
         claims = list(self.claims(shared))
@@ -76,7 +81,7 @@ class Guard:
         dist.all_reduce(total, group=group)
         if total.item() % _MODULUS:
             everyone: list[Any] = [None] * launched
-            dist.all_gather_object(everyone, (self._role.rank, claims), group=group)
+            dist.all_gather_object(everyone, (self._rank, claims), group=group)
             raise misalignment(dict(everyone)) or AlignmentError(
                 "The ranks agree on their data but not on who they are; give each its own rank."
             )

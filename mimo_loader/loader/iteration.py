@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..config import LoaderConfig
 from ..errors import ConfigError, MimoLoaderError, StateError
-from ..layout import Layout
+from ..layout import Layout, leads
 from ..order.blend import Draw
 from ..plan import state as states
 from ..plan.evaluation import EvaluationSchedule
@@ -72,7 +72,7 @@ class MimoLoader:
         check_decoder_only(self._pipeline.processor.family.model_config)
         check_packing(config, self._pipeline.processor, warn=is_first)
         check_positions(config, self._pipeline.processor)
-        self._holding = Holding.of(config, layout, self.role, self._pipeline.processor)
+        self._holding = Holding.of(config, layout, self.role.rank, self._pipeline.processor)
         check_modalities(self._pipeline)
         self._planner = Planner(self._pipeline, self.role.rank)
         self._schedule: Schedule | EvaluationSchedule
@@ -84,8 +84,11 @@ class MimoLoader:
             for dataset, selection in zip(self._pipeline.catalog.datasets, self._planner.selections, strict=True):
                 check_transforms(self._pipeline, dataset, selection and selection.trained)
 
-        reports = bool(self._holding.decodes) and self.role.tp_rank == 0
-        self._guard = Guard(layout, self.role)
+        if layout.colocated:
+            reports = any(map(leads, layout.roles(self.role.rank)))
+        else:
+            reports = bool(self._holding.decodes) and self.role.tp_rank == 0
+        self._guard = Guard(layout, self.role.rank, config.micro_batch_size)
         self._stats = Stats(modalities, self._pipeline.catalog.labels, config.max_skips, self.role.rank, reports)
         self._unread = UnreadNames(self._pipeline.catalog.datasets, is_first) if reports or is_first else None
         self._feed: Feed | None = None
@@ -227,8 +230,7 @@ class MimoLoader:
         if self._feed is None:
             return
         planner, holding, training = self._planner, self._holding, isinstance(self._schedule, Schedule)
-        own = sorted({place for share in holding.shares for place in share.places})
-        places = own if self.config.scalable_dp else range(self.config.micro_batch_size)
+        places = holding.places if self.config.scalable_dp else range(self.config.micro_batch_size)
 
         is_transformed = any(dataset.transforms.functions for dataset in self._pipeline.catalog.datasets)
         salts = self._schedule.salts if is_transformed else ()

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..config import LoaderConfig, datasets_of, order_kind
+from ..config import LoaderConfig, datasets_of, keeps_lanes, order_kind, packs_in_lanes
 from ..order import Origin
 from ..sources.dataset import Dataset
 from ..storage.rows import StoredRows
@@ -34,17 +34,21 @@ def rereading_warning(config: LoaderConfig, dataset: Dataset, origin: Origin, dp
     more_cache = f"raise WorkerConfig's block_cache_bytes to {needed * 3 // 2:,}"
     if kind != "block":
         fix = f"set shuffle='block', or {more_cache}" if needed > cache else "set shuffle='block'"
+    elif (config.balance or config.packing == "full") and not keeps_lanes(config):
+        fix = "set OrderConfig's keep_lanes=True for a new run" + (f", or {more_cache}" if needed > cache else "")
     elif needed > cache:
         fix = f"{more_cache} or lower buffer_blocks"
     else:
-        fix = "keep samples in their lanes (no block_size, balance, full packing or blend)"
+        fix = "keep samples in their lanes (no block_size, blend or change of micro-batch size)"
     return f"These settings read {dataset.name} about {times:,.0f} times over in each epoch; {fix}."
 
 
 def _under_block_order(config: LoaderConfig, stored: StoredRows, size: int, origin: Origin, dp: int) -> _Demand:
-    blocks, lanes, packed = stored.stored_blocks, origin.micro_batch_size, config.packing == "full"
+    blocks, lanes, in_lane_packs = stored.stored_blocks, origin.micro_batch_size, packs_in_lanes(config)
+    packed = config.packing == "full" and not in_lane_packs
     # A block belongs to one lane, and so to one rank, unless something moves samples between places.
-    moved = config.balance or packed or len(datasets_of(config)) > 1 or lanes != config.micro_batch_size
+    blended = len(datasets_of(config)) > 1 and not in_lane_packs
+    moved = packed or blended or (config.balance and not keeps_lanes(config)) or lanes != config.micro_batch_size
     readers = dp if moved or not config.scalable_dp else 1
 
     in_lanes = lanes * origin.lane_blocks * readers // dp

@@ -29,9 +29,7 @@ class Stats:
     ) -> None:
         """Of the ranks that see the same bad row, only one `reports` it."""
         self._max_skips, self._rank, self._reports, self._labels = max_skips, rank, reports, labels
-        by_modality = (
-            name for modality in modalities for name in (modality, f"{modality}_decoded", f"{modality}_tokens")
-        )
+        by_modality = (modality + count for modality in modalities for count in ("", "_decoded", "_blank", "_tokens"))
         self._names = (*_COUNTS, *by_modality, "bytes_read", "worker_restarts")
         self.totals = Totals(Counter(), Counter(), Counter())
         self.overheads: Counter[str] = Counter()  # counts that belong to no batch
@@ -50,7 +48,7 @@ class Stats:
             if self._reports and skips[cause] <= _WARNINGS_PER_CAUSE:
                 is_last = skips[cause] == _WARNINGS_PER_CAUSE
                 logger.warning("%s%s", message, " More of this kind are only counted, in stats()." if is_last else "")
-        counts.update(arrays.counts, batches=1, samples=sum(len(slot.sample_ids) for slot in arrays.checksums))
+        counts.update(arrays.counts, batches=1)
         seconds.update(arrays.seconds)
         self.totals = Totals(counts, seconds, skips)
 

@@ -77,7 +77,7 @@ class Blend:
         return np.stack([ids, passes], 1)
 
     def epoch_at(self, position: int) -> Epoch:
-        segment = self._segment_at(position)
+        segment = self.segment_at(position)
         length = self._epoch_length(segment)
         passed = (position - segment.epoch_start) // length
         start = segment.epoch_start + passed * length
@@ -89,7 +89,7 @@ class Blend:
 
     def reweighted(self, position: int, weights: list[float]) -> "Blend":
         """The blend that takes `weights` from `position` on, with each part going on from its place."""
-        before = self._segment_at(position)
+        before = self.segment_at(position)
         kept = [segment for segment in self.segments if segment.start <= position]
         if _whole(before.weights) == _whole(weights):
             return Blend(self.parts, kept)
@@ -110,7 +110,7 @@ class Blend:
             for part, where, drawn in _deal(self._ratios(number), 0, np.arange(low, high), steps):
                 yield self.parts[part], where, drawn + segment.drawn[part]
 
-    def _segment_at(self, position: int) -> Segment:
+    def segment_at(self, position: int) -> Segment:
         return self.segments[bisect.bisect_right(self.segments, position, key=lambda s: s.start) - 1]
 
     def _epoch_length(self, segment: Segment) -> int:

@@ -27,6 +27,7 @@ def blocks_per_lane(buffer_blocks: int | None, lanes: int) -> int:
 class BlockOrder:
     def __init__(self, length: int, block_starts: np.ndarray, lanes: int, per_lane: int, key: np.ndarray) -> None:
         self.epoch_length = length
+        self.buffer_rows = per_lane * length // max(1, len(block_starts))  # on average
         self._starts = block_starts
         self._sizes = np.diff(block_starts, append=length)
         self._lanes = lanes

@@ -1,89 +1,126 @@
 """Rearranges a global batch so that, in each micro-batch, a module's ranks have equal work.
 
-Slots of like cost are put in one micro-batch and dealt out over its groups. Then a fixed number of
-rounds swaps slots wherever that lowers the squared distance of the ranks' loads from their
-micro-batch's mean, summed over the modules. All of it is integer work, so every rank finds one plan.
+It starts from the stream's own order and swaps slots, in a fixed number of rounds, wherever that brings the ranks'
+loads nearer to their micro-batch's mean and lifts none above the highest that the global batch had. It keeps the
+best round in which no module waits longer than before. All of it is integer work, so every rank finds one plan.
 """
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-_ROUNDS = 14
-_PARTNERS = 128  # swap partners that a round weighs for each slot
-_MEAN_COST = 1 << 10
+from ..order.permutation import derive, seed_key
+
+_POOLS = (20, 48)  # the fewest and the most places among which a slot looks for a partner in one round
+_ROUNDS = (8, 24)
+_PAIRS = 1 << 19  # that are weighed for a global batch, as far as those bounds allow
+_TOTAL = 1 << 24  # to which a micro-batch's work is scaled, so that all kinds of work count alike
+_NEGLIGIBLE = 200  # a wait of one part in so many ends the search
+_NEVER = 1 << 58
 
 
-def balance(costs: Sequence[np.ndarray], dp_sizes: Sequence[int], micro_batch_size: int) -> list[int]:
-    """The new order of the slots. `costs` and `dp_sizes` have an entry for each kind of work."""
-    count = len(costs[0])
-    work = [(cost.astype(np.int64), dp) for cost, dp in zip(costs, dp_sizes, strict=True)]
-    work = [(cost * (_MEAN_COST * count) // cost.sum(), dp) for cost, dp in work if dp > 1 and cost.any()]
-    if not work:
+class Work(NamedTuple):
+    """One kind of work. A micro-batch is cut into `ranks` equal parts, and takes as long as its heaviest."""
+
+    costs: np.ndarray  # of each slot
+    ranks: int
+
+
+def balance(works: Sequence[Work], micro_batch_size: int, lanes: np.ndarray | None = None) -> list[int]:
+    """The new order of the slots. With `lanes`, a slot moves only to places that have the same number there."""
+    count = len(works[0].costs)
+    loads = [_Loads(work, micro_batch_size) for work in works if work.costs.any()]
+    if all(own.ranks == 1 for own in loads):
         return list(range(count))
-    order = _deal(np.sum([cost for cost, _ in work], axis=0), int(np.lcm.reduce(dp_sizes)), micro_batch_size)
-    modules = [_Loads(cost[order], dp, micro_batch_size) for cost, dp in work]
-    stride = -(-count // _PARTNERS)
-    for number in range(_ROUNDS):
-        partners = np.arange(number % stride, count, stride)
-        change = functools.reduce(np.add, (module.changes(partners) for module in modules))
-        best, gain = change.argmin(axis=1), change.min(axis=1)
-        for a in np.argsort(gain, kind="stable")[: np.count_nonzero(gain < 0)].tolist():
-            b = int(partners[best[a]])
-            if sum(module.change(a, b) for module in modules) < 0:  # earlier swaps may have spoilt it
+    lanes = np.resize(0 if lanes is None else lanes, count)
+    pool = min(count, _bounded(_PAIRS // (_ROUNDS[1] * count), _POOLS))
+    order, before = list(range(count)), [own.time() for own in loads]
+    best, least, busy = list(order), sum(before), sum(sum(own.totals) for own in loads)
+    for number in range(_bounded(_PAIRS // (pool * count), _ROUNDS)):
+        for a, b in _proposals(loads, _pools(lanes, pool, number), lanes):
+            if sum(own.change(a, b) for own in loads) < 0:  # earlier swaps may have spoilt it
                 order[a], order[b] = order[b], order[a]
-                for module in modules:
-                    module.swap(a, b)
-    return _in_stream_order(order, micro_batch_size)
+                for own in loads:
+                    own.swap(a, b)
+        times = [own.time() for own in loads]
+        if sum(times) < least and all(now <= then for now, then in zip(times, before, strict=True)):
+            best, least = list(order), sum(times)
+        if (least - busy) * _NEGLIGIBLE < busy:
+            break
+    return best
 
 
-def _deal(cost: np.ndarray, grid: int, micro_batch_size: int) -> list[int]:
-    """By falling cost, back and forth over the groups of one micro-batch after another."""
-    rows = np.argsort(-cost, kind="stable").reshape(-1, micro_batch_size // grid, grid)
-    rows[:, 1::2] = rows[:, 1::2, ::-1].copy()
-    return rows.transpose(0, 2, 1).ravel().tolist()
+def _bounded(value: int, bounds: tuple[int, int]) -> int:
+    return min(max(value, bounds[0]), bounds[1])
 
 
-def _in_stream_order(order: list[int], size: int) -> list[int]:
-    """Keep the heaviest micro-batch from always coming first."""
-    micro_batches = sorted(order[start : start + size] for start in range(0, len(order), size))
-    return [slot for micro_batch in micro_batches for slot in micro_batch]
+def _pools(lanes: np.ndarray, size: int, round_number: int) -> np.ndarray:
+    """The places, shuffled within their lanes and cut into rows. The last row is completed from the first."""
+    noise = derive(seed_key(round_number, 0), np.arange(len(lanes)))
+    return np.resize(np.lexsort((noise, lanes)), (-(-len(lanes) // size), size))
+
+
+def _proposals(loads: Sequence["_Loads"], pools: np.ndarray, lanes: np.ndarray) -> list[list[int]]:
+    """Each place with its best partner in its pool, the largest gain first."""
+    change = functools.reduce(np.add, (own.changes(pools) for own in loads))
+    if lanes.any():
+        change[_pairs(np.not_equal, lanes[pools])] = _NEVER
+    partners, gains = np.take_along_axis(pools, change.argmin(axis=2), 1).ravel(), change.min(axis=2).ravel()
+    ranked = np.argsort(gains, kind="stable")[: np.count_nonzero(gains < 0)]
+    return np.stack([pools.ravel()[ranked], partners[ranked]], 1).tolist()
+
+
+def _pairs(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+    return operation(values[:, :, None], values[:, None, :])
 
 
 class _Loads:
-    """One module's cost in each place, and its load on each rank of each micro-batch."""
+    """One kind of work: its cost in each place, and its load on each rank of each micro-batch."""
 
-    def __init__(self, cost: np.ndarray, dp: int, micro_batch_size: int) -> None:
-        self.dp, self.per_rank, self.size = dp, micro_batch_size // dp, micro_batch_size
+    def __init__(self, work: Work, micro_batch_size: int) -> None:
+        self.ranks, self.per_rank, self.size = work.ranks, micro_batch_size // work.ranks, micro_batch_size
+        cost = work.costs.astype(np.int64)
+        cost = cost * max(1, _TOTAL * len(cost) // (micro_batch_size * int(cost.sum())))
         self.cost: list[int] = cost.tolist()
         self.loads: list[int] = cost.reshape(-1, self.per_rank).sum(axis=1).tolist()
         self.totals: list[int] = cost.reshape(-1, self.size).sum(axis=1).tolist()
+        self.peak = max(self.loads)
+
+    def time(self) -> int:
+        """That all its ranks spend on the global batch, working or waiting."""
+        return self.ranks * int(np.reshape(self.loads, (-1, self.ranks)).max(axis=1).sum())
 
     def change(self, a: int, b: int) -> int:
-        """Half of what swapping places a and b adds to dp * sum(load^2) - total^2."""
-        rank_a, rank_b, batch_a, batch_b = (a // self.per_rank, b // self.per_rank, a // self.size, b // self.size)
+        """Half of what swapping places a and b adds to ranks * sum(load^2) - total^2."""
+        rank_a, rank_b = a // self.per_rank, b // self.per_rank
         if rank_a == rank_b:
             return 0
-        delta = self.cost[b] - self.cost[a]
-        excess = self.dp * (self.loads[rank_a] - self.loads[rank_b]) - self.totals[batch_a] + self.totals[batch_b]
-        return delta * (excess + delta * (self.dp - (batch_a != batch_b)))
+        delta, load_a, load_b = self.cost[b] - self.cost[a], self.loads[rank_a], self.loads[rank_b]
+        if load_a + delta > self.peak or load_b - delta > self.peak:
+            return _NEVER
+        batch_a, batch_b = a // self.size, b // self.size
+        excess = self.ranks * (load_a - load_b) - self.totals[batch_a] + self.totals[batch_b]
+        return delta * (excess + delta * (self.ranks - (batch_a != batch_b)))
 
-    def changes(self, partners: np.ndarray) -> np.ndarray:
-        """`change` for every place and each of the partners."""
-        cost, places = np.array(self.cost), np.arange(len(self.cost))
-        rank, batch = places // self.per_rank, places // self.size
-        excess = self.dp * np.array(self.loads)[rank] - np.array(self.totals)[batch]
-        delta = cost[partners] - cost[:, None]
-        result = delta * (self.dp - (batch[:, None] != batch[partners]))
-        result += excess[:, None] - excess[partners]
+    def changes(self, pools: np.ndarray) -> np.ndarray:
+        """`change` for every two places of each pool."""
+        rank, batch = pools // self.per_rank, pools // self.size
+        load = np.array(self.loads)[rank]
+        delta = _pairs(np.subtract, -np.array(self.cost)[pools])
+        result = delta * (self.ranks - _pairs(np.not_equal, batch))
+        result += _pairs(np.subtract, self.ranks * load - np.array(self.totals)[batch])
         result *= delta
-        result[rank[:, None] == rank[partners]] = 0
+        too_high = delta > (self.peak - load)[:, :, None]
+        result[too_high | too_high.transpose(0, 2, 1)] = _NEVER
+        result[_pairs(np.equal, rank)] = 0
         return result
 
     def swap(self, a: int, b: int) -> None:
         delta = self.cost[b] - self.cost[a]
         self.cost[a], self.cost[b] = self.cost[b], self.cost[a]
-        for place, gained in ((a, delta), (b, -delta)):
-            self.loads[place // self.per_rank] += gained
-            self.totals[place // self.size] += gained
+        self.loads[a // self.per_rank] += delta
+        self.loads[b // self.per_rank] -= delta
+        self.totals[a // self.size] += delta
+        self.totals[b // self.size] -= delta

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..common.hashing import digest_bytes
-from ..config import order_kind, uses_index
+from ..config import order_kind, packs_in_lanes, uses_index
 from ..order import Origin
 from .extent import Extent
 from .schedule import Schedule
@@ -50,7 +50,7 @@ def settings(schedule: Schedule, processor: Callable[[], str | None]) -> dict[st
         "data_sharding": order.data_sharding if kind == "megatron" else None,
         "block_size": order.block_size if kind == "block" else None,
         "use_index": uses_index(config),
-        "packing": "full" if packed else "none or in_batch",
+        "packing": "full in lanes" if packs_in_lanes(config) else "full" if packed else "none or in_batch",
         "pack_window": config.pack_window if packed else None,
         "seq_length": config.seq_length if measured else None,
         "processor": processor() if measured else None,

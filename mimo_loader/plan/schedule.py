@@ -1,5 +1,6 @@
 """The micro-batches of a run, and the run's place among them."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -7,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config import LoaderConfig, global_batch_size, order_kind
+from ..config import LoaderConfig, global_batch_size, order_kind, packs_in_lanes
 from ..errors import ConfigError, StateError
 from ..order import Origin, make_order
 from ..order.blend import Blend, Part, Segment
 from ..order.block import blocks_per_lane
-from .balance import balance
+from .arrangement import Arranger
 from .extent import Costs, Extent
-from .slots import Cursor, PackSlots, SampleSlots, Slot
+from .lane_packs import LanePackSlots
+from .packs import PackSlots
+from .slots import Cursor, SampleSlots, Slot
 
 
 class Place(NamedTuple):
@@ -46,6 +49,7 @@ class Schedule:
         self.config, self.dp_sizes, self.costs = config, list(dp_sizes), costs
         self.own_extents = list(extents)  # as the config gives them; a state may put others in effect
         self.micro_batches = global_batch_size(config) // config.micro_batch_size
+        self.arranger = Arranger(config, costs.loads) if costs and config.balance else None
         self._excluded = frozenset(config.exclude_samples)
         self.restart()
         self._check_size()
@@ -53,11 +57,11 @@ class Schedule:
     def restart(self) -> None:
         self.origin, self.extents = self.own_origin(), self.own_extents
         first = Segment(0, 0, 0, [extent.weight_at(0) for extent in self.extents], [0] * len(self.extents))
-        self.slots = self.make_slots(
-            weighted_from(0, self.make_blend(self.extents, self.origin, [first]), self.extents)
-        )
+        blend = weighted_from(0, self.make_blend(self.extents, self.origin, [first]), self.extents)
+        self.slots = self.make_slots(blend, self.origin)
         self.place = Place(Cursor(0, 0))
         self.resumed_at: Place | None = None
+        self.first_rule_at: Cursor | None = None  # the global batch that release 0.1.0 left unfinished
         self._lagging: int | None = None  # the last epoch that was set and passed over
 
     def own_origin(self) -> Origin:
@@ -70,16 +74,21 @@ class Schedule:
         )
 
     def make_blend(self, extents: Sequence[Extent], origin: Origin, segments: Sequence[Segment]) -> Blend:
+        if packs_in_lanes(self.config):  # then the packs are cut into lanes, and not the samples
+            origin = dataclasses.replace(origin, micro_batch_size=1)
         parts = [
             Part(make_order(self.config.order, len(e), origin, salt, e.block_starts), e.first_id, e.usable)
             for salt, e in enumerate(extents)
         ]
         return Blend(parts, segments)
 
-    def make_slots(self, blend: Blend) -> SampleSlots:
+    def make_slots(self, blend: Blend, origin: Origin) -> SampleSlots:
         if self.costs is None or self.config.packing != "full":
             return SampleSlots(blend)
-        return PackSlots(blend, self.costs.lengths, self.config.seq_length, self.config.pack_window)
+        packing = self.costs.lengths, self.config.seq_length, self.config.pack_window
+        if packs_in_lanes(self.config):
+            return LanePackSlots(blend, *packing, origin.micro_batch_size)
+        return PackSlots(blend, *packing)
 
     @property
     def consumed(self) -> int:
@@ -128,7 +137,7 @@ class Schedule:
         if epoch != self.epoch:
             start = self.slots.blend.epoch_start(int(epoch))
             # An epoch from before a change of weights is served with today's, as a resume there would be.
-            self.slots = self.make_slots(weighted_from(start, self.slots.blend, self.extents))
+            self.slots = self.make_slots(weighted_from(start, self.slots.blend, self.extents), self.origin)
             self.place = Place(self.slots.seek(self.place.start, start))
 
     def _is_only_repeated(self, epoch: int) -> bool:
@@ -167,7 +176,9 @@ class Schedule:
         """The micro-batches from the current place on. Taking one does not move the place."""
         (start, done), size = self.place, self.config.micro_batch_size
         while not self._ends(start):
-            slots = self._arrange(self.slots.take(start, global_batch_size(self.config)))
+            slots = self.slots.take(start, global_batch_size(self.config))
+            if self.arranger:
+                slots = self.arranger.arranged(slots, by_first_rule=start == self.first_rule_at)
             if self._excluded:  # last, so that every other sample keeps its place
                 slots = [tuple(draw for draw in slot if draw.sample_id not in self._excluded) for slot in slots]
             following = self.slots.advance(start, len(slots))
@@ -175,14 +186,6 @@ class Schedule:
                 after = Place(start, number) if number < self.micro_batches else Place(following)
                 yield Step(slots[(number - 1) * size : number * size], after)
             start, done = following, 0
-
-    def _arrange(self, slots: list[Slot]) -> list[Slot]:
-        if self.costs is None or not self.config.balance:
-            return slots
-        ids = np.array([draw.sample_id for slot in slots for draw in slot])
-        starts = np.cumsum([0, *map(len, slots[:-1])])
-        costs = [np.add.reduceat(load.tokens(ids), starts) for load in self.costs.loads]
-        return [slots[i] for i in balance(costs, [load.dp for load in self.costs.loads], self.config.micro_batch_size)]
 
     def _epoch_of(self, start: Cursor) -> int:
         last = self.slots.advance(start, global_batch_size(self.config) - 1)

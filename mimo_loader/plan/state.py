@@ -15,6 +15,7 @@ from ..errors import ConfigError, StateError
 from ..order import Origin
 from ..order.blend import Segment
 from . import identity
+from .arrangement import described, is_of_first_rule
 from .extent import Extent
 from .identity import DatasetRecord, Difference
 from .schedule import Place, Schedule, weighted_from
@@ -24,7 +25,7 @@ from .state_format import VERSION, check_whole
 
 def save(schedule: Schedule, processor: Callable[[], str | None] = str) -> dict[str, Any]:
     (cursor, done), config = schedule.place, schedule.config
-    if not config.balance:
+    if not schedule.arranger:
         cursor, done = schedule.slots.advance(cursor, done * config.micro_batch_size), 0
     state = {
         "version": VERSION,
@@ -32,7 +33,7 @@ def save(schedule: Schedule, processor: Callable[[], str | None] = str) -> dict[
         "epoch": schedule.slots.blend.epoch_at(cursor.position).number,
         "position": cursor.position,
         "pack_offset": cursor.pack_offset,
-        "unfinished": [done, *_geometry(schedule)] if done else None,
+        "unfinished": [done, *_geometry(schedule, cursor == schedule.first_rule_at)] if done else None,
         "origin": identity.origin_record(schedule, schedule.origin),
         "stream": identity.settings(schedule, processor),
         "datasets": [identity.dataset_record(extent).stored() for extent in schedule.extents],
@@ -72,7 +73,7 @@ def restore(
         )
     origin = Origin(*state["origin"]) if state["origin"] else schedule.own_origin()
     blend = schedule.make_blend(extents, origin, [Segment(*segment) for segment in state["blend"]])
-    slots = schedule.make_slots(blend)
+    slots = schedule.make_slots(blend, origin)
     if records != saved and schedule.config.packing == "full":
         place = _start_of_pack_window(state, consumed)
     elif consumed is not None:
@@ -84,8 +85,9 @@ def restore(
     planned = slots.advance(place.start, global_batch_size(schedule.config)) if place.done else place.start
     blend = weighted_from(slots.settled_until(planned), blend, extents)
     schedule.origin, schedule.extents = origin, extents
-    schedule.slots, schedule.place = schedule.make_slots(blend), place
+    schedule.slots, schedule.place = schedule.make_slots(blend, origin), place
     schedule.resumed_at = place
+    schedule.first_rule_at = place.start if place.done and is_of_first_rule(state["unfinished"][1:]) else None
 
 
 def check_count(consumed: object) -> None:
@@ -170,11 +172,11 @@ def _saved_place(state: Mapping[str, Any], schedule: Schedule) -> Place:
     if not state["unfinished"]:
         return Place(_start_of_global_batch(state))
     done, *geometry = state["unfinished"]
-    now = _geometry(schedule) if schedule.config.balance else "balance=False"
+    now = _geometry(schedule, is_of_first_rule(geometry))
     if geometry != now:
         raise StateError(
-            f"The state was saved {done} micro-batches into a balanced global batch, whose rest depends on "
-            f"[micro-batch, global batch, encoder DP, language DP]: saved {geometry}, now {now}. Resume with "
+            f"The state was saved {done} micro-batches into a balanced global batch, whose rest depends on how it was "
+            f"dealt out. Saved: {described(geometry)}. Now: {described(now) if now else 'balance=False'}. Resume with "
             "the saved values, or from a state saved between global batches."
         )
     if state["version"] == 1 and schedule.config.packing != "full":  # packs would have shown a change of lengths
@@ -205,7 +207,5 @@ def _start_of_pack_window(state: Mapping[str, Any], consumed: int | None) -> Pla
     return Place(Cursor(state["consumed_samples"] if consumed is None else consumed, state["position"]))
 
 
-def _geometry(schedule: Schedule) -> list[int]:
-    """All that the arrangement of a balanced global batch depends on."""
-    dp_sizes = [load.dp for load in schedule.costs.loads] if schedule.costs else []
-    return [schedule.config.micro_batch_size, global_batch_size(schedule.config), *dp_sizes]
+def _geometry(schedule: Schedule, by_first_rule: bool) -> list[int]:
+    return schedule.arranger.geometry(by_first_rule) if schedule.arranger else []

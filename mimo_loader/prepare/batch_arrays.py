@@ -21,7 +21,8 @@ class SlotChecksums(NamedTuple):
     tokens: tuple[int, ...]  # a checksum of the ids and their weights
 
     @classmethod
-    def of(cls, sample_ids: Sequence[int], samples: Sequence[Sample], modalities: Iterable[str]) -> Self:
+    def of(cls, slot: Sequence[tuple[int, Sample]], modalities: Iterable[str]) -> Self:
+        sample_ids, samples = [sample_id for sample_id, _ in slot], [sample for _, sample in slot]
         placeholders = {name: tuple(sample.placeholders(name) for sample in samples) for name in modalities}
         tokens = tuple(zlib.crc32(sample.ids.data, zlib.crc32(sample.weights.data)) for sample in samples)
         return cls(tuple(sample_ids), placeholders, tokens)
@@ -36,7 +37,7 @@ class Skip(NamedTuple):
 class BatchArrays:
     fields: dict[str, Field] = field(default_factory=dict)  # of the text
     media: dict[str, Any] = field(default_factory=dict)  # by modality, as its preparer joined them; still unfinished
-    checksums: list[SlotChecksums] = field(default_factory=list)
+    checksums: dict[int, SlotChecksums] = field(default_factory=dict)  # by place, for all of the rank's shares
     counts: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
     skips: list[Skip] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class BatchTask:
         """A sample's whole way, from its draw to the arrays of a batch."""
         if not self.holding.text_share.fields:
             return self._nothing_read()
-        arrays, timer, entries, opened = BatchArrays(), Timer(), [], self.holding.decodes
+        arrays, timer, entries = BatchArrays(), Timer(), []
         for place, draw in self._draws():
             sample_id, chance = draw.sample_id, pipeline.chance(draw, self.salts)
             indexed = self._trusted(pipeline, sample_id)
@@ -52,7 +53,7 @@ class BatchTask:
                 # 2. The row, once transformed, becomes a conversation, whose media are still encoded.
                 conversation = pipeline.conversation(sample_id, row, indexed, chance)
                 # 3. Every reading rank measures the media, and tokenises.
-                media = pipeline.measure(sample_id, conversation, indexed, opened)
+                media = pipeline.measure(sample_id, conversation, indexed, self._decoded_at(pipeline, place))
                 timer.lap("read")
                 sample = pipeline.tokenize(conversation, media)
                 self._check(pipeline, sample, media, indexed)
@@ -68,10 +69,10 @@ class BatchTask:
 
         # 4. Only the module that owns a modality decodes it. That waits until all the text is done, because each
         # item pushes the tokenizer out of the CPU's cache.
-        for entry in entries if opened else ():
+        for entry in entries if self.holding.decodes else ():
             progress(entry.draw.sample_id)
             for span in entry.sample.spans:
-                if self._decodes(pipeline, entry.place, span.modality):
+                if span.modality in self._decoded_at(pipeline, entry.place):
                     self._decode(pipeline, arrays, entry, span.item, timer)
 
         # 5. The rank's shares are collated.
@@ -115,9 +116,10 @@ class BatchTask:
 
     def _nothing_read(self) -> BatchArrays:
         """An encoder's later stages only keep the count."""
-        slots = (self.slots[place] for place in self.holding.text_share.places)
-        checksums = [SlotChecksums(tuple(draw.sample_id for draw in slot), {}, ()) for slot in slots]
-        return BatchArrays(dict.fromkeys(MEGATRON_FIELDS), checksums=checksums)
+        ids = {place: tuple(draw.sample_id for draw in self.slots[place]) for place in self.holding.places}
+        checksums = {place: SlotChecksums(own, {}, ()) for place, own in ids.items()}
+        counts = Counter(samples=sum(map(len, ids.values())))
+        return BatchArrays(dict.fromkeys(MEGATRON_FIELDS), checksums=checksums, counts=counts)
 
     def _trusted(self, pipeline: Pipeline, sample_id: int) -> IndexedSample | None:
         """What the index has of a sample, unless a transform makes that only an estimate."""
@@ -168,9 +170,10 @@ class BatchTask:
                 "out; use batch_format='megatron', whose loss_mask carries weights, or give only 0 and 1"
             )
 
-    def _decodes(self, pipeline: Pipeline, place: int, modality: str) -> bool:
+    def _decoded_at(self, pipeline: Pipeline, place: int) -> set[str]:
+        """The modalities that this rank decodes for a slot."""
         whole = not pipeline.config.scalable_dp
-        return any(modality in share.decodes and (whole or place in share.places) for share in self.holding.shares)
+        return {name for share in self.holding.shares if whole or place in share.places for name in share.decodes}
 
     def _decode(self, pipeline: Pipeline, arrays: BatchArrays, entry: _Entry, number: int, timer: Timer) -> None:
         item = entry.media[number]
@@ -181,7 +184,10 @@ class BatchTask:
             decoded = pipeline.decode_drawn(entry.draw.sample_id, item, number, entry.chance)
         except SampleFault as fault:  # the other modules keep the sample, so this one must too
             outcome = f"A blank {modality.noun} takes its place."
-            self._skip(pipeline, arrays, entry.place, entry.draw.sample_id, fault, outcome)
+            skip = self._skip(pipeline, entry.draw.sample_id, fault, outcome)
+            if entry.place in self.holding.places:
+                arrays.skips.append(skip)
+                arrays.counts[f"{item.modality}_blank"] += 1
             decoded = pipeline.blank(item.modality, item.shape)
         except DataError as error:
             raise DataError(f"{self._where(pipeline, entry.draw.sample_id)}: {str(error).rstrip('.')}.") from None
@@ -205,16 +211,15 @@ class BatchTask:
                 f"{where} has changed since it was indexed: {error}. Restore the data, or run "
                 "`mimo-loader index --rebuild`."
             ) from None
-        self._skip(pipeline, arrays, place, sample_id, error, "Its slot holds filler.")
+        skip = self._skip(pipeline, sample_id, error, "Its slot holds filler.")
+        if place in self.holding.text_share.places:
+            arrays.skips.append(skip)
 
-    def _skip(
-        self, pipeline: Pipeline, arrays: BatchArrays, place: int, sample_id: int, fault: SampleFault, outcome: str
-    ) -> None:
+    def _skip(self, pipeline: Pipeline, sample_id: int, fault: SampleFault, outcome: str) -> Skip:
         found = f"{self._where(pipeline, sample_id)}: {fault}."
         if pipeline.config.on_bad_sample != "skip":
             raise DataError(f"{found} To go on past such samples, set on_bad_sample='skip'.") from None
-        if any(place in share.places for share in self.holding.shares):
-            arrays.skips.append(Skip(fault.cause, f"{found} {outcome}"))
+        return Skip(fault.cause, f"{found} {outcome}")
 
     def _where(self, pipeline: Pipeline, sample_id: int) -> str:
         return f"{pipeline.catalog.describe(sample_id)} (rank {self.holding.rank})"

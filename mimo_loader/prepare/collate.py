@@ -1,6 +1,7 @@
 """A rank's samples -> the arrays that its model stage takes."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,9 @@ def collate(
             arrays.fields = lay_out(rows, holding, processor)
             arrays.counts["padded_tokens"] = rows.shape[0] * rows.shape[1]
             for place in share.places:
-                _record(arrays, by_place[place], holding, pipeline)
+                _count(arrays.counts, by_place[place], pipeline)
+    for place in holding.places:
+        arrays.checksums[place] = SlotChecksums.of(by_place[place], holding.input_keys)
 
 
 class TokenRows:
@@ -175,9 +178,8 @@ def _fillers_for_idle_towers(slots: list[list[Sample]], holding: Holding, pipeli
     return fillers
 
 
-def _record(arrays: BatchArrays, slot: list[tuple[int, Sample]], holding: Holding, pipeline: Pipeline) -> None:
-    samples, counts = [sample for _, sample in slot], arrays.counts
-    arrays.checksums.append(SlotChecksums.of([sample_id for sample_id, _ in slot], samples, holding.input_keys))
+def _count(counts: Counter[str], slot: list[tuple[int, Sample]], pipeline: Pipeline) -> None:
+    counts["samples"] += len(slot)
     for sample_id, sample in slot:
         number = pipeline.catalog.number_of(sample_id)
         for name, count in (("tokens", len(sample.ids)), ("supervised_tokens", int(np.count_nonzero(sample.weights)))):

@@ -5,6 +5,7 @@ positions, and only optional GPU kernels read the bounds of samples.
 """
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from ..config import LoaderConfig
@@ -19,14 +20,24 @@ def check_packing(config: LoaderConfig, processor: Processor, warn: bool) -> Non
     if config.packing == "none" or config.batch_format != "transformers":
         return
     model = processor.family.model_config
-    kinds = _layer_types(model) if model else processor.family.likely_layer_types()
+    if model:
+        check_attention_only(config, model)
+        return
+    _check_layers(config, processor.family.likely_layer_types())
+    if warn:
+        logger.warning("The processor has no model's config.json beside it, so packing assumes only attention layers.")
+
+
+def check_attention_only(config: LoaderConfig, model: dict[str, Any]) -> None:
+    _check_layers(config, _layer_types(model))
+
+
+def _check_layers(config: LoaderConfig, kinds: Iterable[str]) -> None:
     if leaking := sorted({kind for kind in kinds if any(word in kind for word in _CARRY_STATE)}):
         raise ConfigError(
             f"packing={config.packing!r} cannot keep samples apart in this model: its {leaking[0]} layers carry one "
             "sample's state into the next. Set packing='none'."
         )
-    if warn and not model:
-        logger.warning("The processor has no model's config.json beside it, so packing assumes only attention layers.")
 
 
 def _layer_types(model: dict[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..config import LoaderConfig
 from ..errors import ConfigError
-from ..layout import LANGUAGE, Layout, Role, encoders, input_key, route_media, share
+from ..layout import LANGUAGE, Layout, encoders, input_key, route_media, share
 from .processor import Processor
 
 
@@ -28,18 +28,21 @@ class Holding:
     multiple: int  # of every sequence's padded length
 
     @classmethod
-    def of(cls, config: LoaderConfig, layout: Layout, role: Role, processor: Processor) -> "Holding":
+    def of(cls, config: LoaderConfig, layout: Layout, rank: int, processor: Processor) -> "Holding":
         modules, language = routes_of(config, layout, processor), layout.modules[LANGUAGE]
         keys = {name: input_key(name, module) for name, module in modules.items()}
-        own = Share(
-            module=role.module,
-            places=share(config.micro_batch_size, layout.modules[role.module].dp, role.dp_rank),
-            fields=role.fields(packed=config.packing != "none", mtp=config.mtp),
-            decodes=tuple(name for name, module in modules.items() if module == role.module and role.reads_media),
+        shares = tuple(
+            Share(
+                module=role.module,
+                places=share(config.micro_batch_size, layout.modules[role.module].dp, role.dp_rank),
+                fields=role.fields(packed=config.packing != "none", mtp=config.mtp),
+                decodes=tuple(name for name, module in modules.items() if module == role.module and role.reads_media),
+            )
+            for role in layout.roles(rank)
         )
         return cls(
-            rank=role.rank,
-            shares=(own,),
+            rank=rank,
+            shares=shares,
             input_keys=keys,
             hosts={name: _host(config, processor, name, keys) for name in keys},
             encoders=tuple(encoders(layout)),
@@ -50,7 +53,11 @@ class Holding:
     @property
     def text_share(self) -> Share:
         """The one that gives a batch its text and its sample ids: the language model's, if the rank runs that."""
-        return next((share for share in self.shares if share.module == LANGUAGE), self.shares[0])
+        return self.shares[-1]
+
+    @property
+    def places(self) -> list[int]:
+        return sorted({place for share in self.shares for place in share.places})
 
     @property
     def decodes(self) -> set[str]:

@@ -1,6 +1,7 @@
 """Ranged reads of local files and fsspec URLs, with retries, and without credentials in any message."""
 
 import errno
+import functools
 import os
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from ..errors import ConfigError, DataError, MimoLoaderError
 from .redaction import redact, scrub
+from .s3 import read_s3_range
 
 T = TypeVar("T")
 _WAITS = (0.1, 0.4, 1.5, 3, 5, 5, 5, 10, 10, 10, 10)  # between tries; a minute in all, for a server to restart
@@ -22,6 +24,11 @@ class MissingFile(DataError):
 
 def is_remote(path: str) -> bool:
     return "://" in path and not path.startswith("file://")
+
+
+def _version_in(info: Mapping[str, Any]) -> str:
+    marks = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "LastModified", "mtime", "created")
+    return next((str(info[mark]) for mark in marks if info.get(mark)), "")
 
 
 class Storage:
@@ -53,6 +60,22 @@ class Storage:
         if filesystem.async_impl:
             arguments["timeout"] = min(_REQUEST_TIMEOUT, self.timeout)
         return self.retry(url, lambda: getattr(filesystem, method)(path, **arguments))
+
+    def read_range(self, url: str, start: int, stop: int) -> tuple[bytes, dict[str, Any]]:
+        """Also what the response tells of the whole file, as `info` would. HTTP and S3 tell its size and version."""
+        from fsspec.asyn import sync
+
+        from .http import RangedHttp
+
+        filesystem, path = self.filesystem(url)
+        if isinstance(filesystem, RangedHttp):
+            read = filesystem.read_range
+        elif "s3a" in filesystem.protocol:
+            read = functools.partial(read_s3_range, filesystem)
+        else:
+            return self.call(url, "cat_file", start=start, end=stop), {}
+        timeout = min(_REQUEST_TIMEOUT, self.timeout)
+        return self.retry(url, lambda: sync(filesystem.loop, read, path, start, stop, timeout=timeout))
 
     def retry(self, url: str, action: Callable[[], T]) -> T:
         waits, deadline = iter(_WAITS), time.monotonic() + self.timeout
@@ -98,10 +121,7 @@ class File:
         if start >= stop:
             return b""
         if self.remote:
-            try:
-                data = self.storage.call(self.url, "cat_file", start=start, end=stop)
-            finally:  # after the read, so that no byte of a newer file gets through
-                self.check_unchanged()
+            data = self._read_remote(start, stop)
         else:
             data = self.storage.retry(self.url, lambda: self._read_local(start, stop))
         if len(data) != stop - start:
@@ -126,6 +146,16 @@ class File:
     def _bare_url(self) -> str:
         return self.url.partition("?")[0] if self.remote else self.url
 
+    def _read_remote(self, start: int, stop: int) -> bytes:
+        stamp = None
+        try:
+            data, info = self.storage.read_range(self.url, start, stop)
+            if info.get("size") is not None and _version_in(info):
+                stamp = info["size"], _version_in(info)
+        finally:  # from the response, or else asked for after it, so that no byte of a newer file gets through
+            self._check_unchanged(stamp or self._stamp())
+        return data
+
     def _read_local(self, start: int, stop: int) -> bytes:
         descriptor = os.open(self.url, os.O_RDONLY)
         try:
@@ -143,8 +173,7 @@ class File:
         info = self.storage.call(self.url, "info")
         if info.get("size") is None:
             raise DataError(f"The server of {self.name} does not tell its size; copy the file to a disk.")
-        marks = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "LastModified", "mtime", "created")
-        return info["size"], next((str(info[mark]) for mark in marks if info.get(mark)), "")
+        return info["size"], _version_in(info)
 
     def _check_unchanged(self, stamp: tuple[int, str]) -> None:
         if stamp != self.stamp:

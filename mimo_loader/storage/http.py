@@ -24,18 +24,21 @@ class RangedHttp(HTTPFileSystem):
                 size = len(await self._whole(url))
             elif response.status == 206:
                 await response.read()  # so that the connection can be used again
-            versions = {name: response.headers.get(name) for name in _VERSION_HEADERS}
-        return {"name": url, "size": size, "type": "file", **versions}
+        return {"name": url, "size": size, "type": "file", **_versions(response)}
 
     async def _cat_file(self, url: str, start: int = 0, end: int = _WHOLE_LIMIT, **options: Any) -> bytes:
+        return (await self.read_range(url, start, end))[0]
+
+    async def read_range(self, url: str, start: int, end: int) -> tuple[bytes, dict[str, Any]]:
+        """Also the file's size and version, where the response states them."""
         async with await self._get_range(url, start, end) as response:
             _check_status(response, url)
             size = _stated_size(response)
             if size is not None and (response.status == 206 or (start == 0 and end >= size)):
-                return await response.read()
+                return await response.read(), {"size": size, **_versions(response)}
             if response.status == 200:
-                return (await _body(response, url))[start:end]
-        return (await self._whole(url))[start:end]
+                return (await _body(response, url))[start:end], {}
+        return (await self._whole(url))[start:end], {}
 
     async def _whole(self, url: str) -> bytes:
         async with await self._get_with(url, {}) as response:
@@ -55,6 +58,10 @@ def _check_status(response: Any, url: str) -> None:
     if response.status in (404, 410):
         raise FileNotFoundError(url)
     response.raise_for_status()
+
+
+def _versions(response: Any) -> dict[str, str | None]:
+    return {name: response.headers.get(name) for name in _VERSION_HEADERS}
 
 
 def _stated_size(response: Any) -> int | None:

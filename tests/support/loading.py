@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import math
 
 import numpy as np
 import torch
@@ -16,6 +17,13 @@ ONE = Layout.data_parallel(1)
 
 def layout(images=2, language=3, **sizes):
     return Layout({"images": {"dp": images}, "language": {"dp": language, **sizes}})
+
+
+def colocated(images, language, **others):
+    """On the fewest ranks that the DP sizes allow; TP takes up the rest."""
+    sizes = {"images": images, **others, "language": language}
+    ranks = math.lcm(*sizes.values())
+    return Layout({name: {"dp": dp, "tp": ranks // dp, "rank_offset": 0} for name, dp in sizes.items()})
 
 
 def config(path=None, **options):

@@ -37,6 +37,11 @@ def pretrain(
     if not dist.is_initialized():
         raise ConfigError("Bridge's MIMO loop needs torch.distributed; call init_process_group() before pretrain().")
     layout = _layout_of(cfg.model)
+    if layout.colocated:
+        raise ConfigError(
+            f"The modules share their ranks in {layout}, which Bridge 0.8's loop cannot run. Give each its own "
+            "rank_offset, or train with mimo-sft or a loop of your own on CanonicalMimoModel."
+        )
     with contextlib.ExitStack() as stack:
         stack.enter_context(_batches_taken_as_they_are(cfg, config))
         _check(cfg, config, validation, layout)

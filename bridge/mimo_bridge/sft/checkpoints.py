@@ -1,7 +1,8 @@
 """Weights and optimizer moments under their names in the unsplit model, so that any layout loads them."""
 
-import json
+import shutil
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,58 +11,76 @@ import torch.distributed as dist
 
 from mimo_loader import MimoLoader, StateError
 from mimo_loader.common.atomic import atomic_write
+from mimo_loader.config import global_batch_size
 from mimo_loader.layout import LANGUAGE, Role
-from mimo_loader.loader.saved_states import iteration_name
+from mimo_loader.loader.saved_states import iteration_name, saved_iterations
 
-from .trainer import Trainer
+from .groups import Piece, Seat, split_dim
+from .options import TrainOptions
+from .summary import Summary, write_summary
 
-_VERSION = 1
-_LATEST = "latest.json"  # written last, so it never names a checkpoint that is not whole
-
-
-def latest(folder: str) -> dict[str, Any] | None:
-    path = Path(folder) / _LATEST
-    if not path.exists():
-        return None
-    try:
-        summary = json.loads(path.read_bytes())
-        if summary["version"] != _VERSION:
-            raise ValueError(f"it has version {summary['version']}, and this release reads {_VERSION}")
-    except (ValueError, KeyError, TypeError) as error:
-        raise StateError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
-    return summary
+Moments = dict[Any, dict[str, torch.Tensor]]  # the optimizer's, by weight
 
 
-def file_of(role: Role) -> str | None:
+def save(options: TrainOptions, iteration: int, pieces: Sequence[Piece], moments: Moments, loader: MimoLoader) -> None:
+    folder, layout, config = str(options.checkpoint_dir), loader.layout, loader.config
+    for piece in pieces:
+        if name := _file_of(piece.seat.role):
+            tensors = {key: {"weight": weight.data, **moments.get(weight, {})} for key, weight in piece.weights.items()}
+            split = {key: dim for key, weight in piece.weights.items() if (dim := split_dim(weight)) is not None}
+            with atomic_write(Path(folder, iteration_name(iteration), name)) as out:
+                torch.save({"tensors": tensors, "split": split}, out)
+    dist.barrier()
+    if loader.role.rank:
+        return
+    loader.save_state(folder, iteration)
+    files = [name for rank in range(layout.world_size) for role in layout.roles(rank) if (name := _file_of(role))]
+    sizes = config.micro_batch_size, global_batch_size(config)
+    write_summary(folder, Summary(iteration, files, *sizes, _adapter_sizes(options)))
+    if options.most_recent_k:  # only now, so that a whole checkpoint exists at every moment
+        for old in [saved for saved in saved_iterations(folder) if saved <= iteration][: -options.most_recent_k]:
+            shutil.rmtree(Path(folder, iteration_name(old)))
+
+
+def load(folder: str, summary: Summary, options: TrainOptions, pieces: Sequence[Piece], moments: Moments) -> None:
+    if summary.lora != _adapter_sizes(options):
+        flags = "--lora --lora-dim {} --lora-alpha {:g}".format(*summary.lora) if summary.lora else "no --lora"
+        raise StateError(
+            f"The checkpoint in {folder} was written with {flags}; resume it so. To go on otherwise, export it with "
+            "--output-dir and start a new run from there."
+        )
+    shards, split = _open(folder, summary)
+    for piece in pieces:
+        for key, weight in piece.weights.items():
+            names = shards[key][0] if shards[key] else ()
+            values = {name: _own_part([s[name] for s in shards[key]], split.get(key), piece.seat) for name in names}
+            if "weight" not in values or values["weight"].shape != weight.shape:
+                raise StateError(
+                    f"The checkpoint in {folder} has no weight {key} of shape {list(weight.shape)}; resume with the "
+                    "model, processor and seq_length that wrote it."
+                )
+            weight.data.copy_(values.pop("weight"))
+            if values and weight.requires_grad:
+                moments[weight] = {k: v.to(weight.device if v.ndim else "cpu", copy=True) for k, v in values.items()}
+
+
+def _adapter_sizes(options: TrainOptions) -> list[float] | None:
+    return list(options.adapter_sizes) if options.lora else None
+
+
+def _file_of(role: Role) -> str | None:
     """The file that a rank writes, unless another holds the same weights."""
     if role.dp_rank or role.cp_rank or (role.tp_rank and role.module != LANGUAGE):
         return None
     return f"{role.module}_pp{role.pp_rank}_tp{role.tp_rank}.pt"
 
 
-def save(folder: str, iteration: int, trainer: Trainer, optimizer: Any, loader: MimoLoader) -> None:
-    if name := file_of(trainer.role):
-        tensors = {
-            key: {"weight": weight.data, **(optimizer.state.get(weight, {}) if optimizer else {})}
-            for key, weight in trainer.piece.weights.items()
-        }
-        split = {k: dim for k, weight in trainer.piece.weights.items() if (dim := _split_dim(weight)) is not None}
-        with atomic_write(Path(folder, iteration_name(iteration), name)) as out:
-            torch.save({"tensors": tensors, "split": split}, out)
-    dist.barrier()
-    if trainer.role.rank == 0:
-        loader.save_state(folder, iteration)
-        files = [file_of(loader.layout.role(rank)) for rank in range(loader.layout.world_size)]
-        summary = {"version": _VERSION, "iteration": iteration, "files": list(filter(None, files))}
-        with atomic_write(Path(folder) / _LATEST) as out:
-            out.write(json.dumps(summary).encode())
-
-
-def load(folder: str, summary: dict[str, Any], trainer: Trainer, optimizer: Any) -> None:
+def _open(folder: str, summary: Summary) -> tuple[dict[str, list[dict[str, torch.Tensor]]], dict[str, int]]:
+    """Each weight's shards, mapped and not yet read, and the dimension along which they join."""
     shards: dict[str, list[dict[str, torch.Tensor]]] = defaultdict(list)
     split: dict[str, int] = {}
-    for name in summary["files"]:
-        path = Path(folder, iteration_name(summary["iteration"]), name)
+    for name in summary.files:
+        path = Path(folder, iteration_name(summary.iteration), name)
         try:
             stored = torch.load(path, map_location="cpu", mmap=True)
         except (OSError, RuntimeError) as error:
@@ -69,29 +88,10 @@ def load(folder: str, summary: dict[str, Any], trainer: Trainer, optimizer: Any)
         split |= stored["split"]
         for key, tensors in stored["tensors"].items():
             shards[key].append(tensors)
-
-    for key, weight in trainer.piece.weights.items():
-        values = {
-            name: _own_part([s[name] for s in shards[key]], split.get(key), trainer)
-            for name in (shards[key] or [{}])[0]
-        }
-        if "weight" not in values or values["weight"].shape != weight.shape:
-            raise StateError(
-                f"The checkpoint in {folder} has no weight {key} of shape {list(weight.shape)}; resume with the "
-                "model, processor and seq_length that wrote it."
-            )
-        weight.data.copy_(values.pop("weight"))
-        if values and weight.requires_grad:
-            optimizer.state[weight] = {
-                k: v.to(weight.device if v.ndim else "cpu", copy=True) for k, v in values.items()
-            }
+    return shards, split
 
 
-def _own_part(shards: list[torch.Tensor], dim: int | None, trainer: Trainer) -> torch.Tensor:
+def _own_part(shards: list[torch.Tensor], dim: int | None, seat: Seat) -> torch.Tensor:
     if dim is None or shards[0].ndim == 0:
         return shards[0]
-    return torch.cat(shards, dim).chunk(trainer.groups.own.tp.size(), dim)[trainer.role.tp_rank]
-
-
-def _split_dim(weight: Any) -> int | None:
-    return weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None
+    return torch.cat(shards, dim).chunk(seat.groups.tp.size(), dim)[seat.role.tp_rank]

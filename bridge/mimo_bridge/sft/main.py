@@ -1,10 +1,11 @@
-"""Fine-tune a multimodal model whose encoders and language model run on separate ranks.
+"""Fine-tune a multimodal model whose encoders and language model have their own parallel sizes.
 
 Under torchrun each process is one rank. Started bare, it launches its ranks on this machine.
 """
 
 import argparse
 import dataclasses
+import importlib.util
 import os
 import sys
 import time
@@ -18,6 +19,7 @@ from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch, encoders
 from ..requirements import require_megatron
 from .launch import launch
 from .options import TRAIN_FLAGS, Run, TrainOptions
+from .summary import with_saved_sizes
 from .tiny_omni import TINY_OMNI, tiny_omni
 
 
@@ -51,12 +53,16 @@ def _run(argv: Sequence[str] | None) -> int:
 
 def read_run(argv: Sequence[str] | None) -> Run:
     settings = read_settings(make_parser().parse_args(argv), TRAIN_FLAGS)
-    options, config, layout = TrainOptions.from_dict(settings.train), settings.config, settings.layout
+    options, layout = TrainOptions.from_dict(settings.train), settings.layout
+    config = with_saved_sizes(settings, options.resumed_folder)
     check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
     _check_layout(layout, options, packed=config.packing != "none")
     if config.batch_format != "megatron":
         raise ConfigError("batch_format='transformers' is for unsplit models; leave it unset for mimo-sft.")
     require_megatron()
+    for flag, package in {"lora": "peft", "tensorboard_dir": "tensorboard"}.items():
+        if getattr(options, flag) and not importlib.util.find_spec(package):
+            raise ConfigError(f"--{flag.replace('_', '-')} needs {package}; pip install 'mimo-loader[sft]'.")
     if options.hf_model == TINY_OMNI:
         options = dataclasses.replace(options, hf_model=tiny_omni(config.cache_dir))
     return Run(dataclasses.replace(config, processor=config.processor or options.hf_model), layout, options)
@@ -65,13 +71,15 @@ def read_run(argv: Sequence[str] | None) -> Run:
 def _check_layout(layout: Layout, options: TrainOptions, packed: bool) -> None:
     language, launched = layout.modules[LANGUAGE], int(os.environ.get("WORLD_SIZE", layout.world_size))
     names = set(encoders(layout))
-    if names not in ({IMAGES}, {"audio"}, {IMAGES, "audio"}) or any(layout.modules[name].pp > 1 for name in names):
+    if names not in ({IMAGES}, {"audio"}, {IMAGES, "audio"}):
         raise ConfigError(
-            f"The layout is {layout}, but this recipe trains one encoder stage named {IMAGES!r}, one named 'audio', or "
+            f"The layout is {layout}, but this recipe trains one encoder named {IMAGES!r}, one named 'audio', or "
             f"both, and the {LANGUAGE!r} module; pass --component images=dp=N --component language=..."
         )
     if options.hf_model and (language.tp > 1 or language.cp > 1):
         raise ConfigError("--hf-model uses transformers' own layers, which have no TP or CP; use pp and dp.")
+    if options.hf_model and any(layout.modules[name].pp > 1 for name in names):
+        raise ConfigError("--hf-model keeps each encoder in one stage; set the encoders' pp to 1, and raise their dp.")
     if packed and language.cp > 1:
         raise ConfigError("Packing with cp > 1 needs Transformer Engine, which this recipe does not use; set cp=1.")
     if launched != layout.world_size:

@@ -1,122 +1,97 @@
-"""A transformers model, cut into an encoder and the pipeline stages of its decoder."""
+"""Loads one rank's piece of a transformers model: an encoder, or a pipeline stage of its decoder.
 
+One rule cuts them all. The model is built without weights, what other ranks run is taken out, and transformers
+then reads the weights of what is left.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from mimo_loader import ConfigError
 from mimo_loader.layout import LANGUAGE
+from mimo_loader.prepare.model_parts import model_class, towers_of
 
-from .trainer import Groups, Piece, transformer_config
+from ..patching import patched
+from .groups import Piece, Seat, transformer_config
+from .stages import AudioEncoder, Encoder, Layer, Stage, row_width
 
-# Model type -> the attribute of its decoder. Qwen3-VL is absent: its tower also feeds inner layers.
-_DECODERS = {
-    "idefics3": "text_model",
-    "smolvlm": "text_model",
-    "qwen2_vl": "language_model",
-    "qwen2_5_vl": "language_model",
-    "qwen2_5_omni_thinker": "language_model",
-}
-_TOWERS = {"visual": "images", "audio_tower": "audio"}  # of a model that has both
+# Others may do more between their parts than the rule knows of, and would then train wrongly without a sign.
+_TESTED = (
+    *("gemma3", "idefics3", "llava", "smolvlm"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen2_5_omni_thinker", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+)
 
 
-def load(name: str) -> Any:
-    from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2_5OmniThinkerForConditionalGeneration
+def load(name: str, dtype: torch.dtype = torch.float32, cut: Callable[[Any], None] = lambda model: None) -> Any:
+    """`cut` changes the model before any weight is read."""
+    kind, config = model_class(name)
+    if config.model_type not in _TESTED:
+        raise ConfigError(
+            f"{name!r} is a {config.model_type} model, and this recipe can split only {', '.join(_TESTED)}. Train it "
+            "unsplit, with transformers' Trainer or Lightning."
+        )
+    construct = kind.__init__
+
+    def construct_and_cut(model: Any, *arguments: Any, **options: Any) -> None:
+        construct(model, *arguments, **options)
+        cut(model)
 
     try:
-        kind = AutoConfig.from_pretrained(name).model_type
-        if kind == "qwen2_5_omni":  # without the part that speaks
-            return Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
-        if kind in _DECODERS:
-            return AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+        with patched(kind, "__init__", construct_and_cut):
+            model, found = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load the model {name!r}: {error} Give a hub name or a saved folder.") from error
-    raise ConfigError(f"{name!r} is a {kind} model, and this recipe can split only {', '.join(_DECODERS)}.")
+    if missing := sorted(found["missing_keys"]):
+        raise ConfigError(
+            f"{name!r} lacks {len(missing)} weights, such as {missing[0]}, which each rank would draw for itself. "
+            "Load it with transformers once, and save it whole."
+        )
+    return model
 
 
-def build(groups: Groups, name: str, modality: str | None) -> Piece:
+def build(seat: Seat, name: str, modality: str | None) -> Piece:
     """The encoder of a modality, or else a stage of the language model."""
-    model = load(name)
-    names = {id(weight): name for name, weight in model.named_parameters()}
-    decoder = getattr(model.model, _DECODERS[model.config.model_type])
-    embedding, stages = decoder.embed_tokens.weight, groups.layout.modules[LANGUAGE].pp
-    if stages > len(decoder.layers):
-        raise ConfigError(f"pp={stages} is more than the {len(decoder.layers)} layers of {name!r}; lower it.")
-    tied = names[id(embedding)] if model.lm_head.weight is embedding else None
-    delattr(model.model, _DECODERS[model.config.model_type])
-    for tower, own in _TOWERS.items():
-        if own != modality and hasattr(model.model, tower):
-            delattr(model.model, tower)
-    kind = AudioEncoder if modality == "audio" else Encoder
-    module = kind(model.model) if modality else Stage(decoder, model.lm_head, groups)
-    weights = {names[id(weight)]: weight for weight in module.parameters()}
-    return Piece(module, transformer_config(groups.layout, decoder.config.hidden_size), weights, tied)
+    model = load(name, cut=lambda model: _keep_encoder(model, modality) if modality else _keep_stage(model, seat))
+    weights, decoder = dict(model.named_parameters()), model.get_decoder()
+    config = transformer_config(seat.layout, row_width(model))
+    if modality:
+        return Piece(seat, (AudioEncoder if modality == "audio" else Encoder)(model.base_model), config, weights)
+    tied = next((key for key, weight in weights.items() if _is_tied(model) and weight is model.lm_head.weight), None)
+    decoder.layers = nn.ModuleList(Layer(number, layer) for number, layer in enumerate(decoder.layers))
+    return Piece(seat, Stage(model, seat.role.last_stage), config, weights, tied)
 
 
-def save(name: str, weights: dict[str, torch.Tensor], processor: Any, folder: str) -> None:
-    model = load(name)
-    for key, weight in model.named_parameters():
-        weight.data = weights.get(key, weight.data)  # a tower that had no module stays as it was
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+def _keep_encoder(model: Any, modality: str) -> None:
+    others = [tower for own, tower in towers_of(model).items() if own != modality]
+    _remove(model, [model.get_decoder(), model.lm_head, *others])
 
 
-class Encoder(nn.Module):
-    """The vision tower and the connector: the model without its decoder."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, hidden_states: Any = None, grid_thw: Any = None, **inputs: Any) -> torch.Tensor:
-        if hidden_states is not None:
-            inputs = {"pixel_values": hidden_states, "image_grid_thw": grid_thw}
-        features = self.model.get_image_features(**inputs, return_dict=True).pooler_output
-        return torch.cat([rows.flatten(0, -2) for rows in features])
-
-
-class AudioEncoder(Encoder):
-    def forward(self, hidden_states: Any = None, grid_thw: Any = None, **inputs: Any) -> torch.Tensor:
-        return self.model.get_audio_features(**inputs, return_dict=True).last_hidden_state
+def _keep_stage(model: Any, seat: Seat) -> None:
+    decoder, role, stages = model.get_decoder(), seat.role, seat.layout.modules[LANGUAGE].pp
+    count = len(decoder.layers)
+    if stages > count:
+        raise ConfigError(f"pp={stages} is more than the model's {count} layers; lower it.")
+    own = range(role.pp_rank * count // stages, (role.pp_rank + 1) * count // stages)
+    foreign = [part for part in model.base_model.children() if part is not decoder]
+    foreign += [layer for number, layer in enumerate(decoder.layers) if number not in own]
+    foreign += [] if role.last_stage else [decoder.norm]
+    # A tied weight is stored under one of its two names, so a stage that needs it keeps both.
+    if not (_is_tied(model) and (role.first_stage or role.last_stage)):
+        foreign += [] if role.first_stage else [decoder.embed_tokens]
+        foreign += [] if role.last_stage else [model.lm_head]
+    _remove(model, foreign)
 
 
-class Stage(nn.Module):
-    """Some of the decoder's layers, behind the interface that `MimoModel` expects of a language model."""
+def _remove(model: Any, parts: list[nn.Module]) -> None:
+    """Each gives way to a module that passes its input on, so that the others keep their names."""
+    for name in [name for name, module in model.named_modules() if any(module is part for part in parts)]:
+        model.set_submodule(name, nn.Identity())
+    left = dict(model.named_parameters(remove_duplicate=False))
+    model.all_tied_weights_keys = {copy: source for copy, source in model.all_tied_weights_keys.items() if copy in left}
 
-    def __init__(self, decoder: Any, head: nn.Module, groups: Groups) -> None:
-        super().__init__()
-        role, stages, count = groups.role, groups.own.pp.size(), len(decoder.layers)
-        own = slice(role.pp_rank * count // stages, (role.pp_rank + 1) * count // stages)
-        decoder.layers = decoder.layers[own]
-        if getattr(decoder.config, "layer_types", None):
-            decoder.config.layer_types = decoder.config.layer_types[own]
-        if not role.first_stage:
-            decoder.embed_tokens = None
-        if not role.last_stage:
-            decoder.norm = nn.Identity()
-        self.decoder, self.head = decoder, head if role.last_stage else None
-        self._received: Any = None
 
-    def embedding(self, input_ids: torch.Tensor, position_ids: Any) -> torch.Tensor:
-        return self.decoder.embed_tokens(input_ids).transpose(0, 1)
-
-    def set_input_tensor(self, hidden_states: torch.Tensor) -> None:
-        self._received = hidden_states
-
-    def forward(
-        self, position_ids: Any, decoder_input: Any, labels: Any, loss_mask: Any, packed_seq_params: Any, **_: Any
-    ) -> torch.Tensor:
-        hidden = (self._received if decoder_input is None else decoder_input).transpose(0, 1)
-        if packed_seq_params is not None and position_ids.ndim == 3:
-            # transformers keeps packed samples apart by restarting positions, and with M-RoPE wants a 4th row.
-            lengths = packed_seq_params.cu_seqlens_q_padded.diff().tolist()
-            counting = torch.cat([torch.arange(length) for length in lengths]).to(position_ids)
-            position_ids = torch.cat([counting.view(1, 1, -1), position_ids])
-        hidden = self.decoder(inputs_embeds=hidden, position_ids=position_ids, use_cache=False).last_hidden_state
-        if self.head is None:
-            return hidden.transpose(0, 1).contiguous()
-        wanted = loss_mask.bool()
-        losses = F.cross_entropy(self.head(hidden[wanted]), labels[wanted], reduction="none")
-        return torch.zeros_like(loss_mask).masked_scatter(wanted, losses)
+def _is_tied(model: Any) -> bool:
+    return "lm_head.weight" in model.all_tied_weights_keys

@@ -1,9 +1,6 @@
 """What a run shows: who reads what, each iteration's loss, and what the loading cost. Only rank 0 speaks."""
 
-import functools
 import json
-import operator
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,20 +10,23 @@ import torch.distributed as dist
 from mimo_loader import Batch, ConfigError, MimoLoader
 from mimo_loader.cli.console import printable
 from mimo_loader.cli.plan import picture
-from mimo_loader.layout import LANGUAGE, encoders
+from mimo_loader.layout import LANGUAGE, leads
+
+from .job_stats import job_stats
+from .optimizer import Update
+from .options import TrainOptions
 
 
 class Report:
     """Every rank must make the same calls, because some of them gather."""
 
-    def __init__(self, loader: MimoLoader, log_file: str | None, first: int, last: int) -> None:
-        self._loader, self._log_file, self._last = loader, log_file, last
+    def __init__(self, loader: MimoLoader, options: TrainOptions, first: int, last: int) -> None:
+        self._loader, self._options, self._last = loader, options, last
         self._ids: list[list[int]] = []
-        role, layout = loader.role, loader.layout
-        self._leads = role.module == LANGUAGE and role.tp_rank == role.cp_rank == role.pp_rank == 0
-        if layout.grid_size <= 24:
+        self._board = _open_board(options.tensorboard_dir, first) if loader.role.rank == 0 else None
+        if loader.layout.grid_size <= 24:
             size = loader.config.micro_batch_size
-            self._say(f"\nWho reads what of each micro-batch of {size}:\n{picture(layout)}\n")
+            self._say(f"\nWho reads what of each micro-batch of {size}:\n{picture(loader.layout)}\n")
         if first:
             self._say(f"Resumed after iteration {first}, at position {loader.consumed_samples}.")
 
@@ -35,12 +35,15 @@ class Report:
             self._ids.append(batch.sample_ids)
             yield batch
 
-    def iteration(self, number: int, loss: float) -> None:
-        own, self._ids = self._ids, []
-        if self._log_file:
-            by_rank = filter(None, self._gather(own if self._leads else None))
+    def iteration(self, number: int, loss: float, update: Update) -> None:
+        own, self._ids, role = self._ids, [], self._loader.role
+        if self._options.log_file:
+            by_rank = filter(None, self._gather(own if role.module == LANGUAGE and leads(role) else None))
             ids = [i for micro_batch in zip(*by_rank, strict=True) for share in micro_batch for i in share]
-            self._log({"iteration": number, "loss": loss, "sample_ids": ids})
+            self._log({"iteration": number, "loss": loss, **update._asdict(), "sample_ids": ids})
+        if self._options.tensorboard_dir:
+            stats = {f"loader/{name}": value for name, value in self._stats().items()}
+            self._plot(number, {"lm loss": loss, "learning-rate": update.lr, "grad-norm": update.grad_norm, **stats})
         self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  loss {loss:.6f}")
 
     def skipped(self, number: int) -> None:
@@ -48,47 +51,63 @@ class Report:
         self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  skipped")
 
     def validation(self, number: int, loss: float, by_dataset: dict[str, float]) -> None:
-        parts = {"validation_loss_by_dataset": by_dataset} if len(by_dataset) > 1 else {}
-        self._log({"iteration": number, "validation_loss": loss, **parts})
+        parts = by_dataset if len(by_dataset) > 1 else {}
+        self._log(
+            {"iteration": number, "validation_loss": loss} | ({"validation_loss_by_dataset": parts} if parts else {})
+        )
+        self._plot(number, {"lm loss validation": loss, **{f"validation/{name}": own for name, own in parts.items()}})
         self._say(f"held-out loss after iteration {number}: {loss:.6f}")
-        for label, own in by_dataset.items() if parts else ():
+        for label, own in parts.items():
             self._say(f"  {printable(label)}: {own:.6f}")
 
     def summary(self) -> None:
-        layout, role = self._loader.layout, self._loader.role
-        everyone = self._gather((role.module, role.tp_rank == 0, self._loader.stats()))
-        first = encoders(layout)[0]
-        counted = [stats for module, leads, stats in everyone if leads and module == first]
+        stats, ranks = self._stats(), self._loader.layout.world_size
         self._say("")
-        for name in (key.removesuffix("_decoded") for key in counted[0] if key.endswith("_decoded")):
-            if items := sum(stats[name] for stats in counted):
-                decoded = sum(stats[f"{name}_decoded"] for *_, stats in everyone)
+        for name in (key.removesuffix("_decoded") for key in stats if key.endswith("_decoded")):
+            if stats.get(name):
                 self._say(
-                    f"{name.capitalize()} decoded: {decoded:,}. Full reads on all {layout.world_size} ranks would "
-                    f"decode {items * layout.world_size:,}."
+                    f"{name.capitalize()} decoded: {stats[f'{name}_decoded']:,}. Full reads on all {ranks} ranks would "
+                    f"decode {stats[name] * ranks:,}."
                 )
-        # A module alone knows of what it could not decode, and all know of the rest.
-        by_module = [
-            [stats["skips"] for module, leads, stats in everyone if leads and module == own] for own in encoders(layout)
-        ]
-        skipped = functools.reduce(operator.or_, (sum(map(Counter, own), Counter()) for own in by_module)).total()
-        cut = sum(stats["truncated"] for stats in counted)
-        if skipped or cut:
-            self._say(f"Samples skipped: {skipped:,}. Samples truncated: {cut:,}.")
+        if stats["skips"] or stats["truncated"]:
+            self._say(f"Samples skipped: {stats['skips']:,}. Samples truncated: {stats['truncated']:,}.")
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _stats(self) -> dict[str, Any]:
+        return job_stats(self._loader, self._gather(self._loader.stats()))
 
     def _gather(self, value: Any) -> list[Any]:
         values = [None] * self._loader.layout.world_size
         dist.all_gather_object(values, value)
         return values
 
+    def _plot(self, number: int, values: dict[str, float]) -> None:
+        if self._board:
+            for name, value in values.items():
+                self._board.add_scalar(name, value, number)
+
     def _log(self, record: dict[str, Any]) -> None:
-        if self._log_file and self._loader.role.rank == 0:
+        if (path := self._options.log_file) and self._loader.role.rank == 0:
             try:
-                with Path(self._log_file).open("a") as out:
+                with Path(path).open("a") as out:
                     out.write(json.dumps(record) + "\n")
             except OSError as error:
-                raise ConfigError(f"Cannot write {self._log_file}: {error.strerror}; choose another.") from error
+                raise ConfigError(f"Cannot write {path}: {error.strerror}; choose another.") from error
 
     def _say(self, text: str) -> None:
         if self._loader.role.rank == 0:
             print(text, flush=True)
+
+
+def _open_board(folder: str | None, first: int) -> Any:
+    if folder is None:
+        return None
+    from torch.utils.tensorboard import SummaryWriter
+
+    try:  # what a killed run logged after its checkpoint is hidden
+        return SummaryWriter(folder, purge_step=first + 1 if first else None)
+    except OSError as error:
+        raise ConfigError(f"Cannot write in {folder}: {error.strerror}; choose another --tensorboard-dir.") from error

@@ -12,28 +12,30 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from mimo_loader import ConfigError
-from mimo_loader.common.hashing import digest
 from mimo_loader.layout import IMAGES, LANGUAGE
 from mimo_loader.prepare.processor import Processor
 
-from .trainer import Groups, Piece, transformer_config
+from .groups import Piece, Seat, generator_for, split_dim, transformer_config
 
 _WIDTH, _HEADS, _LAYERS, _FEATURES = 64, 4, 4, 8
 
 
-def build(groups: Groups, processor: Processor, seq_length: int, modality: str | None = None) -> Piece:
-    """A stage of the language model, or the encoder that the rank's module has for a modality."""
-    language = groups.layout.modules[LANGUAGE]
+def build(seat: Seat, processor: Processor, seq_length: int, modality: str | None = None) -> Piece:
+    """A stage of the language model, or of the encoder that the rank's module has for a modality."""
+    language = seat.layout.modules[LANGUAGE]
     if _HEADS % language.tp or _LAYERS % language.pp:
         raise ConfigError(
             f"The tiny model has {_HEADS} heads and {_LAYERS} layers, which tp={language.tp} and "
             f"pp={language.pp} must divide; use 1, 2 or 4."
         )
-    config = transformer_config(groups.layout, _WIDTH, num_layers=_LAYERS, num_attention_heads=_HEADS)
-    role = groups.role
+    config = transformer_config(seat.layout, _WIDTH, num_layers=_LAYERS, num_attention_heads=_HEADS)
+    role = seat.role
     module: nn.Module
     if role.module != LANGUAGE:
-        module = AudioEncoder(processor) if modality == "audio" else Encoder(processor)
+        module = nn.Sequential()
+        if role.first_stage:
+            module = AudioEncoder(processor) if modality == "audio" else Encoder(processor)
+        module.connector = nn.Linear(_WIDTH, _WIDTH) if role.last_stage else nn.Identity()
     else:
         layer = get_gpt_layer_local_spec()
         layer.submodules.self_attention.submodules.core_attention = Attention
@@ -44,7 +46,7 @@ def build(groups: Groups, processor: Processor, seq_length: int, modality: str |
             max_sequence_length=seq_length + 128,  # with room for padding
             pre_process=role.first_stage,
             post_process=role.last_stage,
-            pg_collection=groups.own,
+            pg_collection=seat.groups,
         )
     first_layer = role.pp_rank * _LAYERS // language.pp
     weights = {
@@ -52,28 +54,31 @@ def build(groups: Groups, processor: Processor, seq_length: int, modality: str |
         for name, weight in module.named_parameters()
     }
     for name, weight in weights.items():
-        _initialise(name, weight, groups)
-    return Piece(module, config, weights)
+        _initialise(name, weight, seat)
+    # Ranks exchange float32, also where autocast has made something narrower.
+    module.register_forward_hook(lambda _, __, output: output.float())
+    return Piece(seat, module, config, weights)
 
 
-def _initialise(name: str, weight: Any, groups: Groups) -> None:
-    """From the weight's name, so that every layout starts from the same model."""
+def _initialise(name: str, weight: Any, seat: Seat) -> None:
     if weight.ndim == 1:
         nn.init.constant_(weight, float(name.endswith("weight")))
         return
-    split = getattr(weight, "tensor_model_parallel", False)
-    dim, parts, part = (weight.partition_dim, groups.own.tp.size(), groups.role.tp_rank) if split else (0, 1, 0)
+    dim = split_dim(weight)
+    dim, parts, part = (0, 1, 0) if dim is None else (dim, seat.groups.tp.size(), seat.role.tp_rank)
     shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
-    whole = torch.randn(shape, generator=torch.Generator().manual_seed(int(digest(name)[:8], 16)))
+    whole = torch.randn(shape, generator=generator_for(name))
     weight.data.copy_(whole.chunk(parts, dim)[part] * (0.05 if name.startswith(LANGUAGE) else 0.2))
 
 
 class Encoder(nn.Module):
     """Averages each placeholder's share of the pixels down to a few numbers for each colour."""
 
+    connector: nn.Module
+
     def __init__(self, processor: Processor) -> None:
         super().__init__()
-        self.tower, self.connector = nn.Linear(3 * _FEATURES, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.tower = nn.Linear(3 * _FEATURES, _WIDTH)
         self._patches = getattr(processor.stock.image_processor, "merge_size", 1) ** 2
         self._per_tile = max(
             processor.builder.placeholder_runs(processor.family.preparers[IMAGES].expand([(300, 400)])[0])
@@ -93,12 +98,14 @@ class Encoder(nn.Module):
 class AudioEncoder(nn.Module):
     """Averages each placeholder's share of a clip's frames."""
 
+    connector: nn.Module
+
     def __init__(self, processor: Processor) -> None:
         super().__init__()
         self._preparer: Any = processor.family.preparers["audio"]
         if not hasattr(self._preparer, "tokens_for"):
             raise ConfigError(f"The tiny model takes Whisper's features, and {processor.name} gives others.")
-        self.tower, self.connector = nn.Linear(_FEATURES, _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.tower = nn.Linear(_FEATURES, _WIDTH)
 
     def forward(self, input_features: torch.Tensor, feature_attention_mask: torch.Tensor) -> torch.Tensor:
         clips = zip(input_features, feature_attention_mask.sum(dim=1).tolist(), strict=True)

@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import re
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,21 +11,27 @@ import torch.distributed as dist
 from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import with_demo_parts
 from mimo_loader.config import global_batch_size, order_kind
-from mimo_loader.layout import LANGUAGE, encoders
+from mimo_loader.layout import encoders
+from mimo_loader.prepare.model_parts import model_class
+from mimo_loader.prepare.packed_models import check_attention_only
 from mimo_loader.prepare.processor import encoder_key, load_processor
 from mimo_loader.prepare.shares import first_modalities
 
 from ..cpu import cpu_mode
 from ..patching import group_timeout, patient_groups
 from . import checkpoints, pretrained, tiny
+from .export import export
+from .groups import Grids
+from .optimizer import Optimizer
 from .options import Run, TrainOptions
 from .report import Report
-from .trainer import Groups, Trainer
+from .summary import read_summary
+from .trainer import Encoding, Trainer
+from .tuning import tuned
 from .validation import Validation
 
 logger = logging.getLogger("mimo_loader")
 _DEFAULT_ITERATIONS = 40
-_CONNECTOR = re.compile(r"\.(connector|merger|audio_tower\.proj)\.")
 
 
 def train(run: Run, rendezvous: str) -> None:
@@ -46,20 +50,18 @@ def train(run: Run, rendezvous: str) -> None:
     with contextlib.nullcontext() if on_gpu else cpu_mode(), patient_groups(timeout), contextlib.ExitStack() as stack:
         loader = stack.enter_context(MimoLoader(config, run.layout))
         held_out = Validation(loader, run.options, stack) if run.options.do_validation else None
-        _loop(run.options, loader, held_out)
+        _loop(run.options, loader, held_out, stack)
     dist.barrier()
     dist.destroy_process_group()
 
 
-def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None) -> None:
-    config, trainer = loader.config, _make_trainer(options, loader)
-    learning = [weight for weight in trainer.piece.weights.values() if weight.requires_grad]
-    rate = (2e-5 if options.hf_model else 3e-3) if options.lr is None else options.lr
-    optimizer = torch.optim.AdamW(learning, rate, weight_decay=0.0) if learning else None
+def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None, stack: contextlib.ExitStack) -> None:
+    config, trainer = loader.config, make_trainer(options, loader)
+    optimizer = Optimizer(trainer, options)
     first = _resume(options, trainer, optimizer, loader)
     micro_batches = global_batch_size(config) // config.micro_batch_size
     last = _last_iteration(options, loader, first, micro_batches)
-    report = Report(loader, options.log_file, first, last)
+    report = stack.enter_context(contextlib.closing(Report(loader, options, first, last)))
 
     def validate(iteration: int) -> None:
         if held_out is not None:
@@ -74,54 +76,54 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
         else:
             loss = trainer.run(batches, micro_batches).mean
             loader.check_alignment()
-            if optimizer:
-                optimizer.step()
-            report.iteration(iteration, loss)
+            report.iteration(iteration, loss, optimizer.step(iteration, last))
         if options.checkpoint_dir and (iteration == last or iteration % (options.checkpoint_interval or last) == 0):
-            checkpoints.save(options.checkpoint_dir, iteration, trainer, optimizer, loader)
+            checkpoints.save(options, iteration, trainer.pieces, optimizer.state, loader)
         if iteration == last or iteration % (options.eval_interval or last) == 0:
             validate(iteration)
     report.summary()
     if options.output_dir:
-        _export(options, trainer, loader)
+        export(options, trainer, load_processor(config).stock)
 
 
-def _make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
-    groups, processor, config = Groups(loader.layout), load_processor(loader.config), loader.config
+def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
+    grids, processor, config = Grids(loader.layout), load_processor(loader.config), loader.config
     modalities = first_modalities(config, loader.layout, processor)
     if idle := [name for name in encoders(loader.layout) if name not in modalities]:
         raise ConfigError(
             f"The layout has the module {idle[0]!r}, and {processor.name} takes only "
             f"{', '.join(processor.modalities)}; leave that module out."
         )
-    modality = modalities.get(groups.role.module)  # None for the language model
-    if options.hf_model:
-        piece = pretrained.build(groups, options.hf_model, modality)
-    else:
-        piece = tiny.build(groups, processor, config.seq_length, modality)
-    piece.module.to(config.device)
-    for name, weight in piece.weights.items():
-        in_tower = options.freeze_vision and not _CONNECTOR.search(name)
-        weight.requires_grad_(not (options.freeze_llm if groups.role.module == LANGUAGE else in_tower))
-    placeholders = {module: processor.builder.placeholder_ids[name] for module, name in modalities.items()}
-    keys = {module: encoder_key(config, processor, name) for module, name in modalities.items()}
-    return Trainer(groups, piece, placeholders, keys)
+    if options.hf_model and config.packing != "none":
+        check_attention_only(config, model_class(options.hf_model)[1].to_dict())
+    pieces = []
+    for seat in grids.seats:
+        modality = modalities.get(seat.role.module)  # None for the language model
+        if options.hf_model:
+            piece = pretrained.build(seat, options.hf_model, modality)
+        else:
+            piece = tiny.build(seat, processor, config.seq_length, modality)
+        pieces.append(tuned(piece, options))
+        piece.module.to(config.device)
+    encodings = {
+        module: Encoding(processor.builder.placeholder_ids[name], encoder_key(config, processor, name))
+        for module, name in modalities.items()
+    }
+    return Trainer(grids, pieces, encodings, config.device, options.bf16)
 
 
-def _resume(options: TrainOptions, trainer: Trainer, optimizer: Any, loader: MimoLoader) -> int:
+def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loader: MimoLoader) -> int:
     """Load the checkpoint, if one is asked for, and give its iteration."""
-    source = options.checkpoint_dir if options.load_checkpoint is True else options.load_checkpoint
-    target = options.checkpoint_dir
-    if target and checkpoints.latest(target) and not (source and os.path.realpath(source) == os.path.realpath(target)):
+    source, target = options.resumed_folder, options.checkpoint_dir
+    if target and read_summary(target) and not (source and os.path.realpath(source) == os.path.realpath(target)):
         raise StateError(
             f"{target} already holds a checkpoint, which this run would replace. Pass --load-checkpoint to go "
             "on from it, or choose another --checkpoint-dir."
         )
-    summary = checkpoints.latest(source) if source else None
-    if source and summary:
-        checkpoints.load(source, summary, trainer, optimizer)
-        loader.restore_state(source, summary["iteration"], restart_if_changed=options.restart_if_changed)
-        return summary["iteration"]
+    if source and (summary := read_summary(source)):
+        checkpoints.load(source, summary, options, trainer.pieces, optimizer.state)
+        loader.restore_state(source, summary.iteration, restart_if_changed=options.restart_if_changed)
+        return summary.iteration
     if isinstance(options.load_checkpoint, str):
         raise StateError(f"{source} holds no checkpoint; pass the folder that --checkpoint-dir named.")
     return 0
@@ -141,13 +143,3 @@ def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro
             "--train-full-dataset, a lower --train-iters or --dataloader-type cyclic."
         )
     return last
-
-
-def _export(options: TrainOptions, trainer: Trainer, loader: MimoLoader) -> None:
-    own = trainer.piece.weights if checkpoints.file_of(trainer.role) else {}
-    pieces: Any = [None] * loader.layout.world_size if trainer.role.rank == 0 else None
-    dist.gather_object({name: weight.detach().cpu() for name, weight in own.items()}, pieces)
-    if pieces:
-        weights = {name: weight for piece in pieces for name, weight in piece.items()}
-        pretrained.save(str(options.hf_model), weights, load_processor(loader.config).stock, str(options.output_dir))
-        print(f"Saved the model to {options.output_dir}.", flush=True)

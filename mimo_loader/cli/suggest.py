@@ -1,0 +1,163 @@
+"""`plan --gpus`: layouts for a model, its data and a number of GPUs."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import logging
+from typing import Any
+
+import numpy as np
+
+from ..config import LoaderConfig, WorkerConfig, datasets_of
+from ..errors import ConfigError
+from ..layout import IMAGES, LANGUAGE, Layout
+from ..loader.iteration import MimoLoader
+from ..plan.packs import fill_packs
+from ..prepare.device import tensors_in
+from .console import table
+from .estimates import TP_LOSS, Demand, Estimate, candidates, estimate
+from .flags import Settings, read_settings, with_demo_parts
+from .model_sizes import ModuleSize, module_sizes
+
+_SAMPLES, _DECODED = 256, 8
+_SLOTS_PER_GPU = 8  # in a global batch, unless its size is given
+_MOST_GPUS = 16_384
+_SHOWN = {False: 5, True: 3}  # separate, and colocated
+_SOUND_POSITIONS = 2  # for each token, as in Whisper's encoder with pooling
+
+
+def run(args: argparse.Namespace) -> None:
+    if not (args.gpus and args.hf_model) or args.component:
+        raise ConfigError("To get layouts suggested, pass both --gpus N and --hf-model MODEL, and no --component.")
+    if not 1 <= args.gpus <= _MOST_GPUS or not args.gpu_memory > 0:
+        raise ConfigError(f"--gpus {args.gpus} must be from 1 to {_MOST_GPUS:,}, and --gpu-memory above 0.")
+    logging.getLogger("mimo_loader").setLevel(logging.WARNING)  # what the sampling loaders say is not of this job
+    settings = read_settings(args, components=[f"{LANGUAGE}=dp=1"])
+    config = dataclasses.replace(settings.config, processor=settings.config.processor or args.hf_model)
+    sizes = module_sizes(args.hf_model)
+    demands, samples = _demands(with_demo_parts(config, settings.layout), sizes)
+    global_batch = config.global_batch_size or _SLOTS_PER_GPU * args.gpus
+    report = {
+        "gpus": args.gpus,
+        "gpu_memory": args.gpu_memory,
+        "samples": samples,
+        "global_batch_size": global_batch,
+        "packing": config.packing,
+        "modules": {
+            name: {"weights": own.size.weights, "work": own.flops.sum() / sum(d.flops.sum() for d in demands.values())}
+            for name, own in demands.items()
+        },
+        "layouts": list(map(_described, _best(args, settings, demands, global_batch))),
+    }
+    is_drawn = datasets_of(config)[0].path is None and datasets_of(config)[0].name is None
+    print(
+        json.dumps(report, indent=1) if args.json else _draw(report, "the drawn demo set" if is_drawn else "your data")
+    )
+
+
+def _demands(config: LoaderConfig, sizes: dict[str, ModuleSize]) -> tuple[dict[str, Demand], int]:
+    """For each module that the data gives work to; and how many samples were read."""
+    plain: dict[str, Any] = {"packing": "none", "balance": False, "use_index": False, "verify_index": False}
+    plain |= {"micro_batch_size": 1, "global_batch_size": None, "batch_format": "megatron", "device": "cpu"}
+    sampled = dataclasses.replace(config, workers=WorkerConfig(num_workers=0), scalable_dp=True, **plain)
+    job = Layout({name: {"dp": 1} for name in (LANGUAGE, *sizes)})
+    with MimoLoader(sampled, job, 0) as loader:
+        batches = [batch for batch in itertools.islice(loader, _SAMPLES) if batch.sample_ids]
+    tokens = np.array([batch.num_tokens for batch in batches], float)
+    media = {name: np.zeros(len(batches)) for name in sizes if name != LANGUAGE}
+    for number, batch in enumerate(batches):
+        for modality, (count,) in batch.media_tokens.items():
+            media[modality if modality in media else IMAGES][number] += count
+    positions = {
+        name: own * (_patches_per_token(sampled, job, sizes[name]) if name == IMAGES else _SOUND_POSITIONS)
+        for name, own in media.items()
+        if own.any()
+    }
+    if not positions:
+        raise ConfigError(f"None of the {len(batches)} samples read has media, so there is no encoder to lay out.")
+    flops = {name: 2.0 * sizes[name].active * own for name, own in positions.items()}
+    language, positions[LANGUAGE] = sizes[LANGUAGE], tokens
+    flops[LANGUAGE] = 2 * tokens * (language.active + language.layers * language.width * tokens)
+
+    slots = [[number] for number in range(len(batches))]
+    if config.packing == "full":
+        slots = fill_packs(tokens.astype(int).tolist(), config.seq_length)
+
+    def demand(name: str) -> Demand:
+        by_slot = (np.array([own[name][slot].sum() for slot in slots]) for own in (positions, flops))
+        return Demand(sizes[name], next(by_slot), next(by_slot), name == LANGUAGE and config.packing == "none")
+
+    return {name: demand(name) for name in positions}, len(batches)
+
+
+def _patches_per_token(config: LoaderConfig, job: Layout, size: ModuleSize) -> float:
+    """From a few decoded samples, since each family names its merging otherwise."""
+    with MimoLoader(config, job, list(job.modules).index(IMAGES)) as loader:
+        batches = list(itertools.islice((batch for batch in loader if batch["modality_inputs"]), _DECODED))
+    values = sum(max(tensor.numel() for tensor in tensors_in(batch["modality_inputs"])) for batch in batches)
+    tokens = sum(sum(own) for batch in batches for name, own in batch.media_tokens.items() if name != "audio")
+    return values / size.patch_values / tokens
+
+
+def _best(
+    args: argparse.Namespace, settings: Settings, demands: dict[str, Demand], global_batch: int
+) -> list[Estimate]:
+    config, found = settings.config, []
+    # The grid must divide the sizes that the user has fixed.
+    fixed = config.micro_batch_size if settings.has_micro_batch else config.global_batch_size
+    for layout in candidates(args.gpus, demands, fixed or global_batch):
+        if not fixed or fixed % layout.grid_size == 0:
+            size = config.micro_batch_size if settings.has_micro_batch else layout.grid_size
+            found.append(estimate(layout, demands, size, global_batch))
+    if not found:
+        raise ConfigError(
+            f"No layout on {args.gpus} GPUs has a grid that divides the batch size of {fixed}; choose a size with "
+            "more divisors, or leave it out."
+        )
+    fitting = sorted((own for own in found if own.gigabytes <= args.gpu_memory), key=lambda own: own.idle)
+    if not fitting:
+        raise ConfigError(
+            f"No layout on {args.gpus} GPUs of {args.gpu_memory:g} GB is estimated to fit; the smallest needs "
+            f"{min(own.gigabytes for own in found):,.0f} GB. Use more GPUs or a lower --seq-length. If you recompute "
+            "activations or freeze weights, raise --gpu-memory."
+        )
+    kinds = ([own for own in fitting if own.layout.colocated == kind][:count] for kind, count in _SHOWN.items())
+    return sorted(itertools.chain(*kinds), key=lambda own: own.idle)
+
+
+def _described(own: Estimate) -> dict[str, Any]:
+    components = []
+    for name, module in own.layout.modules.items():
+        sizes = [f"{key}={size}" for key in ("tp", "pp", "dp") if (size := getattr(module, key)) > 1 or key == "dp"]
+        components.append(f"{name}={','.join(sizes)}" + (",rank_offset=0" if own.layout.colocated else ""))
+    facts = {"colocated": own.layout.colocated, "grid_size": own.layout.grid_size}
+    numbers = {"micro_batch_size": own.micro_batch_size, "idle": own.idle, "gigabytes": own.gigabytes}
+    return {"components": components, **facts, **numbers}
+
+
+def _draw(report: dict[str, Any], data: str) -> str:
+    def row(own: dict[str, Any]) -> list[Any]:
+        kind, modules = "colocated" if own["colocated"] else "separate", " ".join(own["components"])
+        sizes = own["grid_size"], own["micro_batch_size"], f"{own['idle']:.0%}", f"{own['gigabytes']:.0f}"
+        return [kind, modules.replace(",rank_offset=0", ""), *sizes]
+
+    def flags(own: dict[str, Any]) -> str:
+        components = " ".join(f"--component {text}" for text in own["components"])
+        return f"--micro-batch-size {own['micro_batch_size']} {components}"
+
+    layouts = report["layouts"]
+    shares = (f"{name} {own['weights'] / 1e6:,.0f}M, {own['work']:.0%}" for name, own in report["modules"].items())
+    parts = [
+        f"Weights, and share of the work: {'; '.join(shares)}.",
+        table(["ranks", "modules", "grid", "micro-batch", "idle", "GB a GPU"], map(row, layouts)),
+        f"These are estimates, and nothing was timed. They come from the model's config and {report['samples']} "
+        f"samples of {data},\nfor a global batch of about {report['global_batch_size']} with packing="
+        f"{report['packing']!r} and no balancing. Idle time is waiting for other ranks,\npadding, filling the pipeline "
+        f"and {TP_LOSS:.0%} for each doubling of TP. Memory is for bfloat16 and a distributed Adam, with\nall weights "
+        f"learning and nothing recomputed; layouts above {report['gpu_memory']:g} GB are left out.",
+    ]
+    separate = next((own for own in layouts if not own["colocated"]), None)
+    if layouts[0]["colocated"] and separate:
+        parts.append(f"For Megatron-Bridge's loop, which cannot colocate:\n{flags(separate)}")
+    return "\n\n".join([*parts, f"The best:\n{flags(layouts[0])}"])

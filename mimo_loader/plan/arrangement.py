@@ -1,0 +1,69 @@
+"""What a global batch costs each rank, and so how it is dealt out over its micro-batches."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..config import LoaderConfig, global_batch_size, keeps_lanes
+from .balance import Work, balance
+from .extent import Load
+from .first_balance import first_balance
+from .slots import Slot
+
+# A sample of this many tokens costs as much in attention as in all else, in a model about 2,700 wide.
+_ATTENTION_PARITY = 32_768
+_RULE_FOLLOWS = 0  # in a geometry, where it can be no DP size
+
+
+def with_attention(tokens: np.ndarray) -> np.ndarray:
+    return tokens + tokens * tokens // _ATTENTION_PARITY
+
+
+class Arranger:
+    """`loads` are those of the modules that take media, and then the language model's."""
+
+    def __init__(self, config: LoaderConfig, loads: Sequence[Load]) -> None:
+        self._config, self._loads, self._size = config, loads, config.micro_batch_size
+        self._is_packed = config.packing != "none"
+
+    def geometry(self, by_first_rule: bool) -> list[int]:
+        """All that the arrangement depends on, beside the samples."""
+        config = self._config
+        sizes = [self._size, global_batch_size(config), *(load.dp for load in self._loads)]
+        rule = [self._is_packed, config.pad_to_seq_length, keeps_lanes(config)]
+        return sizes if by_first_rule else [*sizes, _RULE_FOLLOWS, *map(int, rule)]
+
+    def arranged(self, slots: list[Slot], by_first_rule: bool) -> list[Slot]:
+        ids = np.array([draw.sample_id for slot in slots for draw in slot])
+        starts = np.cumsum([0, *map(len, slots[:-1])])
+        tokens = [load.tokens(ids) for load in self._loads]
+        works = [Work(np.add.reduceat(own, starts), load.dp) for own, load in zip(tokens, self._loads, strict=True)]
+        if by_first_rule:
+            order = first_balance([work.costs for work in works], [work.ranks for work in works], self._size)
+            return [slots[number] for number in order]
+        # Tokens stand for memory, and these for time.
+        compute = np.add.reduceat(with_attention(tokens[-1]), starts)
+        if self._is_packed:
+            works.append(Work(compute, self._loads[-1].dp))
+        elif not self._config.pad_to_seq_length:
+            # A rank pads to its longest sample, so a micro-batch takes as long as if each slot had its own rank.
+            works.append(Work(compute, self._size))
+        return [slots[number] for number in balance(works, self._size, self._lanes())]
+
+    def _lanes(self) -> np.ndarray | None:
+        """A number for each stretch of the micro-batch that lies within one rank of every module."""
+        if not keeps_lanes(self._config):
+            return None
+        return np.sum([np.arange(self._size) * load.dp // self._size for load in self._loads], axis=0)
+
+
+def is_of_first_rule(geometry: Sequence[int]) -> bool:
+    return _RULE_FOLLOWS not in geometry
+
+
+def described(geometry: Sequence[int]) -> str:
+    end = len(geometry) if is_of_first_rule(geometry) else geometry.index(_RULE_FOLLOWS)
+    micro, whole, *dp_sizes = geometry[:end]
+    switches = zip(("packing", "pad_to_seq_length", "keep_lanes"), geometry[end + 1 :], strict=False)
+    settings = "".join(f", {name} {'on' if is_on else 'off'}" for name, is_on in switches)
+    return f"micro-batch {micro}, global batch {whole}, DP sizes {dp_sizes}{settings}"

@@ -1,0 +1,105 @@
+"""Slots that each hold a pack. Packs are filled from a window of the stream, whatever the layout."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..order.blend import Blend, Draw
+from .slots import Chunks, Cursor, SampleSlots, Slot, TokenCounts
+
+_KEPT_SAMPLES = 1 << 18  # whose packs stay in memory, which is more than the global batches that are planned ahead
+
+
+class _Window(NamedTuple):
+    draws: np.ndarray  # a row for each, pack after pack
+    edges: np.ndarray  # where each pack starts, and where the last one ends
+
+    def slots(self, start: int, stop: int) -> list[Slot]:
+        bounds = itertools.pairwise(self.edges[start : stop + 1].tolist())
+        return [tuple(Draw(*row) for row in self.draws[low:high].tolist()) for low, high in bounds]
+
+
+class PackSlots(SampleSlots):
+    def __init__(self, blend: Blend, lengths: TokenCounts, capacity: int, window: int, kept: int = 16) -> None:
+        """At least `kept` planned windows stay in memory."""
+
+        def with_lengths(positions: np.ndarray) -> np.ndarray:
+            draws = blend.draws(positions)
+            return np.column_stack([draws, lengths(draws[:, 0])])
+
+        self.blend, self._draws = blend, Chunks(blend, with_lengths)
+        self._capacity, self._window = capacity, window
+        self._packs = functools.lru_cache(max(kept, _KEPT_SAMPLES // self._window_at(0)))(self._plan)
+        self._count = functools.lru_cache(1 << 16)(lambda start: len(self._packs(start).edges) - 1)
+
+    def take(self, cursor: Cursor, count: int) -> list[Slot]:
+        slots: list[Slot] = []
+        starts, passed = self._starts(cursor.position), cursor.pack_offset
+        while len(slots) < count:
+            start = next(starts)
+            slots += self._packs(start).slots(passed, passed + count - len(slots))
+            passed = max(0, passed - self._count(start))
+        return slots
+
+    def advance(self, cursor: Cursor, count: int) -> Cursor:
+        start, offset = cursor.position, cursor.pack_offset + count
+        while offset and offset >= self._count(start):
+            start, offset = self._stop(start), offset - self._count(start)
+        return Cursor(cursor.consumed + count, start, offset)
+
+    def count_until(self, cursor: Cursor, position: int) -> int:
+        count, starts = -cursor.pack_offset, self._starts(cursor.position)
+        while (start := next(starts)) < position:
+            count += self._count(start)
+        return count
+
+    def seek(self, cursor: Cursor, position: int) -> Cursor:
+        # Counting the packs that are passed over would plan them all, so the count just runs on.
+        return Cursor(cursor.consumed, position)
+
+    def settled_until(self, cursor: Cursor) -> int:
+        return self._stop(cursor.position) if cursor.pack_offset else cursor.position
+
+    def _starts(self, start: int) -> Iterator[int]:
+        while True:
+            yield start
+            start = self._stop(start)
+
+    def _stop(self, start: int) -> int:
+        """The last window before a limit takes the remainder, since a short window would fill badly."""
+        window, limit = self._window_at(start), self._limit(start)
+        return start + window if limit - start >= 2 * window else limit
+
+    def _window_at(self, start: int) -> int:
+        return self._window
+
+    def _limit(self, start: int) -> int:
+        """The next position that no window may reach across."""
+        return self.blend.epoch_at(start).stop
+
+    def _fill(self, lengths: list[int]) -> list[list[int]]:
+        return fill_packs(lengths, self._capacity)
+
+    def _plan(self, start: int) -> _Window:
+        draws = self._draws.between(start, self._stop(start))
+        packs = self._fill(draws[:, 2].tolist())
+        return _Window(draws[list(itertools.chain.from_iterable(packs)), :2], np.cumsum([0, *map(len, packs)]))
+
+
+def fill_packs(lengths: list[int], capacity: int) -> list[list[int]]:
+    """Best fit, longest first. Returns each pack's indices into `lengths`."""
+    packs: list[list[int]] = []
+    rooms: list[tuple[int, int]] = []  # (free tokens, pack), ascending
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        fit = bisect.bisect_left(rooms, (lengths[index], 0))
+        free, pack = rooms.pop(fit) if fit < len(rooms) else (capacity, len(packs))
+        if pack == len(packs):
+            packs.append([])
+        packs[pack].append(index)
+        bisect.insort(rooms, (free - lengths[index], pack))
+    # In the stream order of their longest samples, so that long samples do not always come first.
+    return [sorted(pack) for pack in sorted(packs)]
