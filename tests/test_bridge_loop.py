@@ -221,7 +221,7 @@ def test_a_single_order_that_ends_too_early_is_refused_before_a_forward():
 def group_timeouts(rank):
     import torch.distributed as dist
 
-    from mimo_bridge.patching import group_timeout, patient_groups
+    from mimo_bridge.timeouts import group_timeout, patient_groups
 
     with patient_groups(group_timeout(loading.config(workers={"timeout": 1000}))):
         groups = [dist.new_group([0]), dist.new_subgroups_by_enumeration([[0]])[0]]

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from mimo_loader.cli import demo
-from support import clips, loading, processors
+from support import clips, frameworks, loading, processors
+from support.models import saved_model
 from support.ranks import needs_megatron, on_ranks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -27,7 +28,7 @@ def run_example(rank, name, *arguments):
     dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None  # this rank has joined already
     with contextlib.redirect_stdout(io.StringIO()) as out:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    return [float(loss) for loss in re.findall(r"loss:? ([\d.E+]+)", out.getvalue())]
+    return [float(loss) for loss in re.findall(r"loss'?:? '?([\d.E+]+)", out.getvalue())]
 
 
 def test_the_sampler_example_cuts_one_micro_batch_in_two_ways(capsys):
@@ -51,6 +52,20 @@ def test_the_ddp_example_trains_for_an_epoch(tmp_path):
         2, run_example, "ddp.py", str(tmp_path / "model"), loading.write_jsonl(tmp_path, loading.rows(20))
     )
     assert len(losses[0]) == 2 and all(5 < loss < 20 for loss in losses[0])
+
+
+def run_framework_example(rank, *arguments):
+    frameworks.as_under_torchrun(rank)
+    return run_example(rank, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["trainer.py", "lightning_fit.py"])
+def test_the_frameworks_examples_train_and_find_their_checkpoints(name, tmp_path):
+    arguments = name, saved_model("bytes"), loading.write_jsonl(tmp_path, loading.rows(32)), str(tmp_path / "run")
+    losses = on_ranks(2, run_framework_example, *arguments)[0]
+    assert losses and all(3 < loss < 20 for loss in losses)
+    assert len(on_ranks(3, run_framework_example, *arguments)[0]) < len(losses)  # it is over, so nothing is left
 
 
 @needs_megatron

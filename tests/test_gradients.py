@@ -10,8 +10,9 @@ from transformers import AutoModelForImageTextToText
 
 from mimo_loader import Layout, MimoLoader, OrderConfig
 from mimo_loader.prepare.processor import load_processor
-from support import loading, processors
+from support import loading
 from support.loading import ONE, colocated, config, layout, read, rows
+from support.models import saved_model
 from support.ranks import needs_megatron, on_ranks
 
 SINGLE = OrderConfig(dataloader_type="single")
@@ -23,7 +24,9 @@ def difference(gradients, expected):
     assert gradients.keys() == expected.keys()
     errors = []
     for encoder in (True, False):
-        names = [n for n in expected if any(w in n for w in ("images", "second", "vis", "connector")) == encoder]
+        names = [
+            n for n in expected if any(w in n for w in ("images", "second", "vis", "connector", "projector")) == encoder
+        ]
         ours, theirs = (torch.cat([side[name].flatten() for name in names]) for side in (gradients, expected))
         errors.append(((ours - theirs).norm() / theirs.norm()).item())
     return max(errors)
@@ -237,13 +240,9 @@ def test_two_encoders_route_into_one_language_model():
         assert difference(merged(on_ranks(6, two_encoder_step, job, rows(24))), expected) < TOLERANCE
 
 
-@pytest.fixture(scope="module", params=["qwen", "smolvlm"])
-def model(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    processor = processors.qwen() if request.param == "qwen" else processors.small_smolvlm()
-    processor.save_pretrained(folder)
-    getattr(processors, f"tiny_{request.param}_model")(processor).save_pretrained(folder)
-    return str(folder)
+@pytest.fixture(scope="module", params=["qwen2_5_vl", "idefics3"])
+def model(request):
+    return saved_model(request.param)
 
 
 def unsplit_transformers(folder, source, **options):
@@ -251,20 +250,8 @@ def unsplit_transformers(folder, source, **options):
     settings = config(processor=folder, micro_batch_size=len(source), batch_format="transformers", **options)
     loss = network(**read(settings, source=source)[0]).loss
     loss.backward()
-    return loss.item(), {name: weight.grad for name, weight in network.named_parameters()}
-
-
-@needs_megatron
-@pytest.mark.parametrize(("job", "packing"), [(layout(2, 3), "none"), (layout(3, 1, pp=2), "in_batch")], ids=str)
-@pytest.mark.slow
-def test_a_split_transformers_model_gives_the_unsplit_ones_gradients(model, job, packing):
-    source = rows(12)
-    settings = config(processor=model, global_batch_size=12, packing=packing)
-    (loss, gradients, _), (expected_loss, expected) = (
-        run_split(settings, job, source, model=model),
-        unsplit_transformers(model, source),
-    )
-    assert loss == pytest.approx(expected_loss, rel=TOLERANCE) and difference(gradients, expected) < TOLERANCE
+    weights = dict(network.named_parameters())
+    return loss.item(), {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in weights.items()}
 
 
 def test_a_packed_batch_gives_a_transformers_model_the_unpacked_gradients(model):

@@ -12,7 +12,9 @@ from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEm
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.utils import GlobalMemoryBuffer
 
-from .patching import GROUP_MAKERS, patched
+from mimo_loader.common.patching import patched
+
+from .timeouts import GROUP_MAKERS
 
 
 @contextlib.contextmanager

@@ -1,9 +1,11 @@
 """A batch as the trainer gets it, and the last step that makes one."""
 
+import copy
 import time
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from ..prepare.batch_arrays import BatchArrays, Field, of_dataset
 from ..prepare.device import BatchDevice, tensors_in
@@ -29,6 +31,22 @@ class Batch(dict[str, Any]):
     num_images: int
     num_media: dict[str, int]  # by modality
     media_tokens: dict[str, list[int]]  # by modality, the placeholders in each slot
+
+    def copy(self) -> Self:
+        """A shallow one, with the attributes."""
+        return copy.copy(self)
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        """A copy whose tensors are on a device. Lightning and Accelerate move a batch through this."""
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: moved(own) for name, own in value.items()}
+            return value.to(device, non_blocking=non_blocking) if isinstance(value, torch.Tensor) else value
+
+        result = self.copy()
+        result.update(moved(self))
+        return result
 
 
 class Finished(NamedTuple):

@@ -77,14 +77,18 @@ class Guard:
         if launched == 1:
             return
         own = sum(weight * int(digest(name, value), 16) for name, value, weight in claims) % _MODULUS
-        total = torch.tensor([own], device="cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
-        dist.all_reduce(total, group=group)
-        if total.item() % _MODULUS:
+        if sum_over_ranks(own, group) % _MODULUS:
             everyone: list[Any] = [None] * launched
             dist.all_gather_object(everyone, (self._rank, claims), group=group)
             raise misalignment(dict(everyone)) or AlignmentError(
                 "The ranks agree on their data but not on who they are; give each its own rank."
             )
+
+
+def sum_over_ranks(number: int, group: Any = None) -> int:
+    total = torch.tensor([number], device="cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
+    dist.all_reduce(total, group=group)
+    return int(total)
 
 
 def misalignment(claims_by_rank: Mapping[int, Sequence[Claim]]) -> AlignmentError | None:

@@ -125,6 +125,11 @@ class MimoLoader:
         """The epoch that the next global batch ends in, from 0. It moves on by itself."""
         return self._schedule.epoch
 
+    @property
+    def epoch_length(self) -> int:
+        """The micro-batches of the whole current epoch. `len(loader)` counts only those that are left."""
+        return self._schedule.epoch_length
+
     def set_epoch(self, epoch: int) -> None:
         """Never needed. It seeks to an epoch's start, unless that is the current one or a restored state's."""
         with self._moving():

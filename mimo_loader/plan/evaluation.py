@@ -39,6 +39,10 @@ class EvaluationSchedule:
     def __len__(self) -> int:
         return self._micro_batches
 
+    @property
+    def epoch_length(self) -> int:
+        return self._micro_batches
+
     def check_not_spent(self) -> None:
         """It never is."""
 

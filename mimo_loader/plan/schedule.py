@@ -108,6 +108,15 @@ class Schedule:
             return 0
         return self.global_batches_until(self.epoch + 1) * self.micro_batches - self.place.done
 
+    @property
+    def epoch_length(self) -> int:
+        """The micro-batches that end in the current epoch, with those that have passed."""
+        start, first = self.place.start, self.slots.blend.epoch_start(0 if self.spent else self.epoch)
+        passed = 0
+        if start.position >= first:
+            passed = self.slots.count_until(Cursor(0, first), start.position) + start.pack_offset
+        return -(-passed // global_batch_size(self.config)) * self.micro_batches + len(self) + self.place.done
+
     def global_batches_until(self, epoch: int) -> int:
         slots = self.slots.count_until(self.place.start, self.slots.blend.epoch_start(epoch))
         return slots // global_batch_size(self.config)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism, StateError
+from mimo_loader.common.patching import patched
 from mimo_loader.config import global_batch_size, order_kind
 
 from . import checks
@@ -28,7 +29,7 @@ def pretrain(
     """
     import torch.distributed as dist
 
-    from ..patching import group_timeout, patient_groups
+    from ..timeouts import group_timeout, patient_groups
 
     for each in [config] if validation is None else [config, validation]:
         if not isinstance(each, LoaderConfig):
@@ -80,8 +81,6 @@ class _GuardedRun:
     def guarding(self) -> Iterator[None]:
         """Check before each optimizer step and after each evaluation."""
         from megatron.core.models.mimo.optimizer import MimoOptimizer
-
-        from ..patching import patched
 
         training = _import_bridge("training.train_megatron_mimo")
         stock_step, stock_evaluate = MimoOptimizer.step, training.evaluate_and_print_results
@@ -135,7 +134,6 @@ def _canonical_routing(provider: Any) -> Iterator[None]:
     """Lift the three things in Bridge that hold DP sizes to divisors and images to equal sizes."""
     from ..communicator import CanonicalPipelineCommunicator
     from ..model import make_canonical
-    from ..patching import patched
 
     setup, parallelism = _import_bridge("training.setup_megatron_mimo"), provider.megatron_mimo_parallelism_config
     stock_validate = type(parallelism)._validate_parallelism_constraints
@@ -157,7 +155,6 @@ def _canonical_routing(provider: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _batches_taken_as_they_are(cfg: Any, config: LoaderConfig) -> Iterator[None]:
     """Of its dataset config, Bridge's loop reads only a length and whether to slice and pack."""
-    from ..patching import patched
 
     dataset = cfg.dataset or _import_bridge("data.base").DataloaderConfig(dataloader_type="cyclic")
     with (

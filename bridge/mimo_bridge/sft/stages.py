@@ -87,7 +87,7 @@ class Stage(nn.Module):
     ) -> torch.Tensor:
         rows = (self._received if decoder_input is None else decoder_input).transpose(0, 1)
         hidden, *levels = rows[..., : self._row_width - self._marks].split(self._width, -1)
-        inputs = {"inputs_embeds": hidden, "position_ids": _positions(position_ids, packed_seq_params)}
+        inputs = {"inputs_embeds": hidden.contiguous(), "position_ids": _positions(position_ids, packed_seq_params)}
         if self._marks:
             inputs["token_type_ids"] = rows[..., -1].long()
         hidden = self.model.base_model(**inputs, added_after=levels, use_cache=False).last_hidden_state

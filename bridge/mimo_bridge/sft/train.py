@@ -18,7 +18,7 @@ from mimo_loader.prepare.processor import encoder_key, load_processor
 from mimo_loader.prepare.shares import first_modalities
 
 from ..cpu import cpu_mode
-from ..patching import group_timeout, patient_groups
+from ..timeouts import group_timeout, patient_groups
 from . import checkpoints, pretrained, tiny
 from .export import export
 from .groups import Grids

@@ -1,4 +1,4 @@
-"""Changes to other libraries that last for one `with` block."""
+"""Timeouts for the process groups that Megatron makes."""
 
 import contextlib
 import datetime
@@ -9,25 +9,11 @@ from typing import Any
 import torch.distributed as dist
 
 from mimo_loader import LoaderConfig
+from mimo_loader.common.patching import patched
 from mimo_loader.workers.pool import START_UP_SECONDS
 
 GROUP_MAKERS = ("new_group", "new_subgroups_by_enumeration")
 _STEP_SECONDS = 600  # NCCL's own allowance, which the ranks keep on top of the loader's
-
-
-@contextlib.contextmanager
-def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Set an attribute of a module, class or object, and put back exactly what was there."""
-    own = name in vars(owner)  # and not inherited or absent
-    original = vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
 
 
 def group_timeout(config: LoaderConfig) -> datetime.timedelta:

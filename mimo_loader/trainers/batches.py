@@ -1,0 +1,135 @@
+"""The loader as the frameworks want it: epochs of one fixed length, and a loss that they need only average."""
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ..config import LoaderConfig, global_batch_size
+from ..errors import ConfigError, StateError
+from ..layout import Layout
+from ..loader import Batch, MimoLoader
+from ..loader.guard import sum_over_ranks
+
+CHECKPOINT_KEY = "mimo_loader"
+_VERSION = 1
+
+
+def weighted_loss(loss: torch.Tensor, batch: Any) -> torch.Tensor:
+    """The mean loss of one rank's batch, weighted by its supervised tokens.
+
+    Averaged over ranks and accumulation steps, the results are the mean over the global batch's supervised tokens.
+    In evaluation a loss keeps its value. That of a batch without supervised tokens becomes 0, and not NaN.
+    """
+    return loss * batch.loss_weight if batch.loss_weight else loss.nan_to_num() * 0
+
+
+class TrainingBatches:
+    """An iteration is one of the framework's epochs: as many global batches as the stream's first epoch has.
+
+    It takes them from wherever the stream is, so the samples left over from one epoch open the next.
+    """
+
+    def __init__(self, config: LoaderConfig, ranks: int, rank: int) -> None:
+        self.loader = MimoLoader(_unsplit(config), Layout.data_parallel(ranks), rank)
+        self.accumulation = accumulation_of(config)
+        self._length = len(self.loader)
+        self._waiting: deque[Batch] = deque()
+        self.drawn = 0  # global batches, since the launch
+        self._state_before: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        for _ in range(self._length):
+            if not self._waiting:
+                self._draw()
+            yield self._waiting.popleft()
+
+    def saved(self, *, before_last: bool = False) -> dict[str, Any]:
+        """For a checkpoint: the place after the last global batch that was drawn, or before it."""
+        config, state = self.loader.config, self._state_before if before_last else self.loader.state_dict()
+        sizes = {"micro_batch_size": config.micro_batch_size, "global_batch_size": global_batch_size(config)}
+        return {"version": _VERSION, **sizes, "state": state}
+
+    def restore(self, saved: Mapping[str, Any] | None) -> None:
+        if saved is None:
+            raise StateError(
+                "The checkpoint has no loader state, so going on from it would repeat samples. Resume from one that "
+                "was saved with this loader, or load only its weights and start a new run."
+            )
+        if saved.get("version") != _VERSION:
+            raise StateError(
+                f"The checkpoint's loader state has version {saved.get('version')!r}, and this release reads "
+                f"{_VERSION}; upgrade mimo-loader to the release that wrote it."
+            )
+        if (size := saved["global_batch_size"]) != global_batch_size(self.loader.config):
+            raise StateError(
+                f"The run's global batch size is {size}, and the config's {global_batch_size(self.loader.config)}, so "
+                f"its epochs and its schedule would be miscounted. Set global_batch_size={size}; micro_batch_size may "
+                "be any divisor that the ranks can share."
+            )
+        self.loader.load_state_dict(saved["state"])
+
+    def _draw(self) -> None:
+        """A whole global batch, since its first loss needs the tokens of all. Every rank is here at the same step."""
+        self._state_before, self.drawn = self.loader.state_dict(), self.drawn + 1
+        batches, ranks = list(itertools.islice(self.loader.stream(), self.accumulation)), self.loader.layout.world_size
+        self.loader.check_alignment()
+        own = sum(batch.num_supervised_tokens for batch in batches)
+        mean = (sum_over_ranks(own) if ranks > 1 else own) / (ranks * self.accumulation)
+        self._waiting.extend(_lasting(batch, batch.num_supervised_tokens / (mean or 1)) for batch in batches)
+
+
+class EvaluationBatches:
+    """Every row once. Filler completes the last micro-batch, and has no supervised token."""
+
+    def __init__(self, config: LoaderConfig, ranks: int, rank: int) -> None:
+        self.loader = MimoLoader(_unsplit(config), Layout.data_parallel(ranks), rank, evaluation=True)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self.loader:
+            self.loader.check_alignment()
+            yield _lasting(batch, float(batch.num_supervised_tokens > 0))
+
+
+def accumulation_of(config: LoaderConfig, given: int = 1, name: str = "") -> int:
+    """The config decides. `given` is the framework's own setting, where 1 is its default."""
+    check_config(config)
+    steps = global_batch_size(config) // config.micro_batch_size
+    if given not in (1, steps):
+        raise ConfigError(
+            f"{name}={given}, but the loader's global batch is {steps} micro-batches. Leave it out, and set "
+            f"global_batch_size={given * config.micro_batch_size} in the LoaderConfig."
+        )
+    return steps
+
+
+def check_config(config: object) -> None:
+    if not isinstance(config, LoaderConfig):
+        raise ConfigError(f"The data is given as a {type(config).__name__}; pass a LoaderConfig that names it.")
+
+
+def _unsplit(config: LoaderConfig) -> LoaderConfig:
+    check_config(config)
+    return dataclasses.replace(config, batch_format="transformers")
+
+
+def _lasting(batch: Batch, loss_weight: float) -> Batch:
+    return _with_attributes(batch, {**vars(batch), "loss_weight": loss_weight})
+
+
+def _with_attributes(items: Mapping[str, Any], attributes: dict[str, Any]) -> Batch:
+    """Frameworks rebuild a mapping as `type(batch)(items)`, so only what its class holds survives them."""
+
+    def reduce(batch: Batch) -> tuple[Any, ...]:
+        return _with_attributes, (dict(batch), attributes | vars(batch))
+
+    return type("Batch", (Batch,), {**attributes, "__reduce__": reduce})(items)

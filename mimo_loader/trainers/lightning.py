@@ -1,0 +1,105 @@
+"""Lightning on the loader."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule
+
+from ..config import LoaderConfig
+from ..errors import ConfigError
+from ..loader import MimoLoader
+from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config
+
+
+class MimoDataModule(LightningDataModule):
+    """The config gives the batch sizes, and so `accumulate_grad_batches`. In a fit, `loader` has the stats.
+
+    def training_step(self, batch):
+        return weighted_loss(self.model(**batch).loss, batch)
+
+    trainer.fit(module, MimoDataModule(config, validation=held_out), ckpt_path="last")
+    """
+
+    loader: MimoLoader
+
+    def __init__(self, config: LoaderConfig, validation: LoaderConfig | None = None) -> None:
+        super().__init__()
+        for own in [config] if validation is None else [config, validation]:
+            check_config(own)
+        self._config, self._validation = config, validation
+        self._opened: dict[str, TrainingBatches | EvaluationBatches] = {}
+
+    def setup(self, stage: str) -> None:
+        trainer: Any = self.trainer
+        ranks = trainer.strategy.distributed_sampler_kwargs if trainer.world_size > 1 else {"num_replicas": 1}
+        if ranks["num_replicas"] != trainer.world_size:
+            raise ConfigError(
+                f"{type(trainer.strategy).__name__} splits a sample over ranks, and only data parallelism is served; "
+                "use strategy='ddp'."
+            )
+        if self._validation is not None:
+            self._opened["validation"] = EvaluationBatches(self._validation, trainer.world_size, trainer.global_rank)
+        if stage == "fit":
+            given = trainer.accumulate_grad_batches
+            trainer.accumulate_grad_batches = accumulation_of(self._config, given, "accumulate_grad_batches")
+            self._opened["training"] = batches = TrainingBatches(self._config, trainer.world_size, trainer.global_rank)
+            self.loader = batches.loader
+            others = [callback for callback in trainer.callbacks if not isinstance(callback, _StateKeeper)]
+            trainer.callbacks = [_StateKeeper(batches), *others]
+
+    def train_dataloader(self) -> Any:
+        return self._opened["training"]
+
+    def val_dataloader(self) -> Any:
+        return self._opened.get("validation", [])
+
+    def test_dataloader(self) -> Any:
+        return self.val_dataloader()
+
+    def teardown(self, stage: str) -> None:
+        for batches in self._opened.values():
+            batches.loader.close()
+
+
+class _StateKeeper(Callback):
+    """Puts the loader's state into checkpoints, and keeps Lightning's count of batches true to it."""
+
+    def __init__(self, batches: TrainingBatches) -> None:
+        self._batches = batches
+        self._first = 0  # Lightning's count of batches at the launch
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        each = self._batches.accumulation
+        self._first = trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        if (
+            trainer.num_training_batches % each or trainer.accumulate_grad_batches != each
+        ) and not trainer.fast_dev_run:
+            raise ConfigError(
+                f"An epoch of {trainer.num_training_batches} batches would end inside a global batch of {each}; make "
+                f"limit_train_batches a multiple of {each}."
+            )
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        """A checkpoint holds no gradients, so a global batch that has not had its step is served again."""
+        processed = trainer.fit_loop.epoch_loop.batch_progress.total.processed - self._first
+        is_unfinished = processed < self._batches.drawn * self._batches.accumulation
+        checkpoint[CHECKPOINT_KEY] = self._batches.saved(before_last=is_unfinished)
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self._batches.restore(checkpoint.get(CHECKPOINT_KEY))
+        saved = checkpoint[CHECKPOINT_KEY]
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        _recount(progress, saved["global_batch_size"] // saved["micro_batch_size"], self._batches.accumulation)
+
+
+def _recount(progress: dict[str, Any], saved_steps: int, steps: int) -> None:
+    """Lightning counts micro-batches. Bring its counts to the last whole global batch, in today's micro-batches."""
+    for counts in (progress["total"], progress["current"]):
+        whole, rest = divmod(counts["processed"], saved_steps)
+        is_unfinished = bool(rest) or counts["ready"] > counts["processed"]
+        # A checkpoint from the end of a batch has not yet counted that one as completed.
+        lag = 0 if is_unfinished else counts["processed"] - counts["completed"]
+        counts.update(dict.fromkeys(counts, whole * steps), completed=whole * steps - lag)
+        if is_unfinished:
+            progress["is_last_batch"] = False

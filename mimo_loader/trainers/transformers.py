@@ -1,0 +1,174 @@
+"""transformers' `Trainer` on the loader."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+import transformers
+from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
+
+from ..common.patching import patched
+from ..config import LoaderConfig
+from ..errors import ConfigError
+from ..layout import check_micro_batch
+from ..loader import MimoLoader
+from ..prepare.collate import IGNORED
+from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, weighted_loss
+
+
+class MimoTrainer(Trainer):
+    """A `Trainer` whose datasets are `LoaderConfig`s. The config, and not `args`, gives the batch sizes.
+
+        trainer = MimoTrainer(model, args, train_dataset=config, eval_dataset=held_out)
+        trainer.train(resume_from_checkpoint=True)
+
+    For a subclass of `Trainer`, put this one first: `class Mine(MimoTrainer, trl.SFTTrainer)`. Once training has
+    begun, `loader` has the stats.
+    """
+
+    loader: MimoLoader
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *,
+        train_dataset: LoaderConfig | None = None,
+        eval_dataset: LoaderConfig | dict[str, LoaderConfig] | None = None,
+        **options: Any,
+    ) -> None:
+        args = args or TrainingArguments()
+        _check(args, options)
+        if train_dataset is not None:
+            given = args.gradient_accumulation_steps
+            args.gradient_accumulation_steps = accumulation_of(train_dataset, given, "gradient_accumulation_steps")
+            check_micro_batch(train_dataset.micro_batch_size, [args.world_size])
+            args.per_device_train_batch_size = train_dataset.micro_batch_size // args.world_size
+        args.ignore_data_skip = False  # nothing is replayed, and so Trainer keeps its count within the epoch
+        # Constructors only look at the datasets. TRL leaves one alone that has images.
+        stand_in = datasets.Dataset.from_dict({"images": [[]]})
+        super().__init__(model, args, train_dataset=stand_in, eval_dataset=eval_dataset and stand_in, **options)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._evaluations: dict[int, tuple[LoaderConfig, EvaluationBatches]] = {}
+        self._evaluated: list[torch.Tensor] | None = None  # each batch's summed loss, its tokens and its rows
+        self._keeper = _StateKeeper()
+        self.add_callback(self._keeper)
+        if self.compute_loss_func is None:
+            self.loss_is_scaled_for_ga = False
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        # The loader seeks, so there is nothing to pass over at a resume.
+        with patched(transformers.trainer, "skip_first_batches", lambda batches, *_, **__: batches):
+            return super().train(*arguments, **options)
+
+    def get_train_dataloader(self) -> TrainingBatches:
+        if self.train_dataset is None:
+            raise ConfigError("There is nothing to train on; pass a LoaderConfig as train_dataset.")
+        self._keeper.batches = TrainingBatches(self.train_dataset, self.args.world_size, self.args.process_index)
+        self.loader = self._keeper.batches.loader
+        return self._keeper.batches
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> EvaluationBatches:
+        named: Any = self.eval_dataset
+        config = named[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or named
+        if config is None:
+            raise ConfigError("There is nothing to evaluate on; pass a LoaderConfig as eval_dataset.")
+        if id(config) not in self._evaluations:
+            batches = EvaluationBatches(config, self.args.world_size, self.args.process_index)
+            self._evaluations[id(config)] = config, batches
+        return self._evaluations[id(config)][1]
+
+    def get_test_dataloader(self, test_dataset: Any) -> EvaluationBatches:
+        return self.get_eval_dataloader(test_dataset)
+
+    def num_examples(self, dataloader: Any) -> int:
+        return len(dataloader) * dataloader.loader.config.micro_batch_size
+
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> tuple[list[Any], Any]:
+        """Without a count of tokens, Trainer averages over the accumulation steps, as the weights expect."""
+        batches, tokens = super().get_batch_samples(*arguments, **options)
+        return batches, tokens if self.compute_loss_func else None
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Some models ignore `num_items_in_batch`, but all give their batch's mean, so that is weighted."""
+        counts_itself = self.compute_loss_func is not None
+        if counts_itself and self._evaluated is None:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        own_tokens = torch.tensor(max(1, inputs.num_supervised_tokens), device=self.args.device)
+        with patched(self.args, "average_tokens_across_devices", False):
+            result = super().compute_loss(model, inputs, return_outputs, own_tokens if counts_itself else None)
+        loss = weighted_loss(result[0] if return_outputs else result, inputs)
+        if self._evaluated is not None:
+            tokens = inputs.num_supervised_tokens
+            self._evaluated.append(torch.tensor([loss.item() * tokens, tokens, len(inputs.sample_ids)]).double())
+        return (loss, result[1]) if return_outputs else loss
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
+        """Trainer's own loss is the mean of the batches' means, and its rows include the filler."""
+        evaluated: list[torch.Tensor] = []
+        with contextlib.ExitStack() as stack:
+            stack.callback(dataloader.loader.close)
+            stack.enter_context(patched(self, "_evaluated", evaluated))
+            if metrics := self.compute_metrics:
+                stack.enter_context(patched(self, "compute_metrics", functools.partial(_on_real_rows, metrics)))
+            output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
+        own = torch.stack(evaluated).sum(dim=0).to(self.args.device)
+        total, tokens, rows = self.accelerator.reduce(own, "sum").tolist()
+        output.metrics[f"{metric_key_prefix}_loss"] = total / (tokens or 1)
+        predictions, labels = _real_rows(output.label_ids, output.predictions, output.label_ids)
+        return output._replace(predictions=predictions, label_ids=labels, num_samples=int(rows))
+
+
+class _StateKeeper(TrainerCallback):
+    """The loader's state lives in Trainer's, and so in each checkpoint's trainer_state.json."""
+
+    batches: TrainingBatches
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step:
+            self.batches.restore(state.stateful_callbacks.get(CHECKPOINT_KEY))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.stateful_callbacks[CHECKPOINT_KEY] = self.batches.saved()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.batches.loader.close()
+
+
+def _check(args: Any, options: dict[str, Any]) -> None:
+    parallelism = getattr(args, "parallelism_config", None)
+    refusals = {
+        "data_collator is given, but the loader collates; leave it out": options.get("data_collator"),
+        "one process has several GPUs; launch one for each with torchrun": args.n_gpu > 1,
+        "parallelism_config splits a sample over ranks, and only data parallelism is served; leave it out": (
+            parallelism and parallelism.non_data_parallel_size > 1
+        ),
+        "auto_find_batch_size is on, but the LoaderConfig gives the sizes; turn it off": args.auto_find_batch_size,
+        "filler can be told from rows only in joined batches; set batch_eval_metrics=False and "
+        "eval_do_concat_batches=True": args.batch_eval_metrics or not args.eval_do_concat_batches,
+    }
+    if found := [reason for reason, holds in refusals.items() if holds]:
+        raise ConfigError(f"MimoTrainer cannot run: {found[0]}.")
+
+
+def _on_real_rows(compute_metrics: Callable[[Any], Any], seen: Any) -> Any:
+    predictions, labels, inputs = _real_rows(seen.label_ids, seen.predictions, seen.label_ids, seen.inputs)
+    return compute_metrics(EvalPrediction(predictions, labels, inputs, seen.losses))
+
+
+def _real_rows(labels: Any, *values: Any) -> tuple[Any, ...]:
+    """Each value without its rows of filler, which have no label."""
+
+    def kept(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(kept, value))
+        has_rows = isinstance(value, np.ndarray) and len(value) == len(labels)
+        return value[(labels != IGNORED).any(axis=1)] if has_rows else value
+
+    return values if labels is None else kept(values)

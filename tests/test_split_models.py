@@ -1,0 +1,77 @@
+"""mimo-sft cuts transformers' models into pieces that train as the whole model does."""
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText
+
+from mimo_loader import MimoLoader, MimoLoaderError
+from support.loading import colocated, config, layout, rows
+from support.models import KINDS, saved_model
+from support.ranks import needs_megatron, on_ranks, sft
+from test_gradients import TOLERANCE, difference, run_split, unsplit_transformers
+
+pytestmark = needs_megatron
+SLOW = {"marks": pytest.mark.slow}
+
+
+def check(kind, job, train=None, tolerance=TOLERANCE, **options):
+    source, folder = rows(12, (1, 0, 2, 0, 0, 0, 0, 1, 3)), saved_model(kind)
+    settings = config(processor=folder, global_batch_size=12, **options)
+    loss, gradients, _ = run_split(settings, job, source, model=folder, train=train)
+    expected_loss, expected = unsplit_transformers(folder, source)
+    assert loss == pytest.approx(expected_loss, rel=tolerance) and difference(gradients, expected) < tolerance
+    return difference(gradients, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("job", [layout(2, 3), layout(1, 2, pp=2)], ids=["2,3", "pipeline"])
+def test_a_split_model_gives_the_unsplit_ones_loss_and_gradients(kind, job):
+    check(kind, job)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", pytest.param("gemma3", **SLOW), pytest.param("qwen2_5_vl", **SLOW)])
+def test_so_it_does_packed_and_with_recomputed_layers(kind):
+    check(kind, layout(2, 1, pp=2), {"recompute_granularity": "full"}, packing="in_batch", micro_batch_size=2)
+
+
+@pytest.mark.slow
+def test_so_it_does_on_colocated_ranks_and_nearly_in_bfloat16():
+    check("qwen3_vl", colocated(3, 3), micro_batch_size=3)
+    assert check("qwen3_vl", layout(1, 1, pp=2), {"bf16": True}, tolerance=0.05) > 100 * TOLERANCE
+
+
+def loaded(rank, folder, job):
+    """The names of the tensors that transformers reads from the files, and of the weights that stay."""
+    from transformers import core_model_loading
+
+    from mimo_bridge import cpu_mode
+    from mimo_bridge.sft.options import TrainOptions
+    from mimo_bridge.sft.train import make_trainer
+
+    reads, stock = [], core_model_loading.spawn_materialize
+    core_model_loading.spawn_materialize = lambda *arguments, **options: reads.append(1) or stock(*arguments, **options)
+    with cpu_mode(), MimoLoader(config(processor=folder), job, source=rows(6)) as loader:
+        return len(reads if (trainer := make_trainer(TrainOptions(hf_model=folder), loader)) else ()), [
+            *trainer.weights
+        ]
+
+
+def test_each_rank_reads_only_its_own_weights():
+    whole = dict(AutoModelForImageTextToText.from_pretrained(saved_model("qwen3_5")).named_parameters())
+    by_rank = on_ranks(4, loaded, saved_model("qwen3_5"), layout(1, 1, pp=3))
+    assert all(reads == len(names) for reads, names in by_rank)
+    held = sorted(name for _, names in by_rank for name in names)
+    assert held == sorted([*whole, "model.language_model.embed_tokens.weight"])  # the tied one is at both ends
+
+
+@pytest.mark.slow
+def test_what_would_train_wrongly_is_refused(tmp_path):
+    small = "--component images=dp=1 --component language=dp=1 --train-iters 1"
+    with pytest.raises(MimoLoaderError, match="linear_attention layers carry"):
+        sft(f"{small} --hf-model {saved_model('qwen3_5')} --packing in_batch")
+    model = AutoModelForImageTextToText.from_pretrained(saved_model("bytes"))
+    model.model.visual.merger = torch.nn.Identity()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(MimoLoaderError, match=r"lacks 5 weights, such as model\.visual\.merger"):
+        sft(f"{small} --hf-model {tmp_path} --processor-path {saved_model('bytes')}")

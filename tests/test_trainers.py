@@ -1,0 +1,169 @@
+"""The real frameworks, on gloo ranks, against one plain torch loop."""
+
+import copy
+import dataclasses
+import importlib.util
+import pickle
+
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, TrainingArguments
+
+from mimo_loader import ConfigError, DatasetConfig, MimoLoader, StateError
+from mimo_loader.trainers.batches import TrainingBatches
+from mimo_loader.trainers.transformers import MimoTrainer
+from support import frameworks, loading
+from support.frameworks import EPOCHS, RATE
+from support.loading import ONE, config, read, rows
+from support.models import saved_model
+from support.ranks import on_ranks
+
+STEPS = 3 * EPOCHS  # 41 training rows hold three global batches of 12, and five rows are left over
+SLOW = {"marks": pytest.mark.slow}
+
+
+def settings_for(folder, kind="bytes"):
+    source = rows(48, (1, 0, 0, 0, 2, 0, 0))
+    for number, row in enumerate(source):
+        row["answer"] += " and so on" * (number % 5) ** 2  # a mean of the ranks' means would be far off
+    dataset = DatasetConfig(path=loading.write_jsonl(folder, source), holdout=0.15)
+    return config(dataset=dataset, processor=saved_model(kind), global_batch_size=12)
+
+
+def plain_loop(settings):
+    """Each step's ids and loss, the held-out loss, and the weights."""
+    model, ids, losses = AutoModelForImageTextToText.from_pretrained(settings.processor), [], []
+    whole = dataclasses.replace(settings, micro_batch_size=12, batch_format="transformers")
+    for step, batch in enumerate(read(whole, count=STEPS)):
+        (loss := model(**batch).loss).backward()
+        torch.optim.SGD(model.parameters(), RATE * (1 - step / STEPS)).step()
+        model.zero_grad()
+        ids, losses = ids + batch.sample_ids, [*losses, loss.item()]
+    (held_out,) = read(whole, evaluation=True)
+    assert len(held_out.sample_ids) == 7
+    return ids, losses, model(**held_out).loss.item(), frameworks.flat(model)
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    return settings_for(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def expected(settings):
+    return plain_loop(settings)
+
+
+def check(launches, expected):
+    """`launches` has every rank's outcome for each launch of one run."""
+    ids, losses, held_out, weights = expected
+    by_step = [step for ranks in launches for step in zip(*(rank.ids for rank in ranks), strict=True)]
+    assert [i for step in by_step for share in step for i in share] == ids
+    steps = [step for ranks in launches for step in ranks[0].steps]
+    assert [(number, epoch) for number, epoch, _ in steps] == [(n, round(n / 3, 6)) for n in range(1, STEPS + 1)]
+    assert [loss for ranks in launches for loss in ranks[0].losses] == pytest.approx(losses, abs=2e-4)
+    assert launches[-1][0].held_out == pytest.approx(held_out, abs=1e-4)
+    torch.testing.assert_close(launches[-1][0].weights, weights, atol=1e-4, rtol=0)
+
+
+def has_trl():
+    from packaging.version import Version
+    from transformers import __version__
+
+    return importlib.util.find_spec("trl") and Version(__version__) >= Version("5.15")
+
+
+@pytest.mark.parametrize(
+    "framework",
+    [
+        "trainer",
+        "lightning",
+        pytest.param("trl", marks=[pytest.mark.slow, pytest.mark.skipif(not has_trl(), reason="needs TRL")]),
+    ],
+)
+def test_stopped_on_two_ranks_and_resumed_on_three_a_run_equals_one_process(framework, settings, expected, tmp_path):
+    first = on_ranks(2, frameworks.run, framework, settings, str(tmp_path), 4)
+    rest = on_ranks(
+        3, frameworks.run, framework, dataclasses.replace(settings, micro_batch_size=3), str(tmp_path), None, True
+    )
+    check([first, rest], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "stops", "saving"),
+    [
+        ("trainer", [1, 3, 6, 8], []),
+        ("lightning", [1, 3, 6, 8], []),
+        ("lightning", [3, 6], ["epochs"]),
+        ("lightning", [1.5, 2.5, 3, 5.5, 7], ["on exception"]),
+    ],
+    ids=str,
+)
+def test_a_run_resumes_at_an_epochs_end_and_inside_a_step(framework, stops, saving, settings, expected, tmp_path):
+    launches = [
+        on_ranks(1, frameworks.run, framework, settings, str(tmp_path), stop, number > 0, *saving)
+        for number, stop in enumerate([*stops, None])
+    ]
+    check(launches, expected)
+
+
+@pytest.mark.slow
+def test_a_model_that_ignores_the_count_of_tokens_gets_the_same_mean(tmp_path):
+    settings = settings_for(tmp_path, "gemma3")
+    check([on_ranks(2, frameworks.run, "trainer", settings, str(tmp_path))], plain_loop(settings))
+
+
+def test_metrics_and_predictions_have_every_row_once(settings, tmp_path):
+    args = TrainingArguments(tmp_path, use_cpu=True, report_to=[], disable_tqdm=True)
+    trainer = MimoTrainer(
+        AutoModelForImageTextToText.from_pretrained(settings.processor),
+        args,
+        eval_dataset={"a": settings},
+        compute_metrics=lambda seen: {"rows": len(seen.label_ids), "predicted": len(seen.predictions)},
+        preprocess_logits_for_metrics=lambda logits, labels: (
+            logits[0] if isinstance(logits, tuple) else logits
+        ).argmax(-1),
+    )
+    metrics = trainer.evaluate()
+    assert metrics["eval_a_rows"] == metrics["eval_a_predicted"] == len(trainer.predict(settings).predictions) == 7
+
+
+def test_ids_and_counts_survive_moving_and_copying(settings):
+    from accelerate.utils import send_to_device
+    from lightning.pytorch.plugins import HalfPrecision
+    from lightning.pytorch.utilities import move_data_to_device
+
+    plain, batch = read(settings, count=1)[0], next(iter(TrainingBatches(settings, 1, 0)))
+    ways = [copy.copy, copy.deepcopy, lambda own: own.copy(), lambda own: pickle.loads(pickle.dumps(own))]
+    ways += [lambda own: move_data_to_device(own, "meta"), lambda own: send_to_device(own, "meta")]
+    rebuilt = [HalfPrecision().convert_input(batch), type(batch)(dict(batch))]
+    for found in [*(way(own) for way in ways for own in (plain, batch)), *rebuilt]:
+        assert (found.sample_ids, found.num_tokens, found.num_media) == (
+            plain.sample_ids,
+            plain.num_tokens,
+            plain.num_media,
+        )
+    assert loading.pixels(plain.to("meta"))["hidden_states"].is_meta and not plain["input_ids"].is_meta
+
+
+@pytest.mark.parametrize("options", [{}, {"packing": "full", "seq_length": 250, "pack_window": 8}], ids=str)
+def test_the_epochs_whole_length_holds_while_len_counts_down(options):
+    with MimoLoader(config(micro_batch_size=2, global_batch_size=4, **options), ONE, source=rows(43, [0])) as loader:
+        for _ in range(5):
+            whole, epoch = len(loader), loader.epoch
+            lengths = [loader.epoch_length for _ in loader if loader.epoch == epoch]
+            assert lengths == [whole] * (whole - 1)
+
+
+def test_what_would_miscount_or_replay_is_refused(settings, tmp_path):
+    args = TrainingArguments(tmp_path, use_cpu=True, report_to=[], gradient_accumulation_steps=4)
+    with pytest.raises(ConfigError, match="set global_batch_size=24"):
+        MimoTrainer(None, args, train_dataset=settings)
+    with pytest.raises(ConfigError, match="given as a list"):
+        MimoTrainer(None, args, train_dataset=[1])
+    batches = TrainingBatches(settings, 1, 0)
+    with pytest.raises(StateError, match="no loader state"):
+        batches.restore(None)
+    with pytest.raises(StateError, match="Set global_batch_size=6"):
+        batches.restore(TrainingBatches(dataclasses.replace(settings, global_batch_size=6), 1, 0).saved())
