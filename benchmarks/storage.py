@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -42,14 +44,22 @@ def delaying_proxy():
     asyncio.run(serve())
 
 
+class Run(NamedTuple):
+    read: int  # bytes
+    rate: float  # samples a second
+    fill: float  # of its slots, if they are packs
+
+
 def encoder_rank(settings, rank, batches=None, state=None):
-    """The bytes read in an epoch or in `batches`, and samples a second."""
+    """Over an epoch, or over `batches`."""
     with MimoLoader(settings, loading.layout(), rank) as loader:
         if state:
             loader.load_state_dict(state)
         before, began = loader.stats()["bytes_read"], time.perf_counter()
         samples = sum(len(batch.sample_ids) for batch in itertools.islice(loader, batches))
-        return loader.stats()["bytes_read"] - before, samples / (time.perf_counter() - began)
+        stats, rate = loader.stats(), samples / (time.perf_counter() - began)
+        room = stats["batches"] * settings.micro_batch_size // 2 * settings.seq_length
+        return Run(stats["bytes_read"] - before, rate, stats["tokens"] / room)
 
 
 def main():
@@ -81,8 +91,8 @@ def main():
         for kind, size in sizes.items():
             block = [encoder_rank(settings(kind, order=BLOCKS), rank) for rank in (0, 1)]
             full = [encoder_rank(settings(kind), rank, 40) for rank in (0, 1)]
-            rates = [np.mean([rate for _, rate in runs]) for runs in (block, full)]
-            times = [sum(read for read, _ in runs) / size for runs in (block, full)]
+            rates = [np.mean([run.rate for run in runs]) for runs in (block, full)]
+            times = [sum(run.read for run in runs) / size for runs in (block, full)]
             table.append(
                 [
                     kind,
@@ -98,16 +108,24 @@ def main():
         local, table = folder / "data" / "parquet", []
         halves = [DatasetConfig(path=f"{local}/[{shards}].parquet") for shards in ("01", "23")]
         began_at_12 = MimoLoader(settings("parquet", local, order=BLOCKS), loading.layout(), 0).state_dict()
+        balanced, packed = {"balance": True, "global_batch_size": 96}, {"packing": "full", "seq_length": 512}
         for label, options, state in [
             ("nothing", {}, None),
-            ("balance=True", {"balance": True, "global_batch_size": 96}, None),
-            ('packing="full"', {"packing": "full", "seq_length": 512}, None),
+            ("balance=True", balanced, None),
+            ('packing="full"', packed, None),
+            ("both", balanced | packed, None),
             ("a blend of two", {"dataset": halves}, None),
+            ("a blend of two, packed", {"dataset": halves, **packed}, None),
             ("micro-batch 12 resumed at 24", {"micro_batch_size": 24}, began_at_12),
         ]:
-            runs = [encoder_rank(settings("parquet", local, order=BLOCKS, **options), r, None, state) for r in (0, 1)]
-            table.append([label, f"{sum(read for read, _ in runs) / sizes['parquet']:.2f}"])
-        common.show(["block order with", "reads of the dataset in an epoch"], table)
+            table.append([label])
+            for order in (BLOCKS, dataclasses.replace(BLOCKS, keep_lanes=True)):
+                runs = [
+                    encoder_rank(settings("parquet", local, order=order, **options), r, None, state) for r in (0, 1)
+                ]
+                fill = f", {np.mean([run.fill for run in runs]):.1%} full" if "packing" in options else ""
+                table[-1].append(f"{sum(run.read for run in runs) / sizes['parquet']:.2f}{fill}")
+        common.show(["block order with", "reads of the dataset in an epoch", "with keep_lanes"], table)
 
 
 if __name__ == "__main__":

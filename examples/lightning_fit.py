@@ -9,6 +9,7 @@ import sys
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torchmetrics import MeanMetric
 from transformers import AutoModelForImageTextToText
 
 from mimo_loader import DatasetConfig, LoaderConfig
@@ -20,13 +21,14 @@ class FineTune(lightning.LightningModule):
     def __init__(self, name):
         super().__init__()
         self.model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32).train()
+        self.held_out = MeanMetric()
 
     def training_step(self, batch):
         return weighted_loss(self.model(**batch).loss, batch)
 
     def validation_step(self, batch):
-        loss = weighted_loss(self.model(**batch).loss, batch)
-        self.log("val_loss", loss, batch_size=batch.num_supervised_tokens, sync_dist=True)
+        self.held_out.update(weighted_loss(self.model(**batch).loss, batch), batch.num_supervised_tokens)
+        self.log("val_loss", self.held_out, batch_size=1)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=2e-5)

@@ -52,9 +52,15 @@ def staged_encoder(rank, cfg, config):
 
 
 @pytest.mark.slow
-def test_encoder_stages_that_draw_no_batch_and_tensor_parallel_peers_raise_no_false_alarm(reference):
-    ranks = run("language=dp=1,tp=2 images=dp=2,pp=2", "--eval-interval 1", change=staged_encoder)
-    assert_same_run(ranks[:2], reference, stop=3)
+@pytest.mark.parametrize(("language", "size"), [("dp=1,tp=2", 2), ("dp=3", 3)])
+def test_an_encoder_has_stages_that_draw_no_batch_at_any_dp_pair(reference, language, size):
+    ranks = run(f"language={language} images=dp=2,pp=2", "--eval-interval 1", change=staged_encoder)
+    assert_same_run(ranks[:size], reference, stop=3)
+
+
+def test_colocated_modules_are_refused_before_bridge_starts():
+    (rank,) = run("images=dp=1,rank_offset=0 language=dp=1,rank_offset=0")
+    assert "Bridge 0.8's loop cannot run" in str(rank.error)
 
 
 def test_a_run_saved_at_2_3_resumes_at_3_2_with_the_same_training_and_validation_losses(reference, tmp_path):

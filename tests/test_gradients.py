@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForImageTextToText
 
-from mimo_loader import Layout, MimoLoader, OrderConfig
+from mimo_loader import ConfigError, Layout, MimoLoader, OrderConfig
 from mimo_loader.prepare.processor import load_processor
 from support import loading
 from support.loading import ONE, colocated, config, layout, read, rows
@@ -257,6 +257,18 @@ def unsplit_transformers(folder, source, **options):
 def test_a_packed_batch_gives_a_transformers_model_the_unpacked_gradients(model):
     packed, apart = (unsplit_transformers(model, rows(6), packing=packing)[1] for packing in ("in_batch", "none"))
     assert difference(packed, apart) < TOLERANCE
+
+
+def test_gemma_3_is_packed_only_where_transformers_keeps_its_images_apart(monkeypatch):
+    def error():
+        packed, apart = (unsplit_transformers(saved_model("gemma3"), rows(4), packing=p) for p in ("in_batch", "none"))
+        return difference(packed[1], apart[1])
+
+    try:
+        assert error() < TOLERANCE
+    except ConfigError as refusal:
+        monkeypatch.setattr("mimo_loader.prepare.packed_models._masks_keep_indices", lambda: True)
+        assert "wrong attention" in str(refusal) and error() > 100 * TOLERANCE
 
 
 def ddp_step(rank, folder, source):

@@ -1,4 +1,4 @@
-"""Balancing, full packing and blends."""
+"""Full packing and blends."""
 
 import dataclasses
 import itertools
@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from mimo_loader import DatasetConfig, MimoLoader, StateError
 from mimo_loader.order import SequentialOrder
 from mimo_loader.order.blend import Blend, Part, Segment
-from mimo_loader.plan.balance import balance
 from mimo_loader.plan.packs import fill_packs
 from support import loading, workload
 from support.loading import ONE, config, ids, joined, layout, read, rows, take
@@ -22,53 +21,10 @@ def flat(steps):
     return [i for step in steps for i in step]
 
 
-def global_batches(steps, count):
-    return [sorted(flat(steps[start : start + count])) for start in range(0, len(steps), count)]
-
-
-@pytest.mark.parametrize(("shape", "target"), list(zip(workload.SHAPES, [0.03, 0.05, 0.12], strict=True)))
-def test_balancing_brings_waiting_under_its_target(shape, target):
-    micro, whole, dp_sizes = shape
-    costs = np.array(workload.costs(20 * whole, 0))
-    order = [s + i for s in range(0, 20 * whole, whole) for i in balance(costs[:, s : s + whole], dp_sizes, micro)]
-    assert sorted(order) == list(range(20 * whole))
-    for cost, dp in zip(costs, dp_sizes, strict=True):
-        assert workload.waiting(cost[order], micro, dp) < target < workload.waiting(cost, micro, dp)
-
-
 def test_packs_are_98_percent_full_on_the_workload():
     windows = np.minimum(workload.costs(8192, 0)[1], 8192).reshape(8, 1024)
     packs = [window[pack].sum() for window in windows for pack in fill_packs(window.tolist(), 8192)]
     assert max(packs) <= 8192 and sum(packs) == windows.sum() and np.mean(packs) > 0.98 * 8192
-
-
-def test_a_balanced_global_batch_keeps_its_samples_under_any_layout():
-    source, settings = rows(60), config(global_batch_size=24, use_index=True)
-    plain = joined(settings, layout(), 12, source=source)
-    settings = dataclasses.replace(settings, balance=True)
-    balanced = joined(settings, layout(), 12, source=source)
-    assert balanced != plain and global_batches(balanced, 4) == global_batches(plain, 4)
-    state = state_after(4, settings, layout(), source=source)
-    moved = joined(dataclasses.replace(settings, micro_batch_size=12), layout(4, 2), 4, state=state, source=source)
-    assert global_batches(moved, 2) == global_batches(plain, 4)[1:]
-    resized = joined(dataclasses.replace(settings, global_batch_size=18), layout(), 6, state=state, source=source)
-    assert sorted(flat(balanced[:4] + resized)) == list(range(60))
-
-
-def test_in_the_middle_of_a_balanced_global_batch_a_resume_is_exact_or_refused():
-    source, settings = rows(60), config(global_batch_size=24, balance=True)
-    state = state_after(5, settings, layout(), source=source)
-    assert (
-        joined(settings, layout(pp=2), 6, state=state, source=source)
-        == joined(settings, layout(), 11, source=source)[5:]
-    )
-    for job, changes in [
-        (layout(3, 2), {}),
-        (layout(), {"global_batch_size": 12}),
-        (layout(), {"balance": False, "use_index": True}),
-    ]:
-        with pytest.raises(StateError, match="1 micro-batches into a balanced global batch"):
-            read(dataclasses.replace(settings, **changes), job, state=state, source=source)
 
 
 def test_full_packs_fit_hold_each_sample_once_and_ignore_the_layout():

@@ -12,6 +12,16 @@ from support import records
 RECORDS = json.loads((records.FOLDER / "records.json").read_text())
 
 
+def global_batches(by_rank):
+    """The ids in every two micro-batches, on the encoder's ranks and on the language model's."""
+
+    def ids(ranks, start):
+        lines = (line for own in ranks for line in own[start : start + 2])
+        return sorted(i for line in lines for i in json.loads(line[: line.index("]") + 1]))
+
+    return [(ids(by_rank[:2], start), ids(by_rank[2:], start)) for start in range(0, len(by_rank[0]), 2)]
+
+
 def what_it_says(state):
     return {
         **{key: value for key, value in state.items() if key not in ("version", "checksum")},
@@ -22,17 +32,27 @@ def what_it_says(state):
 @pytest.mark.parametrize("case", records.CASES)
 def test_every_rank_gets_the_same_batches_and_saves_the_same_place(case):
     found = records.record(case, demo.processor(None))
-    assert found["ranks"] == RECORDS[case]["ranks"]
+    if records.CASES[case].get("balance"):  # its global batches are dealt out otherwise now
+        assert global_batches(found["ranks"]) == global_batches(RECORDS[case]["ranks"])
+        del found["state"]["unfinished"][5:]  # the rule's own settings
+    else:
+        assert found["ranks"] == RECORDS[case]["ranks"]
     assert what_it_says(found["state"]) == what_it_says(RECORDS[case]["state"])
 
 
 @pytest.mark.filterwarnings("ignore:Release 0.1.0 saved this state")
 @pytest.mark.parametrize("case", records.CASES)
 def test_its_states_continue_their_streams(case):
-    for rank, lines in enumerate(RECORDS[case]["ranks"]):
+    found, expected = [], [lines[records.BEFORE :] for lines in RECORDS[case]["ranks"]]
+    for rank in range(len(expected)):
         with records.open_loader(case, demo.processor(None), rank) as loader:
             loader.load_state_dict(RECORDS[case]["state"])
-            assert records.summarise(loader, records.AFTER) == lines[records.BEFORE :]
+            found.append(records.summarise(loader, records.AFTER))
+    if records.CASES[case].get("balance"):  # one micro-batch is left of the global batch that it was saved in
+        assert [lines[0] for lines in found] == [lines[0] for lines in expected]
+        assert global_batches([lines[1:] for lines in found]) == global_batches([lines[1:] for lines in expected])
+    else:
+        assert found == expected
 
 
 def test_its_indexes_open_and_equal_those_built_today():

@@ -30,7 +30,7 @@ def test_a_split_model_gives_the_unsplit_ones_loss_and_gradients(kind, job):
     check(kind, job)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", pytest.param("gemma3", **SLOW), pytest.param("qwen2_5_vl", **SLOW)])
+@pytest.mark.parametrize("kind", ["qwen3_vl", *(pytest.param(kind, **SLOW) for kind in ("gemma3", "qwen3_5"))])
 def test_so_it_does_packed_and_with_recomputed_layers(kind):
     check(kind, layout(2, 1, pp=2), {"recompute_granularity": "full"}, packing="in_batch", micro_batch_size=2)
 
@@ -66,10 +66,8 @@ def test_each_rank_reads_only_its_own_weights():
 
 
 @pytest.mark.slow
-def test_what_would_train_wrongly_is_refused(tmp_path):
+def test_a_model_that_lacks_weights_is_refused(tmp_path):
     small = "--component images=dp=1 --component language=dp=1 --train-iters 1"
-    with pytest.raises(MimoLoaderError, match="linear_attention layers carry"):
-        sft(f"{small} --hf-model {saved_model('qwen3_5')} --packing in_batch")
     model = AutoModelForImageTextToText.from_pretrained(saved_model("bytes"))
     model.model.visual.merger = torch.nn.Identity()
     model.save_pretrained(tmp_path)

@@ -8,7 +8,7 @@ from mimo_bridge.sft.tiny_omni import tiny_omni
 from mimo_loader import Layout, OrderConfig
 from support import bridge_runs
 from support.clips import mixed_rows, omni_config, sound, video
-from support.loading import read
+from support.loading import colocated, read
 from support.ranks import needs_megatron, sft
 from test_gradients import TOLERANCE, run_split
 from test_sft import assert_same_run, killed_run
@@ -60,6 +60,10 @@ def check(source, job=JOB, packing="none", **options):
 def test_three_modules_give_one_processs_gradients_also_where_a_micro_batch_lacks_a_modality(packing):
     lacking = [row for mixes in (["v", "i", ""], ["a", "", "", "", "", "aa"], [""]) for row in mixed_rows(12, mixes)]
     check(mixed_rows(12) + lacking, packing=packing)
+
+
+def test_so_they_do_on_the_same_ranks():
+    check(mixed_rows(12) + mixed_rows(12, ["a", "", "", "", "", "", "v"]), colocated(2, 2, audio=1), "in_batch")
 
 
 def test_a_videos_own_sound_trains_as_in_one_process():

@@ -78,6 +78,12 @@ class _StateKeeper(Callback):
                 f"limit_train_batches a multiple of {each}."
             )
 
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        """After a resume from an epoch's last batch, Lightning does not count the next epoch as begun. A second
+        resume would then start that one over."""
+        for counts in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
+            counts.ready = counts.started = counts.processed + 1
+
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """A checkpoint holds no gradients, so a global batch that has not had its step is served again."""
         processed = trainer.fit_loop.epoch_loop.batch_progress.total.processed - self._first

@@ -9,7 +9,7 @@ import datasets
 import numpy as np
 import torch
 import transformers
-from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
+from transformers import EvalPrediction, PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 
 from ..common.patching import patched
 from ..config import LoaderConfig
@@ -64,6 +64,15 @@ class MimoTrainer(Trainer):
         # The loader seeks, so there is nothing to pass over at a resume.
         with patched(transformers.trainer, "skip_first_batches", lambda batches, *_, **__: batches):
             return super().train(*arguments, **options)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Trainer loads a checkpoint's weights by the model's own names, and passes over those that differ. For
+        Qwen2.5-VL, LLaVA and others, all that it saves do, so a resumed run would have its first weights again."""
+        with contextlib.ExitStack() as stack:
+            if _internal_call:
+                save = functools.partialmethod(PreTrainedModel.save_pretrained, save_original_format=False)
+                stack.enter_context(patched(PreTrainedModel, "save_pretrained", save))
+            super().save_model(output_dir, _internal_call)
 
     def get_train_dataloader(self) -> TrainingBatches:
         if self.train_dataset is None:

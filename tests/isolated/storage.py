@@ -70,6 +70,17 @@ def test_a_file_that_changes_during_a_run_is_an_error(s3, local):
             list(loader)
 
 
+@pytest.mark.parametrize("url", ["s3://data/changing.bin", "http://127.0.0.1:8888/buckets/data/changing.bin"])
+def test_a_read_is_one_request_whose_answer_shows_a_change(s3, url, monkeypatch):
+    s3.files.pipe("data/changing.bin", b"0123456789")
+    file = files.File(url, files.Storage(s3.options if url.startswith("s3") else {}, lambda count: None, 10))
+    monkeypatch.setattr(files.Storage, "call", None)  # through which a second request would go
+    assert file.read(2, 5) == b"234"
+    s3.files.pipe("data/changing.bin", b"9876543210")
+    with pytest.raises(DataError, match="changed during the run"):
+        file.read(2, 5)
+
+
 def test_no_error_shows_a_credential(s3, monkeypatch, caplog):
     monkeypatch.setattr(files, "_WAITS", (0,))
     wrong = "".join(reversed(servers.SECRET))

@@ -75,6 +75,7 @@ def trainer(framework, config, folder, stop=None, resume=False):
 def lightning(framework, config, folder, stop=None, resume=False, saving=None):
     """`stop` counts steps, and a fraction ends the run inside one."""
     import lightning as pl
+    from torchmetrics import MeanMetric
 
     from mimo_loader.trainers.lightning import MimoDataModule
 
@@ -84,6 +85,7 @@ def lightning(framework, config, folder, stop=None, resume=False, saving=None):
         def __init__(self):
             super().__init__()
             self.model = AutoModelForImageTextToText.from_pretrained(config.processor).train()
+            self.held_out = MeanMetric()
 
         def training_step(self, batch, number):
             each = self.trainer.accumulate_grad_batches
@@ -99,8 +101,8 @@ def lightning(framework, config, folder, stop=None, resume=False, saving=None):
             return loss
 
         def validation_step(self, batch):
-            loss = weighted_loss(self.model(**batch).loss, batch)
-            self.log("val_loss", loss, batch_size=batch.num_supervised_tokens, sync_dist=True)
+            self.held_out.update(weighted_loss(self.model(**batch).loss, batch), batch.num_supervised_tokens)
+            self.log("val_loss", self.held_out, batch_size=1)
 
         def configure_optimizers(self):
             optimizer, total = torch.optim.SGD(self.parameters(), RATE), self.trainer.estimated_stepping_batches

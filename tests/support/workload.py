@@ -2,7 +2,13 @@
 
 import numpy as np
 
-SHAPES = [(12, 96, (2, 3)), (32, 256, (2, 8)), (16, 128, (4, 8))]  # micro-batch, global batch, DP sizes
+from mimo_loader import LoaderConfig, OrderConfig
+from mimo_loader.order.blend import Draw
+from mimo_loader.plan.arrangement import Arranger
+from mimo_loader.plan.extent import Load
+
+# micro-batch, global batch, DP sizes
+SHAPES = [(12, 96, (2, 3)), (32, 256, (2, 8)), (16, 128, (4, 8)), (992, 992, (31, 32))]
 
 
 def costs(count, seed):
@@ -21,3 +27,12 @@ def loads(cost, micro_batch, dp):
 def waiting(cost, micro_batch, dp):
     by_rank = loads(cost, micro_batch, dp)
     return by_rank.max(axis=1).sum() / by_rank.mean(axis=1).sum() - 1
+
+
+def balanced(costs, micro_batch, whole, dp_sizes, packing="in_batch", keep_lanes=False):
+    """The samples in the order that a loader gives them."""
+    order = OrderConfig(shuffle="block", keep_lanes=keep_lanes)
+    config = LoaderConfig(micro_batch_size=micro_batch, global_batch_size=whole, packing=packing, order=order)
+    arranger = Arranger(config, [Load(dp, cost.__getitem__) for cost, dp in zip(costs, dp_sizes, strict=True)])
+    batches = ([(Draw(i),) for i in range(start, start + whole)] for start in range(0, len(costs[0]), whole))
+    return np.array([draw.sample_id for slots in batches for (draw,) in arranger.arranged(slots, False)])

@@ -86,21 +86,18 @@ class Stage(nn.Module):
         self, position_ids: Any, decoder_input: Any, labels: Any, loss_mask: Any, packed_seq_params: Any, **_: Any
     ) -> torch.Tensor:
         rows = (self._received if decoder_input is None else decoder_input).transpose(0, 1)
-        hidden, *levels = rows[..., : self._row_width - self._marks].split(self._width, -1)
-        inputs = {"inputs_embeds": hidden.contiguous(), "position_ids": _positions(position_ids, packed_seq_params)}
-        if self._marks:
-            inputs["token_type_ids"] = rows[..., -1].long()
-        hidden = self.model.base_model(**inputs, added_after=levels, use_cache=False).last_hidden_state
+        # Each packed sample runs alone. Recurrent layers would carry one's state into the next, whatever the mask.
+        lengths = packed_seq_params.cu_seqlens_q_padded.diff().tolist() if packed_seq_params else [rows.shape[1]]
+        hidden = torch.cat(list(map(self._layers, rows.split(lengths, 1), position_ids.split(lengths, -1))), 1)
         if not self._is_last:
             return torch.cat([hidden.float(), rows[..., self._width :]], -1).transpose(0, 1).contiguous()
         wanted = loss_mask.bool()
         losses = F.cross_entropy(self.model.lm_head(hidden[wanted]).float(), labels[wanted], reduction="none")
         return torch.zeros_like(loss_mask).masked_scatter(wanted, losses)
 
-
-def _positions(position_ids: torch.Tensor, packed: Any) -> torch.Tensor:
-    """transformers keeps packed samples apart by restarting positions, and with M-RoPE wants those as a 4th row."""
-    if packed is None or position_ids.ndim < 3:
-        return position_ids
-    counting = torch.cat([torch.arange(length) for length in packed.cu_seqlens_q_padded.diff().tolist()])
-    return torch.cat([counting.to(position_ids).view(1, 1, -1), position_ids])
+    def _layers(self, rows: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+        hidden, *levels = rows[..., : self._row_width - self._marks].split(self._width, -1)
+        inputs = {"inputs_embeds": hidden.contiguous(), "position_ids": position_ids}
+        if self._marks:
+            inputs["token_type_ids"] = rows[..., -1].long()
+        return self.model.base_model(**inputs, added_after=levels, use_cache=False).last_hidden_state

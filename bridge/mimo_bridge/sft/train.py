@@ -12,8 +12,6 @@ from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import with_demo_parts
 from mimo_loader.config import global_batch_size, order_kind
 from mimo_loader.layout import encoders
-from mimo_loader.prepare.model_parts import model_class
-from mimo_loader.prepare.packed_models import check_attention_only
 from mimo_loader.prepare.processor import encoder_key, load_processor
 from mimo_loader.prepare.shares import first_modalities
 
@@ -94,8 +92,6 @@ def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
             f"The layout has the module {idle[0]!r}, and {processor.name} takes only "
             f"{', '.join(processor.modalities)}; leave that module out."
         )
-    if options.hf_model and config.packing != "none":
-        check_attention_only(config, model_class(options.hf_model)[1].to_dict())
     pieces = []
     for seat in grids.seats:
         modality = modalities.get(seat.role.module)  # None for the language model

@@ -85,7 +85,9 @@ class Trainer:
     def run(self, batches: Iterator[Batch], micro_batches: int, *, training: bool = True) -> Loss:
         """In training, it also leaves the gradients of the mean loss on the weights."""
         self.model.train(training).zero_grad()
-        with torch.set_grad_enabled(training):
+        # Megatron's own layers carry autocast over into their backward pass only on a GPU.
+        backward_cast = torch.autocast("cpu", torch.bfloat16, enabled=self._bf16 and self.device == "cpu")
+        with torch.set_grad_enabled(training), backward_cast:
             sums = self._schedule(
                 forward_step_func=self._forward_step,
                 data_iterator=batches,
