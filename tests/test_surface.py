@@ -13,6 +13,9 @@ import mimo_bridge
 import mimo_loader
 from mimo_bridge.sft import main as sft
 from mimo_loader.cli import main as cli
+from mimo_loader.trainers import weighted_loss
+from mimo_loader.trainers.lightning import MimoDataModule
+from mimo_loader.trainers.transformers import MimoTrainer
 
 ROOT = Path(__file__).parents[1]
 
@@ -48,6 +51,8 @@ def surface():
     for name in mimo_bridge.__all__:
         pinned = name in ("data_iterators_fn", "pretrain")  # the others have Megatron's own parameters
         yield from signature(f"mimo_bridge.{name}", getattr(mimo_bridge, name)) if pinned else [f"mimo_bridge.{name}"]
+    for adapter in (weighted_loss, MimoTrainer, MimoDataModule):
+        yield from signature(adapter.__name__, adapter.__init__ if inspect.isclass(adapter) else adapter)
     commands = {"mimo-sft": sft.make_parser(), **cli.make_parser()._subparsers._group_actions[0].choices}
     shared = set.intersection(*map(flags, commands.values()))
     yield from (f"every command {flag}" for flag in sorted(shared))
