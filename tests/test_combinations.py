@@ -13,7 +13,9 @@ from support import loading
 from support.formats import write_tar
 from support.loading import config, joined, layout, rows, take
 
-LAYOUTS = st.sampled_from([layout(2, 3), layout(3, 2), layout(1, 2, pp=2), layout(2, 1, tp=2), loading.ONE])
+LAYOUTS = st.sampled_from(
+    [layout(2, 3), layout(3, 2), layout(1, 2, pp=2), layout(2, 1, tp=2), loading.colocated(2, 1), loading.ONE]
+)
 WORKERS = st.sampled_from(
     [{"num_workers": 0}, {"num_workers": 2}, {"num_workers": 1, "kind": "process", "start_method": "fork"}]
 )
@@ -36,7 +38,13 @@ def paths(tmp_path_factory):
 def configs(draw, paths):
     order = draw(
         st.sampled_from(
-            [{}, {"shuffle": "block", "block_size": 4}, {"shuffle": "megatron"}, {"dataloader_type": "single"}]
+            [
+                {},
+                {"shuffle": "block", "block_size": 4},
+                {"shuffle": "block", "block_size": 2, "keep_lanes": True},
+                {"shuffle": "megatron"},
+                {"dataloader_type": "single"},
+            ]
         )
     )
     blended, skipping = (

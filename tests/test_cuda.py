@@ -12,6 +12,7 @@ from transformers import AutoProcessor
 
 from mimo_loader.cli import demo
 from support import any_processor, loading, processors, sweep
+from support.models import saved_model
 from support.ranks import needs_megatron, python, read_log
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -84,3 +85,13 @@ def test_the_recipe_trains_with_a_gpu_for_each_rank_or_else_on_the_cpu(device, t
     python("-m", "mimo_bridge.sft.main", *flags.split(), "--log-file", tmp_path / "log")
     log = read_log(tmp_path / "log")
     assert log[-1]["loss"] < log[0]["loss"]
+
+
+@needs_megatron
+def test_colocated_modules_train_adapters_in_bfloat16_on_one_rank(device, tmp_path):
+    flags = "--component images=dp=1,rank_offset=0 --component language=dp=1,rank_offset=0 --train-iters 8 --lr 0.01"
+    recipe = f"--hf-model {saved_model('bytes')} --lora --bf16 --clip-grad 1 --recompute-granularity full"
+    outputs = f"--output-dir {tmp_path}/out --log-file {tmp_path}/log"
+    python("-m", "mimo_bridge.sft.main", *f"{flags} {recipe} {outputs}".split())
+    log = read_log(tmp_path / "log")
+    assert log[-1]["loss"] < log[0]["loss"] and (tmp_path / "out" / "model.safetensors").exists()

@@ -1,13 +1,14 @@
 """Packing and balancing that leave each block of the block order to one rank."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, OrderConfig, StateError
+from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, OrderConfig, StateError, WorkerConfig
 from mimo_loader.plan.extent import Costs, Extent, Load
 from mimo_loader.plan.lane_packs import fill_in_order
 from mimo_loader.plan.schedule import Schedule
@@ -46,6 +47,18 @@ def test_packs_are_99_percent_full_and_few_blocks_are_read_twice(dp, datasets):
     readers, fill = epoch(dp, datasets, packing="full", order=order, balance=True)
     assert readers < 1.3 and fill > 0.99
     assert epoch(dp, datasets, packing="full", order=OrderConfig(shuffle="block"))[0] > 0.9 * dp
+
+
+def test_reading_ahead_does_not_push_needed_blocks_out_of_a_small_cache(tmp_path):
+    source = [{"question": "Q", "answer": "A" * (1 + n % 9), "notes": "n" * 999} for n in range(3072)]
+    path = Path(loading.write_jsonl(tmp_path, source))
+    dataset = DatasetConfig(path=str(path), ignore=["notes"])
+    order = OrderConfig(shuffle="block", block_size=32, buffer_blocks=4, keep_lanes=True)
+    workers = WorkerConfig(num_workers=1, kind="thread", block_cache_bytes=path.stat().st_size // 4)
+    settings = config(dataset=dataset, order=order, packing="full", seq_length=640, micro_batch_size=4, workers=workers)
+    with MimoLoader(settings, loading.ONE) as loader:
+        before = loader.stats()["bytes_read"]
+        assert len(ids(loader)) > 3000 and loader.stats()["bytes_read"] - before < 1.3 * path.stat().st_size
 
 
 def test_balancing_alone_moves_no_sample_to_another_rank():

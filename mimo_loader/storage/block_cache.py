@@ -19,6 +19,12 @@ class BlockCache:
     def size(self) -> float:
         return self._blocks.currsize
 
+    @property
+    def capacity(self) -> float:
+        """How many blocks fit, if they are like those that are here. 0 until one is."""
+        with self._changed:
+            return self._blocks.maxsize * len(self._blocks) / (self._blocks.currsize or 1)
+
     def touch(self, key: Hashable) -> bool:
         """Keep a block that will be needed soon from being dropped. False if it is not here."""
         with self._changed:

@@ -1,9 +1,6 @@
 """Keeps a bounded number of batches, and the blocks behind later ones, on their way to the trainer."""
 
 import itertools
-import logging
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -11,17 +8,14 @@ from typing import Any
 
 from ..common.ahead import Ahead
 from ..config import global_batch_size, order_kind
-from ..errors import MimoLoaderError
 from ..plan.schedule import Step
 from ..prepare.batch_task import BatchTask
 from ..prepare.pipeline import Pipeline
-from ..storage.rows import BlockKey
+from .block_readers import BlockReaders
 from .finisher import Finisher
 from .pool import Job, Pool
 
-logger = logging.getLogger("mimo_loader")
-_READ_AHEAD = 16  # micro-batches past the prefetched ones whose blocks are fetched
-_READERS = 8
+_READ_AHEAD = 16  # micro-batches past the prefetched ones whose blocks are fetched, if the cache has room
 _JOIN = 1.0
 
 
@@ -39,12 +33,12 @@ class Feed:
         self._running: deque[tuple[Step, Job]] = deque()
         self._largest = 0
         local = self._workers.num_workers and self._workers.service is None
-        self._readers: _Readers | None = None
+        self._readers: BlockReaders | None = None
         self.pool = Pool(pipeline, rank)
         try:
             self._finisher.start(self._finished_ahead)
             if local and order_kind(pipeline.config.order) == "block":
-                self._readers = _Readers(pipeline)
+                self._readers = BlockReaders(pipeline)
         except BaseException:  # Ctrl-C, before anyone owns them
             self.close()
             raise
@@ -62,6 +56,8 @@ class Feed:
         step, job = self._running.popleft()
         made = self.pool.result(job)
         batch, size = self._finishing.popleft().result() if self._finishing else self._finish(made)
+        if self._readers:
+            self._readers.release()
         self._largest = max(self._largest, size)
         self._fill()
         return step, batch
@@ -80,52 +76,26 @@ class Feed:
             job.future.cancel()
         if isinstance(self._work, Ahead):
             self._work.close(patience)
+        if self._readers:
+            self._readers.release_all()
         self._work, self._planned, self._running = iter(()), deque(), deque()
+
+    def _reads_further(self, ahead: int) -> bool:
+        return self._readers is not None and ahead < _READ_AHEAD and self._readers.has_room()
 
     def _fill(self) -> None:
         workers = self._workers
         # Until a batch has shown its size, nothing is known to fit but the one that is needed.
         fitting = workers.prefetch_bytes // self._largest if self._largest else 1
         depth = max(1, min(workers.num_workers * workers.prefetch_factor, fitting))
-        wanted = depth + (_READ_AHEAD if self._readers else 0) - len(self._running) - len(self._planned)
-        for step, task in itertools.islice(self._work, max(0, wanted)):
-            self._planned.append((step, task))
+        while (ahead := len(self._running) + len(self._planned)) < depth or self._reads_further(ahead - depth):
+            if (work := next(self._work, None)) is None:
+                break
+            self._planned.append(work)
             if self._readers:
-                self._readers.fetch_for(task)
+                self._readers.fetch_for(work[1])
         while self._planned and len(self._running) < depth:
             step, task = self._planned.popleft()
             self._running.append((step, self.pool.submit(task)))
         for _, job in itertools.islice(self._running, len(self._finishing), self._finished_ahead):
             self._finishing.append(self._finisher.after(job.future))
-
-
-class _Readers:
-    """Threads that bring blocks into the cache before a worker asks for them."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._closed = pipeline, False
-        self._wanted: queue.SimpleQueue[BlockKey | None] = queue.SimpleQueue()
-        self._queued: set[BlockKey] = set()
-        for _ in range(_READERS):
-            threading.Thread(target=self._read, daemon=True, name="mimo-loader").start()
-
-    def fetch_for(self, task: BatchTask) -> None:
-        for dataset, row in map(self._pipeline.catalog.locate, task.sample_ids):
-            if dataset.stored.cached:
-                key = dataset.stored.block_of(row, task.unneeded_columns(self._pipeline, dataset))
-                if key not in self._queued and not self._pipeline.catalog.blocks.touch(key):
-                    self._queued.add(key)
-                    self._wanted.put(key)
-
-    def close(self) -> None:
-        self._closed = True
-        for _ in range(_READERS):
-            self._wanted.put(None)
-
-    def _read(self) -> None:
-        while (key := self._wanted.get()) and not self._closed:
-            try:
-                self._pipeline.catalog.blocks.get(key, key.read)
-            except MimoLoaderError as error:
-                logger.debug("Reading ahead failed, and the worker that needs it will try again: %s", error)
-            self._queued.discard(key)

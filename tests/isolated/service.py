@@ -15,9 +15,11 @@ import pytest
 
 from mimo_loader import DataError, Layout, MimoLoader, OrderConfig, WorkerConfig, WorkerError
 from mimo_loader.cli.main import make_parser
+from mimo_loader.trainers.batches import TrainingBatches
 from mimo_loader.workers import service
 from support import clips, servers
-from support.loading import ONE, assert_same, config, read, rows, take, write_jsonl
+from support.functions import EVERY_TRANSFORM
+from support.loading import ONE, assert_same, colocated, config, read, rows, take, write_jsonl
 from support.ranks import ENVIRONMENT, column, needs_megatron, python, read_log, sft, wait_until
 
 ADDRESS = servers.RayCluster.address
@@ -104,6 +106,13 @@ def test_video_and_sound_come_from_the_service_as_they_do_inline(cluster, tmp_pa
     )
     for rank in range(3):
         assert_same(read(clips.omni_config(path, workers=POOLED), job, rank), read(clips.omni_config(path), job, rank))
+
+
+def test_so_they_do_transformed_for_colocated_ranks_and_for_the_frameworks(cluster, tmp_path):
+    dataset = {"path": clips.write_mixed(tmp_path, clips.mixed_rows(12)), **EVERY_TRANSFORM}
+    both = clips.omni_config(dataset=dataset, workers=POOLED), clips.omni_config(dataset=dataset)
+    assert_same(*(read(settings, colocated(2, 1, audio=2), 1) for settings in both))
+    assert_same(*(list(TrainingBatches(settings, 1, 0)) for settings in both))
 
 
 def test_batches_that_are_finished_after_their_trainers_death_are_freed(cluster, tmp_path):

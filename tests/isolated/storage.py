@@ -8,9 +8,11 @@ import pytest
 
 from mimo_loader import DataError, DatasetConfig, MimoLoader, OrderConfig, WorkerConfig
 from mimo_loader.storage import files
-from support import servers
+from mimo_loader.trainers.batches import TrainingBatches
+from support import clips, servers
 from support.formats import write_parquet, write_tar
-from support.loading import ONE, assert_same, config, layout, read, rows, take, write_jsonl
+from support.functions import EVERY_TRANSFORM
+from support.loading import ONE, assert_same, colocated, config, layout, read, rows, take, write_jsonl
 
 BLOCKS = OrderConfig(shuffle="block", block_size=4, buffer_blocks=6)
 
@@ -104,3 +106,16 @@ def test_http_serves_shards_and_images_in_rows_only_when_allowed(s3, local):
     assert_same(read(allowed, source=source), read(allowed, source=rows(1)))
     with pytest.raises(DataError, match="allow_remote_images"):
         read(config(micro_batch_size=1), source=source)
+
+
+def test_clips_transforms_lanes_and_colocated_ranks_work_together_from_s3(s3, tmp_path):
+    path = clips.write_mixed(tmp_path, clips.mixed_rows(16))
+    s3.files.put(f"{tmp_path}/", "data/mixed", recursive=True)
+    order = OrderConfig(shuffle="block", block_size=2, keep_lanes=True)
+    options = {"order": order, "packing": "full", "seq_length": 900, "balance": True, "micro_batch_size": 2}
+    far, near = (
+        clips.omni_config(dataset=DatasetConfig(**place, **EVERY_TRANSFORM), **options)
+        for place in ({"path": "s3://data/mixed/train.jsonl", "storage_options": s3.options}, {"path": path})
+    )
+    assert_same(*(read(settings, colocated(2, 1, audio=2), 1, 2) for settings in (far, near)))
+    assert_same(*(list(TrainingBatches(settings, 1, 0)) for settings in (far, near)))

@@ -86,6 +86,8 @@ def lightning(framework, config, folder, stop=None, resume=False, saving=None):
             super().__init__()
             self.model = AutoModelForImageTextToText.from_pretrained(config.processor).train()
             self.held_out = MeanMetric()
+            for name, weight in self.named_parameters():  # Omni never uses this one, and DDP would wait for it
+                weight.requires_grad_("audio_bos_eos_token" not in name)
 
         def training_step(self, batch, number):
             each = self.trainer.accumulate_grad_batches

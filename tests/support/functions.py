@@ -25,3 +25,17 @@ def brighten(image, rng):
 
 def torchvision(image, rng):
     return v2.RandomResizedCrop(image.size[::-1])(TORCHVISION(image))
+
+
+def quieter(samples, rng):
+    return samples * rng.uniform(0.2, 0.9)
+
+
+def mirrored(frames, rng):
+    return frames[:, :, ::-1].copy() if rng.random() < 0.5 else frames
+
+
+EVERY_TRANSFORM = {
+    f"{kind}transform": f"support.functions:{name}"
+    for kind, name in {"": "reword", "image_": "brighten", "video_": "mirrored", "audio_": "quieter"}.items()
+}

@@ -89,7 +89,7 @@ def ids(batches):
 def joined(settings, job, count=None, **options):
     """Each micro-batch's sample ids, after checking that all modules hold the same ones."""
     streams = []
-    for name in job.modules:
+    for name in ["language"] if job.colocated else job.modules:  # a colocated rank's ids are its language share's
         roles = [r for r in map(job.role, range(job.world_size)) if r.module == name]
         ranks = [r.rank for r in roles if r.tp_rank == r.cp_rank == r.pp_rank == 0]
         by_rank = [read(settings, job, rank, count, **options) for rank in ranks]
