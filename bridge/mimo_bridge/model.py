@@ -43,8 +43,9 @@ class CanonicalMimoModel(MimoModel):
         wanted = {name: sum(self._placeholders(name, self._input_ids)) for name in names}
         # One type, since a rank without media cannot know its encoder's.
         rows = exchange({name: own.to(self.config.params_dtype) for name, own in rows.items()}, wanted)
-        for name in names if self._token_indices is not None else ():
-            self._token_indices.setdefault(name, self._input_ids.new_empty(0))  # even no rows need their gradient
+        if self._token_indices is not None:
+            for name in names:
+                self._token_indices.setdefault(name, self._input_ids.new_empty(0))  # even no rows need their gradient
         return rows
 
     def _attach_modality_split_sizes(

@@ -85,12 +85,12 @@ def _scan(pipeline: "Pipeline") -> Iterator["Measures"]:
     from tqdm import tqdm
 
     from ..index.scan import ScanTask, chunks
-    from ..index.selection import select_rows
+    from ..index.selection import select_all
     from ..workers.pool import running
 
     catalog = pipeline.catalog
     with running(pipeline) as run_tasks:
-        selections = [select_rows(pipeline, number, run_tasks) for number in range(len(catalog.datasets))]
+        selections = select_all(pipeline, run_tasks)
         tasks = (
             ScanTask.among(ids, True, first_id, selection and selection.kept)
             for dataset, first_id, selection in zip(catalog.datasets, catalog.first_ids, selections, strict=True)

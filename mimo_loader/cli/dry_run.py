@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
-from ..config import LoaderConfig, global_batch_size
+from ..config import LoaderConfig, micro_batches
 from ..errors import ConfigError
 from ..layout import Layout
 from .console import table
@@ -40,18 +40,17 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
     torch.set_num_threads(1)
     workers = dataclasses.replace(config.workers, num_workers=0, service=None, pool=None)
     inline = dataclasses.replace(config, workers=workers)
-    micro_batches = global_batch_size(config) // config.micro_batch_size
     claims, by_role = {}, defaultdict(list)
     for rank in tqdm(range(layout.world_size), unit="rank", disable=None, leave=False):
         with MimoLoader(inline, layout, rank) as loader:
-            for _ in itertools.islice(loader.stream(), steps * micro_batches):
+            for _ in itertools.islice(loader.stream(), steps * micro_batches(config)):
                 pass
             claims[rank] = claims_of(loader)
             modules = "+".join(role.module for role in layout.roles(rank))
             by_role[modules, loader.role.pp_rank].append(loader.stats())
     if error := misalignment(claims):
         raise error
-    played = next(iter(by_role.values()))[0]["batches"] // micro_batches
+    played = next(iter(by_role.values()))[0]["batches"] // micro_batches(config)
     roles = [
         {"module": module, "pp_rank": stage, **_cost(stats, step_time * played)}
         for (module, stage), stats in by_role.items()

@@ -12,6 +12,7 @@ from ..errors import ConfigError
 from ..layout import Layout
 
 logger = logging.getLogger("mimo_loader")
+TINY_OMNI = "tiny-omni"  # as --hf-model, a new model for the built-in processor
 _DEFAULT_LAYOUT = ["images=dp=2", "language=dp=3"]
 SWITCH = {"action": argparse.BooleanOptionalAction}
 NUMBER = {"type": int, "metavar": "N"}
@@ -151,12 +152,17 @@ def read_settings(
     return Settings(LoaderConfig.from_dict(values), layout, train, has_micro_batch)
 
 
+def names_no_data(config: LoaderConfig) -> bool:
+    first, *others = datasets_of(config)
+    return not others and first.path is None and first.name is None
+
+
 def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True) -> LoaderConfig:
     """Fill in the built-in dataset and processor where none is named. They have sound if a module takes it."""
     from . import demo
 
     first, has_audio = datasets_of(config)[0], "audio" in layout.modules
-    if len(datasets_of(config)) == 1 and first.path is None and first.name is None:
+    if names_no_data(config):
         path = (demo.mixed_dataset if has_audio else demo.dataset)(config.cache_dir)
         config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=path))
         if announce:

@@ -14,7 +14,7 @@ from ..config import LoaderConfig, global_batch_size
 from ..errors import ConfigError, DataError
 from ..order.blend import Draw
 from .console import printable
-from .flags import Settings, read_settings, with_demo_parts
+from .flags import TINY_OMNI, Settings, read_settings, with_demo_parts
 
 if TYPE_CHECKING:
     from ..prepare.pipeline import Pipeline
@@ -61,7 +61,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = read_settings(args)
     config, model = settings.config, settings.train.get("hf_model")
-    if config.processor is None and model not in (None, "tiny-omni"):  # as mimo-sft has it
+    if config.processor is None and model not in (None, TINY_OMNI):  # as mimo-sft has it
         config = dataclasses.replace(config, processor=model)
     config = dataclasses.replace(with_demo_parts(config, settings.layout), device="cpu")
     if args.step is not None:
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Pipeline", list[Draw]]:
-    from ..index.selection import select_rows
+    from ..index.selection import select_all
     from ..prepare.pipeline import Pipeline
     from ..workers.pool import running
 
@@ -87,7 +87,7 @@ def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Pipe
     catalog, ids = pipeline.catalog, args.sample_ids
     if not ids:
         with running(pipeline) as run_tasks:
-            selections = [select_rows(pipeline, number, run_tasks) for number in range(len(catalog.datasets))]
+            selections = select_all(pipeline, run_tasks)
         kept = [own.kept if own else range(each.rows) for own, each in zip(selections, catalog.datasets, strict=True)]
         *starts, rows = itertools.accumulate(map(len, kept), initial=0)
         count, ids = min(rows, args.count), []
@@ -106,13 +106,13 @@ def _draws_of_step(
 ) -> tuple["Pipeline", list[Draw], tuple[int, ...]]:
     """Planned on from the last state before it, since a resume may have changed batch sizes or weights."""
     from ..loader.iteration import MimoLoader, coming_draws
-    from ..loader.saved_states import read_state, saved_iterations
+    from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
     from ..plan.state_format import check_whole
 
     if args.step < 1:
         raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
     given = args.checkpoint_dir or settings.train.get("checkpoint_dir")
-    saved = {i: own for own in ([given, f"{given}/mimo_loader"] if given else []) for i in saved_iterations(own)}
+    saved = {i: own for own in ([given, f"{given}/{BRIDGE_SUBFOLDER}"] if given else []) for i in saved_iterations(own)}
     if args.checkpoint_dir and not saved:
         raise ConfigError(f"{given} holds no loader state; give the folder that the run saved its checkpoints in.")
     start = max((iteration for iteration in saved if iteration < args.step), default=0)
@@ -158,11 +158,14 @@ def _section(pipeline: "Pipeline", draw: Draw, salts: tuple[int, ...]) -> str:
 
 
 def _figure(label: str, pixels: Any) -> str:
-    """Of a picture, or of a `Playable`."""
+    """Of a picture, or of a clip."""
     from PIL import Image
 
-    if isinstance(pixels, tuple):
-        kind, source = pixels[0].partition("/")[0], f"data:{pixels[0]};base64,{base64.b64encode(pixels[1]).decode()}"
+    from ..prepare.family import Playable
+
+    if isinstance(pixels, Playable):
+        kind = pixels.content_type.partition("/")[0]
+        source = f"data:{pixels.content_type};base64,{base64.b64encode(pixels.content).decode()}"
         return f'<figure><{kind} controls src="{source}"></{kind}><figcaption>{label}</figcaption></figure>'
     stored = io.BytesIO()
     Image.fromarray(pixels).save(stored, "JPEG", quality=90)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..config import LoaderConfig, WorkerConfig, datasets_of
+from ..config import LoaderConfig, WorkerConfig
 from ..errors import ConfigError
 from ..layout import IMAGES, LANGUAGE, Layout
 from ..loader.iteration import MimoLoader
@@ -17,7 +17,7 @@ from ..plan.packs import fill_packs
 from ..prepare.device import tensors_in
 from .console import table
 from .estimates import TP_LOSS, Demand, Estimate, candidates, estimate
-from .flags import Settings, read_settings, with_demo_parts
+from .flags import Settings, names_no_data, read_settings, with_demo_parts
 from .model_sizes import ModuleSize, module_sizes
 
 _SAMPLES, _DECODED = 256, 8
@@ -50,10 +50,8 @@ def run(args: argparse.Namespace) -> None:
         },
         "layouts": list(map(_described, _best(args, settings, demands, global_batch))),
     }
-    is_drawn = datasets_of(config)[0].path is None and datasets_of(config)[0].name is None
-    print(
-        json.dumps(report, indent=1) if args.json else _draw(report, "the drawn demo set" if is_drawn else "your data")
-    )
+    data = "the drawn demo set" if names_no_data(config) else "your data"
+    print(json.dumps(report, indent=1) if args.json else _draw(report, data))
 
 
 def _demands(config: LoaderConfig, sizes: dict[str, ModuleSize]) -> tuple[dict[str, Demand], int]:

@@ -36,7 +36,7 @@ class _CheckedKeys(type):
 
 
 class Config(metaclass=_CheckedKeys):
-    """Base of the frozen dataclasses. A field's metadata may give `min`, `refused` or `secret`."""
+    """Base of the frozen dataclasses. A field's metadata may give `min`, `refused`, `secret` or `for_family`."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     _aliases: ClassVar[Mapping[str, str]] = {}
@@ -153,7 +153,8 @@ def _describe(hint: Any) -> str:
     if origin is Literal:
         return " or ".join(map(repr, args))
     if origin is dict and args[1] is not Any:
-        return f"a mapping {'from whole numbers, ' * (args[0] is int)}whose values are {_describe(args[1])}"
+        keys = "from whole numbers, " if args[0] is int else ""
+        return f"a mapping {keys}whose values are {_describe(args[1])}"
     return _KINDS.get(origin) or f"a {origin.__name__}"
 
 

@@ -1,5 +1,6 @@
 """The configs themselves. docs/reference.md explains every field."""
 
+import dataclasses
 import datetime
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +18,9 @@ _REFUSED_DROP = {
     False: "a partial micro-batch cannot be cut alike for every module. Leave it True: 'cyclic' order "
     "loses no sample, and MimoLoader(..., evaluation=True) serves every row."
 }
+
+# Marks the keys that a model family may read. Configs that agree in them share one loaded processor.
+_FOR_FAMILY = {"for_family": True}
 
 
 @runtime_checkable
@@ -158,9 +162,9 @@ class LoaderConfig(Config):
 
     dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
     processor: str | ProcessorObject | None = None
-    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    processor_kwargs: dict[str, Any] = field(default_factory=dict, metadata=_FOR_FAMILY)
     family: str | Callable[..., Any] | None = None
-    template_date: str = "2026-01-01"
+    template_date: str = field(default="2026-01-01", metadata=_FOR_FAMILY)
     seq_length: int = at_least(2, 2048)
     micro_batch_size: int = at_least(1)
     global_batch_size: int | None = at_least(1, None)
@@ -178,8 +182,8 @@ class LoaderConfig(Config):
     pad_to_seq_length: bool = False
     mtp: bool = False
     encoder_key: str | None = None
-    use_audio_in_video: bool = False
-    long_audio: Literal["error", "cut"] = "error"
+    use_audio_in_video: bool = field(default=False, metadata=_FOR_FAMILY)
+    long_audio: Literal["error", "cut"] = field(default="error", metadata=_FOR_FAMILY)
     image_background: tuple[int, ...] = (255, 255, 255)
     reduced_jpeg: bool = False
     device: str = "cpu"
@@ -241,9 +245,14 @@ def datasets_of(config: LoaderConfig) -> tuple[DatasetConfig, ...]:
 
 def users_functions(config: LoaderConfig) -> list[Any]:
     """All of the user's own code that the config gives, or names as `module:function`."""
-    keys = ("schema", "filter", "transform", "image_transform", "video_transform", "audio_transform")
+    transforms = [own.name for own in dataclasses.fields(DatasetConfig) if own.name.endswith("transform")]
+    keys = ("schema", "filter", *transforms)
     values = [config.family, *(getattr(dataset, key) for dataset in datasets_of(config) for key in keys)]
     return [value for value in values if callable(value) or (isinstance(value, str) and ":" in value)]
+
+
+def family_settings(config: LoaderConfig) -> dict[str, Any]:
+    return {own.name: getattr(config, own.name) for own in dataclasses.fields(config) if "for_family" in own.metadata}
 
 
 def has_holdout(config: LoaderConfig) -> bool:
@@ -259,6 +268,11 @@ def weight_at(samples: int, weight: float | None, schedule: Mapping[int, float])
 def global_batch_size(config: LoaderConfig) -> int:
     """The slots of one optimizer step: one micro-batch, unless the config gives more."""
     return config.global_batch_size or config.micro_batch_size
+
+
+def micro_batches(config: LoaderConfig) -> int:
+    """How many make one optimizer step."""
+    return global_batch_size(config) // config.micro_batch_size
 
 
 def keeps_lanes(config: LoaderConfig) -> bool:

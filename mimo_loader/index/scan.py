@@ -77,8 +77,8 @@ class ScanTask:
                 for item in media if self.verify else []:
                     pipeline.decode(item)
             except (SampleFault, MissingMedia) as fault:
-                cause = getattr(fault, "cause", "missing file")
-                found.faults.append(BadRow(sample_id, cause, f"{dataset.describe(row)}: {str(fault).rstrip('.')}."))
+                message = f"{dataset.describe(row)}: {str(fault).rstrip('.')}."
+                found.faults.append(BadRow(sample_id, fault.cause, message))
                 found.missing += getattr(fault, "places", ())
                 continue
             except DataError as error:

@@ -19,7 +19,7 @@ from ..common.hashing import digest, digest_bytes
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
 from ..order.permutation import permute, seed_key
 from ..prepare.pipeline import Pipeline, Progress
-from ..prepare.transform_check import GLOBAL_STATES
+from ..prepare.transform_check import with_moved_generators
 from ..sources.dataset import Dataset
 from ..sources.selector import Selector, texts_in
 from .scan import RunTasks, chunks
@@ -75,23 +75,33 @@ class SelectTask:
                 answers.is_so.append(keeps(row) if filters else selector.holds_out(row, number))
             except DataError as error:
                 raise DataError(f"{dataset.describe(number)}: {error}.") from error.__cause__
-            for column in row if named and isinstance(row, dict) else ():
-                values = answers.values.setdefault(column, set())
-                for text in texts_in(row, column) if filters and column in named else ():
-                    if text in selector.values_of(column) or (len(values) < _EXAMPLES and len(text) < _EXAMPLES):
-                        values.add(text)
+            if named and isinstance(row, dict):
+                for column in row:
+                    values = answers.values.setdefault(column, set())
+                    if filters and column in named:
+                        _note_values(values, selector, row, column)
         return answers
 
 
+def _note_values(values: set[str], selector: Selector, row: dict[str, Any], column: str) -> None:
+    """Those that the filter asks for, and some others for a message."""
+    for text in texts_in(row, column):
+        if text in selector.values_of(column) or (len(values) < _EXAMPLES and len(text) < _EXAMPLES):
+            values.add(text)
+
+
 def _keeps_without_chance(selector: Selector, row: Any) -> bool:
-    before = {name: state() for name, state in GLOBAL_STATES.items()}
-    answer = selector.keeps(row)
-    if moved := [name for name, state in GLOBAL_STATES.items() if selector.function and state() != before[name]]:
+    answer, moved = with_moved_generators(functools.partial(selector.keeps, row))
+    if moved and selector.function:
         raise ConfigError(
             f"The filter function draws from {moved[0]} global generator, so nodes would keep different rows. Decide "
             "by the row alone; for a random share, use holdout."
         )
     return answer
+
+
+def select_all(pipeline: Pipeline, run: RunTasks) -> list[Selection | None]:
+    return [select_rows(pipeline, number, run) for number in range(len(pipeline.catalog.datasets))]
 
 
 def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool = False) -> Selection | None:
@@ -177,8 +187,9 @@ def _scan(pipeline: Pipeline, number: int, run: RunTasks, rows: np.ndarray, ques
                 f"{question} names the column {column!r}, which no row of {dataset.name} has. "
                 f"{suggest(column, map(str, examples))}"
             )
-    for column in dataset.selector.columns if question == "filter" else ():
-        _check_values(dataset, column, examples[column])
+    if question == "filter":
+        for column in dataset.selector.columns:
+            _check_values(dataset, column, examples[column])
     if question == "filter" and not any(map(len, found)):
         shown = [f"{name!r} has values such as {sorted(examples[name])[:8]}." for name in dataset.selector.columns]
         hint = " ".join(shown) or "It must return true for those to keep."

@@ -282,7 +282,12 @@ class _Batches(Iterator[Batch]):
 
 
 def restore(
-    loader: MimoLoader, state: Mapping[str, Any], *, restart_if_changed: bool = False, consumed: int | None = None
+    loader: MimoLoader,
+    state: Mapping[str, Any],
+    *,
+    restart_if_changed: bool = False,
+    consumed: int | None = None,
+    remedy: str = states.RESTART,
 ) -> None:
     """Move the loader to a state, or on from it to `consumed` slots."""
     processor = loader._pipeline.processor
@@ -293,7 +298,12 @@ def restore(
 
     with loader._moving():
         states.restore(
-            loader._training_schedule(), state, behaviour, restart_if_changed=restart_if_changed, consumed=consumed
+            loader._training_schedule(),
+            state,
+            behaviour,
+            restart_if_changed=restart_if_changed,
+            consumed=consumed,
+            remedy=remedy,
         )
         loader._guard.reset()
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..config import has_holdout, order_kind, uses_index
 from ..errors import ConfigError, DataError, StateError
 from ..index.build import find_index, open_index
-from ..index.selection import rows_digest, select_rows
+from ..index.selection import rows_digest, select_all
 from ..layout import LANGUAGE, Layout
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.extent import Costs, Extent, Load
@@ -29,7 +29,7 @@ class Planner:
         self._pipeline, self._catalog, self._config = pipeline, pipeline.catalog, pipeline.config
         count = len(self._catalog.datasets) if uses_index(self._config) else 0
         with running(pipeline, rank) as run:
-            self.selections = [select_rows(pipeline, number, run) for number in range(len(self._catalog.datasets))]
+            self.selections = select_all(pipeline, run)
             self.indexes = [open_index(pipeline, number, run, self.selections[number]) for number in range(count)]
         for dataset, index in zip(self._catalog.datasets, self.indexes, strict=False):
             judge_bad_rows(self._config, dataset, index, rank)
@@ -53,15 +53,18 @@ class Planner:
     def lookup(self, sample_ids: Iterable[int]) -> dict[int, IndexedSample]:
         """Empty without an index."""
         found = {}
-        for sample_id in sample_ids if self.indexes else ():
-            number = self._catalog.number_of(sample_id)
-            found[sample_id] = self.indexes[number].lookup(sample_id - self._catalog.first_ids[number])
+        if self.indexes:
+            for sample_id in sample_ids:
+                number = self._catalog.number_of(sample_id)
+                found[sample_id] = self.indexes[number].lookup(sample_id - self._catalog.first_ids[number])
         return found
 
     def _check_holdouts(self) -> None:
         """A blend may name the same files twice, to give some of their rows more weight."""
+        if not has_holdout(self._config):
+            return
         by_files: dict[tuple[object, ...], list[int]] = {}
-        for number, dataset in enumerate(self._catalog.datasets if has_holdout(self._config) else ()):
+        for number, dataset in enumerate(self._catalog.datasets):
             by_files.setdefault(tuple(dataset.resolved.versions), []).append(number)
         for first, second in (pair for own in by_files.values() for pair in itertools.permutations(own, 2)):
             holding, other = self.selections[first], self.selections[second]

@@ -13,7 +13,9 @@ from typing import Any
 
 from ..common.atomic import atomic_write
 from ..errors import ConfigError, StateError
+from ..storage.redaction import redact, scrub
 
+BRIDGE_SUBFOLDER = "mimo_loader"  # of the save path, under Megatron-Bridge's loop
 _NAME = "mimo_loader_state.json"
 Folder = str | os.PathLike[str]
 
@@ -44,7 +46,7 @@ def write_state(folder: Folder, iteration: int, state: Mapping[str, Any]) -> Non
             with atomic_write(Path(path)) as out:
                 out.write(data)
     except OSError as error:
-        raise StateError(f"Cannot write {path}: {error.strerror or error}. Use a folder that is writable.") from error
+        raise StateError(f"Cannot write {redact(path)}: {_reason(error)}. Use a folder that is writable.") from error
 
 
 def read_state(folder: Folder, iteration: int) -> Any:
@@ -56,13 +58,17 @@ def read_state(folder: Folder, iteration: int) -> Any:
         return json.loads(Path(path).read_bytes())
     except FileNotFoundError:
         raise StateError(
-            f"There is no loader state for iteration {iteration} at {path}, and going on without it would "
+            f"There is no loader state for iteration {iteration} at {redact(path)}, and going on without it would "
             f"repeat samples. Resume from an iteration that has one: {saved_iterations(folder)[-5:]}."
         ) from None
     except OSError as error:
-        raise StateError(f"Cannot read {path}: {error.strerror or error}. Check the access to it.") from error
+        raise StateError(f"Cannot read {redact(path)}: {_reason(error)}. Check the access to it.") from error
     except ValueError as error:
-        raise StateError(f"The state {path} is empty or damaged ({error}). Use an earlier one.") from error
+        raise StateError(f"The state {redact(path)} is empty or damaged ({error}). Use an earlier one.") from error
+
+
+def _reason(error: OSError) -> str:
+    return redact(error.strerror) if error.strerror else scrub(error, {})
 
 
 def _state_path(folder: Folder, iteration: int) -> str:
@@ -80,5 +86,6 @@ def _open_url(url: Folder) -> tuple[Any, str]:
         return fsspec.core.url_to_fs(os.fspath(url).rstrip("/"), use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise ConfigError(
-            f"Cannot open {url}: {error}. s3:// needs the package s3fs, and msc:// needs multi-storage-client."
+            f"Cannot open {redact(os.fspath(url))}: {scrub(error, {})}. s3:// needs the package s3fs, and msc:// needs "
+            "multi-storage-client."
         ) from error

@@ -30,12 +30,13 @@ def check_fit(config: LoaderConfig, layout: Layout) -> None:
 
 def check_modalities(pipeline: Pipeline) -> None:
     """What a dataset's first row shows is refused now, and not once the model is built."""
-    for dataset in pipeline.catalog.datasets if pipeline.config.on_bad_sample == "error" else ():
-        # A column that was left unread may be empty, and a filter may leave that row out.
-        held = dataset.adapter.first_modalities - dataset.adapter.first_unread
-        lacking = sorted(held - {*pipeline.processor.modalities})
-        if lacking and not dataset.selector.filters and dataset.slices is None:
-            raise DataError(f"In {dataset.name}, {pipeline.unsupported(lacking[0])}.")
+    if pipeline.config.on_bad_sample == "error":
+        for dataset in pipeline.catalog.datasets:
+            # A column that was left unread may be empty, and a filter may leave that row out.
+            held = dataset.adapter.first_modalities - dataset.adapter.first_unread
+            lacking = sorted(held - {*pipeline.processor.modalities})
+            if lacking and not dataset.selector.filters and dataset.slices is None:
+                raise DataError(f"In {dataset.name}, {pipeline.unsupported(lacking[0])}.")
 
 
 def report_start(
@@ -48,9 +49,12 @@ def report_start(
     if config.workers.pin_memory and not device.pins:
         logger.warning("pin_memory has no effect, because there is no GPU.")
     if schedule is None:
-        for dataset in pipeline.catalog.datasets if has_holdout(config) else ():
-            if not dataset.config.holdout:
-                logger.warning("%s has no holdout, unlike others of the blend, so it is not evaluated.", dataset.name)
+        if has_holdout(config):
+            for dataset in pipeline.catalog.datasets:
+                if not dataset.config.holdout:
+                    logger.warning(
+                        "%s has no holdout, unlike others of the blend, so it is not evaluated.", dataset.name
+                    )
         return
     for dataset, selection in zip(pipeline.catalog.datasets, planner.selections, strict=True):
         if selection:

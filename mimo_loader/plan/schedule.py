@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config import LoaderConfig, global_batch_size, order_kind, packs_in_lanes
+from ..config import LoaderConfig, global_batch_size, micro_batches, order_kind, packs_in_lanes
 from ..errors import ConfigError, StateError
 from ..order import Origin, make_order
 from ..order.blend import Blend, Part, Segment
@@ -48,7 +48,7 @@ class Schedule:
     ) -> None:
         self.config, self.dp_sizes, self.costs = config, list(dp_sizes), costs
         self.own_extents = list(extents)  # as the config gives them; a state may put others in effect
-        self.micro_batches = global_batch_size(config) // config.micro_batch_size
+        self.micro_batches = micro_batches(config)
         self.arranger = Arranger(config, costs.loads) if costs and config.balance else None
         self._excluded = frozenset(config.exclude_samples)
         self.restart()

@@ -22,6 +22,8 @@ from .schedule import Place, Schedule, weighted_from
 from .slots import Cursor, SampleSlots
 from .state_format import VERSION, check_whole
 
+RESTART = "pass restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh"
+
 
 def save(schedule: Schedule, processor: Callable[[], str | None] = str) -> dict[str, Any]:
     (cursor, done), config = schedule.place, schedule.config
@@ -49,8 +51,12 @@ def restore(
     *,
     restart_if_changed: bool = False,
     consumed: int | None = None,
+    remedy: str = RESTART,
 ) -> None:
-    """Move the schedule to the state, or on from it to `consumed` slots. An error leaves it unmoved."""
+    """Move the schedule to the state, or on from it to `consumed` slots. An error leaves it unmoved.
+
+    `remedy` tells how this caller's users can go on with another stream.
+    """
     check_whole(state)
     saved = [DatasetRecord(*record) for record in state["datasets"]]
     # A seek may have gone back before some were added.
@@ -61,7 +67,7 @@ def restore(
     if not differences:
         matched, records = _under_kept_indexes(matched, saved, state["version"])
     if differences := differences + identity.compare_datasets(records, matched):
-        _refuse_or_restart(schedule, differences, restart_if_changed)
+        _refuse_or_restart(schedule, differences, restart_if_changed, remedy)
         return
 
     extents = [extent for extent in matched if extent is not None]
@@ -152,12 +158,11 @@ def _under_kept_indexes(
     return extents, records
 
 
-def _refuse_or_restart(schedule: Schedule, differences: Sequence[Difference], restart: bool) -> None:
+def _refuse_or_restart(schedule: Schedule, differences: Sequence[Difference], restart: bool, remedy: str) -> None:
     table = "\n".join(f"  {name}: saved {saved}, now {now}" for name, saved, now in differences)
     if not restart:
         raise StateError(
-            f"The saved state belongs to another stream:\n{table}\nGo back to the saved values, or pass "
-            "restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh."
+            f"The saved state belongs to another stream:\n{table}\nGo back to the saved values, or {remedy}."
         )
     warnings.warn(f"The stream has changed, so the data starts afresh:\n{table}", stacklevel=4)
     schedule.restart()

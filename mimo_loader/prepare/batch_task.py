@@ -69,11 +69,12 @@ class BatchTask:
 
         # 4. Only the module that owns a modality decodes it. That waits until all the text is done, because each
         # item pushes the tokenizer out of the CPU's cache.
-        for entry in entries if self.holding.decodes else ():
-            progress(entry.draw.sample_id)
-            for span in entry.sample.spans:
-                if span.modality in self._decoded_at(pipeline, entry.place):
-                    self._decode(pipeline, arrays, entry, span.item, timer)
+        if self.holding.decodes:
+            for entry in entries:
+                progress(entry.draw.sample_id)
+                for span in entry.sample.spans:
+                    if span.modality in self._decoded_at(pipeline, entry.place):
+                        self._decode(pipeline, arrays, entry, span.item, timer)
 
         # 5. The rank's shares are collated.
         samples: dict[int, list[tuple[int, Sample]]] = {place: [] for place in self.slots}
@@ -134,8 +135,9 @@ class BatchTask:
             is_cut = any(grown > 0 and entry.sample.truncated for entry, grown in zip(pack, growth, strict=True))
             if is_cut or sum(len(entry.sample.ids) for entry in pack) > room:
                 where = self._where(pipeline, pack[growth.index(max(growth))].draw.sample_id)
+                added = f"over {max(growth)}" if is_cut else max(growth)
                 raise DataError(
-                    f"{where}: the transform adds {'over ' * is_cut}{max(growth)} tokens, so its pack outgrows "
+                    f"{where}: the transform adds {added} tokens, so its pack outgrows "
                     f"seq_length={room}. Set the dataset's pack_margin to the most tokens that it can add, and leave "
                     "room for them in seq_length; or use packing='in_batch'."
                 )

@@ -101,9 +101,10 @@ class Family:
     position_type: ClassVar[type | None] = None  # of positions along three axes; None where they are simply counted
     position_models: ClassVar[tuple[str, ...]] = ()  # the model types whose own positions along three axes it gives
     interleaves_sound: ClassVar[bool] = False  # whether it takes a video together with its sound
+    gives_positions = False  # whether the user has written its positions
 
     def __init__(self, processor: Any, config: LoaderConfig) -> None:
-        self.processor, self.config = processor, config
+        self.processor, self.config = processor, config  # of which it may read the keys marked `for_family`
         self.preparers: dict[str, Preparer] = dict([self.first()])
 
     def first(self) -> tuple[str, Preparer]:

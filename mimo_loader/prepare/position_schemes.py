@@ -9,7 +9,6 @@ from typing import Any
 
 from ..config import LoaderConfig
 from ..errors import ConfigError
-from .own_family import OwnFamily
 from .processor import Processor
 
 _WORDS_FOR_AXES = ("mrope", "xdrope")  # in a config.json
@@ -19,7 +18,7 @@ def check_positions(config: LoaderConfig, processor: Processor) -> None:
     if config.batch_format == "transformers" and config.packing == "none":
         return
     family = processor.family
-    if isinstance(family, OwnFamily) and family.gives_positions:
+    if family.gives_positions:
         if config.batch_format == "transformers":
             raise ConfigError(
                 "transformers tells packed samples apart by their positions, which a family's own could defeat; set "

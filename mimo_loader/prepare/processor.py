@@ -1,11 +1,11 @@
-"""Loads a Hugging Face processor, and chooses the best family that gives the processor's own output."""
+"""Chooses for a Hugging Face processor the best family that gives the processor's own output."""
 
 import copy
 import datetime
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import cachetools
@@ -13,16 +13,15 @@ import cachetools
 from ..common.hashing import digest
 from ..common.locks import fork_safe_lock
 from ..common.plugins import discover
-from ..config import LoaderConfig
-from ..errors import ConfigError, MimoLoaderError, SampleFault, suggest
+from ..config import LoaderConfig, family_settings
+from ..errors import ConfigError, MimoLoaderError, SampleFault
 from .family import Family, Preparer
-from .model_config import HUB_OPTIONS
 from .own_family import OwnFamily, own_family
 from .proof import example_sample, prove
 from .sample_builder import SampleBuilder
+from .stock_processor import load_stock
 from .tokens import plain_copy
 
-_LOADING_KEYS = ("backend", *HUB_OPTIONS, "trust_remote_code")
 _loaded: "cachetools.LRUCache[str, Processor]" = cachetools.LRUCache(32)
 _loading = fork_safe_lock()
 
@@ -97,8 +96,8 @@ class Processor:
         preparer, ids = self.family.preparers[modality], builder.placeholder_ids
         if not preparer.needs_host and [*ids.values()].count(ids[modality]) > 1:
             return (
-                "it shares its placeholder with other media, which only a tuned path can keep in order; for SmolVLM2, "
-                "set backend='torchvision' in processor_kwargs"
+                "it shares its placeholder with other media, which only a tuned path can keep in order; try "
+                "backend='torchvision' in processor_kwargs"
             )
         proof = prove(self.stock, builder, modality, preparer)
         if proof.difference is None:
@@ -123,25 +122,20 @@ class Processor:
 
 def load_processor(config: LoaderConfig) -> Processor:
     """One that is named is loaded once for each process, since the proof takes a moment."""
-    given, options = config.processor, config.processor_kwargs
+    given = config.processor
     if given is None:
         raise ConfigError("No processor is named. Set processor to a model's hub name or folder.")
-    if not isinstance(given, str):
-        return Processor(
-            copy.deepcopy(given), config
-        )  # workers must not share it with the trainer, which may change it
+    if not isinstance(given, str):  # workers must not share it with the trainer, which may change it
+        return Processor(copy.deepcopy(given), config)
     name, files, own = os.path.expanduser(given), None, own_family(config)
     if os.path.isdir(name):
         name = os.path.abspath(name)
         files = sorted((file.name, file.stat().st_mtime_ns) for file in os.scandir(name) if file.is_file())
-    key = json.dumps(
-        [name, files, options, config.template_date, config.use_audio_in_video, config.long_audio, id(own)],
-        sort_keys=True,
-        default=repr,
-    )
+    key = json.dumps([name, files, family_settings(config), id(own)], sort_keys=True, default=repr)
     with _loading:
         if key not in _loaded:
-            _loaded[key] = Processor(_from_pretrained(name, options, own), config)
+            stock = load_stock(name, config.processor_kwargs, functools.partial(_candidates, own=own))
+            _loaded[key] = Processor(stock, config)
         return _loaded[key]
 
 
@@ -170,50 +164,3 @@ def _candidates(stock: Any, own: type | None) -> list[Any]:
             "its marker in a family of your own."
         )
     return kinds
-
-
-def _from_pretrained(name: str, options: Mapping[str, Any], own: type | None) -> Any:
-    from transformers import AutoImageProcessor, AutoProcessor
-
-    options = dict(options)
-    for_video, backend = options.pop("videos_kwargs", {}), options.pop("backend", None)
-    if "use_audio_in_video" in options:
-        raise ConfigError("use_audio_in_video is the loader's own key; move it out of processor_kwargs.")
-    try:
-        stock = AutoProcessor.from_pretrained(name, **options)
-        if backend:  # video processors have only one, and fail on the option
-            stock.image_processor = AutoImageProcessor.from_pretrained(name, backend=backend, **options)
-    except Exception as error:  # the hub client and each processor have their own kinds
-        raise ConfigError(
-            f"Cannot load the processor {name!r}: {str(error).strip()} Give a hub name, or a folder written "
-            "by save_pretrained."
-        ) from error
-    _candidates(stock, own)  # a wrong kind of processor is the likelier fault, so it is reported first
-    known = {*_LOADING_KEYS, *vars(stock), *stock.tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
-    for part in vars(stock).values():
-        known.update(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
-    if unknown := sorted(options.keys() - known):  # transformers would ignore it
-        raise ConfigError(
-            f"processor_kwargs has {unknown[0]!r}, which {type(stock).__name__} does not take. "
-            f"{suggest(unknown[0], sorted(key for key in known if not key.startswith('_')))}"
-        )
-    _set_video_options(stock, for_video)
-    return stock
-
-
-def _set_video_options(stock: Any, options: Mapping[str, Any]) -> None:
-    """Apart from the others, because images and video have settings of the same name, such as `size`."""
-    if not options:
-        return
-    own = getattr(stock, "video_processor", None)
-    known = list(getattr(getattr(own, "valid_kwargs", None), "__annotations__", ()))
-    if not isinstance(options, Mapping) or own is None:
-        raise ConfigError(
-            f"videos_kwargs must be a mapping, for a processor that takes video, not {type(stock).__name__}."
-        )
-    if unknown := sorted(options.keys() - known):
-        raise ConfigError(f"videos_kwargs has {unknown[0]!r}, which is not known. {suggest(unknown[0], sorted(known))}")
-    if options.get("do_sample_frames") is False and (own.fps or own.num_frames):
-        raise ConfigError("videos_kwargs cannot turn off sampling; to take more frames, raise its fps or num_frames.")
-    saved = {key: value for key, value in own.to_dict().items() if key != "video_sampling"}
-    stock.video_processor = type(own)(**{**saved, **options})

@@ -23,7 +23,6 @@ class Span(NamedTuple):
     item: int  # its place among the sample's measured media
     modality: str
     shape: Shape
-    start: int  # of its first token
     placeholders: int  # the tokens among them that its embeddings replace
     blocks: tuple[Block, ...] = ()
 

@@ -91,7 +91,7 @@ class SampleBuilder:
             if start < limit < stop:
                 raise _too_long(length, limit, f"split one of its {media[each.item].modality}")
             if stop <= limit:
-                spans += self._spans(each, media, start, list(itertools.islice(run_starts, len(each.runs))))
+                spans += self._spans(each, media, list(itertools.islice(run_starts, len(each.runs))))
                 if each.expansion.is_cut:
                     truncated.append(spans[-1].modality)
 
@@ -136,18 +136,18 @@ class SampleBuilder:
                     expansions[name][place] = number, preparer.expand_carrying(media[number].shape, carried.shape)
         return expansions
 
-    def _spans(self, placed: _Placed, media: Sequence[ItemShape], start: int, run_starts: list[int]) -> list[Span]:
+    def _spans(self, placed: _Placed, media: Sequence[ItemShape], run_starts: list[int]) -> list[Span]:
         """The item's, and that of one that it carries."""
         item, total = media[placed.item], sum(run.length for run in placed.runs)
         blocks = tuple(Block(run_starts[b.start] - b.lead, b.positions, b.advance) for b in placed.expansion.blocks)
         carried = _carried_by(placed.item, media)
         if carried is None:
-            return [Span(placed.item, item.modality, item.shape, start, total, blocks)]
+            return [Span(placed.item, item.modality, item.shape, total, blocks)]
         token = self.backend.id_to_token(self.placeholder_ids[carried.modality])
         theirs = sum(run.length for run in placed.runs if run.placeholder == token)
         return [
-            Span(placed.item, item.modality, item.shape, start, total - theirs, blocks),
-            Span(placed.item + 1, carried.modality, carried.shape, start, theirs),
+            Span(placed.item, item.modality, item.shape, total - theirs, blocks),
+            Span(placed.item + 1, carried.modality, carried.shape, theirs),
         ]
 
     def _place(self, text: str, expansions: dict[str, list[tuple[int, Expansion]]]) -> tuple[str, list[_Placed]]:

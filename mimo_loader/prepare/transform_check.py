@@ -16,7 +16,7 @@ from ..sources.transforms import ROW, Chance
 from .pipeline import Pipeline, transformed
 
 _ROWS, _PASSES = 8, 2
-GLOBAL_STATES: dict[str, Callable[[], Any]] = {
+_GLOBAL_STATES: dict[str, Callable[[], Any]] = {
     "Python's": random.getstate,
     "NumPy's": lambda: repr([np.asarray(part).tobytes() for part in np.random.get_state()]),
     "torch's": lambda: torch.get_rng_state().numpy().tobytes(),
@@ -44,12 +44,19 @@ def check_transforms(pipeline: Pipeline, dataset: Dataset, rows: np.ndarray | No
                 )
 
 
+def with_moved_generators(action: Callable[[], Any]) -> tuple[Any, list[str]]:
+    """Its result, and the global generators that were drawn from meanwhile."""
+    before = {name: state() for name, state in _GLOBAL_STATES.items()}
+    result = action()
+    return result, [name for name, state in _GLOBAL_STATES.items() if state() != before[name]]
+
+
 def _flaw(trial: Callable[[], str]) -> str | None:
-    results, moved = [], set(GLOBAL_STATES)
+    results, moved = [], set(_GLOBAL_STATES)
     for _ in range(3):  # so that another thread's draw is not taken for the function's
-        before = {name: state() for name, state in GLOBAL_STATES.items()}
-        results.append(trial())
-        moved &= {name for name, state in GLOBAL_STATES.items() if state() != before[name]}
+        result, now = with_moved_generators(trial)
+        results.append(result)
+        moved &= {*now}
     if moved:
         return f"draws from {min(moved)} global generator"
     return "gives different results for the same arguments" if len(set(results)) > 1 else None

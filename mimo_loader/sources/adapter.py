@@ -1,19 +1,20 @@
-"""Row -> conversation: finds a dataset's schema and its media columns, and applies them."""
+"""Row -> conversation, by a dataset's schema and its media columns."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..common.hashing import digest
 from ..config import DatasetConfig
-from ..errors import ConfigError, DataError, EveryRankFault, suggest
-from ..storage.formats.json_rows import parse_json
+from ..errors import ConfigError, EveryRankFault, suggest
+from ..storage.json_text import parse_json
 from ..storage.shard import Member, Unread
 from . import leftovers, matching
 from .clips import time_columns, with_row_times
 from .conversation import DOCUMENT, Conversation, MediaItem, Message, malformed
+from .detection import Example, detect_schema
 from .fields import Ledger, Row
 from .media_columns import MediaColumns
 from .placing import count_inline, place_media
@@ -110,34 +111,27 @@ class Adapter:
             return []
         mapped = [*self._columns.items(), *((kind, key) for kind, own in self._media.named.items() for key in own)]
         allowed = [self._schema] if self._schema else self._schemas_that_read(self._columns)
-        seen: dict[Any, Any] = {}
-        unclear: list[EveryRankFault] = []
-        uncertain: dict[matching.Schema, tuple[Row, dict[str, Any]]] = {}
+        found = detect_schema(
+            name,
+            self._opened(examples),
+            allowed,
+            mapped,
+            self._kinds,
+            is_named=self._schema is not None,
+            is_mapped=bool(self._columns),
+        )
+        return self._settle(*found)
+
+    def _opened(self, examples: Iterable[Any]) -> Iterator[Example]:
         for number, values in enumerate(map(_as_mapping, examples)):
             if not isinstance(values, Mapping):
                 continue
-            seen |= {key: value for key, value in values.items() if value is not None or key not in seen}
             try:
-                row, guessed = self._open(values)
+                yield Example(number, values, *self._open(values))
             except EveryRankFault as fault:  # its media are unclear, which is reported when its turn comes
-                unclear.append(fault)
-                row, guessed = Row(values, Ledger(self._ignored), self._keys(tuple(values)), ""), {}
+                row = Row(values, Ledger(self._ignored), self._keys(tuple(values)), "")
                 row.media = {"unclear": []}
-            if self._schema is None and not self._columns:
-                present = {name for name, key in row.keys.items() if key in row.values}
-                allowed = [schema for schema in allowed if not present & {*getattr(schema, "UNLESS", ())}]
-            schema = matching.match(row, allowed)
-            if schema is None or not all(column in seen for _, column in mapped if column):
-                continue
-            if self._schema or not hasattr(schema, "is_certain") or schema.is_certain(row):
-                return self._settle(schema, row, guessed)
-            uncertain.setdefault(schema, (row, guessed))
-            if number >= schema.PATIENCE:
-                break
-        for schema in sorted(uncertain.keys() & allowed, key=lambda schema: schema.PRIORITY):
-            if not hasattr(schema, "is_plausible") or schema.is_plausible(seen, self._kinds):
-                return self._settle(schema, *uncertain[schema])
-        raise _undetected(name, seen, mapped, unclear)
+                yield Example(number, values, row, {}, fault)
 
     def _settle(self, schema: matching.Schema, row: Row, guessed: Mapping[str, Any]) -> list[str]:
         self._schema = schema
@@ -308,20 +302,3 @@ def _check_something_to_learn(turns: list[Message], weights: list[float]) -> Non
             "the row has only assistant turns, so nothing asks for its answer; add a user turn, or give text for "
             "pre-training in a column named `text`"
         )
-
-
-def _undetected(name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]], unclear: list[Any]) -> Exception:
-    for key, column in mapped:
-        if column and column not in seen:
-            return ConfigError(
-                f"columns maps {key!r} to {column!r}, which the rows of {name} do not have. "
-                f"{suggest(column, map(str, seen))}"
-            )
-    causes = [leftovers.preference_data(key) for key in seen if leftovers.is_preference(key)] + unclear
-    if causes:
-        return DataError(f"In {name}, {causes[0]}.")
-    empty = [key for key, value in seen.items() if value is None]
-    return DataError(
-        f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
-        f"which fit no schema that is allowed here. {matching.nearest([key for key in seen if key not in empty])}"
-    )

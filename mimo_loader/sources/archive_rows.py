@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..errors import EveryRankFault
-from ..storage.formats.json_rows import parse_json
+from ..storage.json_text import parse_json
 from ..storage.limits import check_bytes
 from ..storage.shard import Member, Members
 from .fields import MEMBER

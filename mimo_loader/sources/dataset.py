@@ -1,10 +1,9 @@
 """One dataset: its stored rows, and how each becomes a conversation."""
 
 import functools
-import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from ..common.deadline import within
 from ..common.hashing import digest
@@ -19,7 +18,6 @@ from ..storage.redaction import redact
 from ..storage.rows import StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.slices import sliced_rows
-from ..storage.splits import split_named_in
 from .adapter import Adapter
 from .archive_rows import columns_of
 from .conversation import Conversation, MediaItem
@@ -27,7 +25,8 @@ from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
 from .media_files import EncodedMedia, MediaFinder
 from .presets import with_preset
 from .selector import Selector
-from .spelling import Spelling, kind_of
+from .spelling import Spelling, default_kind
+from .split_check import check_one_split
 from .transforms import Chance, Transforms
 
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
@@ -86,7 +85,7 @@ class Dataset:
         self.selector, self.transforms = Selector(config, shared.here), Transforms(config, shared.kinds, shared.here)
         self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
         if location.whole_folder and not resolved:
-            self._check_one_split(shared.cache)
+            check_one_split(self.stored, shared.kinds, shared.cache)
 
     def conversation(
         self, row: Any, counts: Mapping[str, int] | None = None, chance: Chance | None = None
@@ -115,7 +114,7 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        default = next(kind.name for kind in self._kinds if kind.is_default)
+        default = default_kind(self._kinds).name
         in_files = self.stored.shards[0].file and not self.adapter.reads_any_column
         # Of other kinds only those that it has, so that the columns of a newly known kind change no old fingerprint.
         held = [
@@ -127,7 +126,7 @@ class Dataset:
     def had_fingerprint(self, saved: str) -> bool:
         """Whether these rows gave a fingerprint under another schema or columns, which left other columns out."""
         read = functools.cache(self.peek)
-        default = next(kind for kind in self._kinds if kind.is_default)
+        default = default_kind(self._kinds)
         return saved in other_fingerprints(self.stored.shards, read, default.columns)
 
     def identity(self) -> list[Any]:
@@ -169,33 +168,6 @@ class Dataset:
                 faults.append(f"{self.describe(number)}: {fault}.")
         if len(faults) == len(numbers):
             raise DataError(f"None of the rows tried can be read. {faults[0]}")
-
-    def _check_one_split(self, cache: Cache) -> None:
-        """One metadata file may name the media of several splits, which `datasets` would keep apart."""
-
-        def write(out: BinaryIO) -> None:
-            read, marks = self.stored.reader(), set()
-            for number in range(self.rows):
-                marks.update(self._split_marks(read, number))
-            out.write(json.dumps(sorted(marks)).encode())
-
-        file: Any = self.stored.shards[0].file
-        marks = json.loads(cache.derived(file, "splits", write).read_bytes())
-        if len({*marks} - {""}) > 1 or marks in (["test"], ["validation"]):
-            raise DataError(
-                f"{file.name} names media of the splits {[mark for mark in marks if mark]}, and only 'train' is asked "
-                "for. Give each split's folder its own metadata file, or give this file as the path to use all rows."
-            )
-
-    def _split_marks(self, read: Any, number: int) -> list[str]:
-        try:
-            row = read(number)
-        except EveryRankFault:  # judged when its turn comes
-            return []
-        cells = [cell if isinstance(cell, list) else [cell] for cell in row.values()] if isinstance(row, dict) else []
-        paths = [item for cell in cells for item in cell if isinstance(item, str) and kind_of(item, self._kinds)]
-        relative = [path.replace("\\", "/") for path in paths if not path.startswith("/") and ":" not in path]
-        return [split_named_in(path, "train") or "" for path in relative]
 
 
 def _version(shard: Shard) -> ShardVersion:

@@ -25,7 +25,7 @@ _CHANGES_MEANING = {
 }
 # These may cut a clip, or say where it was cut from, or belong to the answer.
 _TIMES = tuple(f"{holder}{edge}{end}" for holder in ("", PART) for edge in ("start", "end") for end in ("", "_time"))
-_TIMES += ("offset", "segment", *(f"{noun}_{edge}" for noun in ("video", "audio") for edge in ("start", "end")))
+_TIMES += ("offset", "segment")
 _SPANS = ("timestamp", "timestamps")  # these only as lists, since a single one is usually a date
 _SWITCHES = ("weight", "loss", "train")  # of a whole row, where they say not to learn it
 _ANSWERS = ("response", "completion", "output", "answer")
@@ -47,18 +47,19 @@ def judge(
 ) -> list[str]:
     """The names of the leftovers, if the row may be used without them. `harmless` ones only look like media."""
     names: dict[str, None] = {}
+    clip_times = [f"{kind.noun}_{edge}" for kind in kinds if clip_noun and kind.is_timed for edge in ("start", "end")]
     for name, value in leftovers:
         names[name] = None
-        if is_plain(value) and not _may_have_meaning(name):
-            continue
         tidy = name.strip().lower()
+        if is_plain(value) and not _may_have_meaning(name) and tidy not in clip_times:
+            continue
         if schema_is_named and tidy in _PASSED_BY_A_NAMED_SCHEMA:
             continue
         if _PREFERENCE.fullmatch(tidy) or (tidy == "label" and _is_false(value)):
             raise preference_data(name)
         if tidy in _CHANGES_MEANING or (tidy in _SWITCHES and (_is_false(value) or _is_zero(value))):
             raise _refusal(name, "changes what the row means", _fix_for(tidy))
-        if clip_noun and (tidy in _TIMES or (tidy in _SPANS and isinstance(value, list | tuple))):
+        if clip_noun and (tidy in (*_TIMES, *clip_times) or (tidy in _SPANS and isinstance(value, list | tuple))):
             fix = f"if it cuts the clip, map its seconds to {clip_noun}_start and {clip_noun}_end with `columns`"
             raise _refusal(name, "may be a time in the row's clip", fix)
         if (name == "B" and "A" in names) or (ends_unanswered and tidy in _ANSWERS):  # options, or the last answer

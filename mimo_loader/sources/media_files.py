@@ -18,9 +18,8 @@ from ..storage.redaction import redact
 from ..storage.zips import Zips
 from .clips import Clip
 from .conversation import MediaItem, malformed
-from .spelling import Spelling, kind_by_content, kind_by_name
+from .spelling import Spelling, default_kind, kind_by_name, kind_in_base64
 
-_BARE_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}")
 _IN_ZIP = re.compile(r"zip://(.+?)::(.+)")  # as `datasets` writes it
 _SUBFOLDER = "images"  # where relative paths are tried next
 
@@ -28,6 +27,7 @@ _SUBFOLDER = "images"  # where relative paths are tried next
 class MissingMedia(MissingFile):
     """A file that a row names, and not one that holds rows."""
 
+    cause = "missing file"  # as a `SampleFault` has one
     places: Sequence[str] = ()  # where it was looked for
 
 
@@ -90,13 +90,13 @@ class MediaFinder:
     def _find_clip(self, clip: Clip, kind: Spelling, folder: str | None) -> EncodedMedia:
         if not (kind.has_frames and clip.is_frames):
             return self.find(MediaItem(kind.name, clip.source), folder)
-        still = next(name for name, other in self._kinds.items() if other.is_default)
+        still = default_kind(self._kinds.values()).name
         return EncodedMedia("of frames", decoded=[self.find(MediaItem(still, f), folder) for f in clip.source])
 
     def _find_named(self, name: str, kind: Spelling, folder: str | None) -> EncodedMedia:
         if name.startswith("data:"):
             return _from_base64(name.partition(",")[2], kind)
-        if _BARE_BASE64.match(name) and kind_by_content(base64.b64decode(name[:64]), [kind]):
+        if kind_in_base64(name, [kind]):
             return _from_base64(name, kind)
         if not name.isprintable() or not 0 < len(name) < 4096:
             raise malformed(f"the {kind.noun} path {name[:60]!r} is empty, too long or has control characters")

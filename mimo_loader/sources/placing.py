@@ -184,7 +184,8 @@ def _in_order_of(parts: list[Part], items: list[Any], kind: Spelling) -> list[An
             f"{len(items)} {kind.name}; make the two equal{as_text}",
         )
     indices: list[Any] = [part.get("index") for part in parts]
-    for first in (0, 1) if all(isinstance(index, int) for index in indices) else ():
-        if sorted(indices) == list(range(first, first + len(items))):
-            return [items[index - first] for index in indices]
+    if all(isinstance(index, int) for index in indices):
+        for first in (0, 1):
+            if sorted(indices) == list(range(first, first + len(items))):
+                return [items[index - first] for index in indices]
     return items

@@ -4,7 +4,7 @@ import base64
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..storage.shard import Member
@@ -31,6 +31,10 @@ class Spelling:
         return False
 
 
+def default_kind(kinds: Iterable[Spelling]) -> Spelling:
+    return next(kind for kind in kinds if kind.is_default)
+
+
 def kind_of(value: Any, kinds: Sequence[Spelling]) -> Spelling | None:
     """The kind of media that a value looks like, whatever its column is called."""
     if isinstance(value, str):
@@ -45,7 +49,7 @@ def kind_of(value: Any, kinds: Sequence[Spelling]) -> Spelling | None:
     if by_name or not (isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)):
         return by_name
     data = value if isinstance(value, bytes) else value["bytes"]
-    return kind_by_content(data, kinds) or next(kind for kind in kinds if kind.is_default)
+    return kind_by_content(data, kinds) or default_kind(kinds)
 
 
 def kind_by_name(lower_case: str, kinds: Sequence[Spelling]) -> Spelling | None:
@@ -75,10 +79,14 @@ def path_in(value: Any) -> str:
     return value.partition("::")[0].partition("?")[0].replace("\\", "/").strip().lower()
 
 
+def kind_in_base64(text: str, kinds: Sequence[Spelling]) -> Spelling | None:
+    return kind_by_content(base64.b64decode(text[:64]), kinds) if _BASE64.match(text) else None
+
+
 def kind_inside(value: Any, kinds: Sequence[Spelling], depth: int = 3) -> Spelling | None:
     """As `kind_of`, also for what lists and objects hold, and for text in base64."""
     if isinstance(value, str) and _BASE64.match(value):
-        return kind_by_content(base64.b64decode(value[:64]), kinds)
+        return kind_in_base64(value, kinds)
     inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
     found = (kind_inside(item, kinds, depth - 1) for item in itertools.islice(inner, 8 if depth else 0))
     return kind_of(value, kinds) or next(filter(None, found), None)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..storage.formats.json_rows import parse_json
+from ..storage.json_text import parse_json
 from .clips import clip_in
 from .conversation import Message, malformed
 from .fields import PART, TURN, Fields, Ledger, as_text, is_blank

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import EveryRankFault
-from .formats.json_rows import parse_json
+from .json_text import parse_json
 from .shard import Unread
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..config import LoaderConfig, global_batch_size
+from ..config import LoaderConfig, global_batch_size, micro_batches
 from ..errors import ConfigError, StateError
 from ..layout import Layout
 from ..loader import Batch, MimoLoader
@@ -73,7 +73,7 @@ class TrainingBatches:
                 f"its epochs and its schedule would be miscounted. Set global_batch_size={size}; micro_batch_size may "
                 "be any divisor that the ranks can share."
             )
-        self.loader.load_state_dict(saved["state"])
+        restore(self.loader, saved["state"], remedy="load only the checkpoint's weights and start a new run")
 
     def _draw(self) -> None:
         """A whole global batch, since its first loss needs the tokens of all. Every rank is here at the same step."""
@@ -103,7 +103,7 @@ class EvaluationBatches:
 def accumulation_of(config: LoaderConfig, given: int = 1, name: str = "") -> int:
     """The config decides. `given` is the framework's own setting, where 1 is its default."""
     check_config(config)
-    steps = global_batch_size(config) // config.micro_batch_size
+    steps = micro_batches(config)
     if given not in (1, steps):
         raise ConfigError(
             f"{name}={given}, but the loader's global batch is {steps} micro-batches. Leave it out, and set "

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..common.ahead import Ahead
-from ..config import global_batch_size, order_kind
+from ..config import micro_batches, order_kind
 from ..plan.schedule import Step
 from ..prepare.batch_task import BatchTask
 from ..prepare.pipeline import Pipeline
@@ -48,7 +48,7 @@ class Feed:
         self._drop()
         config = self._pipeline.config
         # Two global batches, because the trainer asks which epoch the next one ends in.
-        ahead = 2 * global_batch_size(config) // config.micro_batch_size
+        ahead = 2 * micro_batches(config)
         self._work = Ahead(work, ahead) if self._workers.num_workers else work
 
     def next(self) -> tuple[Step, Any]:

@@ -2,32 +2,28 @@
 
 import contextlib
 import gc
-import itertools
 import multiprocessing
 import os
 import pickle
 import signal
 import socket
 import stat
-import struct
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..errors import ConfigError, MimoLoaderError, WorkerError
+from ..errors import ConfigError, MimoLoaderError
 from ..prepare.pipeline import Pipeline
 from .manifest import Manifest, open_manifest
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .task import Task
+from .transport import attempt, receive, send, unwrap
 
 # A child forked while another's socket is still open here would keep that socket from ever closing.
 _starting = threading.Lock()
-_MOST_BUFFERS = 1024  # that Linux fills in one call
 
 
 class ProcessRunner(Runner):
@@ -50,8 +46,8 @@ class ProcessRunner(Runner):
             ready()
             self._remote_sample.value = NO_SAMPLE
             # Blocks are read here, so that all of a rank's processes share one cache.
-            _send(self._socket, task.with_rows(self.pipeline, self._note))
-            return unwrap(_receive(self._socket))
+            send(self._socket, task.with_rows(self.pipeline, self._note))
+            return unwrap(receive(self._socket))
         except (ConnectionError, EOFError):
             code = self._reap()
             raise (Stopped() if self.closed else WorkerLost(f"exit code {code}")) from None
@@ -88,7 +84,7 @@ class ProcessRunner(Runner):
 
     def _await_start(self) -> None:
         try:
-            unwrap(_receive(self._socket))
+            unwrap(receive(self._socket))
             self._has_started = True
         except MimoLoaderError:
             self._reap()
@@ -142,9 +138,9 @@ def _work(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
 
     code = 0
     try:
-        _send(connection, attempt(start))
+        send(connection, attempt(start))
         while pipelines:
-            _send(connection, attempt(_receive(connection).run, pipelines[0], note))
+            send(connection, attempt(receive(connection).run, pipelines[0], note))
     except (ConnectionError, EOFError):  # the trainer has gone
         pass
     except BaseException:
@@ -161,47 +157,3 @@ def exit_with_parent() -> None:
     while trainer is not None and trainer.is_alive() and os.getppid() == parent:
         trainer.join(0.2)
     os._exit(0)
-
-
-def attempt(action: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
-    """A result or an error, in a form that can cross to the trainer."""
-    try:
-        return action(*arguments), None
-    except MimoLoaderError as error:
-        return None, error
-    except Exception:
-        return None, WorkerError(f"A worker failed:\n{traceback.format_exc()}")
-
-
-def unwrap(outcome: tuple[Any, Exception | None]) -> Any:
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
-
-
-def _send(connection: socket.socket, value: Any) -> None:
-    arrays: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(value, 5, buffer_callback=arrays.append)), *(a.raw() for a in arrays)]
-    connection.sendall(struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts)))
-    for part in parts:
-        connection.sendall(part)
-
-
-def _receive(connection: socket.socket) -> Any:
-    def read(*sizes: int) -> list[np.ndarray]:
-        """In as few calls as can be, since after each a busy trainer keeps the GIL for 5 ms."""
-        buffers = [np.empty(size, np.uint8) for size in sizes]
-        rest = deque(buffer.data for buffer in buffers if buffer.size)
-        while rest:
-            count = connection.recvmsg_into(list(itertools.islice(rest, _MOST_BUFFERS)), 0, socket.MSG_WAITALL)[0]
-            if not count:
-                raise EOFError
-            while rest and count >= len(rest[0]):
-                count -= len(rest.popleft())
-            if count:
-                rest[0] = rest[0][count:]
-        return buffers
-
-    parts = read(8)[0].view("<i8").item()
-    first, *arrays = read(*read(8 * parts)[0].view("<i8").tolist())
-    return pickle.loads(first.data, buffers=arrays)

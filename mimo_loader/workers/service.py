@@ -15,9 +15,9 @@ from ..errors import WorkerError
 from ..prepare.pipeline import Pipeline
 from . import cluster
 from .manifest import Manifest, differs, holds_copies, manifest_of, open_manifest
-from .process import attempt, unwrap
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .task import Task
+from .transport import attempt, unwrap
 
 _KEPT_JOBS = 8  # opened configs that a shared worker keeps warm
 

@@ -15,8 +15,7 @@ from mimo_loader import Layout, LoaderConfig, StateError
 from mimo_loader.config import datasets_of, global_batch_size, order_kind
 from mimo_loader.loader import saved_states
 from mimo_loader.loader.iteration import MimoLoader, restore
-
-_FOLDER = "mimo_loader"
+from mimo_loader.storage.redaction import redact
 
 
 class StateWriter:
@@ -46,22 +45,19 @@ def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_st
     earlier = [iteration for iteration in saved_states.saved_iterations(folder) if iteration <= step]
     if earlier:
         state, loader = saved_states.read_state(folder, earlier[-1]), MimoLoader(config, layout)
-        try:
-            restore(loader, state, consumed=consumed)
-        except StateError as error:
-            remedy = "give the checkpoint as cfg.checkpoint.pretrained_checkpoint to start a new run from its weights."
-            raise StateError(re.sub(r"pass restart_if_changed.*", remedy, str(error))) from None
+        remedy = "give the checkpoint as cfg.checkpoint.pretrained_checkpoint to start a new run from its weights"
+        restore(loader, state, consumed=consumed, remedy=remedy)
         return loader
     if len(datasets_of(config)) > 1:
         raise StateError(
-            f"There is no loader state in {folder}, and a blend cannot resume from a count alone, since its "
+            f"There is no loader state in {redact(folder)}, and a blend cannot resume from a count alone, since its "
             "weights may have changed. Copy that folder along with the checkpoint."
         )
     loader = MimoLoader(config, layout, consumed_samples=consumed)
     if order_kind(config.order) == "full" and loader.role.rank == 0:
         warnings.warn(
-            f"There is no loader state in {folder}, so the seed and data cannot be checked. If the job began on "
-            "Bridge's own loader, set shuffle='megatron' and its origin, or samples will repeat.",
+            f"There is no loader state in {redact(folder)}, so the seed and data cannot be checked. If the job "
+            "began on Bridge's own loader, set shuffle='megatron' and its origin, or samples will repeat.",
             stacklevel=3,
         )
     return loader
@@ -69,7 +65,7 @@ def resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_st
 
 def _states_folder(checkpoints: saved_states.Folder) -> str:
     """As text, since a `Path` would spoil a URL such as msc://profile/run."""
-    return posixpath.join(os.fspath(checkpoints).rstrip("/"), _FOLDER)
+    return posixpath.join(os.fspath(checkpoints).rstrip("/"), saved_states.BRIDGE_SUBFOLDER)
 
 
 def _run_folder(load: saved_states.Folder) -> str:

@@ -32,6 +32,7 @@ def job_stats(loader: MimoLoader, by_rank: Sequence[dict[str, Any]]) -> dict[str
     job["token_fill"] = total("token_fill", text) / len(text)
     for name, ranks in leaders.items():
         job[f"waiting_seconds/{name}"] = max(stats["waiting_seconds"] for stats in ranks)
-    for label in text[0]["datasets"] if len(text[0]["datasets"]) > 1 else ():
-        job[f"samples/{label}"] = sum(stats["datasets"][label]["samples"] for stats in text)
+    if len(text[0]["datasets"]) > 1:
+        for label in text[0]["datasets"]:
+            job[f"samples/{label}"] = sum(stats["datasets"][label]["samples"] for stats in text)
     return job

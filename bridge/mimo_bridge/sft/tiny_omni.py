@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from mimo_loader.cli import demo
-
-TINY_OMNI = "tiny-omni"  # as --hf-model
+from mimo_loader.cli.flags import TINY_OMNI
 
 
 def tiny_omni(cache_dir: str | None) -> str:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import with_demo_parts
-from mimo_loader.config import global_batch_size, order_kind
+from mimo_loader.config import micro_batches, order_kind
 from mimo_loader.layout import encoders
 from mimo_loader.prepare.processor import encoder_key, load_processor
 from mimo_loader.prepare.shares import first_modalities
@@ -57,8 +57,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
     config, trainer = loader.config, make_trainer(options, loader)
     optimizer = Optimizer(trainer, options)
     first = _resume(options, trainer, optimizer, loader)
-    micro_batches = global_batch_size(config) // config.micro_batch_size
-    last = _last_iteration(options, loader, first, micro_batches)
+    last = _last_iteration(options, loader, first)
     report = stack.enter_context(contextlib.closing(Report(loader, options, first, last)))
 
     def validate(iteration: int) -> None:
@@ -72,7 +71,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
             loader.skip(1)
             report.skipped(iteration)
         else:
-            loss = trainer.run(batches, micro_batches).mean
+            loss = trainer.run(batches, micro_batches(config)).mean
             loader.check_alignment()
             report.iteration(iteration, loss, optimizer.step(iteration, last))
         if options.checkpoint_dir and (iteration == last or iteration % (options.checkpoint_interval or last) == 0):
@@ -125,9 +124,9 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loade
     return 0
 
 
-def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro_batches: int) -> int:
+def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int) -> int:
     # Counted from the loader's place, since the iterations before a resume may have had another size.
-    end_of_epoch = first + len(loader) // micro_batches
+    end_of_epoch = first + len(loader) // micro_batches(loader.config)
     if options.train_full_dataset:
         if first == 0:
             return probe_horizon(loader.config).iterations

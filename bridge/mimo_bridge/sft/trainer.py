@@ -100,8 +100,9 @@ class Trainer:
         totals = sum(sums if self._role.tp_rank == 0 else [], torch.zeros(2, dtype=torch.float64, device=self.device))
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
-        for piece in self.pieces if training else ():
-            _average_gradients(piece, tokens or 1)
+        if training:
+            for piece in self.pieces:
+                _average_gradients(piece, tokens or 1)
         return Loss(loss, tokens)
 
     def _forward_step(self, batches: Iterator[Batch], model: CanonicalMimoModel) -> tuple[Any, Any]:

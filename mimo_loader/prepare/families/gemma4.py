@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..clip_preparers import GeneralAudio
+from ..audio_preparer import GeneralAudio
 from ..family import Expansion, Family, Preparer
 from .general import General, is_a
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..clip_preparers import GeneralAudio, GeneralVideo
+from ..audio_preparer import GeneralAudio
 from ..family import Family, Preparer
 from ..traced_images import TracedImages
+from ..video_preparer import GeneralVideo
 
 LAST_RESORT = True
 

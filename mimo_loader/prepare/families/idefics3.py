@@ -11,10 +11,10 @@ import torch
 from ...media import Shape
 from ...media.jpeg import Resize
 from ...media.video import VideoShape
-from ..clip_preparers import GeneralVideo
 from ..device import BatchDevice
 from ..family import Expansion, Family, Playable, Preparer
 from ..image_preparers import GeneralImages, mean_and_std, resize, resize_with
+from ..video_preparer import GeneralVideo
 from .general import is_a
 
 

@@ -12,12 +12,12 @@ from ...errors import EveryRankFault
 from ...media import Shape
 from ...media.jpeg import Resize
 from ...media.video import VideoShape
-from ..clip_preparers import FEWER_FRAMES, GeneralVideo
 from ..device import BatchDevice
 from ..family import Expansion, Family, Playable, Preparer
 from ..grids import GridImages, grid_positions, still_block
 from ..image_preparers import GeneralImages, mean_and_std, resize, resize_with
 from ..sample import Block
+from ..video_preparer import FEWER_FRAMES, GeneralVideo
 from .general import is_a
 
 _MOST_TOKENS = 1 << 21  # of a video, so that no longer one is spelt out only to be cut

@@ -8,7 +8,7 @@ import torch
 
 from ...config import LoaderConfig
 from ...media import Shape
-from ..clip_preparers import GeneralAudio
+from ..audio_preparer import GeneralAudio
 from ..device import BatchDevice
 from ..family import Expansion, Family, Preparer
 from .general import is_a

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...storage.formats.json_rows import parse_json
+from ...storage.json_text import parse_json
 from ..fields import Row
 
 COLUMNS = [("messages",), ("conversations",), ("conversation",)]

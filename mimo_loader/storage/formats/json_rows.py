@@ -3,17 +3,17 @@
 import codecs
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ...errors import DataError, EveryRankFault
+from ...errors import DataError
 from ..cache import Cache
 from ..coco import as_caption_rows
 from ..files import File
-from ..limits import MAX_NESTING, MAX_ROW_BYTES, too_deep
+from ..json_text import parse_json
+from ..limits import MAX_NESTING, MAX_ROW_BYTES
 from ..shard import RangeShard, Shard
 from ..unpack import as_utf8
 
@@ -25,28 +25,6 @@ def open_shard(file: File, cache: Cache) -> Shard:
     shard = JsonShard(as_utf8(file, cache), cache)
     captions = as_caption_rows(shard, cache) if shard.rows == 1 else None
     return shard if captions is None else JsonShard(captions, cache)
-
-
-def parse_json(data: bytes | str, what: str = "the row") -> Any:
-    try:
-        return _DECODER.decode(data.decode("utf-8-sig") if isinstance(data, bytes) else data)
-    except RecursionError:
-        raise too_deep() from None
-    except UnicodeDecodeError as error:
-        raise EveryRankFault("unreadable row", f"{what} is not UTF-8 ({error}); save the file as UTF-8") from None
-    except ValueError as error:
-        raise EveryRankFault("unreadable row", f"{what} is not valid JSON ({error}); mend or remove it") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = dict(pairs)
-    if len(result) < len(pairs):
-        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise ValueError(f"the key {repeated!r} stands twice")
-    return result
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 class JsonShard(RangeShard):
