@@ -86,6 +86,16 @@ def test_a_dataset_that_is_added_inside_a_window_loses_and_repeats_nothing(tmp_p
     assert len(seen) == len(set(seen)) and set(ids(read(before, count=4))) < set(seen) and max(seen) >= 600
 
 
+@pytest.mark.parametrize("mark", [420, 600, 740])
+def test_a_mark_that_a_resume_adds_leaves_the_window_in_progress_alone(tmp_path, mark):
+    """A window has 384 samples here."""
+    a, b = (loading.write_jsonl(tmp_path, rows(900, TEXT, start=n), f"{n}.jsonl") for n in (0, 900))
+    sizes = {**PACKED, "micro_batch_size": 2}
+    before = config(dataset=[{"path": a, "weight": 1}, {"path": b, "weight": 1}], **sizes)
+    after = config(dataset=[{"path": a, "weight": 1, "weight_schedule": {mark: 3}}, {"path": b, "weight": 1}], **sizes)
+    assert ids(read(after, count=10, state=state_after(5, before))) == ids(read(before, count=15)[5:])
+
+
 def test_scheduled_weights_start_at_their_mark(tmp_path):
     a, b = (loading.write_jsonl(tmp_path, rows(150, TEXT, start=n), f"{n}.jsonl") for n in (0, 500))
     blend = [{"path": a, "weight": 1, "weight_schedule": {50: 0}}, {"path": b, "weight": 0, "weight_schedule": {50: 1}}]

@@ -9,6 +9,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 from mimo_loader import ConfigError, DatasetConfig, MimoLoader, OrderConfig, StateError, WorkerConfig, probe_horizon
+from mimo_loader.loader import saved_states
 from mimo_loader.loader.saved_states import read_state, write_state
 from mimo_loader.media.images import Images
 from mimo_loader.plan import identity
@@ -223,3 +224,10 @@ def test_a_setting_that_a_saved_state_lacks_has_the_value_that_gives_the_old_str
     monkeypatch.setattr(identity, "settings", lambda *arguments: {**settings(*arguments), "new": 1})
     with pytest.raises(StateError, match="new: saved None, now 1"):
         loader.load_state_dict(state)
+
+
+def test_messages_about_a_folder_of_states_hold_no_credentials():
+    for folder, fault in (("memory://me:hunter2@store/run", StateError), ("none://me:hunter2@store/run", ConfigError)):
+        with pytest.raises(fault, match="://store/run") as raised:
+            saved_states.read_state(folder, 3)
+        assert "hunter2" not in str(raised.value)

@@ -165,5 +165,46 @@ def test_what_would_miscount_or_replay_is_refused(settings, tmp_path):
     batches = TrainingBatches(settings, 1, 0)
     with pytest.raises(StateError, match="no loader state"):
         batches.restore(None)
+    with pytest.raises(StateError, match=r"seed: saved 1, now 1234\n.*or load only the checkpoint's weights"):
+        batches.restore(TrainingBatches(dataclasses.replace(settings, order={"seed": 1}), 1, 0).saved())
     with pytest.raises(StateError, match="Set global_batch_size=6"):
         batches.restore(TrainingBatches(dataclasses.replace(settings, global_batch_size=6), 1, 0).saved())
+    with pytest.warns(UserWarning, match="epochs had 5 steps, and now have 3"):
+        batches.restore(batches.saved() | {"epoch_steps": 5})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stop", [2, 3, 4])
+def test_lightning_goes_on_to_its_end_after_it_was_told_to_stop(settings, expected, tmp_path, stop):
+    import lightning as pl
+
+    from mimo_loader.trainers.lightning import MimoDataModule
+
+    seen = []
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            seen.extend(batch.sample_ids)
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), RATE)
+
+    def trainer(**options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        return pl.Trainer(max_epochs=EPOCHS, accelerator="cpu", enable_checkpointing=False, **quiet, **options)
+
+    first, module = trainer(max_steps=stop), Module()
+    first.fit(module, MimoDataModule(settings))
+    first.save_checkpoint(tmp_path / "stopped.ckpt")
+    trainer().fit(Module(), MimoDataModule(settings), ckpt_path=tmp_path / "stopped.ckpt")
+    assert seen == expected[0]
+
+    del seen[12 * stop :]
+    first.fit_loop.epoch_loop.max_steps = stop + 2
+    first.fit(module, MimoDataModule(settings))
+    assert seen == expected[0][: 12 * (stop + 2)]

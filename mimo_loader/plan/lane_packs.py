@@ -29,9 +29,10 @@ class LanePackSlots(PackSlots):
         buffers = sum(part.order.buffer_rows for part in parts if isinstance(part.order, BlockOrder))
         return max(self._window, min(LARGEST_WINDOW, self._lanes * BUFFERS_PER_LANE * buffers))
 
-    def _limit(self, start: int) -> int:
-        """All of a window is served side by side, so new weights need a new window."""
-        return min([super()._limit(start), *(s.start for s in self.blend.segments if s.start > start)])
+    def _stop(self, start: int) -> int:
+        """All of a window is served side by side, so new weights need a new window. They only ever shorten one,
+        since a resume may add a mark behind a window that has begun."""
+        return min([super()._stop(start), *(s.start for s in self.blend.segments if s.start > start)])
 
     def _fill(self, lengths: list[int]) -> list[list[int]]:
         packs = fill_in_order(lengths, self._capacity)

@@ -70,16 +70,12 @@ class PackSlots(SampleSlots):
             start = self._stop(start)
 
     def _stop(self, start: int) -> int:
-        """The last window before a limit takes the remainder, since a short window would fill badly."""
-        window, limit = self._window_at(start), self._limit(start)
+        """An epoch's last window takes the remainder, since a short window would fill badly."""
+        window, limit = self._window_at(start), self.blend.epoch_at(start).stop
         return start + window if limit - start >= 2 * window else limit
 
     def _window_at(self, start: int) -> int:
         return self._window
-
-    def _limit(self, start: int) -> int:
-        """The next position that no window may reach across."""
-        return self.blend.epoch_at(start).stop
 
     def _fill(self, lengths: list[int]) -> list[list[int]]:
         return fill_packs(lengths, self._capacity)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from ..errors import ConfigError, StateError
 from ..layout import Layout
 from ..loader import Batch, MimoLoader
 from ..loader.guard import sum_over_ranks
+from ..loader.iteration import restore
 
 CHECKPOINT_KEY = "mimo_loader"
 _VERSION = 1
@@ -54,7 +56,7 @@ class TrainingBatches:
         """For a checkpoint: the place after the last global batch that was drawn, or before it."""
         config, state = self.loader.config, self._state_before if before_last else self.loader.state_dict()
         sizes = {"micro_batch_size": config.micro_batch_size, "global_batch_size": global_batch_size(config)}
-        return {"version": _VERSION, **sizes, "state": state}
+        return {"version": _VERSION, **sizes, "epoch_steps": self._length // self.accumulation, "state": state}
 
     def restore(self, saved: Mapping[str, Any] | None) -> None:
         if saved is None:
@@ -74,6 +76,12 @@ class TrainingBatches:
                 "be any divisor that the ranks can share."
             )
         restore(self.loader, saved["state"], remedy="load only the checkpoint's weights and start a new run")
+        if saved["epoch_steps"] != (steps := self._length // self.accumulation):
+            warnings.warn(
+                f"The run's epochs had {saved['epoch_steps']} steps, and now have {steps}. The samples go on as they "
+                "would have, but a run or a schedule that is counted in epochs ends elsewhere; give max_steps.",
+                stacklevel=2,
+            )
 
     def _draw(self) -> None:
         """A whole global batch, since its first loss needs the tokens of all. Every rank is here at the same step."""

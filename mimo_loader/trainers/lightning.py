@@ -43,8 +43,11 @@ class MimoDataModule(LightningDataModule):
             trainer.accumulate_grad_batches = accumulation_of(self._config, given, "accumulate_grad_batches")
             self._opened["training"] = batches = TrainingBatches(self._config, trainer.world_size, trainer.global_rank)
             self.loader = batches.loader
+            for earlier in trainer.callbacks:  # a further fit() on the same data goes on in the stream
+                if isinstance(earlier, _StateKeeper) and trainer.global_step and earlier.config == self._config:
+                    batches.restore(earlier.saved(trainer))
             others = [callback for callback in trainer.callbacks if not isinstance(callback, _StateKeeper)]
-            trainer.callbacks = [_StateKeeper(batches), *others]
+            trainer.callbacks = [_StateKeeper(self._config, batches), *others]
 
     def train_dataloader(self) -> Any:
         return self._opened["training"]
@@ -63,8 +66,8 @@ class MimoDataModule(LightningDataModule):
 class _StateKeeper(Callback):
     """Puts the loader's state into checkpoints, and keeps Lightning's count of batches true to it."""
 
-    def __init__(self, batches: TrainingBatches) -> None:
-        self._batches = batches
+    def __init__(self, config: LoaderConfig, batches: TrainingBatches) -> None:
+        self.config, self._batches = config, batches
         self._first = 0  # Lightning's count of batches at the launch
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -85,18 +88,25 @@ class _StateKeeper(Callback):
             counts.ready = counts.started = counts.processed + 1
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = self.saved(trainer)
+
+    def saved(self, trainer: Any) -> dict[str, Any]:
         """A checkpoint holds no gradients, so a global batch that has not had its step is served again."""
         processed = trainer.fit_loop.epoch_loop.batch_progress.total.processed - self._first
         is_unfinished = processed < self._batches.drawn * self._batches.accumulation
-        checkpoint[CHECKPOINT_KEY] = self._batches.saved(before_last=is_unfinished)
+        return self._batches.saved(before_last=is_unfinished)
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
             return
         self._batches.restore(checkpoint.get(CHECKPOINT_KEY))
-        saved = checkpoint[CHECKPOINT_KEY]
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        saved, loop = checkpoint[CHECKPOINT_KEY], checkpoint["loops"]["fit_loop"]
+        progress = loop["epoch_loop.batch_progress"]
         _recount(progress, saved["global_batch_size"] // saved["micro_batch_size"], self._batches.accumulation)
+        if 0 < progress["current"]["processed"] < len(self._batches) and not progress["is_last_batch"]:
+            # Lightning counts an epoch as done if it was told to stop inside it, and would end the run that much early.
+            for counts in loop["epoch_progress"].values():
+                counts["processed"] = counts["completed"] = counts["started"] - 1
 
 
 def _recount(progress: dict[str, Any], saved_steps: int, steps: int) -> None:
