@@ -41,7 +41,7 @@ def test_plan_shows_what_the_loader_then_does(command):
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_every_shipped_config_plans_and_dry_runs(command, path):
-    ranks = {"17_ranks": 17, "images2_audio3_language4": 9}.get(path.stem, 5)
+    ranks = {"17_ranks": 17, "colocated": 6, "images2_audio3_language4": 9}.get(path.stem, 5)
     assert command(f"plan --config {path}")[1].startswith(f"{ranks} ranks")
     assert command(f"dry-run --config {path} --steps 1")[1].startswith(f"All {ranks} ranks hold the same samples")
 

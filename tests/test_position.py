@@ -19,7 +19,7 @@ from mimo_loader import (
 )
 from mimo_loader.common.hashing import digest
 from mimo_loader.loader.iteration import claims_of
-from mimo_loader.plan import slots
+from mimo_loader.plan import packs
 from mimo_loader.prepare import processor as processors
 from support import loading
 from support.formats import write_parquet, write_tar
@@ -167,11 +167,11 @@ def test_ctrl_c_at_any_line_leaves_the_batch_to_come_again(workers):
 
 
 def test_with_workers_the_trainers_thread_plans_no_packs(monkeypatch):
-    threads, fill = [], slots.fill_packs
+    threads, fill = [], packs.fill_packs
     settings = config(packing="full", seq_length=128, pack_window=16, workers=WorkerConfig())
     with MimoLoader(settings, ONE, source=rows(400, [0])) as loader:
         monkeypatch.setattr(
-            slots, "fill_packs", lambda *given: threads.append(threading.current_thread()) or fill(*given)
+            packs, "fill_packs", lambda *given: threads.append(threading.current_thread()) or fill(*given)
         )
         for _ in itertools.islice(loader, 12):
             time.sleep(0.05)

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, TrainingArguments
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainingArguments
 
 from mimo_loader import ConfigError, DatasetConfig, MimoLoader, StateError
 from mimo_loader.trainers.batches import TrainingBatches
@@ -204,7 +204,49 @@ def test_lightning_goes_on_to_its_end_after_it_was_told_to_stop(settings, expect
     trainer().fit(Module(), MimoDataModule(settings), ckpt_path=tmp_path / "stopped.ckpt")
     assert seen == expected[0]
 
+    with pytest.raises(ConfigError, match="overfit_batches"):
+        trainer(overfit_batches=2).fit(Module(), MimoDataModule(settings))
+
     del seen[12 * stop :]
     first.fit_loop.epoch_loop.max_steps = stop + 2
     first.fit(module, MimoDataModule(settings))
     assert seen == expected[0][: 12 * (stop + 2)]
+
+
+def trainer_for(settings, folder, keywords=(), trl=False, **options):
+    kind, bases = TrainingArguments, (MimoTrainer,)
+    if trl:
+        from trl import SFTConfig, SFTTrainer
+
+        kind, bases = SFTConfig, (MimoTrainer, SFTTrainer)
+    args = kind(folder, use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, **options)
+    model = AutoModelForImageTextToText.from_pretrained(settings.processor)
+    return type("Own", bases, {})(model, args, train_dataset=settings, **dict(keywords))
+
+
+WITH_TRL = pytest.param(True, marks=[pytest.mark.slow, pytest.mark.skipif(not has_trl(), reason="needs TRL")])
+
+
+@pytest.mark.parametrize("trl", [False, WITH_TRL])
+def test_smoothed_labels_are_shifted_and_checkpoints_hold_the_processor_in_use(settings, expected, tmp_path, trl):
+    options = {"assistant_only_loss": True} if trl else {}
+    trainer = trainer_for(settings, tmp_path, trl=trl, max_steps=1, label_smoothing_factor=1e-9, **options)
+    assert trainer.train().training_loss == pytest.approx(expected[1][0], abs=2e-4)
+
+    changed = dataclasses.replace(settings, processor_kwargs={"rescale_factor": 0.5})
+    trainer_for(changed, tmp_path, trl=trl).save_model(tmp_path / "saved")
+    assert AutoProcessor.from_pretrained(tmp_path / "saved").image_processor.rescale_factor == 0.5
+
+
+@pytest.mark.parametrize("trl", [False, WITH_TRL])
+def test_settings_that_the_loader_would_pass_over_are_named(settings, tmp_path, trl):
+    refused = {"data_seed": 7}
+    if trl:
+        refused |= {"max_length": 16, "packing": True, "chat_template_path": "a.jinja", "completion_only_loss": False}
+    for name, value in refused.items():
+        with pytest.raises(ConfigError, match=name):
+            trainer_for(settings, tmp_path, trl=trl, **{name: value})
+    with pytest.raises(ConfigError, match="processing_class would be saved"):
+        trainer_for(settings, tmp_path, {"processing_class": AutoProcessor.from_pretrained(settings.processor)}, trl)
+    with pytest.warns(UserWarning, match="per_device_train_batch_size=2 has no effect"):
+        trainer_for(settings, tmp_path, trl=trl, per_device_train_batch_size=2, data_seed=settings.order.seed)

@@ -29,7 +29,10 @@ _SOUND_POSITIONS = 2  # for each token, as in Whisper's encoder with pooling
 
 def run(args: argparse.Namespace) -> None:
     if not (args.gpus and args.hf_model) or args.component:
-        raise ConfigError("To get layouts suggested, pass both --gpus N and --hf-model MODEL, and no --component.")
+        raise ConfigError(
+            "To get layouts suggested, pass both --gpus N and --hf-model MODEL, and no --component. To look at one "
+            "layout, give its --component flags, and the model as --processor-path."
+        )
     if not 1 <= args.gpus <= _MOST_GPUS or not args.gpu_memory > 0:
         raise ConfigError(f"--gpus {args.gpus} must be from 1 to {_MOST_GPUS:,}, and --gpu-memory above 0.")
     logging.getLogger("mimo_loader").setLevel(logging.WARNING)  # what the sampling loaders say is not of this job
@@ -142,7 +145,9 @@ def _draw(report: dict[str, Any], data: str) -> str:
 
     def flags(own: dict[str, Any]) -> str:
         components = " ".join(f"--component {text}" for text in own["components"])
-        return f"--micro-batch-size {own['micro_batch_size']} {components}"
+        micro = own["micro_batch_size"]
+        whole = max(1, report["global_batch_size"] // micro) * micro
+        return f"--micro-batch-size {micro} --global-batch-size {whole} --packing {report['packing']} {components}"
 
     layouts = report["layouts"]
     shares = (f"{name} {own['weights'] / 1e6:,.0f}M, {own['work']:.0%}" for name, own in report["modules"].items())

@@ -63,7 +63,7 @@ def read_state(folder: Folder, iteration: int) -> Any:
         ) from None
     except OSError as error:
         raise StateError(f"Cannot read {redact(path)}: {_reason(error)}. Check the access to it.") from error
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise StateError(f"The state {redact(path)} is empty or damaged ({error}). Use an earlier one.") from error
 
 

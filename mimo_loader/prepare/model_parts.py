@@ -1,5 +1,6 @@
 """Finds a transformers model's class, its decoder and its towers, without loading any weight."""
 
+import os
 from typing import Any
 
 from ..errors import ConfigError
@@ -15,7 +16,10 @@ def model_class(name: str) -> tuple[Any, Any]:
     try:
         config = AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot load the model {name!r}: {error} Give a hub name or a saved folder.") from error
+        where = "" if os.path.isdir(name) else ", which is no folder here"
+        raise ConfigError(
+            f"Cannot load the model {name!r}{where}: {error} Give a hub name or a saved folder."
+        ) from error
     config = getattr(config, "thinker_config", config)
     if type(config) not in classes:
         raise ConfigError(f"{name!r} is a {config.model_type} model, which has no encoder; name a multimodal one.")

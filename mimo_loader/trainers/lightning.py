@@ -39,6 +39,11 @@ class MimoDataModule(LightningDataModule):
         if self._validation is not None:
             self._opened["validation"] = EvaluationBatches(self._validation, trainer.world_size, trainer.global_rank)
         if stage == "fit":
+            if trainer.overfit_batches:
+                raise ConfigError(
+                    "overfit_batches cannot hold the stream to the same batches; leave it out, and slice the dataset, "
+                    "as in split='train[:24]'."
+                )
             given = trainer.accumulate_grad_batches
             trainer.accumulate_grad_batches = accumulation_of(self._config, given, "accumulate_grad_batches")
             self._opened["training"] = batches = TrainingBatches(self._config, trainer.world_size, trainer.global_rank)

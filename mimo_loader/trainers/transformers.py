@@ -1,6 +1,7 @@
 """transformers' `Trainer` on the loader."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,9 @@ from ..errors import ConfigError
 from ..layout import check_micro_batch
 from ..loader import MimoLoader
 from ..prepare.collate import IGNORED
-from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, weighted_loss
+from ..prepare.processor import load_processor
+from .arguments import check_arguments
+from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config, weighted_loss
 
 
 class MimoTrainer(Trainer):
@@ -42,7 +45,16 @@ class MimoTrainer(Trainer):
         **options: Any,
     ) -> None:
         args = args or TrainingArguments()
-        _check(args, options)
+        first = train_dataset or (
+            next(iter(eval_dataset.values()), None) if isinstance(eval_dataset, dict) else eval_dataset
+        )
+        if first is not None:
+            check_config(first)
+        check_arguments(args, options, first)
+        if first is not None:  # so that checkpoints hold the processor that was trained with
+            options["processing_class"] = copy.deepcopy(load_processor(first).stock)
+        if getattr(args, "assistant_only_loss", False):  # the loader does that, and TRL would ask it of the stand-in
+            args.assistant_only_loss = False
         if train_dataset is not None:
             given = args.gradient_accumulation_steps
             args.gradient_accumulation_steps = accumulation_of(train_dataset, given, "gradient_accumulation_steps")
@@ -59,6 +71,8 @@ class MimoTrainer(Trainer):
         self.add_callback(self._keeper)
         if self.compute_loss_func is None:
             self.loss_is_scaled_for_ga = False
+        if self.label_smoother:  # Trainer shifts the labels only for models that it lists as plain language models
+            self.label_smoother: Any = functools.partial(self.label_smoother, shift_labels=True)
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         # The loader seeks, so there is nothing to pass over at a resume.
@@ -148,22 +162,6 @@ class _StateKeeper(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.batches.loader.close()
-
-
-def _check(args: Any, options: dict[str, Any]) -> None:
-    parallelism = getattr(args, "parallelism_config", None)
-    refusals = {
-        "data_collator is given, but the loader collates; leave it out": options.get("data_collator"),
-        "one process has several GPUs; launch one for each with torchrun": args.n_gpu > 1,
-        "parallelism_config splits a sample over ranks, and only data parallelism is served; leave it out": (
-            parallelism and parallelism.non_data_parallel_size > 1
-        ),
-        "auto_find_batch_size is on, but the LoaderConfig gives the sizes; turn it off": args.auto_find_batch_size,
-        "filler can be told from rows only in joined batches; set batch_eval_metrics=False and "
-        "eval_do_concat_batches=True": args.batch_eval_metrics or not args.eval_do_concat_batches,
-    }
-    if found := [reason for reason, holds in refusals.items() if holds]:
-        raise ConfigError(f"MimoTrainer cannot run: {found[0]}.")
 
 
 def _on_real_rows(compute_metrics: Callable[[Any], Any], seen: Any) -> Any:

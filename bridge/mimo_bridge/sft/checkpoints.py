@@ -46,8 +46,8 @@ def load(folder: str, summary: Summary, options: TrainOptions, pieces: Sequence[
     if summary.lora != _adapter_sizes(options):
         flags = "--lora --lora-dim {} --lora-alpha {:g}".format(*summary.lora) if summary.lora else "no --lora"
         raise StateError(
-            f"The checkpoint in {folder} was written with {flags}; resume it so. To go on otherwise, export it with "
-            "--output-dir and start a new run from there."
+            f"The checkpoint in {folder} was written with {flags}; resume it so, also for an export. To train "
+            "otherwise, start a new run from that export."
         )
     shards, split = _open(folder, summary)
     for piece in pieces:

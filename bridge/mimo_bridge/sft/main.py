@@ -83,7 +83,10 @@ def _check_layout(layout: Layout, options: TrainOptions, packed: bool) -> None:
     if packed and language.cp > 1:
         raise ConfigError("Packing with cp > 1 needs Transformer Engine, which this recipe does not use; set cp=1.")
     if launched != layout.world_size:
-        raise ConfigError(f"{launched} ranks were launched, and the layout has {layout.world_size}; match the two.")
+        raise ConfigError(
+            f"{launched} ranks were launched, and the layout has {layout.world_size}. Launch that many, or give "
+            "another with --component; the default is images=dp=2 and language=dp=3."
+        )
 
 
 if __name__ == "__main__":

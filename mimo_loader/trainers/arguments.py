@@ -1,0 +1,65 @@
+"""Judges the settings of a `Trainer`, or of TRL's, that the loader cannot honour or would pass over in silence."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from ..config import LoaderConfig
+from ..errors import ConfigError
+
+# What each would change is the loader's to do, under the config's key that stands beside it.
+_REFUSED = {
+    "chat_template_path": "processor, as one that has this template",
+    "data_seed": "order.seed",
+    "eval_packing": "packing",
+    "max_length": "seq_length",
+    "packing": "packing",
+    "padding_free": "packing",
+}
+_OVERRULED = {
+    "dataloader_num_workers": "workers.num_workers",
+    "per_device_eval_batch_size": "micro_batch_size",
+    "per_device_train_batch_size": "micro_batch_size",
+}
+
+
+def check_arguments(args: Any, options: dict[str, Any], config: LoaderConfig | None) -> None:
+    """`options` are the constructor's other keywords."""
+    parallelism, processor = getattr(args, "parallelism_config", None), options.get("processing_class")
+    refusals = {
+        "data_collator is given, but the loader collates; leave it out": options.get("data_collator"),
+        "formatting_func is given, but the loader reads the rows; pass a function as the dataset's schema": (
+            options.get("formatting_func")
+        ),
+        "processing_class would be saved, but not trained with; give it as the LoaderConfig's processor": (
+            processor is not None and config and processor is not config.processor
+        ),
+        "completion_only_loss is False, but the loader supervises only the answers; leave it out": (
+            getattr(args, "completion_only_loss", None) is False
+        ),
+        "one process has several GPUs; launch one for each with torchrun": args.n_gpu > 1,
+        "parallelism_config splits a sample over ranks, and only data parallelism is served; leave it out": (
+            parallelism and parallelism.non_data_parallel_size > 1
+        ),
+        "auto_find_batch_size is on, but the LoaderConfig gives the sizes; turn it off": args.auto_find_batch_size,
+        "filler can be told from rows only in joined batches; set batch_eval_metrics=False and "
+        "eval_do_concat_batches=True": args.batch_eval_metrics or not args.eval_do_concat_batches,
+    }
+    if found := [reason for reason, holds in refusals.items() if holds]:
+        raise ConfigError(f"MimoTrainer cannot run: {found[0]}.")
+    if config:
+        _check_against(args, config)
+
+
+def _check_against(args: Any, config: LoaderConfig) -> None:
+    share = config.micro_batch_size // args.world_size
+    agreeing = {"data_seed": config.order.seed, "max_length": config.seq_length}
+    agreeing |= {"per_device_train_batch_size": share, "per_device_eval_batch_size": share}
+    agreeing["dataloader_num_workers"] = config.workers.num_workers
+    for field in dataclasses.fields(args):
+        name, key = field.name, _REFUSED.get(field.name) or _OVERRULED.get(field.name)
+        if key and (value := getattr(args, name)) not in (field.default, None, agreeing.get(name)):
+            message = f"{name}={value!r} has no effect on the loader. Leave it out, and set the LoaderConfig's {key}."
+            if name in _REFUSED:
+                raise ConfigError(message)
+            warnings.warn(message, stacklevel=4)
