@@ -143,6 +143,7 @@ def deep_stack(path, rank, cfg, config):
     return in_order(path, config)
 
 
+@pytest.mark.slow
 def test_a_wide_encoder_trains_though_ranks_have_no_image_and_keeps_its_model_class(tmp_path):
     # At <2,3>: a sender with none, a receiver with none beside one with some, and a micro-batch with none at all.
     images = [0, 0, 0, 1, 2, 1] + [1, 1, 0, 0, 0, 0] + [0] * 6 + [1, 0, 0, 0, 0, 2]
@@ -245,6 +246,7 @@ def with_controls(rank, cfg, config):
     return dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, **own, **chosen))
 
 
+@pytest.mark.slow
 def test_transforms_a_filter_and_a_skipped_iteration_hold_across_layouts_and_a_resume(reference, tmp_path):
     expected = run(ONE_ONE, "--train-iters 4", change=with_controls)
     assert len(expected[-1].losses) == 3 and expected[-1].losses[0] != reference[-1].losses[0]

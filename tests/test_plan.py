@@ -85,7 +85,8 @@ def test_after_a_change_of_weights_each_dataset_goes_on_from_its_own_place(blend
 def test_a_seek_back_keeps_todays_weights(blend):
     with MimoLoader(config(dataset=blend(a=1, b=0)), ONE) as loader:
         loader.load_state_dict(state_after(9, config(dataset=blend(a=1, b=1))))
-        loader.set_epoch(0)
+        with pytest.warns(UserWarning, match="samples repeat"):
+            loader.set_epoch(0)
         assert max(ids(take(loader, 3))) < 30
 
 

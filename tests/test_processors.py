@@ -102,6 +102,7 @@ def assert_masks_agree(folder, template, conversation, tools=None):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_masks_equal_those_of_trls_training_templates(saved, kind):
     # trl's Qwen3.5 template writes an empty thought into earlier turns, and the model's own does not.
     for number in range(3 if kind == "qwen3.5" else 4):

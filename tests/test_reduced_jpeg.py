@@ -44,6 +44,7 @@ def test_tokens_are_the_same_and_pixels_within_40_db(name, size, orientation):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.slow
 def test_a_real_photograph_is_within_40_db_in_every_orientation(shared_data, orientation):
     data = (shared_data / "exif" / f"Landscape_{orientation}.jpg").read_bytes()
     assert 40 < both_ways(families.llava(), data) < math.inf

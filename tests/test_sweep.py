@@ -10,7 +10,11 @@ THREE_AXES = {"glm4v", "qwen2_5_omni", "qwen3_omni_moe", "qwen2_5_vl", "qwen3_5"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("model_type", any_processor.model_types())
+def case(model_type):
+    return pytest.param(model_type, marks=() if model_type in MUST_BE_FAST | THREE_AXES else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("model_type", [case(name) for name in any_processor.model_types()])
 def test_a_processor_is_equal_or_refused(model_type):
     outcome, detail = sweep.judge(model_type)
     if model_type in MUST_BE_FAST:
@@ -21,6 +25,7 @@ def test_a_processor_is_equal_or_refused(model_type):
         assert "encoder-decoder" in detail
 
 
+@pytest.mark.slow
 def test_the_page_has_the_sweeps_tables():
     if f"transformers {transformers.__version__}," not in sweep.PAGE.read_text():
         pytest.skip("the page is for another version of transformers")
