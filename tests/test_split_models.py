@@ -32,7 +32,9 @@ def test_a_split_model_gives_the_unsplit_ones_loss_and_gradients(kind, job):
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", *(pytest.param(kind, **SLOW) for kind in ("gemma3", "qwen3_5"))])
 def test_so_it_does_packed_and_with_recomputed_layers(kind):
-    check(kind, layout(2, 1, pp=2), {"recompute_granularity": "full"}, packing="in_batch", micro_batch_size=2)
+    # Qwen3.5's recurrent layers round more in float32: 1.4e-5 has been seen.
+    train, tolerance = {"recompute_granularity": "full"}, TOLERANCE * (10 if kind == "qwen3_5" else 1)
+    check(kind, layout(2, 1, pp=2), train, tolerance, packing="in_batch", micro_batch_size=2)
 
 
 @pytest.mark.slow

@@ -81,7 +81,10 @@ def import_named(name: str, setting: str, here: str, noun: str = "function") -> 
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"Cannot import {setting}={name!r}: {error}. Write it as 'module:{noun}'.") from error
+        raise ConfigError(
+            f"Cannot import {setting}={name!r}: {error}. Write it as 'module:{noun}', and install that module wherever "
+            "the loader runs, also on a service's nodes."
+        ) from error
 
 
 def _names(code: Any) -> set[str]:

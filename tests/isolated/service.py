@@ -112,7 +112,9 @@ def test_so_they_do_transformed_for_colocated_ranks_and_for_the_frameworks(clust
     dataset = {"path": clips.write_mixed(tmp_path, clips.mixed_rows(12)), **EVERY_TRANSFORM}
     both = clips.omni_config(dataset=dataset, workers=POOLED), clips.omni_config(dataset=dataset)
     assert_same(*(read(settings, colocated(2, 1, audio=2), 1) for settings in both))
-    assert_same(*(list(TrainingBatches(settings, 1, 0)) for settings in both))
+    served, inline = (TrainingBatches(settings, 1, 0) for settings in both)
+    with served.loader, inline.loader:  # an open one would keep its batches in the cluster's store
+        assert_same(list(served), list(inline))
 
 
 def test_batches_that_are_finished_after_their_trainers_death_are_freed(cluster, tmp_path):
@@ -126,9 +128,11 @@ read(config(dataset=DatasetConfig(path={path!r}, schema=held_up), workers={POOLE
     with subprocess.Popen([sys.executable, "-c", code], env=os.environ | ENVIRONMENT) as job:
         wait_until((tmp_path / "begun").exists)
         job.kill()
-    wait_until(lambda: store().object_store_bytes_used == 0, 30)  # so Ray knows of the death
-    before = store().cumulative_created_bytes
-    (tmp_path / "killed").touch()
+    try:
+        wait_until(lambda: store().object_store_bytes_used == 0, 30)  # so Ray knows of the death
+        before = store().cumulative_created_bytes
+    finally:  # the other tests need the worker back
+        (tmp_path / "killed").touch()
     wait_until(lambda: store().cumulative_created_bytes > before, 30)
     wait_until(lambda: store().object_store_bytes_used == 0, 30)
 

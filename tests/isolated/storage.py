@@ -114,7 +114,7 @@ def test_clips_transforms_lanes_and_colocated_ranks_work_together_from_s3(s3, tm
     order = OrderConfig(shuffle="block", block_size=2, keep_lanes=True)
     options = {"order": order, "packing": "full", "seq_length": 900, "balance": True, "micro_batch_size": 2}
     far, near = (
-        clips.omni_config(dataset=DatasetConfig(**place, **EVERY_TRANSFORM), **options)
+        clips.omni_config(dataset=DatasetConfig(**place, **EVERY_TRANSFORM, pack_margin=32), **options)
         for place in ({"path": "s3://data/mixed/train.jsonl", "storage_options": s3.options}, {"path": path})
     )
     assert_same(*(read(settings, colocated(2, 1, audio=2), 1, 2) for settings in (far, near)))

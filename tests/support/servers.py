@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from support import namespace
-from support.ranks import wait_until
+from support.ranks import ENVIRONMENT, wait_until
 
 SECRET = "s3cr3t-for-tests"
 WEED = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parents[2] / ".tools" / "bin")
@@ -84,7 +84,7 @@ class RayCluster:
         flags += " --block --node-ip-address 127.0.0.1 --disable-usage-stats --object-store-memory 500000000"
         quick = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0", "PYTHONUNBUFFERED": "1"}
         command = [Path(sys.executable).with_name("ray"), "start", *flags.split()]
-        node = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | quick)
+        node = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENT | quick)
         assert any("Ray runtime started" in line for line in node.stdout)
         return node
 
