@@ -86,9 +86,9 @@ def test_a_dataset_that_is_added_inside_a_window_loses_and_repeats_nothing(tmp_p
     assert len(seen) == len(set(seen)) and set(ids(read(before, count=4))) < set(seen) and max(seen) >= 600
 
 
-@pytest.mark.parametrize("mark", [420, 600, 740])
+@pytest.mark.parametrize("mark", [210, 300, 370])
 def test_a_mark_that_a_resume_adds_leaves_the_window_in_progress_alone(tmp_path, mark):
-    """A window has 384 samples here."""
+    """A window has 192 samples here, so these marks lie in the one after it."""
     a, b = (loading.write_jsonl(tmp_path, rows(900, TEXT, start=n), f"{n}.jsonl") for n in (0, 900))
     sizes = {**PACKED, "micro_batch_size": 2}
     before = config(dataset=[{"path": a, "weight": 1}, {"path": b, "weight": 1}], **sizes)
