@@ -16,6 +16,7 @@ import torch
 
 from mimo_loader import DataError, MimoLoader, OrderConfig, WorkerConfig, WorkerError
 from mimo_loader.loader import iteration
+from mimo_loader.prepare.device import BatchDevice
 from support import loading
 from support.loading import ONE, assert_same, config, read, rows, take
 from support.ranks import ENVIRONMENT, alive, fork_server, python, wait_until
@@ -157,6 +158,18 @@ def test_however_a_loop_ends_no_worker_is_left(ending):
     assert not worker_processes() and worker_threads() <= before
 
 
+def test_a_dropped_batch_gives_its_memory_back_and_runs_no_python_that_would_swallow_ctrl_c():
+    device, events = BatchDevice(), []
+    batch = device.empty((4, 100))
+    address, view = batch.data_ptr(), batch[1:]
+    del batch
+    other = device.empty((4, 100))
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    del view
+    sys.setprofile(None)
+    assert "call" not in events and other.data_ptr() != address and device.empty((3, 100)).data_ptr() == address
+
+
 @pytest.mark.parametrize(
     ("method", "sent"), [("fork", signal.SIGKILL), ("forkserver", signal.SIGKILL), ("fork", signal.SIGINT)]
 )
@@ -174,6 +187,10 @@ for number, _ in enumerate(loader.stream()):
         trainer.stdout.readline()
         children = psutil.Process(trainer.pid).children(recursive=True)
         trainer.send_signal(sent)
+        try:
+            trainer.wait(60)
+        finally:
+            trainer.kill()
     assert len(children) >= 2
     wait_until(lambda: not alive(children) and set(Path("/dev/shm").iterdir()) <= memory, 30)
 

@@ -16,6 +16,22 @@ _CPU_CHUNK = 1 << 17  # elements that are normalised at once, so that they stay 
 _SPARE_BUFFERS = 2
 
 
+class _Returned(weakref.ref[Any]):
+    buffer: np.ndarray
+
+
+class _Lease:
+    """The start of a buffer. Arrays and tensors keep it alive, so the buffer joins `spare` once no view is left.
+
+    No Python code runs at that moment, since Python drops a Ctrl-C that arrives inside a finalizer.
+    """
+
+    def __init__(self, buffer: np.ndarray, size: int, spare: deque[_Returned]) -> None:
+        self.__array_interface__ = buffer[:size].__array_interface__
+        self._at_its_end = _Returned(self, spare.append)
+        self._at_its_end.buffer = buffer
+
+
 class BatchDevice:
     """The device and the dtype of media that the trainer asked for."""
 
@@ -23,7 +39,7 @@ class BatchDevice:
         self.device, self.dtype = _resolve(device), getattr(torch, dtype)
         self.pins = pin_memory and torch.cuda.is_available()
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self._spare: deque[np.ndarray] = deque(maxlen=_SPARE_BUFFERS)
+        self._spare: deque[_Returned] = deque(maxlen=_SPARE_BUFFERS)
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
@@ -39,15 +55,12 @@ class BatchDevice:
             return torch.empty(shape, dtype=self.dtype, pin_memory=True)
         size = math.prod(shape) * self.dtype.itemsize
         try:
-            buffer = self._spare.pop()
+            buffer = self._spare.pop().buffer
         except IndexError:
             buffer = np.empty(0, np.uint8)
         if len(buffer) < size:
             buffer = np.empty(size + size // 2, np.uint8)  # pages that are never touched cost nothing
-        # The tensor's storage keeps `lease` alive, so the buffer returns only once no view is left.
-        lease = np.frombuffer(memoryview(buffer.data), np.uint8, size)
-        weakref.finalize(lease, self._spare.append, buffer).atexit = False
-        return torch.from_numpy(lease).view(self.dtype).view(shape)
+        return torch.from_numpy(np.asarray(_Lease(buffer, size, self._spare))).view(self.dtype).view(shape)
 
     def rearrange(self, pixels: np.ndarray, shape: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
         """An image's colour planes on the device, viewed as `shape` and with all but the last axis permuted."""
