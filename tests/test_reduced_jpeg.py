@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from transformers.image_transforms import group_images_by_shape
 
 from mimo_loader import DataError
 from support import families, loading, processors
@@ -35,12 +36,21 @@ def both_ways(stock, data):
     return -10 * math.log10(error.square().mean()) if torch.any(error) else math.inf
 
 
+def copies_before_resizing():
+    """As transformers 5.6 does, where it stacks the images of one shape."""
+    image = torch.zeros(3, 4, 4)
+    (group,) = group_images_by_shape([image], disable_grouping=False)[0].values()
+    return group.data_ptr() != image.data_ptr()
+
+
 @pytest.mark.parametrize("name", PROCESSORS)
 @pytest.mark.parametrize(("size", "orientation"), [((1600, 1200), 1), ((1001, 1531), 6), ((1501, 1003), 3)])
 def test_tokens_are_the_same_and_pixels_within_40_db(name, size, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    assert 40 < both_ways(PROCESSORS[name](), encoded(photograph(*size), "JPEG", quality=90, exif=exif)) < math.inf
+    decibels = both_ways(PROCESSORS[name](), encoded(photograph(*size), "JPEG", quality=90, exif=exif))
+    stays_exact = name in ("traced, cropping", "traced, to a square") and copies_before_resizing()
+    assert decibels == math.inf if stays_exact else 40 < decibels < math.inf
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
