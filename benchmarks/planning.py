@@ -103,10 +103,11 @@ def indexing(path):
         options = {"processor": folder, "cache_dir": f"{folder}/cache", "workers": WorkerConfig(num_workers=0)}
         pipeline, rates = Pipeline(LoaderConfig(dataset=DatasetConfig(path=path), micro_batch_size=1, **options)), []
         with running(pipeline) as run:
-            open_index(pipeline, 0, run)
+            open_index(pipeline, 0, run, None)
             for _ in range(5):
                 began = time.process_time()
-                rates.append(len(open_index(pipeline, 0, run, rebuild=True).records) / (time.process_time() - began))
+                index = open_index(pipeline, 0, run, None, rebuild=True)
+                rates.append(len(index.records) / (time.process_time() - began))
     print(f"Indexing {path} with Qwen-VL: {common.spread(rates, 0)} samples a second on one core.")
 
 
