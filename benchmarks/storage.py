@@ -107,6 +107,7 @@ def main():
 
         local, table = folder / "data" / "parquet", []
         halves = [DatasetConfig(path=f"{local}/[{shards}].parquet") for shards in ("01", "23")]
+        uneven = [dataclasses.replace(half, weight=weight) for half, weight in zip(halves, (7, 3), strict=True)]
         began_at_12 = MimoLoader(settings("parquet", local, order=BLOCKS), loading.layout(), 0).state_dict()
         balanced, packed = {"balance": True, "global_batch_size": 96}, {"packing": "full", "seq_length": 512}
         for label, options, state in [
@@ -114,8 +115,9 @@ def main():
             ("balance=True", balanced, None),
             ('packing="full"', packed, None),
             ("both", balanced | packed, None),
-            ("a blend of two", {"dataset": halves}, None),
-            ("a blend of two, packed", {"dataset": halves, **packed}, None),
+            ("a blend, 1 to 1", {"dataset": halves}, None),
+            ("a blend, 7 to 3", {"dataset": uneven}, None),
+            ("a blend, 1 to 1, packed", {"dataset": halves, **packed}, None),
             ("micro-batch 12 resumed at 24", {"micro_batch_size": 24}, began_at_12),
         ]:
             table.append([label])
