@@ -100,6 +100,7 @@ def good_rows():
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.integers(0, 4), st.data())
 def test_damaged_rows_end_in_a_batch_or_our_error(kind, data):
@@ -119,6 +120,7 @@ def test_damaged_images_end_in_a_batch_or_our_error(kind, data):
     assert_aligned_or_refused(source=[{"image": image, "text": "A"}, {"image": picture(1), "text": "B"}])
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.sampled_from(["tar", "parquet", "json", "jsonl", "csv"]), st.data())
 def test_damaged_files_end_in_a_batch_or_our_error(suffix, data):

@@ -37,7 +37,9 @@ def reference():
     ("components", "options"),
     [
         ("images=dp=2 language=dp=1", {"scalable_dp": False}),
-        ("images=dp=3 language=dp=2,pp=2", {"packing": "in_batch", "balance": True}),
+        pytest.param(
+            "images=dp=3 language=dp=2,pp=2", {"packing": "in_batch", "balance": True}, marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )

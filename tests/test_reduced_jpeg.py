@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from transformers import AutoImageProcessor
 from transformers.image_transforms import group_images_by_shape
 
 from mimo_loader import DataError
-from support import families, loading, processors
+from support import families, loading
 from support.loading import encoded
 
 PROCESSORS = {
-    "tuned": lambda: processors.qwen(max_pixels=250 * 250),
-    "traced, cropping": processors.llava,
-    "traced, tiling": processors.llava_next,
-    "traced, to a square": processors.gemma3,
+    "tuned": ("qwen", "qwen2_5_vl", 250 * 250),
+    "traced, cropping": ("llava",),
+    "traced, tiling": ("llava_next",),
+    "traced, to a square": ("gemma3",),
 }
 
 
@@ -28,10 +29,11 @@ def photograph(width, height):
     return image
 
 
-def both_ways(stock, data):
-    row, options = {"image": data, "text": "A"}, {"processor": stock, "batch_format": "transformers"}
+def both_ways(folder, data):
+    row, options = {"image": data, "text": "A"}, {"processor": folder, "batch_format": "transformers"}
     exact, reduced = (loading.one(row, reduced_jpeg=flag, **options) for flag in (False, True))
-    error = (exact.pop("pixel_values") - reduced.pop("pixel_values")) * max(stock.image_processor.image_std)
+    spread = max(AutoImageProcessor.from_pretrained(folder).image_std)
+    error = (exact.pop("pixel_values") - reduced.pop("pixel_values")) * spread
     loading.assert_same(exact, reduced)
     return -10 * math.log10(error.square().mean()) if torch.any(error) else math.inf
 
@@ -45,27 +47,34 @@ def copies_before_resizing():
 
 @pytest.mark.parametrize("name", PROCESSORS)
 @pytest.mark.parametrize(("size", "orientation"), [((1600, 1200), 1), ((1001, 1531), 6), ((1501, 1003), 3)])
-def test_tokens_are_the_same_and_pixels_within_40_db(name, size, orientation):
+def test_tokens_are_the_same_and_pixels_within_40_db(saved, name, size, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    decibels = both_ways(PROCESSORS[name](), encoded(photograph(*size), "JPEG", quality=90, exif=exif))
+    decibels = both_ways(saved(*PROCESSORS[name]), encoded(photograph(*size), "JPEG", quality=90, exif=exif))
     stays_exact = name in ("traced, cropping", "traced, to a square") and copies_before_resizing()
     assert decibels == math.inf if stays_exact else 40 < decibels < math.inf
 
 
+@pytest.fixture(scope="module")
+def full_size_llava(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llava")
+    families.llava().save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.slow
-def test_a_real_photograph_is_within_40_db_in_every_orientation(shared_data, orientation):
+def test_a_real_photograph_is_within_40_db_in_every_orientation(shared_data, full_size_llava, orientation):
     data = (shared_data / "exif" / f"Landscape_{orientation}.jpg").read_bytes()
-    assert 40 < both_ways(families.llava(), data) < math.inf
+    assert 40 < both_ways(full_size_llava, data) < math.inf
 
 
 @pytest.mark.parametrize(("size", "kind"), [((400, 300), "JPEG"), ((1600, 1200), "PNG")])
-def test_small_jpegs_and_other_formats_stay_exact(size, kind):
-    assert both_ways(PROCESSORS["tuned"](), encoded(photograph(*size), kind)) == math.inf
+def test_small_jpegs_and_other_formats_stay_exact(saved, size, kind):
+    assert both_ways(saved(*PROCESSORS["tuned"]), encoded(photograph(*size), kind)) == math.inf
 
 
-def test_a_cut_file_is_still_a_bad_sample():
+def test_a_cut_file_is_still_a_bad_sample(saved):
     data = encoded(photograph(1600, 1200), "JPEG")
     with pytest.raises(DataError, match="cannot be decoded"):
-        loading.one({"image": data[: len(data) // 2], "text": "A"}, processor=processors.llava(), reduced_jpeg=True)
+        loading.one({"image": data[: len(data) // 2], "text": "A"}, processor=saved("llava"), reduced_jpeg=True)

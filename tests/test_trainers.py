@@ -77,7 +77,7 @@ def has_trl():
     "framework",
     [
         "trainer",
-        "lightning",
+        pytest.param("lightning", **SLOW),
         pytest.param("trl", marks=[pytest.mark.slow, pytest.mark.skipif(not has_trl(), reason="needs TRL")]),
     ],
 )
