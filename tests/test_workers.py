@@ -2,12 +2,12 @@ import gc
 import multiprocessing
 import os
 import random
+import shlex
 import signal
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -170,19 +170,27 @@ def test_a_dropped_batch_gives_its_memory_back_and_runs_no_python_that_would_swa
     assert "call" not in events and other.data_ptr() != address and device.empty((3, 100)).data_ptr() == address
 
 
+def with_own_shared_memory(code, *mount):
+    """A command that runs `code` with a /dev/shm of its own, which other programs on the machine do not see."""
+    script = shlex.join(["mount", *mount, "/dev/shm"])
+    if subprocess.run(["unshare", "-rm", "sh", "-c", script], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace, to replace /dev/shm")
+    return ["unshare", "-rm", "sh", "-c", f'{script} && exec "$0" -c "$1"', sys.executable, code]
+
+
 @pytest.mark.parametrize(
     ("method", "sent"), [("fork", signal.SIGKILL), ("forkserver", signal.SIGKILL), ("fork", signal.SIGINT)]
 )
 @pytest.mark.slow
-def test_a_killed_trainer_leaves_no_process_or_shared_memory(method, sent):
+def test_a_killed_trainer_leaves_no_process_or_shared_memory(method, sent, tmp_path):
     code = f"""import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
 from support.loading import *
 loader = MimoLoader(config(workers=WorkerConfig(kind="process", start_method={method!r})), ONE, source=rows(12))
 for number, _ in enumerate(loader.stream()):
     if number == 3: print(flush=True)"""
-    memory = set(Path("/dev/shm").iterdir())
+    command = with_own_shared_memory(code, "--bind", str(tmp_path))
     with subprocess.Popen(
-        [sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | ENVIRONMENT
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | ENVIRONMENT
     ) as trainer:
         trainer.stdout.readline()
         children = psutil.Process(trainer.pid).children(recursive=True)
@@ -192,7 +200,8 @@ for number, _ in enumerate(loader.stream()):
         finally:
             trainer.kill()
     assert len(children) >= 2
-    wait_until(lambda: not alive(children) and set(Path("/dev/shm").iterdir()) <= memory, 30)
+    wait_until(lambda: not alive(children), 30)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.slow
@@ -201,10 +210,7 @@ def test_50_megabyte_batches_need_no_shared_memory():
 settings = config(workers=WorkerConfig(kind="process"), processor_kwargs={"max_pixels": 2**22}, seq_length=9999)
 batches = read(settings, count=3, source=[{"image": encoded(picture(0, 1700, 1700), "JPEG"), "text": "A"}] * 6)
 print(min(pixels(batch)["hidden_states"].numel() // 2 for batch in batches))"""
-    mount = "mount -t tmpfs -o size=64m none /dev/shm"
-    if subprocess.run(["unshare", "-rm", "sh", "-c", mount], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace, to shrink /dev/shm")
-    command = ["unshare", "-rm", "sh", "-c", f'{mount} && exec "$0" -c "$1"', sys.executable, code]
+    command = with_own_shared_memory(code, "-t", "tmpfs", "-o", "size=64m", "none")
     assert int(subprocess.check_output(command, env=os.environ | ENVIRONMENT)) > 50e6
 
 
