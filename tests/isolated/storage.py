@@ -30,9 +30,11 @@ def local(tmp_path_factory):
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory, local):
     server = servers.S3(tmp_path_factory.mktemp("s3"))
-    server.files.put(f"{local}/", "data", recursive=True)
-    yield server
-    server.stop()
+    try:
+        server.upload(local)
+        yield server
+    finally:
+        server.stop()
 
 
 def remote(s3, path, options=None, **settings):

@@ -1,6 +1,7 @@
 """Real servers, for use inside a network namespace, where their fixed ports are free."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -51,6 +52,20 @@ class S3:
                 return self.files.pipe("data/ready", b"yes") or True
 
         wait_until(writable)
+
+    def upload(self, folder):
+        """Soon after its start, SeaweedFS may close a connection between its own parts and answer "try again"."""
+
+        def uploaded():
+            try:
+                self.files.put(f"{folder}/", "data", recursive=True)
+            except OSError as error:
+                if error.errno != errno.EREMOTEIO:
+                    raise
+                return False
+            return True
+
+        wait_until(uploaded)
 
     def stop(self):
         kill_tree(self.process)
