@@ -15,8 +15,8 @@ from PIL import Image
 import common
 import measure
 import peers
-from mimo_loader.prepare import batch_task
-from mimo_loader.prepare.device import tensors_in
+from mimo_loader.batch import batch_task
+from mimo_loader.device import tensors_in
 from support import families, processors
 
 SAMPLES = 24  # in a run; no run meets a size that an earlier one has met

@@ -14,7 +14,7 @@ from transformers import AutoProcessor
 
 import common
 from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig
-from mimo_loader.prepare import processor as processors
+from mimo_loader.models import processor as processors
 from support import oracles
 from support.formats import tar_bytes
 
@@ -142,19 +142,19 @@ def ours(job, workers, kind="thread", rank=0, layout=PAIR, size=BATCH, finish=Tr
         workers=WorkerConfig(num_workers=workers, kind=kind, **{"start_method": "fork", **options}),
     )
     with MimoLoader(config, layout, rank) as loader:
-        preparer = common.image_preparer(loader)
+        adapter = common.image_preparer(loader)
         if not finish:
             common.leave_out_finishing(loader)
         for batch in loader:
-            names = {theirs: stock for stock, theirs in preparer.megatron_names.items()}
+            names = {theirs: stock for stock, theirs in adapter.megatron_names.items()}
             pixels = next(iter(batch["modality_inputs"]["images"].values())) if batch["modality_inputs"] else {}
             fields = {"input_ids": batch["input_ids"], **{names.get(k, k): v for k, v in pixels.items()}}
             yield [number % len(job.rows) for number in batch.sample_ids], fields
 
 
 def decoding_alone(job):
+    from mimo_loader.media.files import EncodedMedia
     from mimo_loader.media.images import Images
-    from mimo_loader.sources.media_files import EncodedMedia
 
     files = [EncodedMedia("", Path(row["image"]).read_bytes()) for row in job.rows]
     images, config = Images(), LoaderConfig(micro_batch_size=1)

@@ -8,10 +8,10 @@ import numpy as np
 
 import common
 from mimo_loader import DatasetConfig, LoaderConfig, WorkerConfig
+from mimo_loader.batch.pipeline import Pipeline
 from mimo_loader.index.build import open_index
 from mimo_loader.plan.lane_packs import fill_in_order
 from mimo_loader.plan.packs import fill_packs
-from mimo_loader.prepare.pipeline import Pipeline
 from mimo_loader.workers.pool import running
 from pipeline import step_time
 from support import oracles, processors, workload

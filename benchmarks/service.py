@@ -9,7 +9,7 @@ import psutil
 import common
 import measure
 from mimo_loader import MimoLoader, WorkerConfig
-from mimo_loader.prepare.processor import load_processor
+from mimo_loader.models.processor import load_processor
 from support import loading, namespace, servers
 
 COUNT = 24
@@ -20,7 +20,7 @@ def run(config, cluster):
     """CPU ms a sample in the trainer's process, and in it together with all of Ray's; and MB a sample."""
     with MimoLoader(config, loading.layout(1, 1), 0) as loader:
         sent = []
-        load_processor(loader.config).family.preparers["images"].finish = lambda joined, target: (
+        load_processor(loader.config).family.adapters["images"].finish = lambda joined, target: (
             sent.extend(a.pixels.nbytes for a in joined) or {}
         )
         loading.take(loader, 4)

@@ -75,8 +75,8 @@ def ours(path, kind, processor, rank, finish=True, **options):
     config = LoaderConfig(dataset=DatasetConfig(path=rows), processor=processor, **inline, **options)
     loader = MimoLoader(config, JOB, RANKS[rank])
     if not finish:
-        for preparer in loader._pipeline.processor.family.preparers.values():
-            preparer.finish = lambda joined, device: {}
+        for adapter in loader._pipeline.processor.family.adapters.values():
+            adapter.finish = lambda joined, device: {}
     return loader.stream().__next__
 
 

@@ -15,7 +15,7 @@ import torch
 import common
 import measure
 from mimo_loader import MimoLoader, WorkerConfig
-from mimo_loader.prepare.processor import _loaded
+from mimo_loader.models.processor import _loaded
 from support import families, loading, processors
 
 KINDS = {"default": {}, "threads": {"kind": "thread"}}

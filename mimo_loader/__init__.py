@@ -28,7 +28,7 @@ from .sampler import CanonicalGroupBatchSampler
 if TYPE_CHECKING:
     from .loader import Batch, MimoLoader
     from .loader.horizon import probe_horizon
-    from .prepare.own_family import ImageFamily
+    from .models.own_family import ImageFamily
 
 __all__ = [
     "AlignmentError",
@@ -53,7 +53,7 @@ __all__ = [
 # These need torch, which the sampler and the configs do without.
 _LATE = {
     "Batch": ".loader",
-    "ImageFamily": ".prepare.own_family",
+    "ImageFamily": ".models.own_family",
     "MimoLoader": ".loader",
     "probe_horizon": ".loader.horizon",
 }

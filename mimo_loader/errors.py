@@ -51,6 +51,10 @@ class DecodingRankFault(SampleFault):
     """A fault that only decoding shows. The other ranks keep the sample, so a blank takes the item's place."""
 
 
+def malformed(message: str) -> EveryRankFault:
+    return EveryRankFault("malformed row", message)
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to a misspelt one, or all of them."""
     known = list(known)

@@ -11,7 +11,7 @@ import pytest
 from mimo_bridge.sft import main as sft
 from mimo_loader.cli import flags
 from mimo_loader.cli import main as cli
-from mimo_loader.prepare.processor import load_processor
+from mimo_loader.models.processor import load_processor
 from support import loading
 from support.plugins import plugged_in
 

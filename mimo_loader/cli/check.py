@@ -16,8 +16,8 @@ from .console import printable, table
 from .flags import read_settings, with_demo_parts
 
 if TYPE_CHECKING:
+    from ..batch.pipeline import Pipeline
     from ..index.scan import Measures
-    from ..prepare.pipeline import Pipeline
 
 _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 _TALLIES = {
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def check(config: LoaderConfig) -> dict[str, Any]:
-    from ..prepare.pipeline import Pipeline
+    from ..batch.pipeline import Pipeline
 
     pipeline, rows, truncated = Pipeline(config), 0, 0
     histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(config.seq_length + 1, np.int64))

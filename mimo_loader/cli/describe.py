@@ -11,7 +11,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..prepare.pipeline import Pipeline
+    from ..batch.pipeline import Pipeline
 
     settings = read_settings(args)
     catalog = Pipeline(with_demo_parts(settings.config, settings.layout, announce=False)).catalog

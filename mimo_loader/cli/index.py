@@ -15,9 +15,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..batch.pipeline import Pipeline
     from ..index.build import open_index
     from ..index.selection import select_rows
-    from ..prepare.pipeline import Pipeline
     from ..workers.pool import running
 
     config = scanning_config(args)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..layout import LANGUAGE
-from ..prepare.model_parts import model_class, towers_of
+from ..models.model_parts import model_class, towers_of
 
 
 class ModuleSize(NamedTuple):

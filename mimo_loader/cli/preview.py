@@ -17,10 +17,10 @@ from .console import printable
 from .flags import TINY_OMNI, Settings, read_settings, with_demo_parts
 
 if TYPE_CHECKING:
-    from ..prepare.batch_task import BatchTask
-    from ..prepare.pipeline import Pipeline
-    from ..prepare.sample import Sample
-    from ..prepare.sample_builder import SampleBuilder
+    from ..batch.batch_task import BatchTask
+    from ..batch.pipeline import Pipeline
+    from ..text.builder import SequenceBuilder
+    from ..text.sequence import TokenSequence
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -82,8 +82,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Pipeline", list[Draw]]:
+    from ..batch.pipeline import Pipeline
     from ..index.selection import select_all
-    from ..prepare.pipeline import Pipeline
     from ..workers.pool import running
 
     pipeline = Pipeline(config)
@@ -132,14 +132,14 @@ def _work_of_step(config: LoaderConfig, settings: Settings, args: argparse.Names
 
 
 def _section(pipeline: "Pipeline", draw: Draw, salts: tuple[int, ...], truncating: frozenset[int]) -> str:
-    sample_id, chance = draw.sample_id, pipeline.chance(draw, salts)
+    sample_id, seed = draw.sample_id, pipeline.seed(draw, salts)
     dataset, row = pipeline.catalog.locate(sample_id)
     title = f"Sample {sample_id} <small>{_text(dataset.describe(row))}"
     try:
-        conversation = pipeline.conversation(sample_id, dataset.stored.get(row), chance=chance)
+        conversation = pipeline.conversation(sample_id, dataset.stored.get(row), seed=seed)
         media = pipeline.measure(sample_id, conversation)
         sample = pipeline.tokenize(conversation, media, truncate=pipeline.catalog.number_of(sample_id) in truncating)
-        decoded = [pipeline.decode_drawn(sample_id, item, number, chance) for number, item in enumerate(media)]
+        decoded = [pipeline.decode_drawn(sample_id, item, number, seed) for number, item in enumerate(media)]
     except DataError as fault:
         return f'<section><h2>{title}</small></h2><p class="bad">Bad sample: {_text(str(fault))}</p></section>'
 
@@ -151,7 +151,7 @@ def _section(pipeline: "Pipeline", draw: Draw, salts: tuple[int, ...], truncatin
     figures = [
         _figure(f"{pipeline.modalities[span.modality].noun} {number}, {label}", pixels)
         for number, span in enumerate(sample.spans, 1)
-        for label, pixels in pipeline.processor.family.preparers[span.modality].view(decoded[span.item], span.shape)
+        for label, pixels in pipeline.processor.family.adapters[span.modality].view(decoded[span.item], span.shape)
     ]
     heading = f"<h2>{title}; {_text('; '.join(facts))}</small></h2>"
     return f"<section>{heading}{''.join(figures)}<pre>{_tokens(pipeline.processor.builder, sample)}</pre></section>"
@@ -161,7 +161,7 @@ def _figure(label: str, pixels: Any) -> str:
     """Of a picture, or of a clip."""
     from PIL import Image
 
-    from ..prepare.family import Playable
+    from ..models.family import Playable
 
     if isinstance(pixels, Playable):
         kind = pixels.content_type.partition("/")[0]
@@ -174,7 +174,7 @@ def _figure(label: str, pixels: Any) -> str:
     return f'<figure><img src="{source}" alt="{label}"><figcaption>{caption}</figcaption></figure>'
 
 
-def _tokens(builder: "SampleBuilder", sample: "Sample") -> str:
+def _tokens(builder: "SequenceBuilder", sample: "TokenSequence") -> str:
     from tokenizers.decoders import DecodeStream
 
     stream, pieces = DecodeStream(skip_special_tokens=False), []  # it joins the tokens of one character

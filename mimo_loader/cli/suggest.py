@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..config import LoaderConfig, WorkerConfig
+from ..device import tensors_in
 from ..errors import ConfigError
 from ..layout import IMAGES, LANGUAGE, Layout
 from ..loader.iteration import MimoLoader
 from ..plan.packs import fill_packs
-from ..prepare.device import tensors_in
 from .console import table
 from .estimates import TP_LOSS, Demand, Estimate, candidates, estimate
 from .flags import Settings, names_no_data, read_settings, with_demo_parts

@@ -67,6 +67,7 @@ class DatasetConfig(Config):
     audio_transform: str | Callable[[Any, Any], Any] | None = None
     pack_margin: int = at_least(0, 0)
     weight_schedule: dict[int, float] | None = None
+    version: str | int | None = None
 
     def _validate(self) -> None:
         if self.holdout is not None and not 0 < self.holdout < 1:

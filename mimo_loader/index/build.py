@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from ..batch.pipeline import Pipeline
 from ..common.atomic import atomic_write
 from ..common.hashing import digest
 from ..errors import DataError
-from ..prepare.pipeline import Pipeline
 from ..storage.cache import Cache
 from .scan import BadRow, Measures, RunTasks, ScanTask, chunks
 from .selection import Selection, rows_digest

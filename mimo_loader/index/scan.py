@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..batch.pipeline import Pipeline, Progress
 from ..errors import TOO_LONG, DataError, SampleFault
 from ..media import Shape
-from ..prepare.pipeline import Pipeline, Progress
-from ..sources.media_files import MissingMedia
+from ..media.files import MissingMedia
 
 TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated", "u1")])  # no tokens: not usable
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut

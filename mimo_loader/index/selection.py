@@ -15,11 +15,11 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from ..batch.pipeline import Pipeline, Progress
+from ..batch.transform_check import with_moved_generators
 from ..common.hashing import digest, digest_bytes
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
 from ..order.permutation import permute, seed_key
-from ..prepare.pipeline import Pipeline, Progress
-from ..prepare.transform_check import with_moved_generators
 from ..sources.dataset import Dataset
 from ..sources.selector import Selector, texts_in
 from .scan import RunTasks, chunks

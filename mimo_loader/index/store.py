@@ -19,7 +19,7 @@ import numpy as np
 from ..common.atomic import atomic_write
 from ..common.hashing import digest_bytes, digest_file
 from ..errors import DataError
-from ..prepare.sample import IndexedSample
+from ..text.sequence import IndexedSample
 from .scan import OVERLONG, Measures
 
 VERSION = 1

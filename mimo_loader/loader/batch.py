@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from ..prepare.batch_arrays import BatchArrays, Field, of_dataset
-from ..prepare.device import BatchDevice, tensors_in
-from ..prepare.pipeline import Pipeline
-from ..prepare.processor import encoder_key
-from ..prepare.shares import Holding
+from ..batch.batch_arrays import BatchArrays, Field, of_dataset
+from ..batch.pipeline import Pipeline
+from ..batch.shares import Holding
+from ..device import BatchDevice, tensors_in
+from ..models.processor import encoder_key
 
 
 class Batch(dict[str, Any]):
@@ -74,15 +74,15 @@ class Finished(NamedTuple):
 
 def finish(pipeline: Pipeline, holding: Holding, device: BatchDevice, arrays: BatchArrays) -> tuple[Finished, int]:
     """Arrays become tensors on the device, and media leave their smallest type. Also gives the size in bytes."""
-    began, config, preparers = time.perf_counter(), pipeline.config, pipeline.processor.family.preparers
+    began, config, adapters = time.perf_counter(), pipeline.config, pipeline.processor.family.adapters
     with device.side_stream():
         batch = Batch({name: _upload(value, device) for name, value in arrays.fields.items()})
-        media = {name: preparers[name].finish(joined, device) for name, joined in arrays.media.items()}
+        media = {name: adapters[name].finish(joined, device) for name, joined in arrays.media.items()}
     for name, tensors in media.items():
         if config.batch_format == "transformers":
             batch.update(tensors)
             continue
-        names = preparers[name].megatron_names
+        names = adapters[name].megatron_names
         renamed = {names.get(key, key): tensor for key, tensor in tensors.items() if names.get(key, key)}
         batch["modality_inputs"] = inputs = batch["modality_inputs"] or {}
         inputs.setdefault(holding.input_keys[name], {})[encoder_key(config, pipeline.processor, name)] = renamed
@@ -95,8 +95,8 @@ def finish(pipeline: Pipeline, holding: Holding, device: BatchDevice, arrays: Ba
     batch.datasets = [pipeline.catalog.labels[number] for number in numbers]
     counts.update(of_dataset(number, "samples") for number in numbers)
     batch.num_tokens, batch.num_supervised_tokens = counts["tokens"], counts["supervised_tokens"]
-    batch.num_images, batch.num_media = counts["images"], {name: counts[name] for name in preparers}
-    batch.media_tokens = {name: [sum(slot.placeholders.get(name, ())) for slot in slots] for name in preparers}
+    batch.num_images, batch.num_media = counts["images"], {name: counts[name] for name in adapters}
+    batch.media_tokens = {name: [sum(slot.placeholders.get(name, ())) for slot in slots] for name in adapters}
     arrays.fields, arrays.media = {}, {}
     arrays.seconds["finish"] = time.perf_counter() - began
     return Finished(batch, arrays), max(1, sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(batch)))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..batch.pipeline import Pipeline
 from ..layout import Layout
 from ..plan.state_format import DatasetRecord
-from ..prepare.pipeline import Pipeline
 
 _SETTINGS = ("micro_batch_size", "seq_length", "packing", "balance", "reduced_jpeg")
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..batch.batch_arrays import SlotChecksums
 from ..common.hashing import digest
 from ..errors import AlignmentError, ConfigError
 from ..layout import LANGUAGE, Layout, Role, leads
-from ..prepare.batch_arrays import SlotChecksums
 
 _MODULUS = 2**42 - 11  # prime, and small enough that a sum over a million ranks fits in int64
 _SHOWN = 8

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from ..batch.pipeline import Pipeline
 from ..config import LoaderConfig, WorkerConfig, order_kind
 from ..errors import ConfigError
 from ..layout import Layout
-from ..prepare.pipeline import Pipeline
 from .planning import Planner
 
 

@@ -10,22 +10,22 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
+from ..batch.batch_task import BatchTask
+from ..batch.pipeline import Pipeline
+from ..batch.shares import Holding
+from ..batch.transform_check import check_transforms
 from ..config import LoaderConfig
+from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
 from ..layout import Layout, leads
+from ..models.model_config import check_decoder_only
+from ..models.packed_models import check_packing
+from ..models.position_schemes import check_positions
 from ..plan import state as states
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.extent import Extent
 from ..plan.schedule import Schedule, Step
 from ..plan.state_format import parsed
-from ..prepare.batch_task import BatchTask
-from ..prepare.device import BatchDevice
-from ..prepare.model_config import check_decoder_only
-from ..prepare.packed_models import check_packing
-from ..prepare.pipeline import Pipeline
-from ..prepare.position_schemes import check_positions
-from ..prepare.shares import Holding
-from ..prepare.transform_check import check_transforms
 from ..sources.catalog import Whereabouts
 from ..workers.feed import Feed
 from . import saved_states

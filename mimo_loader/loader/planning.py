@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..batch.pipeline import Pipeline
+from ..batch.shares import routes_of
 from ..config import has_holdout, order_kind, uses_index
 from ..errors import ConfigError, DataError
 from ..index.build import open_index
@@ -15,9 +17,7 @@ from ..layout import LANGUAGE, Layout
 from ..plan.evaluation import EvaluationSchedule
 from ..plan.extent import Costs, Extent, Load
 from ..plan.schedule import Schedule
-from ..prepare.pipeline import Pipeline
-from ..prepare.sample import IndexedSample
-from ..prepare.shares import routes_of
+from ..text.sequence import IndexedSample
 from ..workers.pool import running
 from .bad_rows import Verdict, judge_bad_rows
 

@@ -3,13 +3,13 @@
 import logging
 import warnings
 
+from ..batch.pipeline import Pipeline
+from ..batch.shares import routes_of
 from ..config import LoaderConfig, global_batch_size, has_holdout
+from ..device import BatchDevice
 from ..errors import ConfigError, DataError
 from ..layout import LANGUAGE, Layout, check_micro_batch, encoders
 from ..plan.schedule import Schedule
-from ..prepare.device import BatchDevice
-from ..prepare.pipeline import Pipeline
-from ..prepare.shares import routes_of
 from .planning import Planner
 from .rereading import rereading_warning
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..batch.batch_arrays import BatchArrays, of_dataset
 from ..errors import DataError
-from ..prepare.batch_arrays import BatchArrays, of_dataset
 
 logger = logging.getLogger("mimo_loader")
 _STAGES = ("read", "tokenize", "decode", "resize", "collate", "finish")

@@ -8,6 +8,7 @@ import dataclasses
 
 import numpy as np
 
+from ..batch.pipeline import Pipeline
 from ..errors import StateError
 from ..index.build import find_indexes
 from ..index.store import REVISION, Index
@@ -15,7 +16,6 @@ from ..layout import IMAGES, Layout
 from ..plan.extent import Extent
 from ..plan.state import Match
 from ..plan.state_format import VERSION, DatasetRecord, StreamState
-from ..prepare.pipeline import Pipeline
 from .planning import Planner
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from ..common.plugins import discover
 from ..config import LoaderConfig
 from ..errors import DataError
-from ..sources.media_files import EncodedMedia
-from ..sources.spelling import Spelling
+from .files import EncodedMedia
+from .spelling import Spelling
 
 Shape = tuple[int, ...]
 

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..config import LoaderConfig
-from ..errors import DecodingRankFault, EveryRankFault
-from ..sources.conversation import malformed
-from ..sources.media_files import EncodedMedia
+from ..errors import DecodingRankFault, EveryRankFault, malformed
 from . import Modality, Shape
 from .containers import Damaged, best_stream, check_length, first_frame_time, import_av, no_content, opened, packets
+from .files import EncodedMedia
 
 _SEEK_MARGIN = 1.0  # seconds before a clip, for the decoder to settle
 _JITTER = 0.05  # seconds by which time stamps may be off, before that is a gap

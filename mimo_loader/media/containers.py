@@ -6,11 +6,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..errors import DataError, EveryRankFault, MimoLoaderError, SampleFault
-from ..sources.conversation import malformed
-from ..sources.media_files import EncodedMedia
+from ..errors import DataError, EveryRankFault, MimoLoaderError, SampleFault, malformed
 from ..storage.stream import ReadAhead, open_stream
 from .container_checks import Damaged, Losses, check_slices, check_whole
+from .files import EncodedMedia
 
 MAX_BYTES = 64 << 30
 MAX_SECONDS = 12 * 3600  # of the part that is used

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sources.clips import Clip
 from .containers import Damaged, first_frame_time, from_first_keyframe, packets, shown_from
+from .files import Clip
 
 _SEEKABLE = ("mov", "matroska")  # frames can be found by their times; in others they are counted from the start
 _REORDERING = 2  # seconds by which the order of packets may differ from that of their frames

@@ -15,8 +15,8 @@ from ..common.colour import to_rgb
 from ..common.locks import fork_safe_lock
 from ..config import LoaderConfig
 from ..errors import DataError, DecodingRankFault, EveryRankFault, MimoLoaderError, is_the_machines
-from ..sources.media_files import EncodedMedia
 from . import Modality, Shape
+from .files import EncodedMedia
 from .image_checks import check_pixel_data, has_more_frames
 from .jpeg import Resize, decode_jpeg, decode_reduced, fast_jpeg_agrees, reduction
 

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..config import LoaderConfig
-from ..errors import DecodingRankFault, EveryRankFault
-from ..sources.conversation import malformed
-from ..sources.media_files import EncodedMedia
+from ..errors import DecodingRankFault, EveryRankFault, malformed
 from . import Modality, Shape
 from .audio import measure_sound
 from .containers import Damaged, best_stream, check_length, decode_packet, from_first_keyframe, no_content, opened
+from .files import EncodedMedia
 from .frame_times import FrameTimes, Timeline, list_frames
 from .images import MAX_PIXELS
 from .images import MODALITY as IMAGES

@@ -9,11 +9,13 @@ import numpy as np
 
 from ..common.hashing import digest
 from ..config import DatasetConfig
-from ..errors import ConfigError, DataError, EveryRankFault, suggest
+from ..errors import ConfigError, DataError, EveryRankFault, malformed, suggest
+from ..media.files import Clip, MediaItem
+from ..media.spelling import Spelling, kind_of
 from ..storage.shard import Member, Unread
 from . import leftovers, matching, reasoning, tools
-from .clips import Clip, read_cells, time_columns
-from .conversation import DOCUMENT, Conversation, MediaItem, Message, malformed
+from .clips import read_cells, time_columns
+from .conversation import DOCUMENT, Conversation, Message
 from .detection import Example, detect_schema
 from .exchange import AROUND_THE_QUESTION
 from .fields import Ledger, Row, tidy
@@ -23,7 +25,6 @@ from .presets import PRESETS
 from .row_limits import check_text
 from .schema_function import apply_schema_function, made_anew
 from .schemas import Document
-from .spelling import Spelling, kind_of
 from .turns import TurnReader
 from .user_functions import UserFunction
 
@@ -105,7 +106,7 @@ class Adapter:
         """The names of what goes unread."""
         if not (left := row.ledger.leftovers()):
             return []
-        if self._function and isinstance(stored, Mapping):  # it has had its chance to read these
+        if self._function and isinstance(stored, Mapping):  # it has had its seed to read these
             seen = {str(key) for key in stored}
             left = [each for each in left if each.name not in seen or self._is_strange_media(each.value)]
         harmless = {*passed_over, *row.passed_over, *(self._columns.keys() & AROUND_THE_QUESTION)}

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..errors import EveryRankFault
+from ..media.spelling import Spelling, kind_by_content
 from ..storage.json_text import parse_json
 from ..storage.limits import check_bytes
 from ..storage.shard import Member, Members
 from .fields import MEMBER
 from .leftovers import LABEL_NAME
-from .spelling import Spelling, kind_by_content
 
 TEXT_SUFFIXES = (".json", ".txt", ".cls")
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from ..config import LoaderConfig, datasets_of
 from ..errors import ConfigError
+from ..media import modalities
 from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
 from ..storage.files import ByteCount
 from .dataset import Dataset, Resolved, Surroundings
-from .spelling import Spelling
 
 
 class Resolution(NamedTuple):
@@ -35,16 +35,14 @@ class Whereabouts(NamedTuple):
 class Catalog:
     """Threads may share one. With another's `resolution`, it opens just what that one has found."""
 
-    def __init__(
-        self, config: LoaderConfig, source: Any, kinds: Sequence[Spelling], resolution: Resolution | None = None
-    ) -> None:
+    def __init__(self, config: LoaderConfig, source: Any, resolution: Resolution | None = None) -> None:
         if source is not None and len(datasets_of(config)) > 1:
             raise ConfigError("source= replaces one dataset, and the config blends several; save it to a path.")
         self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
         self.bytes_read = ByteCount()
         here = resolution.here if resolution else os.getcwd()
         resolved: Sequence[Resolved | None] = resolution.datasets if resolution else [None] * len(datasets_of(config))
-        shared = Surroundings(config, kinds, self.cache, self.blocks, self.bytes_read, here)
+        shared = Surroundings(config, list(modalities().values()), self.cache, self.blocks, self.bytes_read, here)
         pairs = zip(datasets_of(config), resolved, strict=True)
         self.datasets = [Dataset(dataset, source, shared, found) for dataset, found in pairs]
         self.resolution = Resolution(here, [dataset.resolved for dataset in self.datasets])

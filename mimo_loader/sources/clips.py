@@ -4,31 +4,18 @@ import dataclasses
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from .conversation import MediaItem, malformed
+from ..errors import malformed
+from ..media.files import Clip, MediaItem
+from ..media.spelling import Spelling, default_kind, kind_of
 from .fields import PART, Fields, Ledger, Row, is_blank
-from .spelling import Spelling, default_kind, kind_of
 
 _ITEM_KEYS = frozenset(("bytes", "path", "url", "array", "sampling_rate"))  # of a cell that is just an item
 _RATE = ("fps", "frame_rate", "sample_fps")
 _NO_VALUE = ("", "nan", "na", "n/a", "<na>", "nat", "none", "null")  # as tables write an empty cell
 _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]\d(?:[.,]\d+)?)")
 _DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,500 could be either number
-
-
-@dataclass(frozen=True)
-class Clip:
-    source: Any  # an item as rows give them, or a list of frames
-    start: float | None = None  # in seconds from the file's own start
-    end: float | None = None
-    rate: float | None = None  # of frames in a list or a folder, per second
-    rate_key: str | None = None  # set where a part gives the rate, which beside a file would ask for other frames
-
-    @property
-    def is_frames(self) -> bool:
-        return isinstance(self.source, list | tuple) or getattr(self.source, "ndim", 0) == 4
 
 
 def time_columns(kind: Spelling) -> tuple[str, ...]:

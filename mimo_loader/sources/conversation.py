@@ -2,19 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..errors import EveryRankFault
+from ..media.files import MediaItem
 
 Message = dict[str, Any]  # as chat templates take it: a role, and a list of typed parts as its content
 DOCUMENT = "document"  # the role of the only message of a text that is no chat
-
-
-class MediaItem(NamedTuple):
-    """One image or clip, as the row gives it: a path, bytes or an object in memory."""
-
-    modality: str
-    source: Any
 
 
 @dataclass
@@ -29,7 +22,3 @@ class Conversation:
     @property
     def is_document(self) -> bool:
         return self.messages[0]["role"] == DOCUMENT
-
-
-def malformed(message: str) -> EveryRankFault:
-    return EveryRankFault("malformed row", message)

@@ -11,6 +11,8 @@ from ..common.hashing import digest
 from ..config import DatasetConfig, LoaderConfig
 from ..config.secrets import bare, reveal
 from ..errors import DataError, EveryRankFault
+from ..media.files import EncodedMedia, MediaFinder, MediaItem
+from ..media.spelling import Spelling, default_kind
 from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
 from ..storage.files import ByteCount, Storage
@@ -21,14 +23,12 @@ from ..storage.shard import Members, Shard
 from ..storage.slices import sliced_rows
 from .adapter import Adapter
 from .archive_rows import columns_of
-from .conversation import Conversation, MediaItem
+from .conversation import Conversation
 from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
-from .media_files import EncodedMedia, MediaFinder
 from .presets import with_preset
 from .selector import Selector
-from .spelling import Spelling, default_kind
 from .split_check import check_one_split
-from .transforms import Chance, Transforms
+from .transforms import SampleSeed, Transforms
 
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
 
@@ -96,11 +96,11 @@ class Dataset:
             check_one_split(self.stored, shared.kinds, shared.cache)
 
     def conversation(
-        self, row: Any, counts: Mapping[str, int] | None = None, chance: Chance | None = None
+        self, row: Any, counts: Mapping[str, int] | None = None, seed: SampleSeed | None = None
     ) -> Conversation:
         """Of a stored row. `counts` has its number of items by modality, for columns that were left unread."""
         columns = self.columns_of(row)
-        return self.adapter(self.transforms.of_row(columns, chance) if chance else columns, counts)
+        return self.adapter(self.transforms.of_row(columns, seed) if seed else columns, counts)
 
     def columns_of(self, row: Any) -> Any:
         """A stored row as the user's functions get it."""

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
+from ..media.spelling import Spelling
 from . import leftovers, matching
 from .fields import Row
-from .spelling import Spelling
 
 
 class Example(NamedTuple):

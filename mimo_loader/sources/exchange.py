@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..errors import malformed
 from ..storage.json_text import parse_json
-from .conversation import malformed
 from .fields import Row, as_text
 
 AROUND_THE_QUESTION = ("history", "context", "article", "passage", "input")

@@ -7,8 +7,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from ..errors import malformed
 from ..storage.shard import Unread
-from .conversation import malformed
 
 # What stands before a key's name, unless it is a column. A media cell's keys have its noun, as in `image.crop`.
 TURN, PART, TOOL_CALL, MEMBER = "turn.", "part.", "tool_call.", "member."

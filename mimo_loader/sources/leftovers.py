@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import EveryRankFault
+from ..media.spelling import Spelling, is_plain, kind_by_content, kind_inside, kind_of
 from ..storage.shard import Member
 from . import column_kinds
 from .fields import PART, TURN, Ledger, Leftover, tidy
-from .spelling import Spelling, is_plain, kind_by_content, kind_inside, kind_of
 
 _PREFERENCE = re.compile(r"chosen|rejected(_\w+)?|kto_tag")
 _CHANGES_MEANING = {

@@ -5,12 +5,12 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..errors import malformed
+from ..media.spelling import Spelling, is_plain, kind_of, path_in
 from ..storage.shard import Unread
 from .clips import are_frames
-from .conversation import malformed
 from .fields import Row, is_blank
 from .leftovers import LABEL_NAME
-from .spelling import Spelling, is_plain, kind_of, path_in
 
 _PLACE = r"s?(_?(path|file|filename|url|uri|base64|b64|\d+)s?)?"
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..errors import malformed
+from ..media.spelling import Spelling
 from . import reasoning, tools
 from .clips import clip_in
-from .conversation import Message, malformed
+from .conversation import Message
 from .fields import PART, Fields, Ledger, as_text
-from .spelling import Spelling
 
 Part = dict[str, Any]
 TEXT_TYPES = ("text", "input_text", "output_text")

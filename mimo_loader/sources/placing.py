@@ -5,9 +5,10 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..errors import EveryRankFault
-from .conversation import DOCUMENT, MediaItem, Message, malformed
-from .spelling import Spelling
+from ..errors import EveryRankFault, malformed
+from ..media.files import MediaItem
+from ..media.spelling import Spelling
+from .conversation import DOCUMENT, Message
 
 Part = dict[str, Any]
 _ASKING = ("user", "tool", DOCUMENT)  # the roles whose text may hold tags

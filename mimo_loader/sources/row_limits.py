@@ -4,9 +4,8 @@ import itertools
 import re
 from typing import Any
 
-from ..errors import EveryRankFault
+from ..errors import EveryRankFault, malformed
 from ..storage.limits import MAX_NESTING, MAX_TEXT_CHARACTERS, too_deep
-from .conversation import malformed
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

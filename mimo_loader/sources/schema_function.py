@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import malformed
+from ..media.files import Clip, MediaItem
 from . import matching, reasoning
-from .clips import Clip
-from .conversation import MediaItem, malformed
 from .fields import tidy
 from .media_columns import listed
 from .user_functions import UserFunction

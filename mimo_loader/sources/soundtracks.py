@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import EveryRankFault
-from .conversation import Conversation, MediaItem
-from .media_files import EncodedMedia
+from ..media.files import EncodedMedia, MediaItem
+from .conversation import Conversation
 
 _SAME_LENGTH = 0.1  # seconds; encoders pad a little
 

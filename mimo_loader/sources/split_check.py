@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from ..errors import DataError, EveryRankFault
+from ..media.spelling import Spelling, kind_of
 from ..storage.cache import Cache
 from ..storage.rows import StoredRows
 from ..storage.splits import split_named_in
-from .spelling import Spelling, kind_of
 
 
 def check_one_split(stored: StoredRows, kinds: Sequence[Spelling], cache: Cache) -> None:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from ..errors import malformed
 from ..storage.json_text import parse_json
-from .conversation import malformed
 from .fields import TOOL_CALL, Fields, Ledger, is_blank
 from .row_limits import check_text
 

@@ -8,13 +8,13 @@ import numpy as np
 from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..errors import DataError
-from .spelling import Spelling
+from ..media.spelling import Spelling
 from .user_functions import UserFunction
 
 ROW = "row"
 
 
-class Chance(NamedTuple):
+class SampleSeed(NamedTuple):
     """All that is random about one use of a sample."""
 
     seed: int
@@ -38,10 +38,10 @@ class Transforms:
         }
         self.changes_rows = ROW in self.functions
 
-    def of_row(self, row: Any, chance: Chance) -> Any:
+    def of_row(self, row: Any, seed: SampleSeed) -> Any:
         if not self.changes_rows:
             return row
-        result = self.functions[ROW](copy_of(row), chance.generator(ROW))
+        result = self.functions[ROW](copy_of(row), seed.generator(ROW))
         if not isinstance(result, Mapping | list) and type(result) is not type(row):
             raise DataError(
                 f"the transform function returned {str(result)[:60]}; return the row. To leave rows out, use filter"

@@ -4,12 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..errors import malformed
+from ..media.spelling import Spelling
 from . import reasoning, tools
-from .conversation import Message, malformed
+from .conversation import Message
 from .fields import TURN, Fields, Ledger, as_text, is_blank
 from .media_columns import listed
 from .parts import TEXT_TYPES, Content, Part, PartReader
-from .spelling import Spelling
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from ..config import LoaderConfig
 from ..errors import ConfigError
-from ..prepare.packed_models import check_loaded_model
-from ..prepare.processor import load_processor
+from ..models.packed_models import check_loaded_model
+from ..models.processor import load_processor
 
 
 def check_model(

@@ -15,14 +15,14 @@ from transformers import EvalPrediction, PreTrainedModel, Trainer, TrainerCallba
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
+from ..batch.collate import IGNORED
 from ..common.patching import patched
 from ..config import LoaderConfig
 from ..errors import ConfigError
 from ..layout import check_micro_batch
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
-from ..prepare.collate import IGNORED
-from ..prepare.processor import load_processor
+from ..models.processor import load_processor
 from .arguments import check_arguments, set_batch_sizes
 from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config, weighted_loss
 from .models import check_model, is_sharded

@@ -5,9 +5,9 @@ import queue
 import threading
 from collections import Counter, deque
 
+from ..batch.batch_task import BatchTask
+from ..batch.pipeline import Pipeline
 from ..errors import MimoLoaderError
-from ..prepare.batch_task import BatchTask
-from ..prepare.pipeline import Pipeline
 from ..storage.rows import BlockKey
 
 logger = logging.getLogger("mimo_loader")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from ..batch.batch_task import BatchTask
+from ..batch.pipeline import Pipeline
 from ..common.ahead import Ahead
 from ..config import micro_batches, order_kind
 from ..plan.schedule import Step
-from ..prepare.batch_task import BatchTask
-from ..prepare.pipeline import Pipeline
 from .block_readers import BlockReaders
 from .finisher import Finisher
 from .pool import Job, Pool

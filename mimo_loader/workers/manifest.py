@@ -8,9 +8,9 @@ import os
 import socket
 from typing import Any, NamedTuple
 
+from ..batch.pipeline import Pipeline
 from ..config import LoaderConfig
 from ..errors import WorkerError
-from ..prepare.pipeline import Pipeline
 from ..sources.catalog import Resolution
 from ..sources.dataset import ShardVersion
 

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
+from ..batch.pipeline import Pipeline
 from ..config import users_functions
 from ..errors import WorkerError
-from ..prepare.pipeline import Pipeline
 from .manifest import manifest_of
 from .process import ProcessRunner
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
+from ..batch.pipeline import Pipeline
 from ..errors import ConfigError, MimoLoaderError
-from ..prepare.pipeline import Pipeline
 from .manifest import Manifest, open_manifest
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .task import Task

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..prepare.pipeline import Pipeline
+from ..batch.pipeline import Pipeline
 from .task import Task
 
 NO_SAMPLE = -1

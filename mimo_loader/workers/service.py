@@ -9,11 +9,11 @@ from typing import Any
 
 import cachetools
 
+from ..batch.pipeline import Pipeline
 from ..common.hashing import digest
 from ..config import WorkerConfig, datasets_of, users_functions
 from ..config.secrets import reveal
 from ..errors import WorkerError
-from ..prepare.pipeline import Pipeline
 from . import cluster
 from .manifest import Manifest, differs, holds_copies, manifest_of, open_manifest
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost

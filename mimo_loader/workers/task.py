@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ..prepare.pipeline import Pipeline, Progress
+from ..batch.pipeline import Pipeline, Progress
 
 
 class Task(Protocol):

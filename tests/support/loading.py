@@ -9,7 +9,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, WorkerConfig
+from mimo_loader import (
+    DatasetConfig,
+    Layout,
+    LoaderConfig,
+    MimoLoader,
+    WorkerConfig,
+)
 from mimo_loader.cli import demo
 
 ONE = Layout.data_parallel(1)
@@ -127,3 +133,24 @@ def assert_same(left, right):
             assert_same(*pair)
     else:
         assert left == right
+
+
+TEXT = [0]
+
+
+def state_after(count, settings, job=ONE, rank=0, **options):
+    with MimoLoader(settings, job, rank, **options) as loader:
+        take(loader, count)
+        return loader.state_dict()
+
+
+def flat(steps):
+    return [i for step in steps for i in step]
+
+
+def damaged():
+    source = rows(12)
+    source[1]["answer"] = None
+    source[3]["images"] = [b"not an image"]
+    source[10]["question"] = "<image><image>"
+    return source

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from mimo_loader.cli import demo
-from mimo_loader.prepare.processor import load_processor
+from mimo_loader.models.processor import load_processor
 
 from .loading import config, read
 from .processors import QWEN_TOKENS, trl_template

@@ -16,6 +16,8 @@ from unittest import mock
 
 import pytest
 
+from mimo_loader.layout import DIMENSIONS
+
 HAS_MEGATRON = bool(importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core"))
 HAS_BRIDGE = HAS_MEGATRON and any(importlib.metadata.distributions(name="megatron-bridge"))
 needs_megatron = pytest.mark.megatron  # conftest.py skips these where it is missing
@@ -116,3 +118,9 @@ def alive(processes):
             return False
 
     return list(filter(runs, processes))
+
+
+def grid(shape, names=DIMENSIONS, offset=0):
+    from megatron.core.hyper_comm_grid import HyperCommGrid
+
+    return HyperCommGrid(list(shape), list(names), offset)

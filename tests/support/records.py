@@ -6,6 +6,7 @@ their pixels are the same on every machine.
 
 import hashlib
 import itertools
+import json
 from pathlib import Path
 
 import torch
@@ -71,3 +72,6 @@ def record(case, processor, cache_dir=None):
             before, state = summarise(loader, BEFORE), loader.state_dict()
             ranks.append(before + summarise(loader, AFTER))
     return {"state": state, "ranks": ranks}
+
+
+RECORDS = json.loads((FOLDER / "records.json").read_text())

@@ -3,7 +3,6 @@
 import json
 
 from mimo_loader import DatasetConfig, LoaderConfig
-from mimo_loader.media import modalities
 from mimo_loader.sources.catalog import Catalog
 from support.formats import tar_bytes
 
@@ -21,7 +20,7 @@ def write(folder, files):
 
 def stored_rows(path, **options):
     settings = LoaderConfig(dataset=DatasetConfig(path=path, **options), micro_batch_size=1)
-    (dataset,) = Catalog(settings, None, list(modalities().values())).datasets
+    (dataset,) = Catalog(settings, None).datasets
     return [dataset.columns_of(dataset.peek(number)) for number in range(dataset.rows)]
 
 

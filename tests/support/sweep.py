@@ -120,7 +120,7 @@ def judge(model_type):
         except ConfigError as error:
             return Verdict("refused", str(error))
         assert_equal_to_stock(batch, stock, chats(SIZES))
-        is_traced = getattr(processor.family.preparers["images"], "is_traced", False)
+        is_traced = getattr(processor.family.adapters["images"], "is_traced", False)
         path = "tuned" if processor.family.tuned else "traced" if is_traced else "in full"
         return Verdict(path, check_positions(model_type, stock))
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig
+from mimo_loader.batch.shares import first_modalities
 from mimo_loader.config import global_batch_size
 from mimo_loader.layout import LANGUAGE
-from mimo_loader.prepare.processor import Processor, encoder_key, load_processor
-from mimo_loader.prepare.shares import first_modalities
+from mimo_loader.models.processor import Processor, encoder_key, load_processor
 
 # What a vision encoder's config calls each size, and what the processor calls it.
 _PATCH_SIZES = {
@@ -111,7 +111,7 @@ def _check_encoder(provider: Any, config: LoaderConfig, processor: Processor, mo
             f"{list(encoders)}. Give it one encoder, and set the loader's encoder_key to that one's name."
         )
     for spec in encoders.values():
-        _check_patches(spec.params or {}, processor.family.preparers[modality].settings() or {}, processor.name)
+        _check_patches(spec.params or {}, processor.family.adapters[modality].settings() or {}, processor.name)
 
 
 def _check_patches(encoder_params: dict[str, Any], settings: dict[str, Any], name: str) -> None:

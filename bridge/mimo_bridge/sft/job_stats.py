@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from mimo_loader import MimoLoader
+from mimo_loader.batch.shares import routes_of
 from mimo_loader.layout import LANGUAGE, leads
-from mimo_loader.prepare.processor import load_processor
-from mimo_loader.prepare.shares import routes_of
+from mimo_loader.models.processor import load_processor
 
 
 def job_stats(loader: MimoLoader, by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:

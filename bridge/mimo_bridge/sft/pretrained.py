@@ -13,7 +13,7 @@ from torch import nn
 from mimo_loader import ConfigError
 from mimo_loader.common.patching import patched
 from mimo_loader.layout import LANGUAGE
-from mimo_loader.prepare.model_parts import model_class, towers_of
+from mimo_loader.models.model_parts import model_class, towers_of
 
 from .groups import Piece, Seat, transformer_config
 from .stages import AudioEncoder, Encoder, Layer, Stage, row_width

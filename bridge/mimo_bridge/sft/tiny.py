@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from mimo_loader import ConfigError
 from mimo_loader.layout import IMAGES, LANGUAGE
-from mimo_loader.prepare.processor import Processor
+from mimo_loader.models.processor import Processor
 
 from .groups import Piece, Seat, generator_for, split_dim, transformer_config
 
@@ -81,7 +81,7 @@ class Encoder(nn.Module):
         self.tower = nn.Linear(3 * _FEATURES, _WIDTH)
         self._patches = getattr(processor.stock.image_processor, "merge_size", 1) ** 2
         self._per_tile = max(
-            processor.builder.placeholder_runs(processor.family.preparers[IMAGES].expand([(300, 400)])[0])
+            processor.builder.placeholder_runs(processor.family.adapters[IMAGES].measure([(300, 400)])[0])
         )
 
     def forward(self, hidden_states: Any = None, pixel_values: Any = None, **_: Any) -> torch.Tensor:
@@ -102,7 +102,7 @@ class AudioEncoder(nn.Module):
 
     def __init__(self, processor: Processor) -> None:
         super().__init__()
-        self._preparer: Any = processor.family.preparers["audio"]
+        self._preparer: Any = processor.family.adapters["audio"]
         if not hasattr(self._preparer, "tokens_for"):
             raise ConfigError(f"The tiny model takes Whisper's features, and {processor.name} gives others.")
         self.tower = nn.Linear(_FEATURES, _WIDTH)

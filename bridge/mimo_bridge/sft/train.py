@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
+from mimo_loader.batch.shares import first_modalities
 from mimo_loader.cli.flags import with_demo_parts
 from mimo_loader.config import micro_batches, order_kind
 from mimo_loader.layout import encoders
-from mimo_loader.prepare.processor import encoder_key, load_processor
-from mimo_loader.prepare.shares import first_modalities
+from mimo_loader.models.processor import encoder_key, load_processor
 
 from ..cpu import cpu_mode
 from ..timeouts import group_timeout, patient_groups

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...config import DatasetConfig
-from ..conversation import malformed
+from ...errors import malformed
 from ..fields import Row, as_text
 from ..placing import has_tags
 from . import MEDIA, Document

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..conversation import malformed
+from ...errors import malformed
 from ..fields import Row
 
 COLUMNS = [("texts",)]

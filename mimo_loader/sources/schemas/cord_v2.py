@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ...errors import malformed
 from ...storage.json_text import parse_json
 from ...storage.limits import MAX_NESTING, too_deep
-from ..conversation import malformed
 from ..fields import Row
 from . import MEDIA
 

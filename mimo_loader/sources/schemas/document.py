@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..conversation import malformed
+from ...errors import malformed
+from ...media.spelling import Spelling
 from ..fields import Row, as_text
-from ..spelling import Spelling
 from . import Document, caption
 
 COLUMNS = [("text",), ("texts",)]

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from ...errors import malformed
 from ...storage.json_text import parse_json
-from ..conversation import malformed
 from ..exchange import AROUND_THE_QUESTION, exchange
 from ..fields import Row, as_text
 

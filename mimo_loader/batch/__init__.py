@@ -1,0 +1,1 @@
+"""Samples -> a rank's tensors."""

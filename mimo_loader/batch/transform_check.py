@@ -1,0 +1,93 @@
+"""Refuses at start-up a transform whose result does not follow from its arguments, since ranks would then differ."""
+
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..common.hashing import digest
+from ..errors import ConfigError, DataError, EveryRankFault
+from ..sources.dataset import Dataset
+from ..sources.fingerprint import row_digest, spread
+from ..sources.transforms import ROW, SampleSeed
+from .pipeline import Pipeline, transformed
+
+_ROWS, _PASSES = 8, 2
+_GLOBAL_STATES: dict[str, Callable[[], Any]] = {
+    "Python's": random.getstate,
+    "NumPy's": lambda: repr([np.asarray(part).tobytes() for part in np.random.get_state()]),
+    "torch's": lambda: torch.get_rng_state().numpy().tobytes(),
+}
+
+
+def check_transforms(pipeline: Pipeline, dataset: Dataset, rows: np.ndarray | None) -> None:
+    """`rows` are those that are trained on, if not all."""
+    for name, function in dataset.transforms.functions.items():
+        if name != ROW and name not in pipeline.processor.modalities:
+            raise ConfigError(
+                f"{function.setting} has no effect, as {pipeline.processor.name} takes no {name}; remove it."
+            )
+        if not function.takes(2):
+            raise ConfigError(
+                f"The {function.setting} function must take two arguments, the {name.removesuffix('s')} and a random "
+                "generator; wrap it, as in `lambda item, rng: function(item)`."
+            )
+        for trial in _row_trials(dataset, rows) if name == ROW else _media_trials(pipeline, dataset, name):
+            if flaw := _flaw(trial):
+                raise ConfigError(
+                    f"The {function.setting} function of {dataset.name} {flaw}, so ranks, workers and a resumed run "
+                    "would get different samples. Take all randomness from its second argument, as in "
+                    "rng.random() or rng.choice(options)."
+                )
+
+
+def with_moved_generators(action: Callable[[], Any]) -> tuple[Any, list[str]]:
+    """Its result, and the global generators that were drawn from meanwhile."""
+    before = {name: state() for name, state in _GLOBAL_STATES.items()}
+    result = action()
+    return result, [name for name, state in _GLOBAL_STATES.items() if state() != before[name]]
+
+
+def _flaw(trial: Callable[[], str]) -> str | None:
+    results, moved = [], set(_GLOBAL_STATES)
+    for _ in range(3):  # so that another thread's draw is not taken for the function's
+        result, now = with_moved_generators(trial)
+        results.append(result)
+        moved &= {*now}
+    if moved:
+        return f"draws from {min(moved)} global generator"
+    return "gives different results for the same arguments" if len(set(results)) > 1 else None
+
+
+def _row_trials(dataset: Dataset, rows: np.ndarray | None) -> Iterator[Callable[[], str]]:
+    def trial(row: Any, seed: SampleSeed) -> str:
+        try:
+            result = dataset.transforms.of_row(row, seed)
+        except DataError as error:
+            raise DataError(f"{dataset.describe(seed.row)}: {error}.") from error.__cause__
+        return row_digest(lambda _: result, 0, (), whole_paths=True)
+
+    for place in spread(dataset.rows if rows is None else len(rows), _ROWS):
+        number = place if rows is None else int(rows[place])
+        try:
+            row = dataset.columns_of(dataset.peek(number))
+        except EveryRankFault:  # judged when its turn comes
+            continue
+        yield from (functools.partial(trial, row, SampleSeed(0, 0, number, turn)) for turn in range(_PASSES))
+
+
+def _media_trials(pipeline: Pipeline, dataset: Dataset, name: str) -> Iterator[Callable[[], str]]:
+    modality, adapter = pipeline.modalities[name], pipeline.processor.family.adapters[name]
+    shape = adapter.proof_shapes[-1][0]
+    example = adapter.as_decoded(modality.example(shape, adapter.request(shape)), shape)
+
+    def trial(seed: SampleSeed) -> str:
+        try:
+            return digest(transformed(modality, example, dataset.transforms.functions[name], seed, 0).tobytes())
+        except DataError as error:
+            raise DataError(f"On a made-up {modality.noun} for {dataset.name}, {error}.") from error.__cause__
+
+    return (functools.partial(trial, SampleSeed(0, 0, row, 0)) for row in range(_ROWS // 2))

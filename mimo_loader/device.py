@@ -1,0 +1,115 @@
+"""Puts a batch on the trainer's device, where media in their smallest type become the model's tensors."""
+
+import contextlib
+import math
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .errors import ConfigError
+
+_CPU_CHUNK = 1 << 17  # elements that are normalised at once, so that they stay in the cache
+_SPARE_BUFFERS = 2
+
+
+class _Returned(weakref.ref[Any]):
+    buffer: np.ndarray
+
+
+class _Lease:
+    """The start of a buffer. Arrays and tensors keep it alive, so the buffer joins `spare` once no view is left.
+
+    No Python code runs at that moment, since Python drops a Ctrl-C that arrives inside a finalizer.
+    """
+
+    def __init__(self, buffer: np.ndarray, size: int, spare: deque[_Returned]) -> None:
+        self.__array_interface__ = buffer[:size].__array_interface__
+        self._at_its_end = _Returned(self, spare.append)
+        self._at_its_end.buffer = buffer
+
+
+class BatchDevice:
+    """The device and the dtype of media that the trainer asked for."""
+
+    def __init__(self, device: str = "cpu", dtype: str = "float32", pin_memory: bool = False) -> None:
+        self.device, self.dtype = _resolve(device), getattr(torch, dtype)
+        self.pins = pin_memory and torch.cuda.is_available()
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._spare: deque[_Returned] = deque(maxlen=_SPARE_BUFFERS)
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
+        if self._stream is not None or self.pins:
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=self._stream is not None)
+
+    def empty(self, shape: tuple[int, ...]) -> torch.Tensor:
+        """On the CPU this reuses the memory of dropped batches: fresh pages cost more than filling them."""
+        if self.device.type != "cpu":
+            return torch.empty(shape, dtype=self.dtype, device=self.device)
+        if self.pins:
+            return torch.empty(shape, dtype=self.dtype, pin_memory=True)
+        size = math.prod(shape) * self.dtype.itemsize
+        try:
+            buffer = self._spare.pop().buffer
+        except IndexError:
+            buffer = np.empty(0, np.uint8)
+        if len(buffer) < size:
+            buffer = np.empty(size + size // 2, np.uint8)  # pages that are never touched cost nothing
+        return torch.from_numpy(np.asarray(_Lease(buffer, size, self._spare))).view(self.dtype).view(shape)
+
+    def rearrange(self, pixels: np.ndarray, shape: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
+        """An image's colour planes on the device, viewed as `shape` and with all but the last axis permuted."""
+        if self.device.type != "cpu":
+            planes = self.upload(pixels).permute(2, 0, 1).contiguous()
+            return planes.view(shape).permute(*axes, -1).contiguous()
+        # NumPy moves each run along the last axis as one item, which takes half as long as torch's bytes.
+        runs = np.ascontiguousarray(pixels.transpose(2, 0, 1)).view(f"V{shape[-1]}").reshape(shape[:-1])
+        return torch.from_numpy(np.ascontiguousarray(runs.transpose(axes))[..., None].view(np.uint8))
+
+    def chunks(self, source: torch.Tensor, out: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        rows = max(1, _CPU_CHUNK // source[0].numel()) if self.device.type == "cpu" else len(source)
+        return zip(source.split(rows), out.split(rows), strict=True)
+
+    @contextlib.contextmanager
+    def side_stream(self) -> Iterator[None]:
+        """GPU work in here overlaps training. The worker waits for it, so the trainer never does."""
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
+            done = torch.cuda.Event(blocking=True)
+            done.record()
+        done.synchronize()
+
+    def hand_over(self, value: Any) -> None:
+        """Tell the allocator that the trainer's stream now uses the side stream's tensors."""
+        if self._stream is not None:
+            for tensor in tensors_in(value):
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from tensors_in(item)
+
+
+def _resolve(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ConfigError(f"device={name!r} is not a torch device; use 'cpu', 'cuda' or 'cuda:N'.") from None
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise ConfigError(f"device={name!r} needs a GPU, and torch finds none here; use device='cpu'.")
+    # Worker threads do not inherit the trainer's current device.
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

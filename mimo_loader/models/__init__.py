@@ -1,0 +1,1 @@
+"""What each model family makes of media: placeholders, pixels and positions."""

@@ -1,0 +1,153 @@
+"""Idefics3 and SmolVLM: square tiles of each image, and then the whole image as one. A frame is one tile."""
+
+import datetime
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...device import BatchDevice
+from ...media import Shape
+from ...media.jpeg import Resize
+from ...media.video import VideoShape
+from ...text.sequence import Expansion
+from ..family import Family, MediaAdapter, Playable
+from ..images import GeneralImages, mean_and_std, resize, resize_with
+from ..video import GeneralVideo
+from .general import is_a
+
+
+def candidates(processor: Any) -> list[type[Family]]:
+    return [TunedIdefics3] if is_a(processor, "Idefics3Processor", "SmolVLMProcessor") else []
+
+
+class TunedIdefics3(Family):
+    def first(self) -> tuple[str, MediaAdapter]:
+        return "images", TunedIdefics3Images(self.processor)
+
+    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
+        return [("video", lambda: SmolVLMVideo(self))] if is_a(self.processor, "SmolVLMProcessor") else []
+
+
+class TunedIdefics3Images(GeneralImages):
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor)
+        self._settings = processor.image_processor
+        self._tile = self._settings.max_image_size["longest_edge"]
+        self._by_grid: dict[Shape, Expansion] = {}
+
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        """An image's text depends only on its grid of tiles, so the processor is asked once for each grid."""
+        plans = [self._plan(shape) for shape in shapes]
+        for fitted, grid in plans:
+            if grid not in self._by_grid:
+                self._by_grid[grid] = super().measure([fitted])[0]
+        return [self._by_grid[grid] for _, grid in plans]
+
+    def first_resize(self, shape: Shape) -> Resize:
+        return resize_with(self._plan(shape)[0], self._settings.resample)
+
+    def encode(self, pixels: np.ndarray, shape: Shape) -> list[np.ndarray]:
+        """The image in whole tiles, if it is split, and then as one tile."""
+        fitted, (rows, columns) = self._plan(shape)
+        tile, resample = self._tile, self._settings.resample
+        tiled = resize(resize(pixels, fitted, resample), (rows * tile, columns * tile), resample)
+        return [tiled] if rows * columns == 1 else [tiled, resize(tiled, (tile, tile), resample)]
+
+    def view(self, pixels: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        *split, whole = self.encode(pixels, shape)
+        tiles = [
+            (f"tile in row {row}, column {column}", tile)
+            for sheet in split
+            for row, strip in enumerate(np.split(sheet, sheet.shape[0] // self._tile), 1)
+            for column, tile in enumerate(np.split(strip, sheet.shape[1] // self._tile, axis=1), 1)
+        ]
+        return [*tiles, ("the whole image", whole)]
+
+    def join(self, samples: list[list[list[np.ndarray]]]) -> list[list[np.ndarray]]:
+        return [[sheet for sheets in images for sheet in sheets] for images in samples]
+
+    def finish(self, joined: list[list[np.ndarray]], device: BatchDevice) -> dict[str, torch.Tensor]:
+        tile = self._tile
+        counts = [sum(sheet.size for sheet in sheets) // (3 * tile * tile) for sheets in joined]
+        result = device.empty((len(joined), max(counts), 3, tile, tile))
+        mean, std = (values.view(3, 1, 1) for values in mean_and_std(self._settings, device.device))
+        for sheets, count, row in zip(joined, counts, result, strict=True):
+            cut = (device.rearrange(s, (3, -1, tile, s.shape[1] // tile, tile), (1, 3, 0, 2)) for s in sheets)
+            tiles = (piece for grid in cut for piece in grid.flatten(0, 1))
+            for source, destination in zip(tiles, row, strict=False):
+                torch.div(source.float().sub_(mean), std, out=destination)
+            row[count:] = 0
+        real = device.upload((np.arange(max(counts)) < np.array(counts)[:, None]).astype(np.int64))
+        # A tile is all real or all padding, so its mask needs no memory of its own.
+        return {"pixel_values": result, "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile)}
+
+    def _plan(self, size: Shape) -> tuple[Shape, Shape]:
+        """The size after the first resize, and the rows and columns of tiles."""
+        from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+
+        if self._settings.do_resize:
+            size = get_resize_output_image_size(np.broadcast_to(0, size), self._settings.size["longest_edge"])
+        if not self._settings.do_image_splitting:
+            return size, (1, 1)
+        (height, width), tile = size, self._tile
+        along = math.ceil(max(size) / tile)
+        short = along * tile / (width / height) if width >= height else along * tile * (width / height)
+        across = max(1, math.ceil(int(short) / tile))
+        return size, (across, along) if width >= height else (along, across)
+
+
+class SmolVLMVideo(GeneralVideo):
+    """The model takes frames as it takes tiles, under the same placeholder and the same names."""
+
+    host, needs_host, token_type = "images", True, 1
+    fullest_shape = cheapest_shape = VideoShape(2, 64, 64, 2, 1)
+
+    def __init__(self, family: Family) -> None:
+        from transformers.models.smolvlm import processing_smolvlm
+
+        super().__init__(family.processor)
+        self._words, self._images, own = processing_smolvlm, family.adapters["images"], self.video_processor
+        self.chat_template = processing_smolvlm.DEFAULT_CHAT_TEMPLATE
+        self._tile = own.max_image_size["longest_edge"]
+        if self._tile != self.processor.image_processor.max_image_size["longest_edge"]:
+            raise ValueError("its frames and its tiles of images differ in max_image_size")
+        if own.fps and own.num_frames:
+            self.sampling = {"fps": own.fps, "num_frames": own.num_frames}
+        elif self.sampling:
+            raise ValueError("it needs both fps and num_frames")
+
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        from num2words import num2words
+
+        stock, words, expansions = self.processor, self._words, []
+        frame = f"{stock.global_image_token}{stock.image_token * stock.image_seq_len}".join(
+            [stock.fake_image_token] * 2
+        )
+        for shape in shapes:
+            indices, rate = self.indices(shape), VideoShape(*shape).rate
+            length = datetime.timedelta(seconds=int(shape[0] / rate))
+            text = words.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(indices)), video_duration=length)
+            for index in indices:
+                minutes, seconds = divmod(int(index / rate), 60)
+                text += words.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{minutes:02}:{seconds:02}") + frame
+            expansions.append(Expansion(text + words.DEFAULT_MEDIA_OUTTRO))
+        return expansions
+
+    def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
+        from transformers.models.smolvlm.video_processing_smolvlm import get_resize_output_image_size
+
+        own = self.video_processor
+        size = get_resize_output_image_size(torch.empty(0, *shape[1:3]), own.size["longest_edge"])
+        return resize(resize(frame, size, own.resample), (self._tile, self._tile), own.resample)
+
+    def encode(self, decoded: np.ndarray, shape: Shape) -> list[np.ndarray]:
+        return list(decoded)
+
+    def join(self, samples: list[list[Any]]) -> Any:
+        return self._images.join(samples)
+
+    def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
+        return self._images.finish(joined, device)

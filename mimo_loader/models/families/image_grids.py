@@ -1,0 +1,42 @@
+"""GLM-4V, and the other models whose images have Qwen-VL's positions."""
+
+from typing import Any
+
+import numpy as np
+
+from ..family import Family, MediaAdapter
+from ..grids import GridImages
+from .general import is_a
+
+_PROCESSORS = (
+    "Glm4vProcessor",
+    "Glm46VProcessor",
+    "PaddleOCRVLProcessor",
+    "Ernie4_5_VLMoeProcessor",
+    "CohereCompassProcessor",
+    "Cosmos3EdgeProcessor",
+)
+
+
+def candidates(processor: Any) -> list[type[Family]]:
+    return [ImageGrids] if is_a(processor, *_PROCESSORS) else []
+
+
+class ImageGrids(Family):
+    """It offers no video, whose positions differ from model to model."""
+
+    tuned = False
+    position_type = np.int64
+    position_models = (
+        "glm4v",
+        "glm4v_moe",
+        "glm46v",
+        "glm_ocr",
+        "paddleocr_vl",
+        "ernie4_5_vl_moe",
+        "cohere_compass",
+        "cosmos3_edge",
+    )
+
+    def first(self) -> tuple[str, MediaAdapter]:
+        return "images", GridImages(self.processor)

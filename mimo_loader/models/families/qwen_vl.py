@@ -1,0 +1,285 @@
+"""Qwen2-VL to Qwen3.5: a grid of patches for each image or pair of frames, and positions along three axes."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from ...device import BatchDevice
+from ...errors import EveryRankFault
+from ...media import Shape
+from ...media.jpeg import Resize
+from ...media.video import VideoShape
+from ...text.sequence import Expansion, GridPositions, TokenSequence
+from ..family import Family, MediaAdapter, Playable
+from ..grids import GridImages, grid_positions, still_block
+from ..images import GeneralImages, mean_and_std, resize, resize_with
+from ..video import FEWER_FRAMES, GeneralVideo
+from .general import is_a
+
+_MOST_TOKENS = 1 << 21  # of a video, so that no longer one is spelt out only to be cut
+_TOKENS_PER_SECOND = 2  # in every published Qwen2.5-VL, for a processor with no config.json beside it
+_CONTEXT_TOKENS = 128_000  # of which qwen-vl-utils gives a video nine tenths at most
+
+
+def candidates(processor: Any) -> list[type[Family]]:
+    names = [kind.__name__ for kind in type(processor).__mro__]
+    return [TunedQwenVL, QwenVL] if any(n.startswith("Qwen") and "VL" in n for n in names) else []
+
+
+class QwenVL(Family):
+    tuned = False
+    position_type: ClassVar[type | None] = np.int64
+    position_models: ClassVar[tuple[str, ...]] = (
+        *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+        *("qwen4", "qwen4_exp", "qwen4_moe", "cosmos3_omni"),
+    )
+
+    def first(self) -> tuple[str, MediaAdapter]:
+        return "images", (TunedQwenImages if self.tuned else QwenImages)(self.processor)
+
+    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
+        if not is_a(self.processor, "Qwen3VLProcessor"):
+            return [("video", lambda: QwenVideo(self))]
+        return [("video", functools.partial(Qwen3Video, self, bracketed)) for bracketed in (True, False)]
+
+    def overrules_positions(self, samples: Sequence[TokenSequence]) -> bool:
+        """Older versions start the text after a video within the video's time, and 5.6 rounds a grid's seconds."""
+        has_video = any(span.modality == "video" for sample in samples for span in sample.spans)
+        return has_video and self.model_config.get("model_type") in ("qwen2_vl", "qwen2_5_vl")
+
+    def likely_layer_types(self) -> list[str]:
+        """Qwen3.5 shares Qwen3-VL's processor class, but has a larger vocabulary and writes tool calls in XML."""
+        is_3_5 = len(self.processor.tokenizer) > 200_000 or "<function=" in str(self.processor.chat_template)
+        return ["linear_attention"] if is_3_5 else []
+
+
+class TunedQwenVL(QwenVL):
+    tuned = True
+
+
+class QwenImages(GridImages):
+    encoder_key = "qwen_visual"
+    megatron_names: ClassVar[dict[str, str | None]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
+
+
+class Frames(NamedTuple):
+    """An image or a video, resized."""
+
+    pixels: np.ndarray  # frames x height x width x 3
+    seconds: float = 0  # between two grids
+
+
+class TunedQwenImages(GeneralImages):
+    encoder_key, megatron_names = QwenImages.encoder_key, QwenImages.megatron_names
+
+    def __init__(self, processor: Any) -> None:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        super().__init__(processor)
+        self._settings = settings = processor.image_processor
+        self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
+        limits = settings.size["shortest_edge"], settings.size["longest_edge"]
+        self._fit = functools.lru_cache(4096)(lambda size: smart_resize(*size, self._side, *limits))
+        self._expansion = functools.lru_cache(1024)(
+            lambda grid: Expansion(self.marker * math.prod(grid), (still_block(*grid),))
+        )
+        # No probe image could be large enough to meet every limit, so the processor is asked instead.
+        extremes = [(9, 9), (30_000, 40_000)]
+        counts = [math.prod(self._fit(shape)) // settings.patch_size**2 for shape in extremes]
+        if counts != [settings.get_number_of_image_patches(*shape, {}) for shape in extremes]:
+            raise ValueError("it has other pixel limits than its image processor")
+
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        try:
+            grids = [(height // self._side, width // self._side) for height, width in map(self._fit, shapes)]
+        except ValueError as error:
+            raise self.refusal(shapes, error) from None
+        return list(map(self._expansion, grids))
+
+    def first_resize(self, shape: Shape) -> Resize:
+        return resize_with(self._fit(shape), self._settings.resample)
+
+    def encode(self, pixels: np.ndarray, shape: Shape) -> Frames:
+        return Frames(resize(pixels, self._fit(shape), self._settings.resample)[None])
+
+    def view(self, pixels: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        return [("resized", self.encode(pixels, shape).pixels[0])]
+
+    join = MediaAdapter.join  # the items as they are, and not through the processor
+
+    def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
+        return dict(zip(("pixel_values", "image_grid_thw"), _patches(joined, self._settings, device), strict=True))
+
+
+class QwenVideo(GeneralVideo):
+    """Qwen2-VL and Qwen2.5-VL: one run of placeholders, whose time advances with each grid."""
+
+    encoder_key = "qwen_visual"
+    megatron_names: ClassVar[dict[str, str | None]] = {
+        "pixel_values_videos": "hidden_states",
+        "video_grid_thw": "grid_thw",
+        **dict.fromkeys(("second_per_grid_ts", "video_second_per_grid")),
+    }
+    proof_shapes: Sequence[Sequence[Shape]] = ([VideoShape(7, 60, 90, 5, 1), VideoShape(4, 70, 50, 30_000, 1001)],)
+    fullest_shape = cheapest_shape = VideoShape(4, 64, 64, 2, 1)
+    usual_rate: ClassVar[float] = 2.0  # as in qwen-vl-utils; the checkpoints before Qwen3-VL state none
+
+    def __init__(self, family: Family) -> None:
+        super().__init__(family.processor)
+        self.family, own = family, self.video_processor
+        self.sampling = self.sampling or {"fps": self.usual_rate}
+        self.side, self.depth = own.patch_size * own.merge_size, own.temporal_patch_size
+        self.limits = own.size["shortest_edge"], own.size["longest_edge"]
+        self.seconds_name = "second_per_grid_ts" if is_a(self.processor, "Qwen2_5_VLProcessor") else None
+        self._size = functools.lru_cache(1024)(self._fitted_size)
+        images, alike = (
+            self.processor.image_processor,
+            ("patch_size", "merge_size", "temporal_patch_size", "rescale_factor"),
+        )
+        same = all(getattr(own, name) == getattr(images, name) for name in alike) and all(
+            list(getattr(own, name)) == list(getattr(images, name)) for name in ("image_mean", "image_std")
+        )
+        self.host = "images" if same and isinstance(family.adapters["images"], TunedQwenImages) else None
+
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        return list(map(self.measure_one, shapes))
+
+    def measure_one(self, shape: Shape) -> Expansion:
+        grids, rows, columns = self.grid(shape)
+        steps = np.float32(self._tokens_per_second) * np.float32(self.seconds(shape)) if self.seconds_name else 1
+        times = (np.arange(grids, dtype=np.float32) * steps).astype(np.int64)
+        block = GridPositions(0, grid_positions(times, rows, columns), max(int(times[-1]) + 1, rows, columns))
+        return Expansion(self.marker * (grids * rows * columns), (block,))
+
+    def grid(self, shape: Shape) -> tuple[int, int, int]:
+        """Of its placeholders."""
+        height, width = self._size(shape)
+        grid = -(-len(self.indices(shape)) // self.depth), height // self.side, width // self.side
+        if math.prod(grid) > _MOST_TOKENS:
+            raise EveryRankFault(
+                "too long",
+                f"{self.describe(shape)} has {math.prod(grid):,} tokens, and the limit is {_MOST_TOKENS:,}; "
+                f"{FEWER_FRAMES}",
+            )
+        return grid
+
+    def seconds(self, shape: Shape) -> float:
+        """Between two grids."""
+        return self.depth / (len(self.indices(shape)) / shape[0] * VideoShape(*shape).rate)
+
+    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        (least, most), own = self.limits, self.video_processor
+        if getattr(own, "cap_pixels_per_frame", None) is not False:
+            in_all = int(getattr(own, "max_video_tokens", _CONTEXT_TOKENS) * self.side**2 * 0.9)
+            most = min(most, max(in_all * self.depth // frames, int(least * 1.05)))
+        return smart_resize(height, width, self.side, least, most)
+
+    def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
+        return resize(frame, self._size(shape), self.video_processor.resample)
+
+    def encode(self, decoded: np.ndarray, shape: Shape) -> Frames:
+        return Frames(decoded, self.seconds(shape))
+
+    join = MediaAdapter.join  # the items as they are, and not through the processor
+
+    def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
+        patches, grids = _patches(joined, self.video_processor, device)
+        tensors = {"pixel_values_videos": patches, "video_grid_thw": grids}
+        if self.seconds_name:
+            tensors[self.seconds_name] = device.upload(np.array([item.seconds for item in joined], np.float32))
+        return tensors
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "limits": self.limits, "with_sound": self.family.config.use_audio_in_video}
+
+    def _indices(self, shape: Shape) -> tuple[int, ...]:
+        """A clip with no frame to spare keeps them all, where the processor would drop an odd one or refuse it."""
+        frames, is_slow = shape[0], VideoShape(*shape).rate <= self.sampling.get("fps", 0)
+        if frames <= (self.video_processor.max_frames if is_slow else self.sampling.get("num_frames", 0)):
+            return tuple(range(frames))
+        indices = super()._indices(shape)
+        return indices[: len(indices) // self.depth * self.depth] or indices  # its rounding may add one past the end
+
+    def _fitted_size(self, shape: Shape) -> Shape:
+        try:
+            return self.fitted_size(len(self.indices(shape)), *shape[1:3])
+        except ValueError as error:
+            raise self.refusal([shape], error) from None
+
+    @functools.cached_property
+    def _tokens_per_second(self) -> float:
+        from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
+
+        vision = self.family.model_config.get("vision_config")
+        return (
+            vision.get("tokens_per_second", Qwen2_5_VLVisionConfig().tokens_per_second)
+            if vision
+            else _TOKENS_PER_SECOND
+        )
+
+
+class Qwen3Video(QwenVideo):
+    """Qwen3-VL and Qwen3.5: each grid stands by itself, like an image, after its time in words."""
+
+    def __init__(self, family: Family, bracketed: bool) -> None:
+        """If the template writes brackets around the placeholder, the grids take their place too."""
+        super().__init__(family)
+        self._placeholder, self._brackets = (
+            self.marker,
+            (self.processor.vision_start_token, self.processor.vision_end_token),
+        )
+        if bracketed:
+            self.marker = self._placeholder.join(self._brackets)
+
+    def as_text(self, rendered: str) -> str:
+        """Some versions of the processor would leave those brackets around the whole video."""
+        return rendered.replace(self._placeholder.join(self._brackets), self._placeholder)
+
+    def measure_one(self, shape: Shape) -> Expansion:
+        (grids, rows, columns), indices, rate = self.grid(shape), self.indices(shape), VideoShape(*shape).rate
+        pairs = zip(indices[:: self.depth], indices[self.depth - 1 :: self.depth], strict=True)
+        frame = (self._placeholder * (rows * columns)).join(self._brackets)
+        text = "".join(f"<{(first / rate + last / rate) / 2:.1f} seconds>{frame}" for first, last in pairs)
+        return Expansion(text, tuple(still_block(rows, columns)._replace(start=run) for run in range(grids)))
+
+    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
+        from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+
+        least, most = self.limits  # of the whole video
+        if getattr(self.video_processor, "cap_pixels_per_frame", None):
+            most = frames * max(
+                min(self.video_processor.max_video_tokens * self.side**2, most // frames), int(least * 1.05)
+            )
+        return smart_resize(frames, height, width, self.depth, self.side, least, most)
+
+    def _indices(self, shape: Shape) -> tuple[int, ...]:
+        """In whole pairs, since each version of the processor shares its pixels among an odd count differently."""
+        indices = GeneralVideo._indices(self, shape)
+        return indices + indices[-1:] * (-len(indices) % self.depth)
+
+
+def _patches(joined: list[Frames], settings: Any, device: BatchDevice) -> tuple[torch.Tensor, torch.Tensor]:
+    """A row for each patch, and each item's grid. A last grid that lacks frames repeats its last one."""
+    patch, merge, depth = settings.patch_size, settings.merge_size, settings.temporal_patch_size
+    grids = [(-(-len(f) // depth), f.shape[1] // patch, f.shape[2] // patch) for f, _ in joined]
+    counts = list(map(math.prod, grids))
+    result = device.empty((sum(counts), 3, depth, patch * patch))
+    mean, std = (
+        v.view(3, 1, 1).expand(3, 1, patch * patch).contiguous() for v in mean_and_std(settings, device.device)
+    )
+    for (frames, _), (steps, _, _), out in zip(joined, grids, result.split(counts), strict=True):
+        shape = (3, -1, merge, patch, frames.shape[2] // (patch * merge), merge, patch)
+        by_step = out.view(steps, -1, 3, depth, patch * patch)
+        for number, pixels in enumerate(frames):
+            step, place = divmod(number, depth)
+            own = by_step[step, :, :, place : None if number == len(frames) - 1 else place + 1]
+            patches = device.rearrange(pixels, shape, (1, 4, 2, 5, 0, 3)).view(-1, 3, 1, patch * patch)
+            for source, destination in device.chunks(patches, own):
+                destination.copy_(source.float().sub_(mean).div_(std))
+    return result.flatten(1), device.upload(np.array(grids))

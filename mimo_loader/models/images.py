@@ -1,0 +1,88 @@
+"""What all adapters of images share. By itself, it has the processor do all the work."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..media import Shape
+from ..media.jpeg import Resize
+from .by_processor import ByProcessor
+from .family import Playable
+
+
+class GeneralImages(ByProcessor):
+    argument = "images"
+    encoder_key = "vision"
+    proof_shapes = ([(37, 53), (301, 208)], [(610, 1203)])
+    fullest_shape = (1000, 1000)
+    cheapest_shape = (4, 128)  # thin, so that it makes the fewest tiles
+    extreme_shapes = ((9, 9), (3000, 4000))  # states hold a digest of their tokens, so these may never change
+
+    def __init__(self, processor: Any, marker: str | None = None) -> None:
+        super().__init__(processor, marker or _marker(processor))
+
+    def request(self, shape: Shape) -> Callable[[], Resize | None]:
+        return functools.partial(self.first_resize, shape)
+
+    def first_resize(self, shape: Shape) -> Resize | None:
+        """If it is known that the model sees nothing finer. `resize` may then be given an image of that size."""
+        return None
+
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        return np.zeros((*shape, 3), np.uint8)
+
+    def describe(self, shape: Shape) -> str:
+        return f"an image of {shape[1]}x{shape[0]}"
+
+    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+        return {"images": [list(map(Image.fromarray, images)) for images in samples]}
+
+    def settings(self) -> dict[str, Any]:
+        return {k: v for k, v in self.processor.image_processor.to_dict().items() if not k.startswith("_")}
+
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        planes = self.run([[decoded]], [[shape]]).get("pixel_values")
+        if planes is None or planes.ndim < 4 or planes.shape[-3] != 3:  # cut into patches, in a way that we do not know
+            return [("before the processor", decoded)]
+        mean, std = mean_and_std(self.processor.image_processor, planes.device)
+        tiles = (planes.float().flatten(0, -4).permute(0, 2, 3, 1) * std + mean).round().clamp(0, 255).byte().numpy()
+        if len(tiles) == 1:
+            return [("resized", tiles[0])]
+        return [(f"tile {number} of {len(tiles)}", tile) for number, tile in enumerate(tiles, 1)]
+
+
+def resize(pixels: np.ndarray, shape: Shape, resample: int) -> np.ndarray:
+    """In uint8 and channels last, where torch is fastest. Through transformers, whose filter depends on versions."""
+    from transformers.image_processing_backends import TorchvisionBackend
+    from transformers.image_utils import SizeDict
+
+    image, size = torch.from_numpy(pixels).permute(2, 0, 1), SizeDict(height=shape[0], width=shape[1])
+    resized = TorchvisionBackend.resize(TorchvisionBackend, image, size, resample)
+    return resized.permute(1, 2, 0).contiguous().numpy()
+
+
+def resize_with(shape: Shape, resample: int) -> Resize:
+    return Resize(shape[0], shape[1], Image.Resampling(resample).name.lower())
+
+
+def mean_and_std(image_processor: Any, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """For pixels from 0 to 255, rounded as transformers rounds them."""
+    scale = 1.0 / image_processor.rescale_factor
+    mean, std = (torch.tensor(v) * scale for v in (image_processor.image_mean, image_processor.image_std))
+    return mean.to(device), std.to(device)
+
+
+def _marker(processor: Any) -> str:
+    """What the chat template writes for an image, and the processor then expands."""
+    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}]
+    # Gemma 3 writes its opening bracket, which only later versions of transformers call its image token.
+    others = [getattr(processor, name, None) for name in ("image_placeholder_token", "boi_token")]
+    names = [str(name) for name in (processor.image_token, *others) if name]
+    if len(names) == 1 or not (processor.chat_template or processor.tokenizer.chat_template):
+        return names[0]
+    written = processor.apply_chat_template(question, tokenize=False)
+    return next((name for name in names if name in written), names[0])

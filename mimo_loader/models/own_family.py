@@ -1,0 +1,128 @@
+"""`ImageFamily`, with which users teach the loader a model from outside the package."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..config import LoaderConfig
+from ..device import BatchDevice
+from ..errors import ConfigError
+from ..media import Shape
+from ..sources.user_functions import import_named
+from ..text.sequence import Expansion, TokenSequence
+from .by_processor import in_media_dtype
+from .family import Family, MediaAdapter
+from .traced_images import TracedImages
+
+
+class ImageFamily:
+    """What the loader cannot learn from a processor. Subclass it, and give the class as `LoaderConfig(family=...)`.
+
+        class MyFamily(ImageFamily):
+            def positions(self, input_ids, sizes):
+                return np.arange(len(input_ids)) + 1
+
+    Override only what you need. The tokens and the pixels are proved against the processor at start-up, and the
+    positions cannot be. Threads share one instance. A size is (height, width), before any resizing.
+    """
+
+    marker: str | None = None  # what the chat template writes for an image, if that is not `processor.image_token`
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+
+    def expand(self, sizes: Sequence[Shape]) -> list[str]:
+        """For one sample's images, the text that takes each marker's place. A ValueError makes the row a bad one."""
+        raise NotImplementedError
+
+    def positions(self, input_ids: np.ndarray, sizes: Sequence[Shape]) -> np.ndarray:
+        """One sample's position ids: one for each token, or axes x tokens. The sample may have no image."""
+        raise NotImplementedError
+
+    def resize(self, pixels: np.ndarray) -> Any:
+        """A worker's share of the work on one image, which is height x width x 3 in uint8. It needs `finish`."""
+        raise NotImplementedError
+
+    def finish(self, samples: list[list[Any]], device: torch.device) -> dict[str, torch.Tensor]:
+        """The processor's tensors on the device, from what `resize` gave for each sample's images."""
+        raise NotImplementedError
+
+
+def own_family(config: LoaderConfig) -> type[ImageFamily] | None:
+    given = config.family
+    if given is None:
+        return None
+    kind = import_named(given, "family", os.getcwd(), "Class") if isinstance(given, str) else given
+    if not (isinstance(kind, type) and issubclass(kind, ImageFamily)):
+        raise ConfigError(f"family={given!r} must be a subclass of mimo_loader.ImageFamily, or its 'module:Class'.")
+    if _overrides(kind, "resize") != _overrides(kind, "finish"):
+        raise ConfigError(f"{kind.__name__} has only one of resize and finish; give it both or neither.")
+    if kind.marker is None and not any(_overrides(kind, name) for name in ("expand", "positions", "resize")):
+        raise ConfigError(
+            f"{kind.__name__} overrides none of marker, expand, positions and resize; check its spelling."
+        )
+    return kind
+
+
+class OwnFamily(Family):
+    """It takes images alone."""
+
+    tuned = False
+
+    def first(self) -> tuple[str, MediaAdapter]:
+        self._own = (own_family(self.config) or ImageFamily)(self.processor)
+        self.gives_positions = _overrides(type(self._own), "positions")
+        return "images", _OwnImages(self._own)
+
+    def positions(self, sample: TokenSequence) -> np.ndarray | None:
+        if not self.gives_positions:
+            return None
+        positions = np.asarray(self._own.positions(sample.ids.copy(), [span.shape for span in sample.spans]))
+        if positions.ndim not in (1, 2) or positions.shape[-1] != len(sample.ids):
+            raise ConfigError(
+                f"{type(self._own).__name__}.positions gave the shape {positions.shape} for {len(sample.ids)} tokens; "
+                "give one for each token, or axes x tokens."
+            )
+        return positions
+
+
+class _OwnImages(TracedImages):
+    def __init__(self, own: ImageFamily) -> None:
+        self._own, self._expands, self._finishes = own, *(_overrides(type(own), name) for name in ("expand", "finish"))
+        if not (own.marker or getattr(own.processor, "image_token", None)):
+            raise ConfigError(f"The processor has no image_token; set {type(own).__name__}.marker to its image marker.")
+        super().__init__(own.processor, own.marker)
+        if self._expands and self._finishes:
+            self.notes = ()
+
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        if not self._expands:
+            return super().measure(shapes)
+        try:
+            return list(map(Expansion, self._own.expand(shapes)))
+        except ValueError as error:
+            raise self.refusal(shapes, error) from None
+
+    def request(self, shape: Shape) -> Any:
+        return None if self._finishes else super().request(shape)
+
+    def encode(self, decoded: np.ndarray, shape: Shape) -> Any:
+        return (self._own.resize(decoded) if self._finishes else decoded), shape
+
+    def join(self, samples: list[list[Any]]) -> Any:
+        if not self._finishes:
+            return super().join(samples)
+        self.trace_checked([[shape for _, shape in items] for items in samples])
+        return [[resized for resized, _ in items] for items in samples]
+
+    def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
+        if not self._finishes:
+            return super().finish(joined, device)
+        return in_media_dtype(self._own.finish(joined, device.device), device)
+
+
+def _overrides(kind: type, name: str) -> bool:
+    return getattr(kind, name) is not getattr(ImageFamily, name)

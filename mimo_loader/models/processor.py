@@ -1,0 +1,167 @@
+"""Chooses for a Hugging Face processor the best family that gives the processor's own output."""
+
+import datetime
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import cachetools
+
+from ..common.hashing import digest
+from ..common.locks import fork_safe_lock
+from ..common.plugins import discover
+from ..config import LoaderConfig, family_settings
+from ..config.secrets import reveal
+from ..errors import ConfigError, MimoLoaderError, SampleFault
+from ..text.builder import SequenceBuilder
+from ..text.tokens import plain_copy
+from .family import Family, MediaAdapter
+from .own_family import OwnFamily, own_family
+from .proof import example_sequence, prove
+from .stock_processor import copy_stock, load_stock
+
+_loaded: "cachetools.LRUCache[str, Processor]" = cachetools.LRUCache(32)
+_loading = fork_safe_lock()
+
+
+class Processor:
+    """`stock` is transformers' own, `builder` makes samples, and `notes` are for one rank to log.
+
+    `refused` has the reason for each modality that the processor knows, and that could not be reproduced.
+    """
+
+    def __init__(self, stock: Any, config: LoaderConfig) -> None:
+        self.stock, self.name = stock, type(stock).__name__
+        self.notes: list[str] = []
+        self.refused: dict[str, str] = {}
+        self.type_fields: list[str] = []
+        self._own = own_family(config)
+        kinds = _candidates(stock, self._own)
+        self._backend, self._date = plain_copy(stock.tokenizer), datetime.date.fromisoformat(config.template_date)
+        self._choose_family(kinds, config)
+        for modality, make in self.family.offers():
+            if modality not in self.family.adapters:
+                self._try_modality(modality, make)
+        self.modalities = list(self.family.adapters)
+        if config.use_audio_in_video and not (
+            self.family.interleaves_sound and {"video", "audio"} <= {*self.modalities}
+        ):
+            raise ConfigError(
+                f"use_audio_in_video is for models that interleave a video with its sound, as the Omni models do, and "
+                f"{self.name} takes {', '.join(self.modalities)} apart; list the file under `audios` too instead."
+            )
+        if self.builder.template.writes_date:
+            self.notes.append(f"The chat template writes a date, which is always {self._date}; see template_date.")
+        if not self.builder.template.marks.has_end_token:
+            self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
+
+    def _choose_family(self, kinds: list[Any], config: LoaderConfig) -> None:
+        for kind in kinds:
+            try:
+                self.family: Family = kind(self.stock, config)
+                difference = self._adopt(next(iter(self.family.adapters)))
+            except ConfigError:
+                raise
+            except Exception as error:  # settings or internals that this family does not know
+                difference = _in_brief(error)
+            if difference is None:
+                self.notes += next(iter(self.family.adapters.values())).notes
+                return
+            self.notes.append(f"{kind.__name__} differs from {self.name} ({difference}), so its own code is used.")
+        fix = "Use another model, or describe this one in an ImageFamily of your own."
+        raise ConfigError(
+            f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
+            + (f"Mend {self._own.__name__}, or leave family unset." if self._own else fix)
+        )
+
+    def _try_modality(self, modality: str, make: Callable[[], MediaAdapter]) -> None:
+        try:
+            self.family.adapters[modality] = make()
+            difference = self._adopt(modality)
+        except MemoryError:
+            raise
+        except Exception as error:  # only the rows that have this modality are refused for it
+            difference = str(error) if isinstance(error, MimoLoaderError) else repr(error)
+        if difference is None:
+            self.refused.pop(modality, None)
+        else:
+            self.family.adapters.pop(modality, None)
+            self.refused[modality] = difference
+
+    def _adopt(self, modality: str) -> str | None:
+        """Take the family as it is now, unless its newest modality differs from the processor."""
+        builder = SequenceBuilder(self.stock, self._backend, self.family, self._date)
+        adapter, ids = self.family.adapters[modality], builder.placeholder_ids
+        if not adapter.needs_host and [*ids.values()].count(ids[modality]) > 1:
+            return (
+                "it shares its placeholder with other media, which only a tuned path can keep in order; try "
+                "backend='torchvision' in processor_kwargs"
+            )
+        proof = prove(self.stock, builder, modality, adapter)
+        if proof.difference is None:
+            self.builder, self.type_fields = builder, list(dict.fromkeys([*self.type_fields, *proof.type_fields]))
+        return proof.difference
+
+    @functools.cached_property
+    def behaviour(self) -> str:
+        """A digest of the tokens that it gives. States hold it, and unlike `settings` it survives a library upgrade."""
+        name, adapter = next(iter(self.family.adapters.items()))
+        probes = [example_sequence(self.builder, name, [shape]).ids.tolist() for shape in adapter.extreme_shapes]
+        return digest(probes, self.builder.template.source, self.builder.backend.get_vocab_size())
+
+    @functools.cached_property
+    def settings(self) -> str:
+        """A digest of everything that it was configured with."""
+        by_modality = {name: adapter.settings() for name, adapter in self.family.adapters.items()}
+        return digest(
+            self.behaviour, by_modality, self._own and self._own.__qualname__, self.builder.backend.to_str().encode()
+        )
+
+
+def load_processor(config: LoaderConfig) -> Processor:
+    """One that is named is loaded once for each process, since the proof takes a moment."""
+    given = config.processor
+    if given is None:
+        raise ConfigError("No processor is named. Set processor to a model's hub name or folder.")
+    if not isinstance(given, str):
+        return Processor(copy_stock(given), config)
+    name, files, own = os.path.expanduser(given), None, own_family(config)
+    if os.path.isdir(name):
+        name = os.path.abspath(name)
+        files = sorted((file.name, file.stat().st_mtime_ns) for file in os.scandir(name) if file.is_file())
+    options = reveal(config.processor_kwargs, "processor_kwargs")
+    key = json.dumps([name, files, reveal(family_settings(config)), id(own)], sort_keys=True, default=repr)
+    with _loading:
+        if key not in _loaded:
+            stock = load_stock(name, options, functools.partial(_candidates, own=own))
+            _loaded[key] = Processor(stock, config)
+        return _loaded[key]
+
+
+def encoder_key(config: LoaderConfig, processor: Processor, modality: str) -> str:
+    """The name of a modality's encoder within its module. The config's own is for the processor's first modality."""
+    own = config.encoder_key if modality == processor.modalities[0] else None
+    return own or processor.family.adapters[modality].encoder_key
+
+
+def _in_brief(error: Exception) -> str:
+    """Without a fault's remedy, which is meant for a row."""
+    text = str(error).rpartition("; ")[0] if isinstance(error, SampleFault) else f"{type(error).__name__}: {error}"
+    return text.partition("\n")[0]
+
+
+def _candidates(stock: Any, own: type | None) -> list[Any]:
+    modules = sorted(discover(f"{__package__}.families").values(), key=lambda m: getattr(m, "LAST_RESORT", False))
+    fast = hasattr(getattr(stock, "tokenizer", None), "backend_tokenizer")
+    kinds = [kind for module in modules for kind in module.candidates(stock)] if fast else []
+    if own and fast:
+        return [OwnFamily]
+    if not kinds:
+        raise ConfigError(
+            f"The processor is a {type(stock).__name__}, but an image-text processor or an audio-text one is "
+            "needed, with a fast tokenizer and a placeholder token; name a multimodal model, or give "
+            "its marker in a family of your own."
+        )
+    return kinds

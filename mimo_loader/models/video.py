@@ -1,0 +1,119 @@
+"""What all adapters of video share: which frames are decoded, and how the processor is given them."""
+
+import functools
+import io
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from ..errors import EveryRankFault
+from ..media import Shape
+from ..media.containers import import_av
+from ..media.video import FrameRequest, VideoShape
+from .by_processor import ByProcessor
+from .family import Playable
+from .stock_processor import EDGES
+
+FEWER_FRAMES = "give a start and an end, or set a lower fps under processor_kwargs' videos_kwargs"
+_MOST_FRAME_BYTES = 4 << 30  # that the processor itself is given at once
+_STRIP_FRAMES = 8
+
+
+class GeneralVideo(ByProcessor):
+    argument, encoder_key, token_type = "videos", "vision", 2
+    proof_shapes: Sequence[Sequence[Shape]] = ([VideoShape(75, 60, 90, 25, 1)], [VideoShape(40, 70, 50, 30_000, 1001)])
+    proved_apart = True
+    fullest_shape = cheapest_shape = VideoShape(64, 64, 64, 25, 1)
+    extreme_shapes = (cheapest_shape,)
+
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor, str(processor.video_token))
+        self.video_processor = own = processor.video_processor
+        self.sampling = {"num_frames": own.num_frames} if own.num_frames else {"fps": own.fps} if own.fps else {}
+        self.indices = functools.lru_cache(64)(self._indices)
+
+    def request(self, shape: Shape) -> FrameRequest:
+        return FrameRequest(self.indices(shape), functools.partial(self.fit, shape))
+
+    def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
+        """One decoded frame's share of the work."""
+        return frame
+
+    def metadata(self, shape: Shape, indices: Sequence[int] | None) -> Any:
+        from transformers.video_utils import VideoMetadata
+
+        video = VideoShape(*shape)
+        sizes = {"height": video.height, "width": video.width, "duration": video.frames / video.rate}
+        return VideoMetadata(video.frames, video.rate, frames_indices=indices and list(indices), **sizes)
+
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        size = (len(self.indices(shape)), *shape[1:3], 3)
+        if math.prod(size) > _MOST_FRAME_BYTES:
+            raise EveryRankFault(
+                "too large", f"the processor would take over 4 GiB of {self.describe(shape)} at once; {FEWER_FRAMES}"
+            )
+        return np.zeros(size, np.uint8)
+
+    def describe(self, shape: Shape) -> str:
+        return f"a video of {shape[0]} frames of {shape[2]}x{shape[1]}"
+
+    def as_decoded(self, example: np.ndarray, shape: Shape) -> np.ndarray:
+        return np.stack([self.fit(shape, frame) for frame in example])
+
+    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+        metadata = [[self.metadata(shape, self.indices(shape)) for shape in own] for own in shapes if own]
+        videos = [own for own in samples if own]
+        return {
+            **self._own_limits,
+            "videos": videos,
+            "video_metadata": metadata,
+            "do_sample_frames": False,
+            "input_data_format": "channels_last",
+        }
+
+    def settings(self) -> dict[str, Any]:
+        own = {key: value for key, value in self.video_processor.to_dict().items() if not key.startswith("_")}
+        return {**own, "sampling": self.sampling}
+
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        shown = np.unique(np.linspace(0, len(decoded) - 1, _STRIP_FRAMES).round().astype(int))
+        rate = len(decoded) / (shape[0] / VideoShape(*shape).rate)
+        strip = np.hstack(list(decoded[shown]))
+        return [(f"{len(shown)} of its {len(decoded)} frames", strip), ("those frames in time", _as_mp4(decoded, rate))]
+
+    @functools.cached_property
+    def _own_limits(self) -> dict[str, Any]:
+        """The tokenizer keeps the images' limits, and at a call the processor would take those for the video's."""
+        kept = self.processor.tokenizer.init_kwargs.keys() & self.video_processor.valid_kwargs.__annotations__.keys()
+        own = self.video_processor.to_dict()
+        own |= {key: own["size"][edge] for key, edge in EDGES.items() if edge in (own.get("size") or ())}
+        return {key: own[key] for key in kept & own.keys() if key == "size" or key.startswith(("min_", "max_"))}
+
+    def _indices(self, shape: Shape) -> tuple[int, ...]:
+        """The frames that the processor takes: all of them, unless it has a rate or a number."""
+        if not self.sampling and not self.video_processor.do_sample_frames:
+            return tuple(range(shape[0]))
+        count = 0 if "fps" in self.sampling else self.sampling.get("num_frames", 0)
+        if shape[0] < 2 and not count:
+            return (0,)
+        try:
+            indices = self.video_processor.sample_frames(metadata=self.metadata(shape, None), **self.sampling)
+        except (ValueError, ZeroDivisionError) as error:
+            if shape[0] < count:  # some processors repeat the frames of so short a clip, and the others refuse it
+                return tuple(number * shape[0] // count for number in range(count))
+            raise self.refusal([shape], error) from None
+        return tuple(min(int(index), shape[0] - 1) for index in indices)
+
+
+def _as_mp4(frames: np.ndarray, rate: float) -> Playable:
+    av, stored = import_av("video"), io.BytesIO()
+    with av.open(stored, "w", format="mp4") as out:
+        height, width = (side + side % 2 for side in frames.shape[1:3])  # H.264 needs even sides
+        stream = out.add_stream("libx264", Fraction(rate).limit_denominator(1000), height=height, width=width)
+        for frame in frames:
+            out.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        out.mux(stream.encode(None))
+    return Playable("video/mp4", stored.getvalue())

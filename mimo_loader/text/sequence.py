@@ -1,0 +1,61 @@
+"""One sample as tokens, and what the index remembers of it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..media import Shape
+
+
+class GridPositions(NamedTuple):
+    """Tokens whose positions run along time, rows and columns."""
+
+    start: int  # in an expansion, the number of its first run of placeholders; in a span, that of its first token
+    positions: np.ndarray  # 3 x tokens, counted from the position that text would have there
+    advance: float  # by which the following text's position is later
+    lead: int = 0  # the tokens before that run that it covers too
+
+
+class Expansion(NamedTuple):
+    """The text that replaces an item's marker."""
+
+    text: str
+    blocks: tuple[GridPositions, ...] = ()  # where its positions are not simply counted
+    is_cut: bool = False  # whether it stands for only the first part of the item
+
+
+class Span(NamedTuple):
+    """The tokens that stand for one of a sample's media."""
+
+    item: int  # its place among the sample's measured media
+    modality: str
+    shape: Shape
+    placeholders: int  # the tokens among them that its embeddings replace
+    blocks: tuple[GridPositions, ...] = ()
+
+
+@dataclass
+class TokenSequence:
+    ids: np.ndarray
+    weights: np.ndarray  # of each token's loss; 0 for context
+    spans: list[Span] = field(default_factory=list)  # in the order of the tokens
+    truncated: tuple[str, ...] = ()  # what seq_length cut off: modalities, "answers", a document's "text", or "context"
+    overlong: str = ""  # if it was cut to seq_length, what to tell a user who has not asked for that
+    resized: list[tuple[str, Any]] = field(default_factory=list)  # the media that this rank decodes, by modality
+
+    def placeholders(self, modality: str) -> int:
+        return sum(span.placeholders for span in self.spans if span.modality == modality)
+
+
+class ItemShape(NamedTuple):
+    """All that tokenising needs of an item."""
+
+    modality: str
+    shape: Shape
+    is_carried: bool = False  # by the item before it, as a video carries its sound; it has no marker of its own
+
+
+class IndexedSample(NamedTuple):
+    length: int  # 0 for a row that is not usable
+    shapes: dict[str, list[Shape]]  # by modality, for those that it has

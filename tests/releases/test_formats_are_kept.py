@@ -1,0 +1,88 @@
+"""What users have stored opens whole and continues the same stream. Never rewrite a fixture: add one."""
+
+import functools
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from mimo_loader import CanonicalGroupBatchSampler, MimoLoader, OrderConfig
+from mimo_loader.index.store import Index
+from mimo_loader.plan.arrangement import Arranger
+from mimo_loader.trainers.batches import TrainingBatches
+from support.loading import config, ids, layout, take
+from support.ranks import needs_megatron
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ORDERS, STATES = (json.loads((FIXTURES / name).read_text()) for name in ("orders.json", "states_v1.json"))
+
+
+def fixture_config(options):
+    datasets = [{**dataset, "path": FIXTURES / dataset["path"]} for dataset in options["dataset"]]
+    return config(**{**options, "dataset": datasets})
+
+
+def fixture_loader(options):
+    return MimoLoader(fixture_config(options), layout(), 0)
+
+
+@pytest.mark.parametrize("case", ORDERS, ids=lambda case: f"{case['order']}-{case['rows']}")
+def test_orders_are_pinned(case):
+    sampler = CanonicalGroupBatchSampler(case["rows"], 6, (1, 3), 1, 0, OrderConfig(**case["order"]), case["consumed"])
+    assert [next(iter(sampler)) for _ in case["batches"]] == case["batches"]
+
+
+def _by_first_rule(arranger, arranged, slots, by_first_rule):
+    return arranged(arranger, slots, True)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("name", STATES)
+def test_a_state_of_each_version_continues_its_stream(name, version, monkeypatch):
+    # These ids were dealt out by the first rule. test_release_0_1.py has the same global batches under today's.
+    monkeypatch.setattr(Arranger, "arranged", functools.partialmethod(_by_first_rule, Arranger.arranged))
+    case = json.loads((FIXTURES / f"states_v{version}.json").read_text())[name]
+    with fixture_loader(case["config"]) as loader:
+        loader.load_state_dict(case["state"])
+        assert case["state"]["version"] == version and ids(take(loader, 8)) == case["next_ids"]
+
+
+@pytest.mark.filterwarnings("ignore:An earlier release saved this state")
+@pytest.mark.parametrize("name", ["padded", "lanes"])
+def test_a_state_from_inside_a_global_batch_of_todays_balancing_continues_its_stream(name):
+    case = json.loads((FIXTURES / "states_v2_balanced.json").read_text())[name]
+    with fixture_loader(case["config"]) as loader:
+        loader.load_state_dict(case["state"])
+        assert case["state"]["unfinished"] and ids(take(loader, 8)) == case["next_ids"]
+
+
+def test_what_the_trainers_checkpoints_hold_in_version_1_continues_its_stream():
+    case = json.loads((FIXTURES / "trainers_v1.json").read_text())
+    batches = TrainingBatches(fixture_config(case["config"]), 1, 0)
+    batches.restore(case["saved"])
+    assert ids(batches) == case["next_ids"]
+
+
+def test_a_version_1_index_opens_and_equals_one_built_today():
+    stored, built = Index(FIXTURES / "index_v1"), fixture_loader(STATES["everything"]["config"])._planner.indexes[0]
+    assert np.array_equal(stored.records, built.records) and np.array_equal(stored.usable, built.usable)
+    assert stored.lookup(1) == built.lookup(1) and stored.lookup(1).shapes == {"images": [(60, 90)]}
+    assert (stored.faults, stored.tokens_digest) == ({"no answer": 1}, built.tokens_digest)
+
+
+@needs_megatron
+@pytest.mark.parametrize(("version", "sizes"), [(1, (None, None)), (2, (2, 4))])
+def test_a_checkpoint_of_the_recipe_loads_with_its_optimizer_state(version, sizes):
+    from mimo_bridge.sft import checkpoints
+    from mimo_bridge.sft.options import TrainOptions
+    from mimo_bridge.sft.summary import read_summary
+
+    folder, weight, moments = str(FIXTURES / f"checkpoint_v{version}"), torch.nn.Parameter(torch.zeros(4)), {}
+    seat = SimpleNamespace(role=layout().role(0), groups=SimpleNamespace(tp=SimpleNamespace(size=lambda: 1)))
+    summary = read_summary(folder)
+    checkpoints.load(folder, summary, TrainOptions(), [SimpleNamespace(weights={"w": weight}, seat=seat)], moments)
+    assert weight.tolist() == [0, 1, 2, 3] and moments[weight]["exp_avg"].tolist() == [0, 2, 4, 6]
+    assert (summary.micro_batch_size, summary.global_batch_size) == sizes
