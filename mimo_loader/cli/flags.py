@@ -130,7 +130,11 @@ class Settings:
     config: LoaderConfig
     layout: Layout
     train: dict[str, Any]  # the file's section for mimo-sft
-    has_micro_batch: bool  # whether the user gave its size
+    given: frozenset[str]  # the config's keys that the user gave in any way, such as "workers.num_workers"
+
+    @property
+    def has_micro_batch(self) -> bool:
+        return "micro_batch_size" in self.given
 
 
 def read_settings(
@@ -155,9 +159,9 @@ def read_settings(
     if not isinstance(modules, dict | list) or not isinstance(train, dict):
         raise ConfigError("The sections `layout` and `train` must hold keys, as in `language: {dp: 3}`.")
     layout = Layout(modules) if isinstance(modules, dict) else Layout.parse(modules)
-    has_micro_batch, whole, grid = "micro_batch_size" in values, values.get("global_batch_size"), layout.grid_size
+    given, whole, grid = _dotted_keys(values), values.get("global_batch_size"), layout.grid_size
     values.setdefault("micro_batch_size", grid if isinstance(whole, int) and whole % (2 * grid) else 2 * grid)
-    return Settings(LoaderConfig.from_dict(values), layout, train, has_micro_batch)
+    return Settings(LoaderConfig.from_dict(values), layout, train, given)
 
 
 def names_no_data(config: LoaderConfig) -> bool:
@@ -196,6 +200,11 @@ def _apply(values: dict[str, Any], args: argparse.Namespace, flags: Sequence[Fla
         section.pop(name, None)
     for flag in typed:
         _assign(values, flag.key, getattr(args, flag.key))
+
+
+def _dotted_keys(values: dict[str, Any]) -> frozenset[str]:
+    sections = {name: section for name, section in values.items() if isinstance(section, dict)}
+    return frozenset([*values, *(f"{name}.{key}" for name, section in sections.items() for key in section)])
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:

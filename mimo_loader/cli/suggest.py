@@ -106,10 +106,10 @@ def _best(
 ) -> list[Estimate]:
     config, found = settings.config, []
     # The grid must divide the sizes that the user has fixed.
-    fixed = config.micro_batch_size if settings.has_micro_batch else config.global_batch_size
+    fixed = config.micro_batch_size if "micro_batch_size" in settings.given else config.global_batch_size
     for layout in candidates(args.gpus, demands, fixed or global_batch):
         if not fixed or fixed % layout.grid_size == 0:
-            size = config.micro_batch_size if settings.has_micro_batch else layout.grid_size
+            size = config.micro_batch_size if "micro_batch_size" in settings.given else layout.grid_size
             found.append(estimate(layout, demands, size, global_batch))
     if not found:
         raise ConfigError(
