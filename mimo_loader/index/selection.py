@@ -22,6 +22,7 @@ from ..errors import ConfigError, DataError, EveryRankFault, suggest
 from ..order.permutation import permute, seed_key
 from ..sources.dataset import Dataset
 from ..sources.selector import Selector, texts_in
+from ..sources.user_functions import HOW_TO_CACHE
 from .scan import RunTasks, chunks
 
 logger = logging.getLogger("mimo_loader")
@@ -148,7 +149,11 @@ def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool
             )
         return rows
 
-    kept = cached(kept_rows)
+    if is_stored and selector.filter_identity() is None:
+        logger.warning("The filter function of %s reads every row at each start. %s", dataset.name, HOW_TO_CACHE)
+        kept = kept_rows().astype("<i8")
+    else:
+        kept = cached(kept_rows)
     if config.holdout is None:
         return Selection(kept, kept, kept[:0])
     holdout = rows_digest(kept), config.holdout, config.holdout_by, config.holdout_seed

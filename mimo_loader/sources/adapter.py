@@ -43,7 +43,7 @@ class Adapter:
         self.first_unread: set[str] = set()  # those of them whose column was left unread
         self._ignored = frozenset(config.ignore)
         preset = PRESETS.get(config.schema, {}) if isinstance(config.schema, str) else {}
-        self._schema, self._function = _choose(preset.get("schema", config.schema), here)
+        self._schema, self.function = _choose(preset.get("schema", config.schema), here)
         columns = {**preset.get("columns", {}), **(config.columns or {})}
         self._columns = _text_mapping(columns, kinds)
         required = {name for schema in matching.schemas().values() for name in matching.required_columns(schema)}
@@ -58,20 +58,20 @@ class Adapter:
 
     @property
     def reads_any_column(self) -> bool:
-        return self._function is not None
+        return self.function is not None
 
     def identity(self) -> list[Any]:
-        """All that decides what conversation a row gives."""
+        """All that decides what conversation a row gives, but for a user's function."""
         config = self._config
-        schema = self._function.identity() if self._function else matching.name_of(self._schema)
+        schema = None if self.function else matching.name_of(self._schema)
         settings = [config.prompt, sorted(config.ignore), config.stray_tags]
         return [schema, config.schema is None, self._columns, self._media.named, *settings]
 
     @property
     def reading(self) -> str:
         """A digest that tells two entries of a blend apart, if they read the same rows in different ways."""
-        schema = self._function.label if self._function else self._config.schema
         config = self._config
+        schema = [self.function.label, config.version] if self.function else config.schema
         return digest(schema, config.columns, config.prompt, sorted(config.ignore), config.image_root)
 
     def __call__(self, values: Any, counts: Mapping[str, int] | None = None) -> Conversation:
@@ -79,7 +79,7 @@ class Adapter:
         row, guessed, schema = self._open_for_schema(values, counts)
         turns, definitions = self._read(schema, row)
         media, passed_over = self._place_media(turns, row, guessed, counts or {})
-        media = read_cells(media, row, self._kinds, made_anew(media, values) if self._function else ())
+        media = read_cells(media, row, self._kinds, made_anew(media, values) if self.function else ())
         weights = [turn.pop("weight") for turn in turns if turn["role"] == "assistant"]
         check_text([turns, definitions])
         unread = self._judge(row, values, turns, media, passed_over)
@@ -91,9 +91,9 @@ class Adapter:
         self, values: Any, counts: Mapping[str, int] | None
     ) -> tuple[Row, dict[str, Any], matching.Schema]:
         """As `_open`, after any function of the user's, and with the schema that reads the row."""
-        values = apply_schema_function(self._function, values) if self._function else values
+        values = apply_schema_function(self.function, values) if self.function else values
         row, guessed = self._open(values)
-        if counts is not None:
+        if counts is not None and not self.function:  # a function's media are never left unread
             row.drop_media_if_none(counts)
         schema = self._schema or matching.match(row, matching.schemas().values())
         if schema is None:
@@ -106,7 +106,7 @@ class Adapter:
         """The names of what goes unread."""
         if not (left := row.ledger.leftovers()):
             return []
-        if self._function and isinstance(stored, Mapping):  # it has had its seed to read these
+        if self.function and isinstance(stored, Mapping):  # it has had its seed to read these
             seen = {str(key) for key in stored}
             left = [each for each in left if each.name not in seen or self._is_strange_media(each.value)]
         harmless = {*passed_over, *row.passed_over, *(self._columns.keys() & AROUND_THE_QUESTION)}
@@ -128,7 +128,7 @@ class Adapter:
     def detect(self, name: str, examples: Iterable[Any]) -> list[str]:
         """Settle the schema and the media columns, from as few examples as it takes. Returns what goes unread."""
         examples, again = itertools.tee(examples)
-        unread = [] if self._function else self._detect(name, examples)
+        unread = [] if self.function else self._detect(name, examples)
         if self._config.prompt != DatasetConfig.prompt:
             self._check_prompt_is_used(name, again)
         return unread

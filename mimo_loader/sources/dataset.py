@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,8 +29,10 @@ from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
 from .presets import with_preset
 from .selector import Selector
 from .split_check import check_one_split
-from .transforms import SampleSeed, Transforms
+from .transforms import SampleSeed, Transforms, copy_of
+from .user_functions import HOW_TO_CACHE, UserFunction
 
+logger = logging.getLogger("mimo_loader")
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
 
 
@@ -149,6 +152,12 @@ class Dataset:
 
     def identity(self) -> list[Any]:
         """Stricter than the fingerprint, and tied to this machine: the key of anything derived from it."""
+        if not (function := self.adapter.function):
+            return self.stored_identity()
+        return [*self.stored_identity(), function.cache_key(self.config.version) or self._digest_results(function)]
+
+    def stored_identity(self) -> list[Any]:
+        """As `identity`, but without the schema function, for which that may have to read every row."""
         roots = [self._finder.identity(folder) for folder in dict.fromkeys(map(_folder, self.stored.shards))]
         return [self.fingerprint, self.versions(), self.adapter.identity(), roots]
 
@@ -163,9 +172,9 @@ class Dataset:
 
     @property
     def functions(self) -> str:
-        """A digest of how its rows are read and changed, which every worker must have alike."""
-        own = [self.selector.function, *self.transforms.functions.values()]
-        return digest(self.adapter.reading, [function.label for function in own if function])
+        """A digest of the user's functions, which every worker must have alike."""
+        own = [self.adapter.function, self.selector.function, *self.transforms.functions.values()]
+        return digest([function.imported for function in own if function])
 
     def peek(self, number: int, omit: Collection[str] = ()) -> Any:
         """A stored row for the trainer's own thread, within the timeout."""
@@ -177,6 +186,24 @@ class Dataset:
             )
 
         return within(self._timeout, lambda: self.stored.peek(number, omit), late)
+
+    def _digest_results(self, function: UserFunction) -> str:
+        """Of every row, since an edit may mend just those that an index has as bad, which no batch would show."""
+        if self.stored.shards[0].file:
+            logger.warning("The schema function of %s reads every row at each start. %s", self.name, HOW_TO_CACHE)
+        read = self.stored.reader()
+
+        def result(number: int) -> Any:
+            row = read(number)
+            try:
+                return function(copy_of(self.columns_of(row)))
+            except DataError as error:  # reported when its turn comes, unless the filter leaves the row out
+                return str(error)
+
+        running = ""
+        for number in range(self.rows):
+            running = digest(running, row_digest(result, number, (), whole_paths=True))
+        return running
 
     def _examples(self) -> Iterator[Any]:
         numbers = dict.fromkeys([*range(min(self.rows, _FIRST_EXAMPLES)), *spread(self.rows, _SPREAD_EXAMPLES)])

@@ -30,8 +30,9 @@ class Selector:
         return bool(self.function or self.columns)
 
     def filter_identity(self) -> Any:
+        """The key of the filter's result, or None if that may not be cached."""
         if self.function:
-            return self.function.identity(with_globals=True)
+            return self.function.cache_key(self._config.version)
         return {column: [sorted(texts), is_wanted] for column, (texts, is_wanted) in self._matches.items()}
 
     def values_of(self, column: str) -> frozenset[str]:

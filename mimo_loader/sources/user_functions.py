@@ -1,21 +1,30 @@
 """Functions that users give as a callable or as `module:function`."""
 
+import functools
 import inspect
 import pkgutil
 import sys
-import uuid
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import ConfigError, DataError
+
+HOW_TO_CACHE = (
+    "To cache that, set the dataset's `version`, and change it whenever the function's results may change. The "
+    "function must be defined at the top of a module, or be given as 'module:function'."
+)
+_SCRIPTS = ("__main__", "__mp_main__")
 
 
 class UserFunction:
     """`setting` is the config key that names it, and `here` the trainer's working directory."""
 
     def __init__(self, given: str | Callable[..., Any], setting: str, here: str) -> None:
-        self.setting = setting
+        self.setting, self._given = setting, given
         self._function = given if callable(given) else import_named(given, setting, here)
+        self._inner = getattr(self._function, "func", self._function)  # of a functools.partial
+        self._name = getattr(self._inner, "__qualname__", type(self._inner).__qualname__)
+        self._source = _source_of(self._inner) if inspect.isfunction(self._inner) else ""
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -27,32 +36,21 @@ class UserFunction:
 
     @property
     def label(self) -> list[Any]:
-        """Tells it from other functions: its name, its own code as it was loaded, and plain values bound to it."""
-        function = getattr(self._function, "func", self._function)
+        """Tells it from other functions: its name, its source text, and the plain values that a partial binds."""
         bound = [*getattr(self._function, "args", ()), *getattr(self._function, "keywords", {}).values()]
-        plain = [value for value in bound if isinstance(value, str | int | float)]
-        return [
-            getattr(function, "__qualname__", type(function).__qualname__),
-            _words(getattr(function, "__code__", None)),
-            plain,
-        ]
+        return [self._name, self._source, [value for value in bound if isinstance(value, str | int | float)]]
 
-    def identity(self, with_globals: bool = False) -> list[str]:
-        """Its module's source, which holds its helpers too, and whatever it has bound.
+    @property
+    def imported(self) -> list[str]:
+        """What a worker must find when it imports the function. Any other is sent whole, perhaps without its file."""
+        is_imported = _is_top_level(self._inner) and self._inner.__module__ not in _SCRIPTS
+        return [self._name, self._source if is_imported else ""]
 
-        `with_globals` adds the values that it names, such as a blocklist that its module reads from a file.
-        """
-        from datasets.fingerprint import Hasher
-
-        module: Any = inspect.getmodule(getattr(self._function, "func", self._function))
-        try:
-            source = inspect.getsource(module)
-        except (OSError, TypeError):  # typed at a prompt, where the hash below covers its code
-            source = ""
-        try:
-            return [source, Hasher.hash(self._function), *map(Hasher.hash, self._globals() if with_globals else ())]
-        except Exception:  # it holds something that cannot be hashed, so nothing built earlier can be trusted
-            return [uuid.uuid4().hex]
+    def cache_key(self, version: str | int | None) -> list[Any] | None:
+        """None if its results may not be kept. Lambdas, closures and partials that differ can share one name."""
+        name = f"{self._function.__module__}:{self._name}" if _is_top_level(self._function) else None
+        name = self._given if isinstance(self._given, str) else name
+        return [name, self._source, str(version)] if name and version is not None else None
 
     def takes(self, count: int) -> bool:
         try:
@@ -62,17 +60,6 @@ class UserFunction:
         except ValueError:  # it has no signature to tell by
             pass
         return True
-
-    def _globals(self) -> list[Any]:
-        """The values that it names, itself or through the functions of its module."""
-        function = getattr(self._function, "func", self._function)
-        scope, found, waiting = getattr(function, "__globals__", {}), dict[str, Any](), [function]
-        while waiting:
-            for name in _names(getattr(waiting.pop(), "__code__", None)) & scope.keys() - found.keys():
-                found[name] = inspect.unwrap(scope[name]) if callable(scope[name]) else scope[name]
-                if getattr(found[name], "__globals__", None) is scope:
-                    waiting.append(found[name])
-        return [value for _, value in sorted(found.items()) if not inspect.ismodule(value)]
 
 
 def import_named(name: str, setting: str, here: str, noun: str = "function") -> Callable[..., Any]:
@@ -87,12 +74,13 @@ def import_named(name: str, setting: str, here: str, noun: str = "function") -> 
         ) from error
 
 
-def _names(code: Any) -> set[str]:
-    return set(code.co_names).union(*map(_names, code.co_consts)) if inspect.iscode(code) else set()
+def _is_top_level(function: Any) -> bool:
+    return inspect.isfunction(function) and "<" not in function.__qualname__
 
 
-def _words(code: Any) -> Any:
-    """Its instructions, names and constants, without its place in a file."""
-    if isinstance(code, frozenset):
-        return sorted(map(repr, code))
-    return [code.co_code, code.co_names, list(map(_words, code.co_consts))] if inspect.iscode(code) else repr(code)
+@functools.cache  # the file may be edited later, and a forked or warm worker still runs what it has loaded
+def _source_of(function: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(function)
+    except OSError:  # typed at a prompt
+        return ""

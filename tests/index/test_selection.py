@@ -85,19 +85,38 @@ def module(tmp_path, monkeypatch):
     sys.modules.pop("rules", None)
 
 
-def test_a_filter_runs_once_for_all_ranks_and_again_when_its_blocklist_changes(tmp_path, module):
+def test_a_filter_with_a_version_runs_once_for_all_ranks_and_again_when_that_or_its_text_changes(tmp_path, module):
     module("not is_blocked(row)")
-    dataset = {"path": write_jsonl(tmp_path, labelled(18)), "filter": "rules:keep"}
+    dataset = {"path": write_jsonl(tmp_path, labelled(18)), "filter": "rules:keep", "version": 1}
     for rank in range(5):
         read(config(dataset={**dataset, "holdout": 0.1 + rank / 20}, workers={}), layout(), rank)
     assert (tmp_path / "calls").read_text() == "." * 18
     (tmp_path / "blocked").write_text("de en")
     module("not is_blocked(row)")
-    assert trained(**dataset) == list(range(2, 18, 3))
+    assert trained(**dataset | {"version": 2}) == list(range(2, 18, 3))
+    module("is_blocked(row)")
+    assert trained(**dataset) == [n for n in range(18) if n % 3 != 2]
+
+
+def test_a_filter_without_a_version_runs_at_each_start_and_says_how_to_cache_it(tmp_path, module, caplog):
+    dataset = {"path": write_jsonl(tmp_path, labelled(6)), "filter": "rules:keep"}
+    for blocked, kept in (("de", [0, 2, 3, 5]), ("de en", [2, 5])):
+        (tmp_path / "blocked").write_text(blocked)
+        module("not is_blocked(row)")
+        assert trained(**dataset) == kept
+    assert caplog.text.count("set the dataset's `version`") == 2
+
+
+def test_closures_under_one_version_do_not_share_a_result(tmp_path):
+    def only(lang):
+        return lambda row: row["lang"] == lang
+
+    path = write_jsonl(tmp_path, labelled(6))
+    assert [trained(path=path, filter=only(lang), version=1) for lang in ("en", "de")] == [[0, 3], [1, 4]]
 
 
 def test_a_damaged_list_in_the_cache_is_made_again(tmp_path):
-    dataset = {"path": write_jsonl(tmp_path, labelled(12)), "filter": functions.is_even}
+    dataset = {"path": write_jsonl(tmp_path, labelled(12)), "filter": functions.is_even, "version": 1}
     assert trained(**dataset) == [0, 2, 4, 6, 8, 10]
     for path in Path(os.environ["MIMO_LOADER_CACHE"]).glob("selection/" + "?" * 16):
         path.write_bytes(bytes(path.stat().st_size))
