@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from ..config import LoaderConfig, datasets_of
 from ..errors import ConfigError
-from ..media import modalities
 from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
 from ..storage.files import ByteCount
-from .dataset import Dataset, Resolved, Surroundings
+from .dataset import Dataset, Resolved, SharedResources
 
 
 class Resolution(NamedTuple):
@@ -42,7 +41,7 @@ class Catalog:
         self.bytes_read = ByteCount()
         here = resolution.here if resolution else os.getcwd()
         resolved: Sequence[Resolved | None] = resolution.datasets if resolution else [None] * len(datasets_of(config))
-        shared = Surroundings(config, list(modalities().values()), self.cache, self.blocks, self.bytes_read, here)
+        shared = SharedResources(config, self.cache, self.blocks, self.bytes_read, here)
         pairs = zip(datasets_of(config), resolved, strict=True)
         self.datasets = [Dataset(dataset, source, shared, found) for dataset, found in pairs]
         self.resolution = Resolution(here, [dataset.resolved for dataset in self.datasets])

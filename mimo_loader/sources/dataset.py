@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..common.deadline import within
@@ -12,8 +12,9 @@ from ..common.hashing import digest
 from ..config import DatasetConfig, LoaderConfig
 from ..config.secrets import bare, reveal
 from ..errors import DataError, EveryRankFault
+from ..media import modalities
 from ..media.files import EncodedMedia, MediaFinder, MediaItem
-from ..media.spelling import Spelling, default_kind
+from ..media.spelling import default_kind
 from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
 from ..storage.files import ByteCount, Storage
@@ -36,11 +37,10 @@ logger = logging.getLogger("mimo_loader")
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
 
 
-class Surroundings(NamedTuple):
+class SharedResources(NamedTuple):
     """What all the datasets of a run share."""
 
     config: LoaderConfig
-    kinds: Sequence[Spelling]
     cache: Cache
     blocks: BlockCache
     bytes_read: ByteCount
@@ -69,10 +69,10 @@ class Dataset:
     A worker passes what the trainer has `resolved`, and so opens the same files without looking for any.
     """
 
-    def __init__(self, config: DatasetConfig, source: Any, shared: Surroundings, resolved: Resolved | None) -> None:
+    def __init__(self, config: DatasetConfig, source: Any, shared: SharedResources, resolved: Resolved | None) -> None:
         self.config = config = resolved.config if resolved else with_preset(config)
         self.name = "the source" if source is not None else bare(str(config.path))
-        self._kinds, self._timeout = shared.kinds, shared.config.workers.timeout
+        self._kinds, self._timeout = list(modalities().values()), shared.config.workers.timeout
         storage = Storage(config.storage_options, shared.bytes_read.add, self._timeout)
         storage.roots.update(resolved.roots if resolved else {})
         for key in ("image_root", "path") if source is None else ("image_root",):
@@ -90,13 +90,13 @@ class Dataset:
         self.stored = StoredRows([shard for shard in shards if shard.rows], shared.config.order, shared.blocks)
         self.rows = self.stored.count
         root = config.image_root and bare(config.image_root)
-        self._finder = MediaFinder(dataclasses.replace(config, image_root=root), storage, shared.kinds, shared.here)
-        self.adapter = Adapter(config, shared.kinds, shared.here)
+        self._finder = MediaFinder(dataclasses.replace(config, image_root=root), storage, self._kinds, shared.here)
+        self.adapter = Adapter(config, self._kinds, shared.here)
         self.slices = None if location.slices_itself else sliced_rows(config.split, self.rows)
-        self.selector, self.transforms = Selector(config, shared.here), Transforms(config, shared.kinds, shared.here)
+        self.selector, self.transforms = Selector(config, shared.here), Transforms(config, self._kinds, shared.here)
         self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
         if location.whole_folder and not resolved:
-            check_one_split(self.stored, shared.kinds, shared.cache)
+            check_one_split(self.stored, self._kinds, shared.cache)
 
     def conversation(
         self, row: Any, counts: Mapping[str, int] | None = None, seed: SampleSeed | None = None
