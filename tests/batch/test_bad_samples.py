@@ -1,4 +1,5 @@
 import json
+import re
 import tempfile
 import traceback
 from pathlib import Path
@@ -103,14 +104,19 @@ def test_a_lone_encoder_named_after_another_modality_is_refused():
         read(config(), Layout.parse(["audio=dp=1", "language=dp=1"]), source=rows(6))
 
 
-def assert_aligned_or_refused(path=None, **options):
-    """An error of ours may end a rank; ranks that do get a batch must agree on it."""
+def assert_aligned_or_refused(path=None, *, refusals, **options):
+    """The ranks agree on every batch, unless one is refused. `refusals` maps each allowed message to its type."""
     settings, batches = config(path, micro_batch_size=2, order=SINGLE, on_bad_sample="skip"), []
     for rank in (0, 1):
         try:
             batches.append(read(settings, layout(1, 1), rank, **options))
-        except MimoLoaderError:
-            return
+        except MimoLoaderError as error:
+            if not any(
+                re.search(pattern, str(error)) and isinstance(error, kind) for pattern, kind in refusals.items()
+            ):
+                raise
+    if len(batches) < 2:
+        return
     for encoder, language in zip(*batches, strict=True):
         assert encoder.sample_ids == language.sample_ids
         loading.assert_same(encoder["input_ids"], language["input_ids"])
@@ -157,19 +163,29 @@ def test_damaged_rows_end_in_a_batch_or_our_error(kind, data):
         holder = holder[key]
         key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
     holder[key] = data.draw(JUNK)
-    assert_aligned_or_refused(source=source)
+    assert_aligned_or_refused(source=source, refusals={"the image .* is at none of": DataError})
 
 
 @settings(max_examples=250)
 @given(st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]), st.data())
-def test_damaged_images_end_in_a_batch_or_our_error(kind, data):
+def test_damaged_images_are_skipped_or_blanked_and_never_end_the_run(kind, data):
     image = damage(encoded(picture(0, 40, 30), kind), data.draw)
-    assert_aligned_or_refused(source=[{"image": image, "text": "A"}, {"image": picture(1), "text": "B"}])
+    assert_aligned_or_refused(source=[{"image": image, "text": "A"}, {"image": picture(1), "text": "B"}], refusals={})
+
+
+NO_ROWS = [r"a\.\w+ has 0 rows", "None of the rows tried can be read", r"The rows of .*a\.\w+ .* fit no schema"]
+REFUSALS = {
+    "tar": [r"a\.tar is damaged"],
+    "parquet": [r"a\.parquet is damaged in (its footer|rows)"],
+    "json": [r"a\.json is not valid JSON at row"],
+    "jsonl": [],
+    "csv": [r"The first line of .*a\.csv gives the columns", "Look for an unpaired quote", "the quotes are unpaired"],
+}
 
 
 @pytest.mark.slow
 @settings(max_examples=200)
-@given(st.sampled_from(["tar", "parquet", "json", "jsonl", "csv"]), st.data())
+@given(st.sampled_from(list(REFUSALS)), st.data())
 def test_damaged_files_end_in_a_batch_or_our_error(suffix, data):
     texts = [{"question": "Q", "answer": "A"}] * 4
     with tempfile.TemporaryDirectory() as folder:
@@ -180,4 +196,5 @@ def test_damaged_files_end_in_a_batch_or_our_error(suffix, data):
             forms = {"json": json.dumps(texts), "jsonl": "\n".join(map(json.dumps, texts))}
             path.write_text(forms.get(suffix, "question,answer\n" + 'Q,"A"\n' * 4))
         path.write_bytes(damage(path.read_bytes(), data.draw))
-        assert_aligned_or_refused(path)
+        refusals = dict.fromkeys(REFUSALS[suffix] + NO_ROWS, DataError)
+        assert_aligned_or_refused(path, refusals=refusals | {"An epoch has 1 .*fewer than one": ConfigError})
