@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -19,6 +19,25 @@ CHECKPOINT_KEY = "mimo_loader"
 _VERSION = 1
 
 
+class WeightedBatch(Batch):
+    """A batch that keeps its attributes when a framework rebuilds it as `type(batch)(items)`.
+
+    Frameworks do that to cast its floats, which leaves `input_ids` as it is, so that tensor carries the attributes.
+    """
+
+    loss_weight: torch.Tensor  # torch.compile would specialise on a float's value
+
+    def __init__(self, items: Any = (), /, **attributes: Any) -> None:
+        super().__init__(items)
+        input_ids = self.get("input_ids")
+        vars(self).update(attributes or getattr(input_ids, "batch_attributes", {}))
+        if input_ids is not None:
+            input_ids.batch_attributes = vars(self)
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        return type(self)(super().to(device, non_blocking), **vars(self))
+
+
 def weighted_loss(loss: torch.Tensor, batch: Any) -> torch.Tensor:
     """The mean loss of one rank's batch, weighted by its supervised tokens.
 
@@ -30,7 +49,7 @@ def weighted_loss(loss: torch.Tensor, batch: Any) -> torch.Tensor:
             f"weighted_loss got a {type(batch).__name__} without a loss_weight. Pass the batch as MimoTrainer or "
             "MimoDataModule served it; dict(batch) and {**batch} lose its counts, and batch.copy() keeps them."
         )
-    return loss * batch.loss_weight if batch.loss_weight else loss.nan_to_num() * 0
+    return torch.where(batch.loss_weight > 0, loss, loss.nan_to_num()) * batch.loss_weight
 
 
 class TrainingBatches:
@@ -68,11 +87,7 @@ class TrainingBatches:
                 "The checkpoint has no loader state, so going on from it would repeat samples. Resume from one that "
                 "was saved with this loader, or load only its weights and start a new run."
             )
-        if saved.get("version") != _VERSION:
-            raise StateError(
-                f"The checkpoint's loader state has version {saved.get('version')!r}, and this release reads "
-                f"{_VERSION}; upgrade mimo-loader to the release that wrote it."
-            )
+        saved = _upgraded(saved)
         if (size := saved["global_batch_size"]) != global_batch_size(self.loader.config):
             raise StateError(
                 f"The run's global batch size is {size}, and the config's {global_batch_size(self.loader.config)}, so "
@@ -84,7 +99,7 @@ class TrainingBatches:
 
     def keep_epoch_length(self, saved: Mapping[str, Any]) -> None:
         """A run's end and its schedule are counted in epochs, so these stay as they were when it began."""
-        self._length = saved["epoch_steps"] * self.accumulation
+        self._length = _upgraded(saved)["epoch_steps"] * self.accumulation
 
     def _draw(self) -> None:
         """A whole global batch, since its first loss needs the tokens of all. Every rank is here at the same step."""
@@ -93,7 +108,7 @@ class TrainingBatches:
         self.loader.check_alignment()
         own = sum(batch.num_supervised_tokens for batch in batches)
         mean = (sum_over_ranks(own) if ranks > 1 else own) / (ranks * self.accumulation)
-        self._waiting.extend(_lasting(batch, batch.num_supervised_tokens / (mean or 1)) for batch in batches)
+        self._waiting.extend(_weighted(batch, batch.num_supervised_tokens / (mean or 1)) for batch in batches)
 
 
 class EvaluationBatches:
@@ -108,7 +123,7 @@ class EvaluationBatches:
     def __iter__(self) -> Iterator[Batch]:
         for batch in self.loader:
             self.loader.check_alignment()
-            yield _lasting(batch, float(batch.num_supervised_tokens > 0))
+            yield _weighted(batch, float(batch.num_supervised_tokens > 0))
 
 
 def accumulation_of(config: LoaderConfig, given: int = 1, name: str = "") -> int:
@@ -136,14 +151,15 @@ def _open(config: LoaderConfig, ranks: int, rank: int, is_sharded: bool, evaluat
     return loader
 
 
-def _lasting(batch: Batch, loss_weight: float) -> Batch:
-    return _with_attributes(batch, {**vars(batch), "loss_weight": loss_weight})
+def _weighted(batch: Batch, weight: float) -> WeightedBatch:
+    return WeightedBatch(batch, **vars(batch), loss_weight=torch.tensor(weight, dtype=torch.float32))
 
 
-def _with_attributes(items: Mapping[str, Any], attributes: dict[str, Any]) -> Batch:
-    """Frameworks rebuild a mapping as `type(batch)(items)`, so only what its class holds survives them."""
-
-    def reduce(batch: Batch) -> tuple[Any, ...]:
-        return _with_attributes, (dict(batch), attributes | vars(batch))
-
-    return type("Batch", (Batch,), {**attributes, "__reduce__": reduce})(items)
+def _upgraded(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A checkpoint's entry in today's format, which is the only one so far."""
+    if saved.get("version") != _VERSION:
+        raise StateError(
+            f"The checkpoint's loader state has version {saved.get('version')!r}, and this release reads "
+            f"{_VERSION}; upgrade mimo-loader to the release that wrote it."
+        )
+    return saved

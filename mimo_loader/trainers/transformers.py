@@ -24,7 +24,15 @@ from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
 from ..models.processor import load_processor
 from .arguments import check_arguments, set_batch_sizes
-from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config, weighted_loss
+from .batches import (
+    CHECKPOINT_KEY,
+    EvaluationBatches,
+    TrainingBatches,
+    WeightedBatch,
+    accumulation_of,
+    check_config,
+    weighted_loss,
+)
 from .models import check_model, is_sharded
 
 
@@ -163,6 +171,11 @@ class MimoTrainer(Trainer):
         predictions, labels = _real_rows(output.label_ids, output.predictions, output.label_ids)
         return output._replace(predictions=predictions, label_ids=labels, num_samples=int(rows))
 
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Trainer moves each tensor itself, and a moved `input_ids` carries no attributes."""
+        moved = super()._prepare_inputs(inputs)
+        return WeightedBatch(moved, **vars(inputs)) if isinstance(inputs, WeightedBatch) else moved
+
     def _check_model(self, configs: list[LoaderConfig]) -> None:
         check_model(self.model, configs, self._deepspeed(), getattr(self.accelerator, "parallelism_config", None))
 
@@ -193,12 +206,11 @@ class _StateKeeper(TrainerCallback):
 
 
 def _saved_in(checkpoint: str | bool | None, output_dir: str) -> dict[str, Any] | None:
-    """Our entry, if Trainer would resume from one. Whatever is wrong with it is reported when it is restored."""
+    """Our entry, if Trainer would resume from one."""
     folder = get_last_checkpoint(output_dir) if checkpoint is True else checkpoint
     if not folder or not (path := Path(folder, TRAINER_STATE_NAME)).is_file():
         return None
-    saved = TrainerState.load_from_json(path).stateful_callbacks.get(CHECKPOINT_KEY)
-    return saved if saved and "epoch_steps" in saved else None
+    return TrainerState.load_from_json(path).stateful_callbacks.get(CHECKPOINT_KEY)
 
 
 def _on_real_rows(compute_metrics: Callable[[Any], Any], seen: Any) -> Any:

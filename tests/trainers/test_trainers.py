@@ -122,6 +122,45 @@ def test_ids_and_counts_survive_moving_and_copying(settings):
     assert loading.pixels(plain.to("meta"))["hidden_states"].is_meta and not plain["input_ids"].is_meta
 
 
+def test_ids_and_counts_survive_a_move_to_another_device_and_then_a_rebuild(settings, tmp_path, monkeypatch):
+    from accelerate.utils import convert_to_fp32
+    from torch.distributed.utils import _recursive_to
+
+    batch, trainer = next(iter(TrainingBatches(settings, 1, 0))), trainer_for(settings, tmp_path)
+    monkeypatch.setattr(TrainingArguments, "device", torch.device("meta"))
+    for moved in (batch.to("meta"), trainer._prepare_inputs(batch)):
+        (under_ddp,) = _recursive_to(moved, torch.device("meta"), False)
+        for found in (moved, convert_to_fp32(moved), under_ddp):
+            assert found["input_ids"].is_meta and vars(found) == vars(batch)
+
+
+def test_a_step_that_takes_the_batch_compiles_once(settings):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    def model(labels, **_):
+        return labels.float().mean()
+
+    def step(batch):
+        return weighted_loss(model(**batch), batch)
+
+    one_shape = dataclasses.replace(settings, seq_length=512, pad_to_seq_length=True)
+    batches, compiled = list(TrainingBatches(one_shape, 1, 0)), torch.compile(step, backend=backend)
+    assert len({float(batch.loss_weight) for batch in batches}) > 2
+    assert [compiled(batch) for batch in batches] == [step(batch) for batch in batches]
+    assert len(graphs) == 1
+
+
+def test_a_batch_without_supervised_tokens_has_no_loss_and_no_gradient(settings):
+    batch, loss = next(iter(TrainingBatches(settings, 1, 0))), torch.tensor(torch.nan, requires_grad=True)
+    batch.loss_weight *= 0
+    (weighted := weighted_loss(loss, batch)).backward()
+    assert weighted == loss.grad == 0
+
+
 @pytest.mark.parametrize("options", [{}, {"packing": "full", "seq_length": 250, "pack_window": 8}], ids=str)
 def test_the_epochs_whole_length_holds_while_len_counts_down(options):
     with MimoLoader(config(micro_batch_size=2, global_batch_size=4, **options), ONE, source=rows(43, [0])) as loader:
@@ -142,6 +181,8 @@ def test_what_would_miscount_or_replay_is_refused(settings, tmp_path):
         batches.restore(None)
     with pytest.raises(StateError, match=r"seed: saved 1, now 1234\n.*or load only the checkpoint's weights"):
         batches.restore(TrainingBatches(dataclasses.replace(settings, order={"seed": 1}), 1, 0).saved())
+    with pytest.raises(StateError, match="has version 2, and this release reads 1"):
+        batches.keep_epoch_length({"version": 2})
     with pytest.raises(StateError, match="Set global_batch_size=6"):
         batches.restore(TrainingBatches(dataclasses.replace(settings, global_batch_size=6), 1, 0).saved())
     with pytest.raises(ConfigError, match="got a dict without a loss_weight"):
