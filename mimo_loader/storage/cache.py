@@ -30,6 +30,10 @@ class Cache:
         """The file that `write` makes from `file`."""
         return self.kept(kind, digest(_VERSION, file.key, file.stamp), write, bulky=bulky)
 
+    def rewritten(self, file: File, kind: str, write: Callable[[BinaryIO], object]) -> File:
+        """A copy in another encoding, which is read in the file's place and under its name."""
+        return File(str(self.derived(file, kind, write, bulky=True)), file.storage, shown_as=file)
+
     def kept(
         self, kind: str, key: str, write: Callable[[BinaryIO], object], *, bulky: bool = False, anew: bool = False
     ) -> Path:
@@ -41,16 +45,16 @@ class Cache:
         seal = path.with_suffix(".seal")
         if anew:
             seal.unlink(missing_ok=True)
-        if _is_sealed(path, seal, _version if bulky else digest_file):
+        if _is_sealed(path, seal, _size_and_time if bulky else digest_file):
             return path
         with self.lock(path):
-            if _is_sealed(path, seal, _version if bulky else digest_file):
+            if _is_sealed(path, seal, _size_and_time if bulky else digest_file):
                 return path
             if not _is_sealed(path, seal, digest_file):
                 with atomic_write(path, unless_equal=True) as out:  # a job of release 0.1.0 may be reading it
                     write(out)
             with atomic_write(seal) as out:
-                out.write(f"{_version(path)} {digest_file(path)}".encode())
+                out.write(f"{_size_and_time(path)} {digest_file(path)}".encode())
         return path
 
     @contextlib.contextmanager
@@ -76,7 +80,7 @@ def _is_sealed(path: Path, seal: Path, mark: Callable[[Path], str]) -> bool:
         return False
 
 
-def _version(path: Path) -> str:
+def _size_and_time(path: Path) -> str:
     status = path.stat()
     return f"{status.st_size}@{status.st_mtime_ns}"
 

@@ -16,7 +16,7 @@ _NAMES = (".nv-meta/split.yaml", ".nv-meta/split.json")
 
 
 class SplitFile:
-    """Of `folder`. `parts` has each split's shards by their paths, and `excluded` has `path` or `path/key`."""
+    """Of `folder`. `splits` has each split's shards by their paths, and `excluded` has `path` or `path/key`."""
 
     def __init__(self, file: File, folder: str) -> None:
         def paths(entries: list[str] | None) -> set[str]:
@@ -28,7 +28,7 @@ class SplitFile:
         try:
             content = parse_yaml(file.read(0, MAX_ROW_BYTES), file.name)
             self.excluded = paths(content.get("exclude"))
-            self.parts = {str(split): paths(entries) for split, entries in content["split_parts"].items()}
+            self.splits = {str(split): paths(entries) for split, entries in content["split_parts"].items()}
         except ConfigError as error:
             raise DataError(f"Cannot tell the splits of {folder}: {error}") from None
         except (AttributeError, KeyError, TypeError):
@@ -39,14 +39,14 @@ class SplitFile:
 
     def choose(self, files: Sequence[str], split: str | None, is_wanted: Callable[[str], object]) -> list[str]:
         """With no `split`, train; unless the path was narrowed to the shards of another."""
-        holding = [name for name, shards in self.parts.items() if not shards.isdisjoint(files)]
+        holding = [name for name, shards in self.splits.items() if not shards.isdisjoint(files)]
         if split is None:
-            is_whole = all(map(is_wanted, self.parts.get("train", ())))
+            is_whole = all(map(is_wanted, self.splits.get("train", ())))
             split = holding[0] if len(holding) == 1 and not is_whole else "train"
-        name = split if split in self.parts else {usual_name(own): own for own in self.parts}.get(usual_name(split))
+        name = split if split in self.splits else {usual_name(own): own for own in self.splits}.get(usual_name(split))
         if name is None:
-            raise DataError(f"{self.name} lists no split {split!r}. {suggest(split, self.parts)}")
-        shards = self.parts[name] - self.excluded
+            raise DataError(f"{self.name} lists no split {split!r}. {suggest(split, self.splits)}")
+        shards = self.splits[name] - self.excluded
         if absent := sorted(filter(is_wanted, shards.difference(files))):
             raise MissingFile(
                 f"The shard {absent[0]} is missing, and {self.name} lists it. Restore it, or add it to exclude there. "
@@ -83,7 +83,7 @@ def by_split_file(files: Sequence[str], top: str, storage: Storage) -> dict[Spli
     for path in files:
         groups[nearest(path.rpartition("/")[0])].append(path)
     for found in list(filter(None, groups)):
-        listed = found.excluded.union(*found.parts.values())
+        listed = found.excluded.union(*found.splits.values())
         if listed.isdisjoint(groups[found]) and found.folder != top:  # other data that is merely kept there
             groups[None] += groups.pop(found)
     return groups

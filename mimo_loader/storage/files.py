@@ -13,8 +13,7 @@ from urllib.parse import quote
 from ..common.hashing import digest
 from ..config.secrets import Secret, bare, hide, login_of, reveal, scrub
 from ..errors import ConfigError, DataError, MimoLoaderError
-from .hub import at_newest_commit, read_hub_range, repository_of
-from .s3 import read_s3_range
+from .stores import at_newest_commit, read_hub_range, read_s3_range, repository_of
 
 T = TypeVar("T")
 _WAITS = (0.1, 0.4, 1.5, 3, 5, 5, 5, 10, 10, 10, 10)  # between tries; a minute in all, for a server to restart

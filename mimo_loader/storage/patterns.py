@@ -16,7 +16,7 @@ from ..errors import ConfigError
 from .files import MissingFile
 
 _MAX_FILES = 1 << 20
-_BRACE_PART = re.compile(r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{},]")
+_BRACE_TOKEN = re.compile(r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{},]")
 _NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>\d+)(?P<of>[-_]of[-_](?P<total>\d+))(?P<rest>.*)")
 
 
@@ -50,13 +50,13 @@ def expand_braces(pattern: str) -> list[str]:
 
 def _count(pattern: str) -> int:
     groups = [[1]]  # for each open brace, the count of each of its choices so far
-    for part in _BRACE_PART.finditer(pattern):
-        if part[1]:
-            first, last = (ord(end) if end.isalpha() else int(end) for end in part.group(1, 2))
-            groups[-1][-1] *= abs(last - first) // (int(part[3] or 1) or 1) + 1
-        elif part[0] == "{":
+    for token in _BRACE_TOKEN.finditer(pattern):
+        if token[1]:
+            first, last = (ord(end) if end.isalpha() else int(end) for end in token.group(1, 2))
+            groups[-1][-1] *= abs(last - first) // (int(token[3] or 1) or 1) + 1
+        elif token[0] == "{":
             groups.append([1])
-        elif part[0] == "}":
+        elif token[0] == "}":
             choices = sum(groups.pop())
             groups[-1][-1] *= choices
         elif len(groups) > 1:

@@ -18,13 +18,13 @@ def sliced_rows(split: str | None, rows: int) -> list[tuple[int, int]] | None:
     from datasets import ReadInstruction
 
     try:
-        parts = ReadInstruction.from_spec(split).to_absolute({split_name(split): rows})
+        slices = ReadInstruction.from_spec(split).to_absolute({split_name(split): rows})
     except ValueError as error:
         raise ConfigError(
             f"split={split!r} is not valid: {str(error).rstrip('.')}. Write slices of one split, as in train[:90%] or "
             "train[:100]+train[-100:]."
         ) from None
-    ranges = sorted((part.from_, part.to) for part in parts if part.from_ < part.to)
+    ranges = sorted((own.from_, own.to) for own in slices if own.from_ < own.to)
     if any(earlier[1] > later[0] for earlier, later in itertools.pairwise(ranges)):
         raise ConfigError(f"The slices of split={split!r} overlap; to repeat rows, blend them as two datasets.")
     return ranges

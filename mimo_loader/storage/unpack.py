@@ -19,11 +19,11 @@ _COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zs
 
 def split_suffix(name: str) -> tuple[str, str | None]:
     """A file's format suffix and its compression: `a.jsonl.gz` gives (".jsonl", "gzip")."""
-    parts = ["." + part for part in name.lower().rpartition("/")[2].split(".")[1:]]
-    compression = _COMPRESSIONS.get(parts[-1]) if parts else None
+    suffixes = ["." + word for word in name.lower().rpartition("/")[2].split(".")[1:]]
+    compression = _COMPRESSIONS.get(suffixes[-1]) if suffixes else None
     if compression:
-        parts = [".tar"] if parts[-1] == ".tgz" else parts[:-1]
-    return parts[-1] if parts else "", compression
+        suffixes = [".tar"] if suffixes[-1] == ".tgz" else suffixes[:-1]
+    return suffixes[-1] if suffixes else "", compression
 
 
 def unpacked(file: File, cache: Cache) -> File:
@@ -40,7 +40,7 @@ def unpacked(file: File, cache: Cache) -> File:
             raise DataError(f"Cannot unpack {file.name} as {compression}: {error}. Replace the file.") from error
 
     kind = "unpacked-streams" if compression in ("bz2", "xz") else "unpacked"  # 0.2.0's copies of those may be short
-    return File(str(cache.derived(file, kind, write, bulky=True)), file.storage, shown_as=file)
+    return cache.rewritten(file, kind, write)
 
 
 def as_utf8(file: File, cache: Cache) -> File:
@@ -53,7 +53,7 @@ def as_utf8(file: File, cache: Cache) -> File:
         except UnicodeError as error:
             raise DataError(f"{file.name} starts as UTF-16 but is not: {error}. Save it as UTF-8.") from error
 
-    return File(str(cache.derived(file, "utf8", write, bulky=True)), file.storage, shown_as=file)
+    return cache.rewritten(file, "utf8", write)
 
 
 def _decompressed(stream: Any, compression: str) -> Iterator[bytes]:

@@ -10,7 +10,7 @@ from ..errors import ConfigError, StateError
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
 from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config
-from .models import check_model, is_sharded
+from .checks import check_model, is_sharded
 
 
 class MimoDataModule(LightningDataModule):
@@ -41,9 +41,9 @@ class MimoDataModule(LightningDataModule):
             )
         will_shard = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
         sharded = will_shard or is_sharded(trainer.lightning_module, self._deepspeed())
-        place = trainer.world_size, trainer.global_rank, sharded
+        parallelism = trainer.world_size, trainer.global_rank, sharded
         if self._validation is not None:
-            self._opened["validation"] = EvaluationBatches(self._validation, *place)
+            self._opened["validation"] = EvaluationBatches(self._validation, *parallelism)
         if stage == "fit":
             if trainer.overfit_batches:
                 raise ConfigError(
@@ -52,7 +52,7 @@ class MimoDataModule(LightningDataModule):
                 )
             given = trainer.accumulate_grad_batches
             trainer.accumulate_grad_batches = accumulation_of(self._config, given, "accumulate_grad_batches")
-            self._opened["training"] = batches = TrainingBatches(self._config, *place)
+            self._opened["training"] = batches = TrainingBatches(self._config, *parallelism)
             self.loader = batches.loader
             for earlier in trainer.callbacks:  # a further fit() on the same data goes on in the stream
                 if isinstance(earlier, _StateKeeper) and trainer.global_step and earlier.config == self._config:

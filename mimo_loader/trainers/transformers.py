@@ -23,7 +23,6 @@ from ..layout import check_micro_batch
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
 from ..models.processor import load_processor
-from .arguments import check_arguments, set_batch_sizes
 from .batches import (
     CHECKPOINT_KEY,
     EvaluationBatches,
@@ -33,7 +32,7 @@ from .batches import (
     check_config,
     weighted_loss,
 )
-from .models import check_model, is_sharded
+from .checks import check_arguments, check_model, is_sharded, set_batch_sizes
 
 
 class MimoTrainer(Trainer):
@@ -109,7 +108,7 @@ class MimoTrainer(Trainer):
     def get_train_dataloader(self) -> TrainingBatches:
         if self.train_dataset is None:
             raise ConfigError("There is nothing to train on; pass a LoaderConfig as train_dataset.")
-        self._keeper.batches = TrainingBatches(self.train_dataset, *self._place())
+        self._keeper.batches = TrainingBatches(self.train_dataset, *self._parallelism())
         if self._keeper.resumed:  # Trainer counts its steps before it loads its state
             self._keeper.batches.keep_epoch_length(self._keeper.resumed)
         self.loader = self._keeper.batches.loader
@@ -121,7 +120,7 @@ class MimoTrainer(Trainer):
         if config is None:
             raise ConfigError("There is nothing to evaluate on; pass a LoaderConfig as eval_dataset.")
         if id(config) not in self._evaluations:
-            batches = EvaluationBatches(config, *self._place())
+            batches = EvaluationBatches(config, *self._parallelism())
             self._check_model([config])
             self._evaluations[id(config)] = config, batches
         batches = self._evaluations[id(config)][1]
@@ -179,7 +178,7 @@ class MimoTrainer(Trainer):
     def _check_model(self, configs: list[LoaderConfig]) -> None:
         check_model(self.model, configs, self._deepspeed(), getattr(self.accelerator, "parallelism_config", None))
 
-    def _place(self) -> tuple[int, int, bool]:
+    def _parallelism(self) -> tuple[int, int, bool]:
         """The number of ranks, this one, and whether they shard the model."""
         sharded = self.is_fsdp_enabled or is_sharded(self.model, self._deepspeed())
         return self.args.world_size, self.args.process_index, sharded

@@ -1,20 +1,23 @@
-"""JSON Lines, a JSON array, objects one after another, or one object of rows by id: told apart by content."""
+"""JSON Lines, a JSON array, objects one after another, or one object of rows by id: told apart by content.
+
+COCO's captions and the columns that pandas writes have rows that are no stretches of the file. They are rewritten
+once, as JSON Lines.
+"""
 
 import codecs
 import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from ...errors import DataError, EveryRankFault
 from ..cache import Cache
 from ..files import File
-from ..json_tables import COLUMNS_START, as_json_lines
 from ..json_text import parse_json
-from ..limits import MAX_NESTING, MAX_ROW_BYTES, MAX_VALUES, check_values
+from ..limits import MAX_NESTING, MAX_ROW_BYTES, MAX_VALUES, check_bytes, check_values
 from ..shard import RangeShard, Shard
 from ..unpack import as_utf8
 
@@ -31,6 +34,8 @@ _COLUMN = re.compile(
     rb'|image|video|audio|meta|metadata|info)s?"',
     re.IGNORECASE,
 )
+# {"question": {"0": ..., as DataFrame.to_json() begins
+_COLUMNS_START = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 
 
 class _NotJson(DataError):
@@ -40,10 +45,10 @@ class _NotJson(DataError):
 def open_shard(file: File, cache: Cache) -> Shard:
     file = as_utf8(file, cache)
     body = _body(file)[1]
-    if _KEYED_START.match(body) and not COLUMNS_START.match(body) and (keyed := KeyedShard(file, cache, "keyed")).rows:
+    if _KEYED_START.match(body) and not _COLUMNS_START.match(body) and (keyed := KeyedShard(file, cache, "keyed")).rows:
         return keyed
     shard = JsonShard(file, cache)
-    lines = as_json_lines(shard, cache) if shard.rows == 1 else None
+    lines = _as_json_lines(shard, cache) if shard.rows == 1 else None
     return shard if lines is None else JsonShard(lines, cache)
 
 
@@ -154,3 +159,44 @@ class KeyedShard(JsonShard):
         if _FILE_NAME.fullmatch(key) and "file_name" not in row:  # an id is never taken for the row's image
             return {"file_name": key, **row}
         return {"key" if "id" in row else "id": key, **row}
+
+
+def _as_json_lines(shard: RangeShard, cache: Cache) -> File | None:
+    """Of a shard whose only row is such an object, or None if it is something else."""
+    ((start, stop),) = shard.table.ranges(0, 1)
+    in_columns = _COLUMNS_START.match(shard.file.read(start, start + 4096))
+    if not in_columns and not any(b'"annotations"' in chunk for chunk in shard.file.chunks(start)):
+        return None
+
+    def write(out: BinaryIO) -> None:
+        try:
+            check_bytes(stop - start, "it")
+            content = parse_json(shard.file.read(start, stop), "it", most_values=4 * MAX_VALUES)
+        except EveryRankFault as fault:
+            raise DataError(f"{shard.name} is one JSON object, which must be read whole, and {fault}.") from None
+        rows = _from_columns(content) if in_columns else _captions(content, shard.name)
+        out.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+
+    rows = cache.rewritten(shard.file, "columns" if in_columns else "coco", write)
+    return rows if rows.size else None
+
+
+def _from_columns(content: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    first = next(iter(content.values()))
+    if all(isinstance(column, dict) and column.keys() == first.keys() for column in content.values()):
+        yield from ({name: column[label] for name, column in content.items()} for label in first)
+
+
+def _captions(content: Any, name: str) -> Iterator[dict[str, Any]]:
+    lists = [content.get(key) for key in ("images", "annotations")] if isinstance(content, dict) else [None]
+    if not all(items and isinstance(items, list) and isinstance(items[0], dict) for items in lists):
+        return
+    try:
+        names = {entry["id"]: entry["file_name"] for entry in content["images"]}
+        for entry in content["annotations"]:
+            yield {"file_name": names[entry["image_id"]], "caption": entry["caption"]}
+    except (KeyError, TypeError) as error:
+        raise DataError(
+            f"{name} looks like a COCO file, but lacks the key or id {error}. Only captions are read: each "
+            "annotation needs a caption, and an image_id that an entry with a file_name has."
+        ) from None

@@ -16,10 +16,6 @@ from ..stream import open_stream
 SUFFIXES = (".parquet",)
 
 
-def open_shard(file: File, cache: Cache) -> Shard:
-    return ParquetShard(file, cache)
-
-
 class ParquetShard(Shard):
     whole_blocks = True
     file: File
@@ -66,3 +62,6 @@ class ParquetShard(Shard):
             if isinstance(error, MimoLoaderError) or is_the_machines(error):
                 raise
             raise DataError(f"{self.name} is damaged in {what}: {error}. Replace the file.") from error
+
+
+open_shard = ParquetShard

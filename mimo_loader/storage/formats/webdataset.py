@@ -10,19 +10,15 @@ from ...common.hashing import digest
 from ...errors import DataError, EveryRankFault
 from ..cache import Cache
 from ..files import File, FilePart
-from ..shard import Block, Member, Members, RangeShard, Shard
+from ..shard import Block, Member, Members, RangeShard
 from ..stream import open_stream
 
 SUFFIXES = (".tar",)
 _HELD_ROW_BYTES = 32 << 20  # the members of a larger row, such as a long video, are read as they are needed
 
 
-def open_shard(file: File, cache: Cache, excluded: tuple[str, ...] = ()) -> Shard:
-    return TarShard(file, cache, excluded)
-
-
 class TarShard(RangeShard):
-    def __init__(self, file: File, cache: Cache, excluded: tuple[str, ...]) -> None:
+    def __init__(self, file: File, cache: Cache, excluded: tuple[str, ...] = ()) -> None:
         """`excluded` has the keys of the rows to leave out."""
         self._excluded, self.version = set(excluded), digest(excluded) if excluded else ""
         super().__init__(file, cache)
@@ -98,3 +94,6 @@ def _members(archive: tarfile.TarFile, stop: int | None = None) -> Iterator[tupl
             yield member, (f"{folder}/{stem}", suffix.lower())
         if stop is not None and archive.offset >= stop:
             return
+
+
+open_shard = TarShard

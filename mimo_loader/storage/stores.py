@@ -1,4 +1,4 @@
-"""`hf://` URLs. A branch moves, so a repository is read at one commit from the start of a run to its end."""
+"""What the Hugging Face hub and S3 need beyond fsspec's own calls."""
 
 import re
 from typing import Any
@@ -13,6 +13,7 @@ def repository_of(url: str) -> str | None:
 
 
 def at_newest_commit(filesystem: Any, repository: str) -> str:
+    """A branch moves, so a repository is read at one commit from the start of a run to its end."""
     from huggingface_hub import HfApi
 
     found = filesystem.resolve_path(repository)
@@ -27,3 +28,18 @@ def read_hub_range(filesystem: Any, path: str, start: int, stop: int) -> bytes:
     with filesystem.open(path, cache_type="none", size=stop) as file:
         file.seek(start)
         return file.read(stop - start)
+
+
+async def read_s3_range(filesystem: Any, path: str, start: int, stop: int) -> tuple[bytes, dict[str, Any]]:
+    """It keeps what the response says of the object, which s3fs's own read throws away."""
+    bucket, key, version = filesystem.split_path(path)
+    pinned = {"VersionId": version} if version else {}
+    response = await filesystem._call_s3(
+        "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **pinned
+    )
+    try:
+        data = await response["Body"].read()
+    finally:
+        response["Body"].close()
+    size = response.get("ContentRange", "").rpartition("/")[2]
+    return data, {"size": int(size) if size.isdecimal() else None, "ETag": response.get("ETag")}
