@@ -2,7 +2,7 @@
 
 Run: torchrun --nproc-per-node 3 examples/own_encoder.py FOLDER [ITERATIONS]
 
-One rank hears, and the others read. FOLDER has train.jsonl and validation.jsonl, with rows such as
+One rank runs the encoder, and the others SmolLM2. FOLDER has train.jsonl and validation.jsonl, with rows such as
 {"audio": "0.wav", "question": "Which digit?", "answer": "seven"}. It runs on the CPU.
 """
 
@@ -41,7 +41,7 @@ def make_processor():
     return transformers.Qwen2AudioProcessor(extractor, tokenizer, TEMPLATE, **TOKENS)
 
 
-class Ear(torch.nn.Module):
+class AudioEncoder(torch.nn.Module):
     """Gives one row for each placeholder of the rank's share, in their order."""
 
     def __init__(self):
@@ -64,7 +64,7 @@ class Ear(torch.nn.Module):
         return self.connector(torch.cat(rows))
 
 
-class Reader(torch.nn.Module):
+class LanguageModel(torch.nn.Module):
     """SmolLM2, behind the interface that `MimoModel` expects of a language model."""
 
     def __init__(self, config):
@@ -95,11 +95,11 @@ def forward_step(batches, model):
 
 
 def main(folder, iterations=40):
-    dims, readers = ["tp", "cp", "dp", "pp"], dist.get_world_size() - 1
-    grids = {"audio": HyperCommGrid([1, 1, 1, 1], dims, 0), "language": HyperCommGrid([1, 1, readers, 1], dims, 1)}
+    dims, language_dp = ["tp", "cp", "dp", "pp"], dist.get_world_size() - 1
+    grids = {"audio": HyperCommGrid([1, 1, 1, 1], dims, 0), "language": HyperCommGrid([1, 1, language_dp, 1], dims, 1)}
     made = {name: {dim: grid.create_pg(dim) for dim in dims} for name, grid in grids.items()}
     processor, layout = make_processor(), Layout.from_grids(grids)
-    config = LoaderConfig(dataset=DatasetConfig(path=folder), processor=processor, micro_batch_size=4 * readers)
+    config = LoaderConfig(dataset=DatasetConfig(path=folder), processor=processor, micro_batch_size=4 * language_dp)
     validation = dataclasses.replace(config, dataset=DatasetConfig(path=folder, split="validation"))
     module = layout.role(dist.get_rank()).module
     groups = ProcessGroupCollection(**made[module], dp_cp=made[module]["dp"], embd=None, pos_embd=None)
@@ -108,9 +108,9 @@ def main(folder, iterations=40):
     transformer = TransformerConfig(**sizes, batch_p2p_sync=False, calculate_per_token_loss=True)
     transformer.variable_seq_lengths = True
     # Despite its name, that class only runs an encoder and flattens its output.
-    audio = ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {"whisper": ModuleSpec(Ear)}})
+    audio = ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {"whisper": ModuleSpec(AudioEncoder)}})
     specs = MimoModelConfig(
-        ModuleSpec(Reader, {"config": transformer}),
+        ModuleSpec(LanguageModel, {"config": transformer}),
         {"audio": audio},
         special_token_ids={"audio": processor.audio_token_id},
         module_to_grid_map=grids,

@@ -28,7 +28,7 @@ class _Counts(NamedTuple):
     learns: int
 
 
-class _Cut(NamedTuple):
+class _Partition(NamedTuple):
     """How one module holds the rows."""
 
     replicas: Replicas
@@ -40,10 +40,10 @@ class ColocatedExchange:
 
     def __init__(self, grids: Mapping[str, Any]) -> None:
         replicas = {name: _replicas_of(name, grid) for name, grid in grids.items()}
-        circles = _circles(list(replicas.values()))
-        self._ranks = next(circle for circle in circles if dist.get_rank() in circle)
+        groups = _exchange_groups(list(replicas.values()))
+        self._ranks = next(ranks for ranks in groups if dist.get_rank() in ranks)
         self._own = self._ranks.index(dist.get_rank())
-        self._group: Any = dist.new_subgroups_by_enumeration(circles)[0] if len(self._ranks) > 1 else None
+        self._group: Any = dist.new_subgroups_by_enumeration(groups)[0] if len(self._ranks) > 1 else None
         numbers = {rank: number for number, rank in enumerate(self._ranks)}
         self._replicas = {
             name: [[numbers[rank] for rank in peers] for peers in own if peers[0] in numbers]
@@ -54,21 +54,21 @@ class ColocatedExchange:
         """Each encoder's rows for this rank's language share, which has `wanted` placeholders for it."""
         names, language = sorted(embeddings), self._replicas[LANGUAGE]
         own = [_Counts(len(e := embeddings[name]), wanted[name], e.shape[1], e.requires_grad) for name in names]
-        inputs, cuts = [], []
-        for name, told in zip(names, self._gather(own, embeddings[names[0]].device), strict=True):
-            source = _cut(self._replicas[name], [counts.rows for counts in told])
-            destination = _cut(language, [counts.wanted for counts in told])
+        inputs, partitions = [], []
+        for name, gathered in zip(names, self._gather(own, embeddings[names[0]].device), strict=True):
+            source = _partition(self._replicas[name], [counts.rows for counts in gathered])
+            destination = _partition(language, [counts.wanted for counts in gathered])
             self._check(name, source, destination)
             rows = embeddings[name]
             if not len(rows):  # it cannot know its encoder's width, and must still take part in the backward pass
-                width = max(told, key=lambda counts: counts.rows).width
-                rows = rows.new_empty(0, width, requires_grad=any(counts.learns for counts in told))
+                width = max(gathered, key=lambda counts: counts.rows).width
+                rows = rows.new_empty(0, width, requires_grad=any(counts.learns for counts in gathered))
             inputs.append(rows)
-            cuts.append((source, destination))
-        return dict(zip(names, _Exchange.apply(self, cuts, *inputs), strict=True))
+            partitions.append((source, destination))
+        return dict(zip(names, _Exchange.apply(self, partitions, *inputs), strict=True))
 
-    def move(self, rows: torch.Tensor, source: _Cut, destination: _Cut) -> torch.Tensor:
-        """This rank's rows under one cut -> its rows under the other."""
+    def move(self, rows: torch.Tensor, source: _Partition, destination: _Partition) -> torch.Tensor:
+        """This rank's rows under one partition -> its rows under the other."""
         sent, received = [rows[:0]] * len(self._ranks), {}
         for (sender, receiver), (i, j) in colocated_pairs(source.replicas, destination.replicas).items():
             start, stop = _overlap(source, i, destination, j)
@@ -96,14 +96,14 @@ class ColocatedExchange:
         mine = torch.tensor(own, dtype=torch.int64, device=device)
         everyone = [torch.empty_like(mine) for _ in self._ranks]
         dist.all_gather(everyone, mine, self._group)
-        return [[_Counts(*counts) for counts in told] for told in torch.stack(everyone, 1).tolist()]
+        return [[_Counts(*counts) for counts in gathered] for gathered in torch.stack(everyone, 1).tolist()]
 
-    def _check(self, name: str, source: _Cut, destination: _Cut) -> None:
+    def _check(self, name: str, source: _Partition, destination: _Partition) -> None:
         """Every row must have a placeholder in a share with which its own has a canonical group in common."""
         pairs = routes(len(source.replicas), len(destination.replicas))
         routed = sum(stop - start for start, stop in (_overlap(source, i, destination, j) for i, j in pairs))
         if not routed == source.edges[-1] == destination.edges[-1]:
-            rows, wanted = ([b - a for a, b in itertools.pairwise(cut.edges)] for cut in (source, destination))
+            rows, wanted = ([b - a for a, b in itertools.pairwise(own.edges)] for own in (source, destination))
             raise AlignmentError(
                 f"On the ranks {self._ranks}, the shares of {name!r} gave {rows} embeddings, and the language "
                 f"model's have {wanted} placeholders. Use the processor, and the pixel settings, that belong to this "
@@ -115,14 +115,16 @@ class _Exchange(torch.autograd.Function):
     """One node for all encoders, so that every rank meets their collectives in the same order."""
 
     @staticmethod
-    def forward(context: Any, exchange: ColocatedExchange, cuts: list[tuple[_Cut, _Cut]], *rows: torch.Tensor) -> Any:
-        context.exchange, context.cuts = exchange, cuts
-        return tuple(exchange.move(own, *cut) for own, cut in zip(rows, cuts, strict=True))
+    def forward(
+        context: Any, exchange: ColocatedExchange, partitions: list[tuple[_Partition, _Partition]], *rows: torch.Tensor
+    ) -> Any:
+        context.exchange, context.partitions = exchange, partitions
+        return tuple(exchange.move(own, *pair) for own, pair in zip(rows, partitions, strict=True))
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        each = zip(gradients, context.cuts, context.needs_input_grad[2:], strict=True)
-        return None, None, *(context.exchange.move(own, *cut[::-1]) if learns else None for own, cut, learns in each)
+        each = zip(gradients, context.partitions, context.needs_input_grad[2:], strict=True)
+        return None, None, *(context.exchange.move(own, *pair[::-1]) if learns else None for own, pair, learns in each)
 
 
 def _replicas_of(name: str, grid: Any) -> Replicas:
@@ -134,7 +136,7 @@ def _replicas_of(name: str, grid: Any) -> Replicas:
     return grid.get_rank_enum(["tp"])
 
 
-def _circles(modules: Sequence[Replicas]) -> list[list[int]]:
+def _exchange_groups(modules: Sequence[Replicas]) -> list[list[int]]:
     """Sets of ranks that hold the same canonical groups in every module. Each need wait for no other."""
     count = math.gcd(*map(len, modules))
 
@@ -145,15 +147,15 @@ def _circles(modules: Sequence[Replicas]) -> list[list[int]]:
     return first if all(other == first for other in others) else [sorted(itertools.chain(*first))]
 
 
-def _cut(replicas: Replicas, rows_by_rank: list[int]) -> _Cut:
+def _partition(replicas: Replicas, rows_by_rank: list[int]) -> _Partition:
     if any(rows_by_rank[rank] != rows_by_rank[peers[0]] for peers in replicas for rank in peers):
         raise AlignmentError(
             f"Tensor-parallel peers have different numbers of embeddings or placeholders: {rows_by_rank}. Give the "
             "loader the model's own layout, as from Layout.from_grids()."
         )
-    return _Cut(replicas, list(itertools.accumulate((rows_by_rank[peers[0]] for peers in replicas), initial=0)))
+    return _Partition(replicas, list(itertools.accumulate((rows_by_rank[peers[0]] for peers in replicas), initial=0)))
 
 
-def _overlap(source: _Cut, i: int, destination: _Cut, j: int) -> tuple[int, int]:
+def _overlap(source: _Partition, i: int, destination: _Partition, j: int) -> tuple[int, int]:
     start = max(source.edges[i], destination.edges[j])
     return start, max(start, min(source.edges[i + 1], destination.edges[j + 1]))

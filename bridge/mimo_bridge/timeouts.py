@@ -22,7 +22,7 @@ def group_timeout(config: LoaderConfig) -> datetime.timedelta:
 
 
 @contextlib.contextmanager
-def patient_groups(timeout: datetime.timedelta) -> Iterator[None]:
+def groups_with_timeout(timeout: datetime.timedelta) -> Iterator[None]:
     """Give `timeout` to the process groups that Megatron makes. They do not inherit the default group's."""
 
     def with_timeout(make: Callable[..., Any]) -> Callable[..., Any]:

@@ -207,6 +207,7 @@ MISMATCHES = {
     "use_distributed_optimizer=True": plain_optimizer,
     "global_batch_size is 24": lambda cfg: setattr(cfg.train, "global_batch_size", 24),
     "would not evaluate": lambda cfg: setattr(cfg.validation, "eval_iters", 0),
+    "set cfg.validation.eval_micro_batch_size": lambda cfg: setattr(cfg.validation, "eval_micro_batch_size", 12),
     "evaluate 8 samples": lambda cfg: setattr(cfg.validation, "eval_global_batch_size", 8),
 }
 
@@ -242,9 +243,9 @@ def test_a_single_order_that_ends_too_early_is_refused_before_a_forward():
 def group_timeouts(rank):
     import torch.distributed as dist
 
-    from mimo_bridge.timeouts import group_timeout, patient_groups
+    from mimo_bridge.timeouts import group_timeout, groups_with_timeout
 
-    with patient_groups(group_timeout(loading.config(workers={"timeout": 1000}))):
+    with groups_with_timeout(group_timeout(loading.config(workers={"timeout": 1000}))):
         groups = [dist.new_group([0]), dist.new_subgroups_by_enumeration([[0]])[0]]
     return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
 

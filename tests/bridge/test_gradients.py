@@ -142,19 +142,21 @@ def two_encoder_step(rank, job, source):
     from mimo_bridge import cpu_mode
     from mimo_bridge.sft import tiny
     from mimo_bridge.sft.groups import Grids
-    from mimo_bridge.sft.trainer import Encoding, Trainer
+    from mimo_bridge.sft.trainer import EncoderInput, Trainer
 
     with cpu_mode(), MimoLoader(tiny_config(), job, source=source) as loader:
         grids, batches, processor = Grids(job), list(loader), load_processor(loader.config)
-        piece = tiny.build(grids.seats[0], processor, 256)
+        chunk = tiny.build(grids.seats[0], processor, 256)
         inputs = [add_second_modality(batch, 300, 5) for batch in batches]
         if loader.role.module == "second":
             module = second_encoder()
-            piece = piece._replace(module=module, weights=dict(module.named_parameters("second")))
+            chunk = chunk._replace(module=module, weights=dict(module.named_parameters("second")))
             for batch, own in zip(batches, inputs, strict=True):
                 batch["modality_inputs"] = {"second": own}
         placeholders = {"images": processor.builder.placeholder_ids["images"], "second": 300}
-        trainer = Trainer(grids, [piece], {name: Encoding(i, "qwen_visual") for name, i in placeholders.items()}, "cpu")
+        trainer = Trainer(
+            grids, [chunk], {name: EncoderInput(i, "qwen_visual") for name, i in placeholders.items()}, "cpu"
+        )
         trainer.run(iter(batches), 4)
         loader.check_alignment()
     return gradients_of(trainer)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
-from mimo_bridge.sft.job_stats import job_stats
 from mimo_bridge.sft.main import read_run
 from mimo_loader import ConfigError, MimoLoaderError
 from support import loading
@@ -99,6 +98,8 @@ def test_lora_resumes_under_another_layout_and_its_export_has_the_trained_loss(t
 
 
 def test_the_jobs_stats_count_each_dropped_sample_once():
+    from mimo_bridge.sft.report import job_stats
+
     source = [{"question": "Q", "answer": "a" * length} for length in (1, 99, 1, 1, 99, 1)]
     settings, by_rank = config(dataset={"overlong": "drop"}, seq_length=50), []
     for rank in range(5):

@@ -60,8 +60,8 @@ def gradients_of(trainer):
     from mimo_bridge.sft.groups import split_dim
 
     return [
-        (piece.seat.role, {name: (weight.grad, split_dim(weight)) for name, weight in piece.weights.items()})
-        for piece in trainer.pieces
+        (chunk.seat.role, {name: (weight.grad, split_dim(weight)) for name, weight in chunk.weights.items()})
+        for chunk in trainer.chunks
     ]
 
 

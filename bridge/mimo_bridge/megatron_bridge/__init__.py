@@ -1,8 +1,7 @@
 """The loader inside Megatron-Bridge's own training loop.
 
-`loop` runs Bridge with the canonical communicator and the guard, `checks` compares Bridge's config with
-the loader's, `iterators` serves the batches, `states` keeps the loader's place beside Bridge's
-checkpoints, and `loss` keeps the mean exact under fractional weights.
+`loop` runs Bridge with the canonical communicator, the guard and an exact mean loss, `checks` compares Bridge's config
+with the loader's, and `iterators` serves the batches and keeps the loader's state beside Bridge's checkpoints.
 Nothing imports Bridge until `pretrain` is called.
 """
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from mimo_loader import ConfigError, Layout, LoaderConfig
+from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader
 from mimo_loader.batch.shares import first_modalities
-from mimo_loader.config import global_batch_size
+from mimo_loader.config import global_batch_size, order_kind
 from mimo_loader.layout import LANGUAGE
 from mimo_loader.models.processor import Processor, encoder_key, load_processor
 
@@ -16,36 +16,54 @@ _PATCH_SIZES = {
 }
 
 
-def check_batches(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None) -> None:
+def check_config(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
+    _check_model(cfg.model, config, layout)
+    _check_batches(cfg, config)
+    if validation is not None:
+        _check_model(cfg.model, validation, layout)
+        _check_evaluation(cfg, validation)
+    _check_training(cfg)
+
+
+def check_length(loader: MimoLoader, step: int, train_iters: int) -> None:
+    config = loader.config
+    if order_kind(config.order) == "single":
+        last = step + len(loader) * config.micro_batch_size // global_batch_size(config)
+        if last < train_iters:
+            raise ConfigError(
+                f"The 'single' order ends at iteration {last}, before cfg.train.train_iters={train_iters}; lower "
+                "that, or set the loader's dataloader_type='cyclic'."
+            )
+
+
+def _check_batches(cfg: Any, config: LoaderConfig) -> None:
     """Bridge must take the loader's batches as they are, and count them as the loader does."""
     if getattr(cfg.dataset, "enable_in_batch_packing", False):
         raise ConfigError(
             "cfg.dataset.enable_in_batch_packing is on, so Bridge would pack batches that the loader has laid "
             "out; turn it off, and set the loader's packing='in_batch'."
         )
-    if validation and getattr(cfg.dataset, "dataloader_type", None) == "batch":
-        raise ConfigError(
-            "cfg.dataset.dataloader_type is 'batch', so Bridge's evaluation would take each micro-batch for a "
-            "whole global batch; set it to 'cyclic'. The order is the loader's either way."
-        )
-    expected = [
-        ("train", "micro_batch_size", config.micro_batch_size),
-        ("train", "global_batch_size", global_batch_size(config)),
-        ("train", "rampup_batch_size", None),
-    ]
-    if validation:
-        expected.append(("validation", "eval_micro_batch_size", validation.micro_batch_size))
-    for section, name, ours in expected:
-        theirs = getattr(getattr(cfg, section, None), name, None)
+    expected = {
+        "micro_batch_size": config.micro_batch_size,
+        "global_batch_size": global_batch_size(config),
+        "rampup_batch_size": None,
+    }
+    for name, ours in expected.items():
+        theirs = getattr(cfg.train, name, None)
         if theirs not in (None, ours):
             raise ConfigError(
-                f"cfg.{section}.{name} is {theirs}, and the loader's is {ours}, so Bridge would miscount "
+                f"cfg.train.{name} is {theirs}, and the loader's is {ours}, so Bridge would miscount "
                 "samples; make the two equal."
             )
 
 
-def check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
+def _check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
     """Bridge must really evaluate, on whole micro-batches of the loader's size."""
+    if getattr(cfg.dataset, "dataloader_type", None) == "batch":
+        raise ConfigError(
+            "cfg.dataset.dataloader_type is 'batch', so Bridge's evaluation would take each micro-batch for a "
+            "whole global batch; set it to 'cyclic'. The order is the loader's either way."
+        )
     settings = cfg.validation
     if not (settings.eval_interval or cfg.train.eval_interval) or not settings.eval_iters:
         raise ConfigError(
@@ -62,7 +80,7 @@ def check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
         )
 
 
-def check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
+def _check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
     """The model must find its inputs where the loader puts them, cut as it expects them."""
     processor = load_processor(config)
     for module, modality in first_modalities(config, layout, processor).items():
@@ -75,7 +93,7 @@ def check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
         )
 
 
-def check_training(cfg: Any) -> None:
+def _check_training(cfg: Any) -> None:
     """The run must learn the same under every layout, and from each step's own gradients."""
     configs = [_language_config(cfg.model), cfg.model.standard_provider]
     if not all(getattr(config, "calculate_per_token_loss", True) for config in configs):

@@ -6,13 +6,17 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism, StateError
 from mimo_loader.common.patching import patched
-from mimo_loader.config import global_batch_size, order_kind
+from mimo_loader.config import global_batch_size
+from mimo_loader.layout import LANGUAGE
 
-from . import checks
+from ..timeouts import group_timeout, groups_with_timeout
+from .checks import check_config, check_length
 from .iterators import Batches, open_batches
-from .loss import exact_mean
 
 
 def pretrain(
@@ -28,10 +32,6 @@ def pretrain(
     A run resumes from `cfg.checkpoint.load` under any layout, and so does `validation`. During the run, a
     forward step finds the loader at `data_iterator.loader`. Afterwards Bridge and `cfg` have none of our hooks.
     """
-    import torch.distributed as dist
-
-    from ..timeouts import group_timeout, patient_groups
-
     for each in [config] if validation is None else [config, validation]:
         if not isinstance(each, LoaderConfig):
             raise ConfigError(f"pretrain() takes LoaderConfigs after the forward step, not a {type(each).__name__}.")
@@ -46,11 +46,11 @@ def pretrain(
         )
     with contextlib.ExitStack() as stack:
         stack.enter_context(_batches_taken_as_they_are(cfg, config))
-        _check(cfg, config, validation, layout)
+        check_config(cfg, config, validation, layout)
         run = _GuardedRun(config, validation, stack)
         stack.enter_context(_canonical_routing(cfg.model))
-        stack.enter_context(patient_groups(group_timeout(config)))
-        stack.enter_context(exact_mean())
+        stack.enter_context(groups_with_timeout(group_timeout(config)))
+        stack.enter_context(_exact_mean())
         stack.enter_context(run.guarding())
         loop.pretrain_megatron_mimo(cfg, forward_step_func, run.build_data_iterators)
     return run.training.loader
@@ -75,7 +75,7 @@ class _GuardedRun:
         for batches in filter(None, (self.training, self.held_out)):
             self._stack.enter_context(batches.loader)
             batches.loader.check_alignment()
-        _check_length(self.training.loader, train_state.step if train_state else 0, cfg.train.train_iters)
+        check_length(self.training.loader, train_state.step if train_state else 0, cfg.train.train_iters)
         self._stepped_until = self.training.loader.consumed_samples
         return self.training, self.held_out
 
@@ -155,9 +155,42 @@ def _canonical_routing(provider: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _exact_mean() -> Iterator[None]:
+    """Keep the mean loss exact where turns have fractional weights.
+
+    Megatron's schedule sums token counts as integers, so Bridge's loss function rounds each micro-batch's sum of
+    weights down. The fractions are carried past the schedule, and added back before the gradients are divided.
+    """
+    from megatron.bridge.training import megatron_mimo_parallel_utils as parallel
+    from megatron.bridge.training import megatron_mimo_step as step
+
+    stock_loss, stock_finalize = step.masked_next_token_loss, parallel.finalize_model_grads_multimodule
+    fractions: list[torch.Tensor] = []
+
+    def loss(loss_mask: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        total, rounded, report = stock_loss(loss_mask, *arguments, **options)
+        weights = loss_mask.float().sum()
+        report["lm loss"][1] = weights
+        if torch.is_grad_enabled():  # an evaluation divides by the report alone
+            fractions.append(weights - rounded)
+        return total, rounded, report
+
+    def finalize(model: Any, rounded: torch.Tensor, *arguments: Any, **options: Any) -> None:
+        weights = sum(fractions, rounded.double())
+        fractions.clear()
+        stock_finalize(model, weights, *arguments, **options)  # which sums them over the ranks, in place
+        if 0 < weights < 1:  # Megatron has then divided the language model's gradients by 1
+            for module, grid in options["module_to_grid_tuple"]:
+                if grid is options["infra"].module_to_grid_map[LANGUAGE]:
+                    module.scale_gradients(1 / weights)
+
+    with patched(step, "masked_next_token_loss", loss), patched(parallel, "finalize_model_grads_multimodule", finalize):
+        yield
+
+
+@contextlib.contextmanager
 def _batches_taken_as_they_are(cfg: Any, config: LoaderConfig) -> Iterator[None]:
     """Of its dataset config, Bridge's loop reads only a length and whether to slice and pack."""
-
     dataset = cfg.dataset or _import_bridge("data.base").DataloaderConfig(dataloader_type="cyclic")
     with (
         patched(cfg, "dataset", dataset),
@@ -165,26 +198,6 @@ def _batches_taken_as_they_are(cfg: Any, config: LoaderConfig) -> Iterator[None]
         patched(dataset, "megatron_mimo_scalable_dp", True),
     ):
         yield
-
-
-def _check(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
-    for each in [config] if validation is None else [config, validation]:
-        checks.check_model(cfg.model, each, layout)
-    checks.check_batches(cfg, config, validation)
-    if validation is not None:
-        checks.check_evaluation(cfg, validation)
-    checks.check_training(cfg)
-
-
-def _check_length(loader: MimoLoader, step: int, train_iters: int) -> None:
-    config = loader.config
-    if order_kind(config.order) == "single":
-        last = step + len(loader) * config.micro_batch_size // global_batch_size(config)
-        if last < train_iters:
-            raise ConfigError(
-                f"The 'single' order ends at iteration {last}, before cfg.train.train_iters={train_iters}; lower "
-                "that, or set the loader's dataloader_type='cyclic'."
-            )
 
 
 def _layout_of(provider: Any) -> Layout:

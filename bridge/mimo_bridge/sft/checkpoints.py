@@ -15,19 +15,21 @@ from mimo_loader.config import global_batch_size
 from mimo_loader.layout import LANGUAGE, Role
 from mimo_loader.loader.saved_states import iteration_name, saved_iterations
 
-from .groups import Piece, Seat, split_dim
+from .groups import ModelChunk, Seat, split_dim
 from .options import TrainOptions
 from .summary import Summary, write_summary
 
 Moments = dict[Any, dict[str, torch.Tensor]]  # the optimizer's, by weight
 
 
-def save(options: TrainOptions, iteration: int, pieces: Sequence[Piece], moments: Moments, loader: MimoLoader) -> None:
+def save(
+    options: TrainOptions, iteration: int, chunks: Sequence[ModelChunk], moments: Moments, loader: MimoLoader
+) -> None:
     folder, layout, config = str(options.checkpoint_dir), loader.layout, loader.config
-    for piece in pieces:
-        if name := _file_of(piece.seat.role):
-            tensors = {key: {"weight": weight.data, **moments.get(weight, {})} for key, weight in piece.weights.items()}
-            split = {key: dim for key, weight in piece.weights.items() if (dim := split_dim(weight)) is not None}
+    for chunk in chunks:
+        if name := _file_of(chunk.seat.role):
+            tensors = {key: {"weight": weight.data, **moments.get(weight, {})} for key, weight in chunk.weights.items()}
+            split = {key: dim for key, weight in chunk.weights.items() if (dim := split_dim(weight)) is not None}
             with atomic_write(Path(folder, iteration_name(iteration), name)) as out:
                 torch.save({"tensors": tensors, "split": split}, out)
     dist.barrier()
@@ -42,7 +44,7 @@ def save(options: TrainOptions, iteration: int, pieces: Sequence[Piece], moments
             shutil.rmtree(Path(folder, iteration_name(old)))
 
 
-def load(folder: str, summary: Summary, options: TrainOptions, pieces: Sequence[Piece], moments: Moments) -> None:
+def load(folder: str, summary: Summary, options: TrainOptions, chunks: Sequence[ModelChunk], moments: Moments) -> None:
     if summary.lora != _adapter_sizes(options):
         flags = "--lora --lora-dim {} --lora-alpha {:g}".format(*summary.lora) if summary.lora else "no --lora"
         raise StateError(
@@ -50,10 +52,10 @@ def load(folder: str, summary: Summary, options: TrainOptions, pieces: Sequence[
             "otherwise, start a new run from that export."
         )
     shards, split = _open(folder, summary)
-    for piece in pieces:
-        for key, weight in piece.weights.items():
+    for chunk in chunks:
+        for key, weight in chunk.weights.items():
             names = shards[key][0] if shards[key] else ()
-            values = {name: _own_part([s[name] for s in shards[key]], split.get(key), piece.seat) for name in names}
+            values = {name: _own_shard([s[name] for s in shards[key]], split.get(key), chunk.seat) for name in names}
             if "weight" not in values or values["weight"].shape != weight.shape:
                 raise StateError(
                     f"The checkpoint in {folder} has no weight {key} of shape {list(weight.shape)}; resume with the "
@@ -91,7 +93,7 @@ def _open(folder: str, summary: Summary) -> tuple[dict[str, list[dict[str, torch
     return shards, split
 
 
-def _own_part(shards: list[torch.Tensor], dim: int | None, seat: Seat) -> torch.Tensor:
+def _own_shard(shards: list[torch.Tensor], dim: int | None, seat: Seat) -> torch.Tensor:
     if dim is None or shards[0].ndim == 0:
         return shards[0]
     return torch.cat(shards, dim).chunk(seat.groups.tp.size(), dim)[seat.role.tp_rank]

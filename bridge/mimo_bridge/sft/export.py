@@ -18,10 +18,10 @@ from .tuning import merge_adapters
 def export(options: TrainOptions, trainer: Trainer, processor: Any) -> None:
     """All ranks must call it, and train no further, since their adapters are merged."""
     own: dict[str, torch.nn.Parameter] = {}
-    for piece in trainer.pieces:
+    for chunk in trainer.chunks:
         if options.lora:
-            merge_adapters(piece)
-        own |= {name: weight for name, weight in owned_weights(piece).items() if ".lora_" not in name}
+            merge_adapters(chunk)
+        own |= {name: weight for name, weight in owned_weights(chunk).items() if ".lora_" not in name}
     dtype = torch.bfloat16 if options.bf16 else torch.float32
     group: Any = dist.new_group(backend="gloo")  # NCCL would take the weights through GPU memory
     names_by_rank: list[Any] = [None] * dist.get_world_size()

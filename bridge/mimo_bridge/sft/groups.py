@@ -1,4 +1,4 @@
-"""The process groups of a run, and the piece of the model that a rank holds in each of its modules."""
+"""The process groups of a run, and the chunk of the model that a rank holds in each of its modules."""
 
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Seat(NamedTuple):
     groups: ProcessGroupCollection
 
 
-class Piece(NamedTuple):
+class ModelChunk(NamedTuple):
     """What a rank runs of one module."""
 
     seat: Seat
@@ -75,15 +75,15 @@ def split_dim(weight: Any) -> int | None:
     return weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None
 
 
-def owned_weights(piece: Piece) -> dict[str, torch.nn.Parameter]:
+def owned_weights(chunk: ModelChunk) -> dict[str, torch.nn.Parameter]:
     """Those that no earlier rank holds too. Over all ranks, they are the model once."""
-    role = piece.seat.role
+    role = chunk.seat.role
     return {
         name: weight
-        for name, weight in piece.weights.items()
+        for name, weight in chunk.weights.items()
         if role.dp_rank == role.cp_rank == 0
         and (role.tp_rank == 0 or split_dim(weight) is not None)
-        and (role.first_stage or name != piece.tied)
+        and (role.first_stage or name != chunk.tied)
     }
 
 

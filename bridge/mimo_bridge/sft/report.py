@@ -1,20 +1,21 @@
 """What a run shows: who reads what, each iteration's loss, and what the loading cost. Only rank 0 speaks."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from mimo_loader import Batch, ConfigError, MimoLoader
+from mimo_loader.batch.shares import routes_of
 from mimo_loader.cli.console import printable
 from mimo_loader.cli.plan import picture
 from mimo_loader.layout import LANGUAGE, leads
+from mimo_loader.models.processor import load_processor
 
-from .job_stats import job_stats
-from .optimizer import Update
 from .options import TrainOptions
+from .trainer import Update
 
 
 class Report:
@@ -51,13 +52,13 @@ class Report:
         self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  skipped")
 
     def validation(self, number: int, loss: float, by_dataset: dict[str, float]) -> None:
-        parts = by_dataset if len(by_dataset) > 1 else {}
+        blend = by_dataset if len(by_dataset) > 1 else {}
         self._log(
-            {"iteration": number, "validation_loss": loss} | ({"validation_loss_by_dataset": parts} if parts else {})
+            {"iteration": number, "validation_loss": loss} | ({"validation_loss_by_dataset": blend} if blend else {})
         )
-        self._plot(number, {"lm loss validation": loss, **{f"validation/{name}": own for name, own in parts.items()}})
+        self._plot(number, {"lm loss validation": loss, **{f"validation/{name}": own for name, own in blend.items()}})
         self._say(f"held-out loss after iteration {number}: {loss:.6f}")
-        for label, own in parts.items():
+        for label, own in blend.items():
             self._say(f"  {printable(label)}: {own:.6f}")
 
     def summary(self) -> None:
@@ -100,6 +101,36 @@ class Report:
     def _say(self, text: str) -> None:
         if self._loader.role.rank == 0:
             print(text, flush=True)
+
+
+def job_stats(loader: MimoLoader, by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """All ranks' stats since the launch as one flat dict, in which each sample counts once."""
+    layout, modules = loader.layout, routes_of(loader.config, loader.layout, load_processor(loader.config))
+    leaders: dict[str, list[dict[str, Any]]] = {name: [] for name in layout.modules}
+    for rank, stats in enumerate(by_rank):
+        for role in filter(leads, layout.roles(rank)):
+            leaders[role.module].append(stats)
+
+    def total(name: str, ranks: Sequence[dict[str, Any]]) -> Any:
+        return sum(stats[name] for stats in ranks)
+
+    text = leaders[LANGUAGE]
+    counts = ("samples", "tokens", "supervised_tokens", "truncated", "dropped", *modules)
+    job = {name: total(name, text) for name in counts}
+    job |= {
+        name: total(name, by_rank) for name in ("bytes_read", "worker_restarts", *(f"{m}_decoded" for m in modules))
+    }
+    # Every module sees a sample that is skipped, and only its own encoder sees media that cannot be decoded.
+    job["skips"] = sum(sum(stats["skips"].values()) for stats in text)
+    for name, module in modules.items():
+        job["skips"] += total(f"{name}_blank", leaders[module]) - total(f"{name}_blank", text)
+    job["token_fill"] = total("token_fill", text) / len(text)
+    for name, ranks in leaders.items():
+        job[f"waiting_seconds/{name}"] = max(stats["waiting_seconds"] for stats in ranks)
+    if len(text[0]["datasets"]) > 1:
+        for label in text[0]["datasets"]:
+            job[f"samples/{label}"] = sum(stats["datasets"][label]["samples"] for stats in text)
+    return job
 
 
 def _open_board(folder: str | None, first: int) -> Any:

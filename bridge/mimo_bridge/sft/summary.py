@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mimo_loader import ConfigError, LoaderConfig, StateError
 from mimo_loader.cli.flags import Settings
 from mimo_loader.common.atomic import atomic_write
-from mimo_loader.loader.saved_states import read_state
+from mimo_loader.loader.saved_states import read_state, saved_iterations
 from mimo_loader.plan.state_format import check_whole
 
 logger = logging.getLogger("mimo_loader")
@@ -19,8 +19,6 @@ _LATEST = "latest.json"  # written last, so it never names a checkpoint that is 
 
 
 class Summary(NamedTuple):
-    """Version 1 has only the first two."""
-
     iteration: int
     files: list[str]
     micro_batch_size: int | None = None
@@ -33,10 +31,7 @@ def read_summary(folder: str) -> Summary | None:
     if not path.exists():
         return None
     try:
-        stored: dict[str, Any] = json.loads(path.read_bytes())
-        if (version := stored.pop("version")) not in range(1, _VERSION + 1):
-            raise ValueError(f"it has version {version}, and this release reads up to {_VERSION}")
-        return Summary(**stored)
+        return Summary(**_upgraded(json.loads(path.read_bytes()), folder))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise StateError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
 
@@ -51,7 +46,7 @@ def with_saved_sizes(settings: Settings, folder: str | None, trains: bool) -> Lo
     config, grid, summary = settings.config, settings.layout.grid_size, read_summary(folder) if folder else None
     if not folder or not summary:
         return config
-    saved = summary.global_batch_size or _mean_global_batch(folder, summary.iteration)
+    saved = summary.global_batch_size
     if given := config.global_batch_size:
         if saved not in (None, given) and os.environ.get("RANK", "0") == "0":
             logger.warning("The global batch size changes from %d to %d, as global_batch_size says.", saved, given)
@@ -66,17 +61,22 @@ def with_saved_sizes(settings: Settings, folder: str | None, trains: bool) -> Lo
     return config
 
 
-def _mean_global_batch(folder: str, iteration: int) -> int | None:
-    """Version 1 does not record it, but a run that never changed it shows it."""
-    state = read_state(folder, iteration)
-    check_whole(state)
-    size, rest = divmod(state["consumed_samples"], iteration)
-    return None if rest else size
+def _upgraded(stored: dict[str, Any], folder: str) -> dict[str, Any]:
+    """The fields of today's version."""
+    if (version := stored.pop("version")) not in range(1, _VERSION + 1):
+        raise ValueError(f"it has version {version}, and this release reads up to {_VERSION}")
+    # Version 1 has no batch sizes, but the loader state of a run that never changed its global batch shows that one.
+    if version == 1 and stored["iteration"] in saved_iterations(folder):
+        state = read_state(folder, stored["iteration"])
+        check_whole(state)
+        size, rest = divmod(state["consumed_samples"], stored["iteration"])
+        stored["global_batch_size"] = None if rest else size
+    return stored
 
 
 def _reason(settings: Settings, saved: int | None) -> str:
     if not saved:
-        return "it has had several, and the checkpoint does not tell the last. Pass --global-batch-size"
+        return "it has had several, or has lost its loader state, so the last is not known. Pass --global-batch-size"
     grid, micro = settings.layout.grid_size, settings.config.micro_batch_size
     divisor = f"the least common multiple of the DP sizes, {grid}," if saved % grid else f"micro_batch_size={micro}"
     return f"{divisor} does not divide {saved}. Choose sizes that do, or change it with --global-batch-size"

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
@@ -15,12 +15,12 @@ from mimo_loader import ConfigError
 from mimo_loader.layout import IMAGES, LANGUAGE
 from mimo_loader.models.processor import Processor
 
-from .groups import Piece, Seat, generator_for, split_dim, transformer_config
+from .groups import ModelChunk, Seat, generator_for, split_dim, transformer_config
 
 _WIDTH, _HEADS, _LAYERS, _FEATURES = 64, 4, 4, 8
 
 
-def build(seat: Seat, processor: Processor, seq_length: int, modality: str | None = None) -> Piece:
+def build(seat: Seat, processor: Processor, seq_length: int, modality: str | None = None) -> ModelChunk:
     """A stage of the language model, or of the encoder that the rank's module has for a modality."""
     language = seat.layout.modules[LANGUAGE]
     if _HEADS % language.tp or _LAYERS % language.pp:
@@ -57,7 +57,7 @@ def build(seat: Seat, processor: Processor, seq_length: int, modality: str | Non
         _initialise(name, weight, seat)
     # Ranks exchange float32, also where autocast has made something narrower.
     module.register_forward_hook(lambda _, __, output: output.float())
-    return Piece(seat, module, config, weights)
+    return ModelChunk(seat, module, config, weights)
 
 
 def _initialise(name: str, weight: Any, seat: Seat) -> None:
@@ -65,10 +65,10 @@ def _initialise(name: str, weight: Any, seat: Seat) -> None:
         nn.init.constant_(weight, float(name.endswith("weight")))
         return
     dim = split_dim(weight)
-    dim, parts, part = (0, 1, 0) if dim is None else (dim, seat.groups.tp.size(), seat.role.tp_rank)
-    shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
+    dim, tp_size, tp_rank = (0, 1, 0) if dim is None else (dim, seat.groups.tp.size(), seat.role.tp_rank)
+    shape = [size * tp_size if number == dim else size for number, size in enumerate(weight.shape)]
     whole = torch.randn(shape, generator=generator_for(name))
-    weight.data.copy_(whole.chunk(parts, dim)[part] * (0.05 if name.startswith(LANGUAGE) else 0.2))
+    weight.data.copy_(whole.chunk(tp_size, dim)[tp_rank] * (0.05 if name.startswith(LANGUAGE) else 0.2))
 
 
 class Encoder(nn.Module):
@@ -102,15 +102,15 @@ class AudioEncoder(nn.Module):
 
     def __init__(self, processor: Processor) -> None:
         super().__init__()
-        self._preparer: Any = processor.family.adapters["audio"]
-        if not hasattr(self._preparer, "tokens_for"):
+        self._adapter: Any = processor.family.adapters["audio"]
+        if not hasattr(self._adapter, "tokens_for"):
             raise ConfigError(f"The tiny model takes Whisper's features, and {processor.name} gives others.")
         self.tower = nn.Linear(_FEATURES, _WIDTH)
 
     def forward(self, input_features: torch.Tensor, feature_attention_mask: torch.Tensor) -> torch.Tensor:
         clips = zip(input_features, feature_attention_mask.sum(dim=1).tolist(), strict=True)
         pooled = [
-            F.adaptive_avg_pool2d(features[None, :, :frames], (_FEATURES, self._preparer.tokens_for(frames)))[0].T
+            F.adaptive_avg_pool2d(features[None, :, :frames], (_FEATURES, self._adapter.tokens_for(frames)))[0].T
             for features, frames in clips
         ]
         return self.connector(F.gelu(self.tower(torch.cat(pooled).float())))
@@ -146,25 +146,10 @@ class Attention(nn.Module):
             return torch.cat([attend(q, k, v, is_causal=True) for q, k, v in samples], 1).transpose(0, 1)
         mask, ranks = None, self._cp.size()
         if ranks > 1:  # this rank holds two of 2 x CP chunks: its own from each end
-            everywhere = torch.arange(len(query) * ranks, device=query.device)
-            own = everywhere.view(2 * ranks, -1)[[self._cp.rank(), -1 - self._cp.rank()]].flatten()
-            key, value = (
-                _Sum.apply(t.new_zeros(len(everywhere), *t.shape[1:]).index_copy(0, own, t), self._cp)
-                for t in (key, value)
-            )
-            mask = own[:, None] >= everywhere
+            chunks = torch.arange(len(query) * ranks, device=query.device).view(2 * ranks, -1)
+            positions = torch.cat([chunks[:ranks], chunks[ranks:].flip(0)], 1)  # by rank
+            key, value = (gather_from_sequence_parallel_region(own, group=self._cp) for own in (key, value))
+            mask = positions[self._cp.rank(), :, None] >= positions.flatten()
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         result = attend(query, key, value, attn_mask=mask, is_causal=mask is None)
         return result.permute(2, 0, 1, 3).flatten(2)
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
-        context.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        return total
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _Sum.apply(gradient, context.group), None

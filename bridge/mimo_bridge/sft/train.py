@@ -15,16 +15,15 @@ from mimo_loader.layout import encoders
 from mimo_loader.models.processor import encoder_key, load_processor
 
 from ..cpu import cpu_mode
-from ..timeouts import group_timeout, patient_groups
+from ..timeouts import group_timeout, groups_with_timeout
 from . import checkpoints, pretrained, tiny
 from .export import export
 from .groups import Grids
 from .launch import has_gpus_for
-from .optimizer import Optimizer
 from .options import Run, TrainOptions
 from .report import Report
 from .summary import read_summary
-from .trainer import Encoding, Trainer
+from .trainer import EncoderInput, Optimizer, Trainer
 from .tuning import tuned
 from .validation import Validation
 
@@ -41,7 +40,11 @@ def train(run: Run, rendezvous: str) -> None:
     config = dataclasses.replace(
         with_demo_parts(run.config, run.layout, announce=rank == 0), device="cuda" if on_gpu else "cpu"
     )
-    with contextlib.nullcontext() if on_gpu else cpu_mode(), patient_groups(timeout), contextlib.ExitStack() as stack:
+    with (
+        contextlib.nullcontext() if on_gpu else cpu_mode(),
+        groups_with_timeout(timeout),
+        contextlib.ExitStack() as stack,
+    ):
         loader = stack.enter_context(MimoLoader(config, run.layout))
         held_out = Validation(loader, run.options, stack) if run.options.do_validation else None
         _loop(run.options, loader, held_out, stack)
@@ -71,7 +74,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
             loader.check_alignment()
             report.iteration(iteration, loss, optimizer.step(iteration, last))
         if options.checkpoint_dir and (iteration == last or iteration % (options.checkpoint_interval or last) == 0):
-            checkpoints.save(options, iteration, trainer.pieces, optimizer.state, loader)
+            checkpoints.save(options, iteration, trainer.chunks, optimizer.state, loader)
         if iteration == last or iteration % (options.eval_interval or last) == 0:
             validate(iteration)
     report.summary()
@@ -87,20 +90,20 @@ def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
             f"The layout has the module {idle[0]!r}, and {processor.name} takes only "
             f"{', '.join(processor.modalities)}; leave that module out."
         )
-    pieces = []
+    chunks = []
     for seat in grids.seats:
         modality = modalities.get(seat.role.module)  # None for the language model
         if options.hf_model:
-            piece = pretrained.build(seat, options.hf_model, modality, options.moe_aux_loss_coeff)
+            chunk = pretrained.build(seat, options.hf_model, modality, options.moe_aux_loss_coeff)
         else:
-            piece = tiny.build(seat, processor, config.seq_length, modality)
-        pieces.append(tuned(piece, options))
-        piece.module.to(config.device)
-    encodings = {
-        module: Encoding(processor.builder.placeholder_ids[name], encoder_key(config, processor, name))
+            chunk = tiny.build(seat, processor, config.seq_length, modality)
+        chunks.append(tuned(chunk, options))
+        chunk.module.to(config.device)
+    inputs = {
+        module: EncoderInput(processor.builder.placeholder_ids[name], encoder_key(config, processor, name))
         for module, name in modalities.items()
     }
-    return Trainer(grids, pieces, encodings, config.device, options.bf16)
+    return Trainer(grids, chunks, inputs, config.device, options.bf16)
 
 
 def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loader: MimoLoader) -> int:
@@ -112,7 +115,7 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loade
             "on from it, or choose another --checkpoint-dir."
         )
     if source and (summary := read_summary(source)):
-        checkpoints.load(source, summary, options, trainer.pieces, optimizer.state)
+        checkpoints.load(source, summary, options, trainer.chunks, optimizer.state)
         loader.restore_state(source, summary.iteration, restart_if_changed=options.restart_if_changed)
         return summary.iteration
     if isinstance(options.load_checkpoint, str):

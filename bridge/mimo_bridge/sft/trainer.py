@@ -1,4 +1,4 @@
-"""One rank's part of the model, and its steps on Megatron's schedule."""
+"""One rank's chunks of the model, their steps on Megatron's schedule, and their optimizer."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,8 @@ from mimo_loader.layout import LANGUAGE
 
 from ..communicator import CanonicalPipelineCommunicator
 from ..model import CanonicalMimoModel
-from .groups import Grids, Piece
+from .groups import Grids, ModelChunk, owned_weights
+from .options import TrainOptions
 
 
 class Loss(NamedTuple):
@@ -39,7 +40,7 @@ class _Built:
         return built
 
 
-class Encoding(NamedTuple):
+class EncoderInput(NamedTuple):
     """How batches address an encoder."""
 
     placeholder: int
@@ -47,20 +48,25 @@ class Encoding(NamedTuple):
 
 
 class Trainer:
-    """`pieces` has one for each of the rank's seats. With `bf16`, the weights stay float32 under autocast."""
+    """`chunks` has one for each of the rank's seats. With `bf16`, the weights stay float32 under autocast."""
 
     def __init__(
-        self, grids: Grids, pieces: Sequence[Piece], encodings: Mapping[str, Encoding], device: str, bf16: bool = False
+        self,
+        grids: Grids,
+        chunks: Sequence[ModelChunk],
+        encoders: Mapping[str, EncoderInput],
+        device: str,
+        bf16: bool = False,
     ) -> None:
-        self.pieces, self.device, self._bf16 = pieces, device, bf16
-        self.weights = {name: weight for piece in pieces for name, weight in piece.weights.items()}
-        by_module, last = {piece.seat.role.module: piece for piece in pieces}, pieces[-1]
+        self.chunks, self.device, self._bf16 = chunks, device, bf16
+        self.weights = {name: weight for chunk in chunks for name, weight in chunk.weights.items()}
+        by_module, last = {chunk.seat.role.module: chunk for chunk in chunks}, chunks[-1]
         specs = MimoModelConfig(
             language_model_spec=_spec_of(last),  # only language ranks build it, and the others read its config
             modality_submodules_spec={
-                name: _encoder_spec(by_module.get(name, last), encoding.key) for name, encoding in encodings.items()
+                name: _encoder_spec(by_module.get(name, last), encoder.key) for name, encoder in encoders.items()
             },
-            special_token_ids={name: encoding.placeholder for name, encoding in encodings.items()},
+            special_token_ids={name: encoder.placeholder for name, encoder in encoders.items()},
             module_to_grid_map=grids.by_module,
         )
         self._role, groups = last.seat.role, last.seat.groups
@@ -74,10 +80,10 @@ class Trainer:
             schedules.forward_backward_pipelining_without_interleaving,
             p2p_communicator=CanonicalPipelineCommunicator(
                 grids.by_module,
-                {**{name: [LANGUAGE] for name in encodings}, LANGUAGE: []},
+                {**{name: [LANGUAGE] for name in encoders}, LANGUAGE: []},
                 last.config,
                 dim_mapping={"s": 0, "b": 1, "h": 2},
-                module_output_ndim=dict.fromkeys(encodings, 2),
+                module_output_ndim=dict.fromkeys(encoders, 2),
             ),
             pg_collection=MultiModuleProcessGroupCollection({module: groups}, LANGUAGE if module == LANGUAGE else None),
         )
@@ -101,8 +107,8 @@ class Trainer:
         dist.all_reduce(totals)
         loss, tokens = totals.tolist()
         if training:
-            for piece in self.pieces:
-                _average_gradients(piece, tokens or 1)
+            for chunk in self.chunks:
+                _average_gradients(chunk, tokens or 1)
         return Loss(loss, tokens)
 
     def _forward_step(self, batches: Iterator[Batch], model: CanonicalMimoModel) -> tuple[Any, Any]:
@@ -112,32 +118,32 @@ class Trainer:
         return output, functools.partial(_loss, loss_mask)
 
 
-def _spec_of(piece: Piece) -> ModuleSpec:
-    return ModuleSpec(_Built, params={"built": piece.module, "config": piece.config})
+def _spec_of(chunk: ModelChunk) -> ModuleSpec:
+    return ModuleSpec(_Built, params={"built": chunk.module, "config": chunk.config})
 
 
-def _encoder_spec(piece: Piece, key: str) -> ModuleSpec:
+def _encoder_spec(chunk: ModelChunk, key: str) -> ModuleSpec:
     """Despite its name, that class only runs an encoder on the first stage, and a projection on the last."""
-    if piece.seat.role.first_stage:
-        return ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {key: _spec_of(piece)}})
-    return ModuleSpec(VisionModalitySubmodules, submodules={"input_projections": [_spec_of(piece)]})
+    if chunk.seat.role.first_stage:
+        return ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {key: _spec_of(chunk)}})
+    return ModuleSpec(VisionModalitySubmodules, submodules={"input_projections": [_spec_of(chunk)]})
 
 
-def _average_gradients(piece: Piece, tokens: float) -> None:
-    learning = {name: weight for name, weight in piece.weights.items() if weight.requires_grad}
+def _average_gradients(chunk: ModelChunk, tokens: float) -> None:
+    learning = {name: weight for name, weight in chunk.weights.items() if weight.requires_grad}
     # An encoder whose share had no media has no gradients, but must still take part.
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in learning.values()]
-    for work in [dist.all_reduce(g, group=piece.seat.groups.dp_cp, async_op=True) for g in gradients]:
+    for work in [dist.all_reduce(g, group=chunk.seat.groups.dp_cp, async_op=True) for g in gradients]:
         work.wait()
     for weight, gradient in zip(learning.values(), gradients, strict=True):
         weight.grad = gradient.div_(tokens)
-    if piece.tied in learning and piece.seat.groups.pp.size() > 1:
-        _sum_over_pipeline_ends(piece, learning[piece.tied].grad)
+    if chunk.tied in learning and chunk.seat.groups.pp.size() > 1:
+        _sum_over_pipeline_ends(chunk, learning[chunk.tied].grad)
 
 
-def _sum_over_pipeline_ends(piece: Piece, gradient: Any) -> None:
-    stages, other = piece.seat.groups.pp, torch.empty_like(gradient)
-    peer = dist.get_process_group_ranks(stages)[-1 if piece.seat.role.first_stage else 0]
+def _sum_over_pipeline_ends(chunk: ModelChunk, gradient: Any) -> None:
+    stages, other = chunk.seat.groups.pp, torch.empty_like(gradient)
+    peer = dist.get_process_group_ranks(stages)[-1 if chunk.seat.role.first_stage else 0]
     exchange = [dist.P2POp(dist.isend, gradient, peer, stages), dist.P2POp(dist.irecv, other, peer, stages)]
     for work in dist.batch_isend_irecv(exchange):
         work.wait()
@@ -147,3 +153,52 @@ def _sum_over_pipeline_ends(piece: Piece, gradient: Any) -> None:
 def _loss(loss_mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     total, tokens = (losses.float() * loss_mask).sum(), loss_mask.sum()
     return total, tokens.int(), torch.stack([total.detach(), tokens]).double()
+
+
+class Update(NamedTuple):
+    lr: float
+    grad_norm: float  # before clipping
+
+
+class Optimizer:
+    """AdamW on one rank's weights, with a schedule and a gradient norm that are the whole model's.
+
+    The rate is a function of the iteration, so a checkpoint needs nothing for it.
+    """
+
+    def __init__(self, trainer: Trainer, options: TrainOptions) -> None:
+        self._trainer, self._options = trainer, options
+        self._learning = [weight for weight in trainer.weights.values() if weight.requires_grad]
+        groups = [
+            {"params": [weight for weight in self._learning if weight.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [weight for weight in self._learning if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW(groups, options.peak_lr)
+        self.state = self._adam.state
+
+    def step(self, iteration: int, last: int) -> Update:
+        """All ranks must call it, also those on which nothing learns. `last` is the run's last iteration."""
+        rate, norm = self._rate(iteration - 1, self._options.lr_decay_iters or last), self._gradient_norm()
+        if self._options.clip_grad and self._learning:
+            torch.nn.utils.clip_grads_with_norm_(self._learning, self._options.clip_grad, norm)
+        for group in self._adam.param_groups:
+            group["lr"] = rate
+        self._adam.step()
+        return Update(rate, norm.item())
+
+    def _rate(self, done: int, decay_iters: int) -> float:
+        from transformers import get_scheduler
+
+        options, warm_up = self._options, self._options.lr_warmup_iters
+        style = "constant_with_warmup" if options.lr_decay_style == "constant" else options.lr_decay_style
+        end = max(decay_iters, warm_up + 1)
+        share = get_scheduler(style, self._adam, warm_up, end).lr_lambdas[0](min(done, end))
+        floor = options.min_lr if done >= warm_up else 0.0
+        return floor + (options.peak_lr - floor) * share
+
+    def _gradient_norm(self) -> torch.Tensor:
+        owned = (weight for chunk in self._trainer.chunks for weight in owned_weights(chunk).values())
+        gradients = [weight.grad for weight in owned if weight.grad is not None]
+        squared = torch.nn.utils.get_total_norm(gradients).to(self._trainer.device).square()
+        dist.all_reduce(squared)
+        return squared.sqrt()
