@@ -5,6 +5,7 @@ import binascii
 import dataclasses
 import functools
 import glob
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,10 @@ from ..errors import EveryRankFault, malformed
 from ..storage.files import File, FilePart, MissingFile, Storage, is_remote
 from ..storage.limits import check_bytes
 from ..storage.zips import Zips
-from .frame_folders import frames_in, is_folder
-from .spelling import Spelling, default_kind, kind_by_name, kind_in_base64
+from . import Modality, default_modality, modalities, modality_by_name, modality_in_base64
 
 _IN_ZIP = re.compile(r"zip://(.+?)::(.+)")  # as `datasets` writes it
+_NUMBERED = re.compile(r"(.*?)(\d+(?:\.\d+)?)(\D*)")  # a frame in a folder
 _SUBFOLDER = "images"  # where relative paths are tried next
 
 
@@ -72,10 +73,9 @@ class EncodedMedia:
 
 
 class MediaFinder:
-    def __init__(self, config: DatasetConfig, storage: Storage, kinds: Sequence[Spelling], here: str) -> None:
+    def __init__(self, config: DatasetConfig, storage: Storage, here: str) -> None:
         """`here` is the trainer's working directory."""
         self._root, self._allow_remote, self._storage = config.image_root, config.allow_remote_images, storage
-        self._all_kinds, self._kinds = kinds, {kind.name: kind for kind in kinds}
         self._here, self._zips = here, Zips()
         self._roots = functools.cache(self._find_roots)
         self._archives_in = functools.cache(self._list_archives)
@@ -85,12 +85,12 @@ class MediaFinder:
 
     def find(self, item: MediaItem, folder: str | None) -> EncodedMedia:
         """`folder` holds the row's data file, if it has one."""
-        kind, source, name = self._kinds[item.modality], item.source, "in the row"
+        modality, source, name = modalities()[item.modality], item.source, "in the row"
         if isinstance(source, Clip):
-            found = self._find_clip(source, kind, folder)
+            found = self._find_clip(source, modality, folder)
             found.clip = dataclasses.replace(source, source=None)
             return found
-        if isinstance(source, Mapping) and not kind.is_decoded(source):
+        if isinstance(source, Mapping) and not modality.is_decoded(source):
             name = str(source.get("path") or name)
             source = source.get("bytes") or source.get("path") or source.get("url")
         if isinstance(source, FilePart):
@@ -98,17 +98,17 @@ class MediaFinder:
         if isinstance(source, bytes | bytearray | memoryview):
             return EncodedMedia(name, bytes(source))
         if isinstance(source, str | os.PathLike):
-            return self._find_named(os.fspath(source).strip(), kind, folder)
-        if kind.is_decoded(source) or hasattr(source, "__array__"):
+            return self._find_named(os.fspath(source).strip(), modality, folder)
+        if modality.is_decoded(source) or hasattr(source, "__array__"):
             return EncodedMedia(name, decoded=source)
         raise malformed(
-            f"one of the row's {kind.name} is {str(source)[:60]!r}; it must be a path, a URL, bytes or "
+            f"one of the row's {modality.name} is {str(source)[:60]!r}; it must be a path, a URL, bytes or "
             "an object in memory"
         )
 
-    def _find_clip(self, clip: Clip, kind: Spelling, folder: str | None) -> EncodedMedia:
-        if not (kind.has_frames and clip.is_frames):
-            found = self.find(MediaItem(kind.name, clip.source), folder)
+    def _find_clip(self, clip: Clip, modality: Modality, folder: str | None) -> EncodedMedia:
+        if not (modality.has_frames and clip.is_frames):
+            found = self.find(MediaItem(modality.name, clip.source), folder)
             if clip.rate_key and not isinstance(found.decoded, list):
                 raise EveryRankFault(
                     "unread field",
@@ -116,54 +116,53 @@ class MediaFinder:
                     f"for all rows in processor_kwargs, or add {clip.rate_key!r} to the dataset's ignore",
                 )
             return found
-        still = default_kind(self._kinds.values()).name
+        still = default_modality().name
         return EncodedMedia("of frames", decoded=[self.find(MediaItem(still, f), folder) for f in clip.source])
 
-    def _find_named(self, name: str, kind: Spelling, folder: str | None) -> EncodedMedia:
+    def _find_named(self, name: str, modality: Modality, folder: str | None) -> EncodedMedia:
         if name.startswith("data:"):
-            return _from_base64(name.partition(",")[2], kind)
-        if kind_in_base64(name, [kind]):
-            return _from_base64(name, kind)
+            return _from_base64(name.partition(",")[2], modality)
+        if modality_in_base64(name) is modality:
+            return _from_base64(name, modality)
         if not name.isprintable() or not 0 < len(name) < 4096:
-            raise malformed(f"the {kind.noun} path {name[:60]!r} is empty, too long or has control characters")
-        other = kind_by_name(name.lower(), self._all_kinds) or kind
-        if other is not kind and kind.is_default:
-            raise malformed(f"{hide(name)} is listed as {kind.noun} but is named as {other.noun}; move it there")
+            raise malformed(f"the {modality.noun} path {name[:60]!r} is empty, too long or has control characters")
+        other = modality_by_name(name.lower()) or modality
+        if other is not modality and modality.is_default:
+            raise malformed(f"{hide(name)} is listed as {modality.noun} but is named as {other.noun}; move it there")
 
         in_zip = _IN_ZIP.fullmatch(name)
-        places = self._places(in_zip[2] if in_zip else name, kind, folder)
+        places = self._places(in_zip[2] if in_zip else name, modality, folder)
         for place in places:
             try:
                 file = File(place, self._storage_for(place, folder))
             except MissingFile:
                 continue
             if not in_zip:
-                return self._from_folder(file, kind) if is_folder(file) else EncodedMedia(file.name, file)
+                return self._from_folder(file, modality) if _is_folder(file) else EncodedMedia(file.name, file)
             if found := self._from_archive(file, [in_zip[1]]):
                 return found
         if not in_zip and (found := self._find_in_archives(name.replace("\\", "/"), folder)):
             return found
         missing = MissingMedia(
-            f"the {kind.noun} {hide(name)} is at none of {', '.join(map(hide, places))}; restore it, or set the "
+            f"the {modality.noun} {hide(name)} is at none of {', '.join(map(hide, places))}; restore it, or set the "
             "dataset's image_root to the folder that its paths start from"
         )
         missing.places = [] if in_zip else [place for place in places if not is_remote(place)]
         raise missing
 
-    def _from_folder(self, folder: File, kind: Spelling) -> EncodedMedia:
-        if not kind.has_frames:
-            raise malformed(f"the {kind.noun} {folder.name} is a folder; name a file")
-        frames = frames_in(folder, default_kind(self._all_kinds))
-        return EncodedMedia(folder.name, decoded=[EncodedMedia(frame.name, frame) for frame in frames])
+    def _from_folder(self, folder: File, modality: Modality) -> EncodedMedia:
+        if not modality.has_frames:
+            raise malformed(f"the {modality.noun} {folder.name} is a folder; name a file")
+        return EncodedMedia(folder.name, decoded=[EncodedMedia(frame.name, frame) for frame in _frames_in(folder)])
 
-    def _places(self, name: str, kind: Spelling, folder: str | None) -> list[str]:
+    def _places(self, name: str, modality: Modality, folder: str | None) -> list[str]:
         if not is_remote(name):
             name = name.removeprefix("file://").replace("\\", "/")
             return [name] if name.startswith("/") else [f"{root}/{name}" for root in self._roots(folder)]
         if not self._allow_remote:
             raise EveryRankFault(
-                f"remote {kind.noun}",
-                f"the {kind.noun} {hide(name)} is a URL, and rows may not make this machine fetch things; "
+                f"remote {modality.noun}",
+                f"the {modality.noun} {hide(name)} is a URL, and rows may not make this machine fetch things; "
                 "set the dataset's allow_remote_images=True if you trust them",
             )
         return [name]
@@ -216,8 +215,37 @@ class MediaFinder:
         return list(dict.fromkeys([os.path.normpath(os.path.join(self._here, root)), *beside]))
 
 
-def _from_base64(text: str, kind: Spelling) -> EncodedMedia:
+def _from_base64(text: str, modality: Modality) -> EncodedMedia:
     try:
         return EncodedMedia("in a data URL", base64.b64decode(text))
     except (binascii.Error, ValueError) as error:
-        raise EveryRankFault(f"unreadable {kind.noun}", f"a data URL is not base64 ({error}); mend it") from None
+        raise EveryRankFault(f"unreadable {modality.noun}", f"a data URL is not base64 ({error}); mend it") from None
+
+
+def _is_folder(file: File) -> bool:
+    return not file.size and file.storage.call(file.url, "isdir") if file.remote else os.path.isdir(file.url)
+
+
+def _frames_in(folder: File) -> list[File]:
+    """In the order of their numbers, which must be evenly spaced, since one rate gives all their times."""
+    still = default_modality()
+    listed = (path.rpartition("/")[2] for path in folder.storage.call(folder.url, "ls", detail=False))
+    names = sorted(name for name in listed if name.lower().endswith(still.suffixes) and not name.startswith("."))
+    if not names:
+        raise malformed(f"the folder {folder.name} has no {still.name}; name a file, or a folder of frames")
+    matches = [_NUMBERED.fullmatch(os.path.splitext(name)[0]) for name in names]
+    frames = []
+    for name, match in zip(names, matches, strict=True):
+        if match is None or matches[0] is None or match.group(1, 3) != matches[0].group(1, 3):
+            raise _unclear(folder, f"{name} is not numbered like the others" if len(names) > 1 else "it has no number")
+        frames.append((float(match[2]), name))
+    frames.sort()
+    steps = [(after[0] - before[0], before[1], after[1]) for before, after in itertools.pairwise(frames)]
+    if steps and max(steps)[0] >= 1.9 * min(steps)[0]:
+        _, before, after = max(steps) if min(steps)[0] else min(steps)
+        raise _unclear(folder, f"the step from {before} to {after} is unlike the others")
+    return [File(f"{folder.url.rstrip('/')}/{name}", folder.storage) for _, name in frames]
+
+
+def _unclear(folder: File, reason: str) -> Exception:
+    return malformed(f"the frames in {folder.name} are no even series: {reason}; mend it, or list them in the row")

@@ -1,25 +1,25 @@
 """The files of one archive row -> its columns. Nothing is ever unpickled or unpacked."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from ..errors import EveryRankFault
-from ..media.spelling import Spelling, kind_by_content
+from ..media import Modality, modality_by_content, modality_by_name
 from ..storage.json_text import parse_json
 from ..storage.limits import check_bytes
 from ..storage.shard import Member, Members
-from .fields import MEMBER
 from .leftovers import LABEL_NAME
+from .row import MEMBER
 
 TEXT_SUFFIXES = (".json", ".txt", ".cls")
 
 
-def columns_of(members: Members, kinds: Sequence[Spelling], ignored: Collection[str]) -> dict[str, Any]:
+def columns_of(members: Members, ignored: Collection[str]) -> dict[str, Any]:
     """Text files give their fields, media their modality's column, and any other file a column `member.SUFFIX`."""
     row: dict[str, Any] = {}
     givers: dict[str, Member] = {}
-    media: dict[Spelling, dict[str, Member]] = {}
+    media: dict[Modality, dict[str, Member]] = {}
     members = Members(member for member in members if MEMBER + member.suffix not in ignored)
     for member in members:
         ending = last_suffix(member)
@@ -30,21 +30,21 @@ def columns_of(members: Members, kinds: Sequence[Spelling], ignored: Collection[
                     raise _two_samples(givers[key], member, key)
                 row[key], givers[key] = value, member
             continue
-        kind = next((k for k in kinds if ending in k.suffixes), None) or kind_by_content(member.read(16), kinds)
-        if kind is None:
+        modality = modality_by_name(ending) or modality_by_content(member.read(16))
+        if modality is None:
             row[MEMBER + member.suffix] = member
-        elif media.setdefault(kind, {}).setdefault(member.suffix, member) is not member:
+        elif media.setdefault(modality, {}).setdefault(member.suffix, member) is not member:
             raise EveryRankFault("unreadable row", f"{member.name} stands twice; store it once")
-    for kind, found in media.items():
-        named = next(filter(None, [row.pop(column, None) for column in kind.columns]), None)
+    for modality, found in media.items():
+        named = next(filter(None, [row.pop(column, None) for column in modality.columns]), None)
         if isinstance(named, list) and len({*map(str, named)}) > len(found):
             stored = [member.name for member in found.values()]
             raise EveryRankFault(
-                f"{kind.noun} count",
-                f"the row lists the {kind.name} {named[:8]}, and has only {stored}; add the others",
+                f"{modality.noun} count",
+                f"the row lists the {modality.name} {named[:8]}, and has only {stored}; add the others",
             )
         ordered = [found[suffix] for suffix in in_order(found, named)]
-        row[kind.columns[0]] = [{"bytes": member.content, "path": member.name} for member in ordered]
+        row[modality.columns[0]] = [{"bytes": member.content, "path": member.name} for member in ordered]
     return row
 
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import malformed
+from ..media import Modality, default_modality, modalities, modality_of
 from ..media.files import Clip, MediaItem
-from ..media.spelling import Spelling, default_kind, kind_of
-from .fields import PART, Fields, Ledger, Row, is_blank
+from .row import PART, Fields, Ledger, Row, is_blank
 
 _ITEM_KEYS = frozenset(("bytes", "path", "url", "array", "sampling_rate"))  # of a cell that is just an item
 _RATE = ("fps", "frame_rate", "sample_fps")
@@ -18,48 +18,49 @@ _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):([0-5]\d(?:[.,]\d+)?)")
 _DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,500 could be either number
 
 
-def time_columns(kind: Spelling) -> tuple[str, ...]:
+def time_columns(modality: Modality) -> tuple[str, ...]:
     """The names that a row's columns may have, or be mapped to."""
-    names = [f"{kind.noun}_start", f"{kind.noun}_end", "offset", *_durations(kind)] if kind.is_timed else []
-    return (*names, *_RATE) if kind.has_frames else tuple(names)
+    noun = modality.noun
+    names = [f"{noun}_start", f"{noun}_end", "offset", *_durations(modality)] if modality.is_timed else []
+    return (*names, *_RATE) if modality.has_frames else tuple(names)
 
 
-def are_frames(items: Sequence[Any], kinds: Sequence[Spelling]) -> bool:
-    found = kind_of(items[0], kinds) if items and not isinstance(items[0], list | tuple) else None
+def are_frames(items: Sequence[Any]) -> bool:
+    found = modality_of(items[0]) if items and not isinstance(items[0], list | tuple) else None
     return found is not None and found.is_default and not str(items[0]).lower().endswith(".gif")
 
 
-def clip_in(fields: Fields, source: Any, kind: Spelling) -> Clip:
+def clip_in(fields: Fields, source: Any, modality: Modality) -> Clip:
     """With the times that a part, or a cell that is an object, has beside its item."""
-    starts, ends = ((f"{kind.noun}_{edge}", edge, f"{edge}_time") for edge in ("start", "end"))
-    clip = _as_clip(source, fields.ledger, kind)
-    clip = _with_times(clip, fields, [*starts, *_offset(fields)], ends, _durations(kind))
-    return _with_rate(clip, fields, kind)
+    starts, ends = ((f"{modality.noun}_{edge}", edge, f"{edge}_time") for edge in ("start", "end"))
+    clip = _as_clip(source, fields.ledger, modality)
+    clip = _with_times(clip, fields, [*starts, *_offset(fields)], ends, _durations(modality))
+    return _with_rate(clip, fields, modality)
 
 
-def read_cells(media: list[MediaItem], row: Row, kinds: Sequence[Spelling], cut: Collection[int]) -> list[MediaItem]:
+def read_cells(media: list[MediaItem], row: Row, cut: Collection[int]) -> list[MediaItem]:
     """Each timed item as a `Clip`, with what its cell and the row's columns say of it.
 
     `cut` has the places of the items that a user's function has made, to which a stored `offset` does not apply.
     """
-    by_name, result = {kind.name: kind for kind in kinds}, []
+    by_name, result = modalities(), []
     timed = [item.modality for item in media if by_name[item.modality].is_timed]
     for place, item in enumerate(media):
-        kind = by_name[item.modality]
-        if not kind.is_timed:
-            _open_cell(item.source, row.ledger, kind)
+        modality = by_name[item.modality]
+        if not modality.is_timed:
+            _open_cell(item.source, row.ledger, modality)
             result.append(item)
             continue
-        starts, ends = [f"{kind.noun}_start"], [f"{kind.noun}_end"]
-        if timed.count(kind.name) > 1 and not all(is_missing(row.peek(name)) for name in starts + ends):
-            raise malformed(f"the row has one start and end for several {kind.noun} clips; give each its own")
-        durations = [f"{kind.noun}_duration"] * (timed.count(kind.name) == 1)
+        starts, ends = [f"{modality.noun}_start"], [f"{modality.noun}_end"]
+        if timed.count(modality.name) > 1 and not all(is_missing(row.peek(name)) for name in starts + ends):
+            raise malformed(f"the row has one start and end for several {modality.noun} clips; give each its own")
+        durations = [f"{modality.noun}_duration"] * (timed.count(modality.name) == 1)
         if len(timed) == 1 and place not in cut:  # these two names do not say which clip they mean
             starts, durations = starts + _offset(row), [*durations, "duration"]
-        clip = _with_times(_as_clip(item.source, row.ledger, kind), row, starts, ends, durations)
+        clip = _with_times(_as_clip(item.source, row.ledger, modality), row, starts, ends, durations)
         for frame in clip.source if isinstance(clip.source, list | tuple) else ():
-            _open_cell(frame, row.ledger, default_kind(kinds))
-        result.append(MediaItem(item.modality, _with_rate(clip, row, kind)))
+            _open_cell(frame, row.ledger, default_modality())
+        result.append(MediaItem(item.modality, _with_rate(clip, row, modality)))
     return result
 
 
@@ -67,8 +68,8 @@ def is_missing(value: Any) -> bool:
     return is_blank(value) or str(value)[:40].strip().lower() in _NO_VALUE
 
 
-def _durations(kind: Spelling) -> tuple[str, str]:
-    return f"{kind.noun}_duration", "duration"
+def _durations(modality: Modality) -> tuple[str, str]:
+    return f"{modality.noun}_duration", "duration"
 
 
 def _offset(fields: Fields) -> list[str]:
@@ -77,23 +78,23 @@ def _offset(fields: Fields) -> list[str]:
     return ["offset"] if is_start else []
 
 
-def _open_cell(source: Any, ledger: Ledger, kind: Spelling) -> None:
+def _open_cell(source: Any, ledger: Ledger, modality: Modality) -> None:
     """So that its other keys are judged."""
     if isinstance(source, Mapping) and not _ITEM_KEYS.issuperset(source):
-        Fields(source, ledger, f"{kind.noun}.").used.update(_ITEM_KEYS)
+        Fields(source, ledger, f"{modality.noun}.").used.update(_ITEM_KEYS)
 
 
-def _as_clip(source: Any, ledger: Ledger, kind: Spelling) -> Clip:
+def _as_clip(source: Any, ledger: Ledger, modality: Modality) -> Clip:
     if isinstance(source, Clip):
         return source
     if not isinstance(source, Mapping) or _ITEM_KEYS.issuperset(source):
         return Clip(source)
-    cell = Fields(source, ledger, f"{kind.noun}.")
+    cell = Fields(source, ledger, f"{modality.noun}.")
     is_count = isinstance(cell.peek("frames"), int)
-    inner = cell.take(kind.noun) if is_count else cell.take("frames", kind.noun)
+    inner = cell.take(modality.noun) if is_count else cell.take("frames", modality.noun)
     if inner is None:
         inner = {key: cell.take(key) for key in source if key in _ITEM_KEYS}
-    return clip_in(cell, inner, kind)
+    return clip_in(cell, inner, modality)
 
 
 def _with_times(
@@ -141,9 +142,9 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _with_rate(clip: Clip, fields: Fields, kind: Spelling) -> Clip:
+def _with_rate(clip: Clip, fields: Fields, modality: Modality) -> Clip:
     """Only storage knows whether a name is a folder of frames, so a rate goes along with any name."""
-    name = next((name for name in _RATE if not is_missing(fields.peek(name))), None) if kind.has_frames else None
+    name = next((name for name in _RATE if not is_missing(fields.peek(name))), None) if modality.has_frames else None
     path = clip.source.get("path") if isinstance(clip.source, Mapping) else clip.source
     if name is None or clip.rate is not None or not (clip.is_frames or _is_name(path)):
         return clip
@@ -152,7 +153,7 @@ def _with_rate(clip: Clip, fields: Fields, kind: Spelling) -> Clip:
         if clip.is_frames:
             raise malformed(f"a clip's rate is {str(fields.peek(name))[:40]!r}; it must be a positive number")
         return clip
-    if clip.is_frames or in_part or kind_of(path, [kind]) is None:
+    if clip.is_frames or in_part or modality_of(path) is not modality:
         fields.take(name)
     return dataclasses.replace(clip, rate=rate, rate_key=fields.name_of(name) if in_part else None)
 

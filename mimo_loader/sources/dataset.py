@@ -12,9 +12,8 @@ from ..common.hashing import digest
 from ..config import DatasetConfig, LoaderConfig
 from ..config.secrets import bare, reveal
 from ..errors import DataError, EveryRankFault
-from ..media import modalities
+from ..media import default_modality
 from ..media.files import EncodedMedia, MediaFinder, MediaItem
-from ..media.spelling import default_kind
 from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
 from ..storage.files import ByteCount, Storage
@@ -72,7 +71,7 @@ class Dataset:
     def __init__(self, config: DatasetConfig, source: Any, shared: SharedResources, resolved: Resolved | None) -> None:
         self.config = config = resolved.config if resolved else with_preset(config)
         self.name = "the source" if source is not None else bare(str(config.path))
-        self._kinds, self._timeout = list(modalities().values()), shared.config.workers.timeout
+        self._timeout = shared.config.workers.timeout
         storage = Storage(config.storage_options, shared.bytes_read.add, self._timeout)
         storage.roots.update(resolved.roots if resolved else {})
         for key in ("image_root", "path") if source is None else ("image_root",):
@@ -90,13 +89,13 @@ class Dataset:
         self.stored = StoredRows([shard for shard in shards if shard.rows], shared.config.order, shared.blocks)
         self.rows = self.stored.count
         root = config.image_root and bare(config.image_root)
-        self._finder = MediaFinder(dataclasses.replace(config, image_root=root), storage, self._kinds, shared.here)
-        self.adapter = Adapter(config, self._kinds, shared.here)
+        self._finder = MediaFinder(dataclasses.replace(config, image_root=root), storage, shared.here)
+        self.adapter = Adapter(config, shared.here)
         self.slices = None if location.slices_itself else sliced_rows(config.split, self.rows)
-        self.selector, self.transforms = Selector(config, shared.here), Transforms(config, self._kinds, shared.here)
+        self.selector, self.transforms = Selector(config, shared.here), Transforms(config, shared.here)
         self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
         if location.whole_folder and not resolved:
-            check_one_split(self.stored, self._kinds, shared.cache)
+            check_one_split(self.stored, shared.cache)
 
     def conversation(
         self, row: Any, counts: Mapping[str, int] | None = None, seed: SampleSeed | None = None
@@ -107,7 +106,7 @@ class Dataset:
 
     def columns_of(self, row: Any) -> Any:
         """A stored row as the user's functions get it."""
-        return columns_of(row, self._kinds, self.config.ignore) if isinstance(row, Members) else row
+        return columns_of(row, self.config.ignore) if isinstance(row, Members) else row
 
     def find(self, number: int, item: MediaItem) -> EncodedMedia:
         """The bytes behind one of the media of a row."""
@@ -115,7 +114,7 @@ class Dataset:
 
     def unneeded_columns(self, opened: Collection[str]) -> tuple[str, ...]:
         """Those that a rank may leave unread if it opens only these modalities."""
-        if self.adapter.reads_any_column or self.transforms.changes_rows:
+        if self.adapter.function or self.transforms.changes_rows:
             return ()
         return tuple(column for name, own in self.adapter.media_columns.items() if name not in opened for column in own)
 
@@ -125,9 +124,9 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        default = default_kind(self._kinds).name
-        in_files = self.stored.shards[0].file and not self.adapter.reads_any_column
-        # Of other kinds only those that it has, so that the columns of a newly known kind change no old fingerprint.
+        default = default_modality().name
+        in_files = self.stored.shards[0].file and not self.adapter.function
+        # Of other modalities only those that it has, so that the columns of a new modality change no old fingerprint.
         held = [
             own for name, own in self.adapter.media_columns.items() if name in {default, *self.adapter.first_modalities}
         ]
@@ -137,7 +136,7 @@ class Dataset:
     def had_fingerprint(self, saved: str) -> bool:
         """Whether these rows gave a fingerprint under another schema or columns, which left other columns out."""
         read = functools.cache(self.peek)
-        default = default_kind(self._kinds)
+        default = default_modality()
         return saved in other_fingerprints(self.stored.shards, read, default.columns)
 
     @property
@@ -194,9 +193,9 @@ class Dataset:
         read = self.stored.reader()
 
         def result(number: int) -> Any:
-            row = read(number)
+            row = copy_of(self.columns_of(read(number)))
             try:
-                return function(copy_of(self.columns_of(row)))
+                return function(row)
             except DataError as error:  # reported when its turn comes, unless the filter leaves the row out
                 return str(error)
 

@@ -1,58 +1,47 @@
 """Tells a dataset's schema from as few of its rows as it takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
-from ..media.spelling import Spelling
-from . import leftovers, matching
-from .fields import Row
+from . import leftovers, schemas
+from .columns import RowMapper, as_columns, names_for_any_schema
+from .row import Row
+from .schemas import Schema
 
 
-class Example(NamedTuple):
-    number: int
-    values: Mapping[Any, Any]  # as stored
-    row: Row
-    guessed: dict[str, Any]  # the column of each modality that was only guessed
-    unclear: EveryRankFault | None = None  # why its media could not be found
-
-
-def detect_schema(
-    name: str,
-    examples: Iterable[Example],
-    allowed: list[matching.Schema],
-    mapped: list[tuple[str, Any]],
-    kinds: Sequence[Spelling],
-    *,
-    is_named: bool,
-    is_mapped: bool,
-) -> tuple[matching.Schema, Row, dict[str, Any]]:
-    """With the row that told it, and that row's guessed columns.
-
-    `mapped` pairs our names with the columns that the config gives for them. The flags say whether the config names
-    the schema, and whether it maps a column of text.
-    """
+def detect_schema(name: str, examples: Iterable[Any], mapper: RowMapper, named: Schema | None) -> tuple[Schema, Row]:
+    """With the row that told it. `named` is the schema that the config gives, which some row must fit too."""
+    wanted = mapper.text.keys() - names_for_any_schema()
+    allowed = [named] if named else [s for s in schemas.by_name().values() if wanted <= schemas.readable_columns(s)]
+    mapped = [*mapper.text.items(), *((modality, key) for modality, keys in mapper.media.items() for key in keys)]
     seen: dict[Any, Any] = {}
     unclear: list[EveryRankFault] = []
-    uncertain: dict[matching.Schema, tuple[Row, dict[str, Any]]] = {}
-    for number, values, row, guessed, fault in examples:
+    uncertain: dict[Schema, Row] = {}
+    for number, values in enumerate(map(as_columns, examples)):
+        if not isinstance(values, Mapping):
+            continue
         seen |= {key: value for key, value in values.items() if value is not None or key not in seen}
-        if fault:
+        try:
+            mapper.find_media(row := mapper.open(values))
+        except EveryRankFault as fault:  # its media are unclear, which is reported when its turn comes
             unclear.append(fault)
-        if not is_named and not is_mapped:
-            present = {own for own, key in row.keys.items() if key in row.values}
+            row = mapper.open(values)
+            row.media = {"unclear": []}
+        if not named and not mapper.text:
+            present = {own for own, key in row.mapping.names.items() if key in row.values}
             allowed = [schema for schema in allowed if not present & {*getattr(schema, "UNLESS", ())}]
-        schema = matching.match(row, allowed)
+        schema = schemas.match(row, allowed)
         if schema is None or not all(column in seen for _, column in mapped if column):
             continue
-        if is_named or not hasattr(schema, "is_certain") or schema.is_certain(row):
-            return schema, row, guessed
-        uncertain.setdefault(schema, (row, guessed))
+        if named or not hasattr(schema, "is_certain") or schema.is_certain(row):
+            return schema, row
+        uncertain.setdefault(schema, row)
         if number >= schema.PATIENCE:
             break
     for schema in sorted(uncertain.keys() & allowed, key=lambda schema: schema.PRIORITY):
-        if not hasattr(schema, "is_plausible") or schema.is_plausible(seen, kinds):
-            return schema, *uncertain[schema]
+        if not hasattr(schema, "is_plausible") or schema.is_plausible(seen):
+            return schema, uncertain[schema]
     raise _undetected(name, seen, mapped, unclear)
 
 
@@ -69,5 +58,5 @@ def _undetected(name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]
     empty = [key for key, value in seen.items() if value is None]
     return DataError(
         f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
-        f"which fit no schema that is allowed here. {matching.nearest([key for key in seen if key not in empty])}"
+        f"which fit no schema that is allowed here. {schemas.nearest([key for key in seen if key not in empty])}"
     )

@@ -6,52 +6,70 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import EveryRankFault, malformed
+from ..media import Modality, modalities
 from ..media.files import MediaItem
-from ..media.spelling import Spelling
-from .conversation import DOCUMENT, Message
+from ..storage.shard import Unread
+from .conversation import DOCUMENT, Message, Part
+from .row import Row, RowMapping
 
-Part = dict[str, Any]
 _ASKING = ("user", "tool", DOCUMENT)  # the roles whose text may hold tags
 
 
-def place_media(
-    turns: list[Message],
-    listed: Mapping[str, list[Any]],
-    kinds: Sequence[Spelling],
-    tagged: Collection[str],
-    numbered: bool,
-) -> list[MediaItem]:
+def place_media(turns: list[Message], row: Row, counts: Mapping[str, int], strict: bool) -> list[MediaItem]:
     """Changes the turns, and returns the media in the order of their parts.
 
-    `listed` has the items in the row's columns. The tags of the modalities in `tagged` count even if it has none.
-    Without `numbered`, tags such as <image1> are text.
+    Unless `strict`, tags such as <image1> are text, and so are the tags of a modality of which the row has no item.
     """
-    typed = {part["type"] for turn in turns for part in turn["content"]}
-    if any("<" in text for text in _asking_texts(turns)):
-        patterns = []
-        for kind in (kind for kind in kinds if numbered and kind.name in listed and kind.noun not in typed):
-            _adopt_other_tags(turns, kind, typed | {other.noun for other in kinds if other.name in listed})
-        for kind in kinds:
-            has_items = kind.name in listed
-            if kind.noun in typed:
-                _drop_doubled_tags(turns, kind)
-            elif pattern := _tag_pattern(turns, kind, has_items and numbered, has_items or kind.name in tagged):
-                patterns.append(pattern)
-        if patterns:
-            _split_at_tags(turns, re.compile("|".join(patterns)))
-            typed = {part["type"] for turn in turns for part in turn["content"]}
-    for kind in reversed(kinds):  # each goes in front of the last
-        if kind.noun in typed or kind.name in listed:
-            _fill_parts(turns, kind, listed.get(kind.name, []))
-    names = {kind.noun: kind.name for kind in kinds}
+    listed = _listed_items(turns, row, counts)
+    if any("<" in part["text"] for part in _asking_parts(turns)):
+        _tags_to_parts(turns, row.mapping, listed, strict)
+    typed = part_types(turns)
+    for modality in reversed(modalities().values()):  # each goes in front of the last
+        if modality.noun in typed or modality.name in listed:
+            _fill_parts(turns, modality, listed.get(modality.name, []))
+    names = {modality.noun: name for name, modality in modalities().items()}
     parts = [part for turn in turns for part in turn["content"] if part["type"] != "text"]
     return [MediaItem(names[part["type"]], part.pop("source")) for part in parts]
 
 
-def drop_tags(turns: list[Message], kind: Spelling) -> None:
-    """Those of a modality whose column is ignored."""
-    for part in (part for turn in turns if turn["role"] in _ASKING for part in turn["content"] if "text" in part):
-        part["text"] = re.sub(f"<{kind.noun}>\n?(?![^<>]*</{kind.noun}>)", "", part["text"])
+def part_types(turns: list[Message]) -> set[str]:
+    return {part["type"] for turn in turns for part in turn["content"]}
+
+
+def _listed_items(turns: list[Message], row: Row, counts: Mapping[str, int]) -> dict[str, list[Any]]:
+    """Those in the row's columns, by modality. A column that was only guessed gives way to media inside the turns."""
+    listed = {}
+    for name, items in row.media.items():
+        is_unread = any(isinstance(item, Unread) for item in items)
+        inline = _count_inline(turns, modalities()[name]) if is_unread or name in row.guessed else 0
+        if inline and name in row.guessed:
+            row.used.remove(row.guessed[name])
+            row.passed_over.add(str(row.guessed[name]))
+        elif not is_unread:
+            listed[name] = items
+        elif counts.get(name, 0) > inline:
+            listed[name] = [Unread()] * (counts[name] - inline)
+    return listed
+
+
+def _tags_to_parts(turns: list[Message], mapping: RowMapping, listed: Collection[str], strict: bool) -> None:
+    typed, patterns = part_types(turns), []
+    if strict:
+        for name, modality in modalities().items():
+            if name in mapping.ignored and name not in listed:
+                _replace(turns, f"<{modality.noun}>\n?(?![^<>]*</{modality.noun}>)", "")
+        claimed = typed | {modalities()[name].noun for name in listed}
+        for modality in (modalities()[name] for name in listed):
+            if modality.noun not in typed:
+                _adopt_other_tags(turns, modality, claimed)
+    for name, modality in modalities().items():
+        plain_counts = name in listed or (strict and name in mapping.tagged)
+        if modality.noun in typed:
+            _drop_doubled_tags(turns, modality)
+        elif pattern := _tag_pattern(turns, modality, strict and name in listed, plain_counts):
+            patterns.append(pattern)
+    if patterns:
+        _split_at_tags(turns, re.compile("|".join(patterns)))
 
 
 def has_tags(text: str, starts: Sequence[str]) -> bool:
@@ -59,18 +77,18 @@ def has_tags(text: str, starts: Sequence[str]) -> bool:
     return any(re.search(rf"{start}([ _]?\d+)?>", text) for start in starts)
 
 
-def count_inline(turns: list[Message], kind: Spelling) -> int:
+def _count_inline(turns: list[Message], modality: Modality) -> int:
     """The parts that hold their own item, and those that tags with a path will add."""
-    parts = [part for turn in turns for part in turn["content"] if part["type"] == kind.noun]
-    if parts or not kind.path_tag or _tag_pattern(turns, kind, False, True) != _patterns(kind)[1]:
+    parts = [part for turn in turns for part in turn["content"] if part["type"] == modality.noun]
+    if parts or not modality.path_tag or _tag_pattern(turns, modality, False, True) != _patterns(modality)[1]:
         return sum(part.get("source") is not None for part in parts)
-    return sum(len(re.findall(_patterns(kind)[1], text)) for text in _asking_texts(turns))
+    return sum(len(re.findall(_patterns(modality)[1], part["text"])) for part in _asking_parts(turns))
 
 
 @functools.cache
-def _patterns(kind: Spelling) -> tuple[str, str, str]:
+def _patterns(modality: Modality) -> tuple[str, str, str]:
     """Its plain tag, its tag with a path and its numbered tag. A group's name tells the noun and the form."""
-    noun, holder = kind.noun, kind.path_tag
+    noun, holder = modality.noun, modality.path_tag
     return (
         f"(?P<{noun}_plain><{noun}>)",
         rf"<{holder}>(?P<{noun}_path>[^<>\n]+\.\w{{3,4}})</{holder}>" if holder else "(?!)",
@@ -78,34 +96,38 @@ def _patterns(kind: Spelling) -> tuple[str, str, str]:
     )
 
 
-def _tag_pattern(turns: list[Message], kind: Spelling, numbers_count: bool, plain_counts: bool) -> str | None:
+def _tag_pattern(turns: list[Message], modality: Modality, numbers_count: bool, plain_counts: bool) -> str | None:
     """The form of tag that the row uses for a modality, if any."""
-    plain, with_path, numbered = _patterns(kind)
-    texts = [text for text in _asking_texts(turns) if "<" in text]
+    plain, with_path, numbered = _patterns(modality)
+    texts = [part["text"] for part in _asking_parts(turns) if "<" in part["text"]]
     for pattern, counts in ((plain, plain_counts), (with_path, True), (numbered, numbers_count)):
         if counts and any(re.search(pattern, text) for text in texts):
             return pattern
     return None
 
 
-def _adopt_other_tags(turns: list[Message], kind: Spelling, claimed: Collection[str]) -> None:
-    others = [f"<{word}>" for word in kind.other_tags if word not in claimed]
-    if others and not has_tags("".join(_asking_texts(turns)), [f"<{kind.noun}"]):
-        for part in (part for turn in turns if turn["role"] in _ASKING for part in turn["content"] if "text" in part):
-            part["text"] = re.sub("|".join(others), f"<{kind.noun}>", part["text"])
+def _adopt_other_tags(turns: list[Message], modality: Modality, claimed: Collection[str]) -> None:
+    others = [f"<{word}>" for word in modality.other_tags if word not in claimed]
+    if others and not has_tags("".join(part["text"] for part in _asking_parts(turns)), [f"<{modality.noun}"]):
+        _replace(turns, "|".join(others), f"<{modality.noun}>")
 
 
-def _drop_doubled_tags(turns: list[Message], kind: Spelling) -> None:
+def _replace(turns: list[Message], pattern: str, replacement: str) -> None:
+    for part in _asking_parts(turns):
+        part["text"] = re.sub(pattern, replacement, part["text"])
+
+
+def _drop_doubled_tags(turns: list[Message], modality: Modality) -> None:
     """Conversions of LLaVA's data add a typed part, and leave its tag on a line of its own in the same turn."""
     for turn in turns:
-        if turn["role"] in _ASKING and any(part["type"] == kind.noun for part in turn["content"]):
-            for part in turn["content"]:
-                if "text" in part:
-                    part["text"] = part["text"].removeprefix(f"<{kind.noun}>\n").removesuffix(f"\n<{kind.noun}>")
+        if modality.noun in part_types([turn]):
+            for part in _asking_parts([turn]):
+                part["text"] = part["text"].removeprefix(f"<{modality.noun}>\n").removesuffix(f"\n<{modality.noun}>")
 
 
-def _asking_texts(turns: list[Message]) -> list[str]:
-    return [part["text"] for turn in turns if turn["role"] in _ASKING for part in turn["content"] if "text" in part]
+def _asking_parts(turns: list[Message]) -> list[Part]:
+    """The texts that may hold tags."""
+    return [part for turn in turns if turn["role"] in _ASKING for part in turn["content"] if "text" in part]
 
 
 def _split_at_tags(turns: list[Message], tags: re.Pattern[str]) -> None:
@@ -154,41 +176,41 @@ def _without_separators(pieces: list[Part]) -> list[Part]:
     return [piece for piece in pieces if piece.get("text") != ""]
 
 
-def _fill_parts(turns: list[Message], kind: Spelling, items: list[Any]) -> None:
+def _fill_parts(turns: list[Message], modality: Modality, items: list[Any]) -> None:
     """Put the listed items of one modality into the parts that wait for them."""
-    parts = [part for turn in turns for part in turn["content"] if part["type"] == kind.noun]
+    parts = [part for turn in turns for part in turn["content"] if part["type"] == modality.noun]
     if items and not parts:
         asking = next((turn for turn in turns if turn["role"] in ("user", DOCUMENT)), None)
         if asking is None:
-            raise malformed(f"the row has {kind.name} but no user turn to hold them; add one")
-        parts = [{"type": kind.noun} for _ in items]
+            raise malformed(f"the row has {modality.name} but no user turn to hold them; add one")
+        parts = [{"type": modality.noun} for _ in items]
         asking["content"][:0] = parts
     waiting = [part for part in parts if part.get("source") is None]
-    for part, item in zip(waiting, _in_order_of(waiting, items, kind), strict=True):
+    for part, item in zip(waiting, _in_order_of(waiting, items, modality), strict=True):
         part["source"] = item
     for part in parts:
         part.pop("index", None)
         part.pop("number", None)
 
 
-def _in_order_of(parts: list[Part], items: list[Any], kind: Spelling) -> list[Any]:
+def _in_order_of(parts: list[Part], items: list[Any], modality: Modality) -> list[Any]:
     numbers = [part["number"] for part in parts if "number" in part]
     if numbers:
         first = min(1, *numbers)
         if sorted(numbers) != list(range(first, first + len(items))):
             raise EveryRankFault(
-                f"{kind.noun} count",
-                f"the row's {kind.noun} tags have the numbers {numbers[:20]}, and it lists {len(items)}; give each "
+                f"{modality.noun} count",
+                f"the row's {modality.noun} tags have the numbers {numbers[:20]}, and it lists {len(items)}; give each "
                 "item exactly one tag, or set the dataset's stray_tags='text' to keep numbered tags as text",
             )
         return [items[number - first] for number in numbers]
     if len(parts) != len(items):
-        may_be_text = kind.is_default and not items
+        may_be_text = modality.is_default and not items
         as_text = ", or set the dataset's stray_tags='text' if such tags are only text" if may_be_text else ""
         raise EveryRankFault(
-            f"{kind.noun} count",
-            f"the user turns have {len(parts)} {kind.noun} tags or empty {kind.noun} parts, but the row lists "
-            f"{len(items)} {kind.name}; make the two equal{as_text}",
+            f"{modality.noun} count",
+            f"the user turns have {len(parts)} {modality.noun} tags or empty {modality.noun} parts, but the row lists "
+            f"{len(items)} {modality.name}; make the two equal{as_text}",
         )
     indices: list[Any] = [part.get("index") for part in parts]
     if all(isinstance(index, int) for index in indices):

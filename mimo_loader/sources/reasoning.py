@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .conversation import Message
-from .fields import PART, Fields, Row, as_text
 from .leftovers import refusal
+from .row import PART, Fields, Row, as_text
 
 KEYS = ("reasoning_content", "reasoning", "thinking")  # of a turn or a row
 PART_TYPES = ("reasoning", "thinking")

@@ -10,7 +10,7 @@ from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..errors import ConfigError
 from ..storage.files import FilePart
-from .fields import is_blank
+from .row import is_blank
 from .transforms import copy_of
 from .user_functions import UserFunction
 

@@ -1,21 +1,20 @@
 """Refuses a metadata file that names the media of several splits, which `datasets` would keep apart."""
 
 import json
-from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from ..errors import DataError, EveryRankFault
-from ..media.spelling import Spelling, kind_of
+from ..media import modality_of
 from ..storage.cache import Cache
 from ..storage.rows import StoredRows
 from ..storage.splits import split_named_in
 
 
-def check_one_split(stored: StoredRows, kinds: Sequence[Spelling], cache: Cache) -> None:
+def check_one_split(stored: StoredRows, cache: Cache) -> None:
     def write(out: BinaryIO) -> None:
         read, marks = stored.reader(), set()
         for number in range(stored.count):
-            marks.update(_split_marks(read, number, kinds))
+            marks.update(_split_marks(read, number))
         out.write(json.dumps(sorted(marks)).encode())
 
     file: Any = stored.shards[0].file
@@ -27,12 +26,12 @@ def check_one_split(stored: StoredRows, kinds: Sequence[Spelling], cache: Cache)
         )
 
 
-def _split_marks(read: Any, number: int, kinds: Sequence[Spelling]) -> list[str]:
+def _split_marks(read: Any, number: int) -> list[str]:
     try:
         row = read(number)
     except EveryRankFault:  # judged when its turn comes
         return []
     cells = [cell if isinstance(cell, list) else [cell] for cell in row.values()] if isinstance(row, dict) else []
-    paths = [item for cell in cells for item in cell if isinstance(item, str) and kind_of(item, kinds)]
+    paths = [item for cell in cells for item in cell if isinstance(item, str) and modality_of(item)]
     relative = [path.replace("\\", "/") for path in paths if not path.startswith("/") and ":" not in path]
     return [split_named_in(path, "train") or "" for path in relative]

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..errors import malformed
 from ..storage.json_text import parse_json
-from .fields import TOOL_CALL, Fields, Ledger, is_blank
-from .row_limits import check_text
+from .conversation import check_text
+from .row import TOOL_CALL, Fields, Ledger, is_blank
 
 _ARGUMENTS = ("arguments", "args", "input", "parameters")  # of OpenAI, LangChain, Anthropic and Llama
 

@@ -1,6 +1,6 @@
 """A dataset's transforms, and the random numbers that make them the same on every rank, worker and layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..errors import DataError
-from ..media.spelling import Spelling
+from ..media import modalities
 from .user_functions import UserFunction
 
 ROW = "row"
@@ -29,8 +29,8 @@ class SampleSeed(NamedTuple):
 class Transforms:
     """`functions` has that of the row under `ROW`, and each other under its modality's name."""
 
-    def __init__(self, config: DatasetConfig, kinds: Sequence[Spelling], here: str) -> None:
-        settings = {ROW: "transform", **{kind.name: f"{kind.noun}_transform" for kind in kinds}}
+    def __init__(self, config: DatasetConfig, here: str) -> None:
+        settings = {ROW: "transform", **{name: f"{modality.noun}_transform" for name, modality in modalities().items()}}
         self.functions = {
             name: UserFunction(given, setting, here)
             for name, setting in settings.items()

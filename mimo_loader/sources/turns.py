@@ -1,16 +1,17 @@
 """Reads turns in any of the common dialects: OpenAI, ShareGPT, ms-swift, TRL, Anthropic, Ollama, NeMo and pairs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import malformed
-from ..media.spelling import Spelling
+from ..media import Modality, modality_of_column
 from . import reasoning, tools
-from .conversation import Message
-from .fields import TURN, Fields, Ledger, as_text, is_blank
-from .media_columns import listed
-from .parts import TEXT_TYPES, Content, Part, PartReader
+from .columns import EXTRA_COLUMNS
+from .conversation import DOCUMENT, Message, Part
+from .parts import TEXT_TYPES, Content, media_part, modality_of_type, read_content
+from .row import TURN, Fields, Ledger, Row, as_text, is_blank, listed
+from .schemas import Document
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -26,89 +27,108 @@ _PASSED_ON = ("name", "tool_call_id")
 _CONTENT = ("content", "value", "parts")
 
 
-class TurnReader:
-    """Gives messages as templates take them. Answers also have a `weight`, and media parts a `source` and `index`."""
+def read_chat(content: Any, row: Row) -> tuple[list[Message], list[Any] | None]:
+    """The turns of what a schema gave, with the row's system turn and reasoning; and the row's tools.
 
-    def __init__(self, kinds: Sequence[Spelling]) -> None:
-        self.parts = PartReader(kinds)
-        self._by_column = {column: kind for kind in kinds for column in kind.columns}
+    They are as templates take them, but answers also have a `weight`, and media parts a `source` and an `index`.
+    """
+    if isinstance(content, Document):
+        return [{"role": DOCUMENT, "content": read_content(content.parts, DOCUMENT, row.ledger).parts}], None
+    turns = _with_system(_read_turns(content, row.ledger), row)
+    reasoning.add_column(turns, row)
+    return turns, tools.definitions(row.take_filled(*EXTRA_COLUMNS["tools"]))
 
-    def read(self, messages: Any, ledger: Ledger) -> list[Message]:
-        if isinstance(messages, Mapping) and all(isinstance(column, list) for column in messages.values()):
-            # As Arrow stores a sequence of objects: a list for each key.
-            if len({*(lengths := {key: len(column) for key, column in messages.items()}).values()}) > 1:
-                raise malformed(f"the turns are lists of the lengths {lengths}; give each an entry for every turn")
-            messages = [dict(zip(messages, values, strict=True)) for values in zip(*messages.values(), strict=True)]
-        if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
-            raise malformed(f"the turns are {str(messages)[:60]!r}; they must be a list of {{role, content}} objects")
-        turns: list[Message] = []
-        follows_item = False
-        for message in messages:
-            fields = Fields(message, ledger, TURN)
-            kind = self._kind_of_item(fields) if "type" in message else None
-            for turn in self._turns(fields, kind):
-                _append(turns, turn, joins=follows_item or kind is not None)
-            follows_item = kind is not None
+
+def _with_system(turns: list[Message], row: Row) -> list[Message]:
+    if turns and turns[0]["role"] == "system":  # the turn counts, and another text in the column is a leftover
+        if [{"type": "text", "text": row.peek(*EXTRA_COLUMNS["system"])}] == turns[0]["content"]:
+            row.take(*EXTRA_COLUMNS["system"])
         return turns
+    system = row.take_filled(*EXTRA_COLUMNS["system"])
+    return _read_turns([{"role": "system", "content": system}], row.ledger) + turns if system else turns
 
-    def _kind_of_item(self, message: Fields) -> Spelling | None:
-        """NeMo gives each item a turn of its own, whose `type` says what its value is."""
-        name = str(message.peek("type")).lower()
-        kind = None if isinstance(message.peek(*_CONTENT), list | tuple) else self.parts.kind_by_type.get(name)
-        if kind or name in (*TEXT_TYPES, "message"):
-            message.take("type")
-        return kind
 
-    def _turns(self, message: Fields, kind: Spelling | None) -> list[Message]:
-        role = message.take("role", "from")
-        if role is not None or message.key_of(*_ASKING, *_ANSWERING) is None:
-            return self._turn(message, str(role).strip().lower(), message.take(*_CONTENT), kind)
-        turns = []
-        if not is_blank(system := message.take("system")):
-            turns += _filled({"role": "system"}, self.parts.read(system, "system", message.ledger))
-        asking = self.parts.read(message.take(*_ASKING), "user", message.ledger)
-        asking.parts[:0] = self._own_media(message)
-        return turns + _filled({"role": "user"}, asking) + self._turn(message, "assistant", message.take(*_ANSWERING))
+def _read_turns(messages: Any, ledger: Ledger) -> list[Message]:
+    if isinstance(messages, Mapping) and all(isinstance(column, list) for column in messages.values()):
+        # As Arrow stores a sequence of objects: a list for each key.
+        if len({*(lengths := {key: len(column) for key, column in messages.items()}).values()}) > 1:
+            raise malformed(f"the turns are lists of the lengths {lengths}; give each an entry for every turn")
+        messages = [dict(zip(messages, values, strict=True)) for values in zip(*messages.values(), strict=True)]
+    if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
+        raise malformed(f"the turns are {str(messages)[:60]!r}; they must be a list of {{role, content}} objects")
+    turns: list[Message] = []
+    follows_item = False
+    for message in messages:
+        fields = Fields(message, ledger, TURN)
+        modality = _modality_of_item(fields) if "type" in message else None
+        for turn in _turns(fields, modality):
+            _append(turns, turn, joins=follows_item or modality is not None)
+        follows_item = modality is not None
+    return turns
 
-    def _turn(self, message: Fields, given_role: str, given: Any, kind: Spelling | None = None) -> list[Message]:
-        """With any tools' results that it holds, as turns before it."""
-        if given_role not in _ROLES:
-            raise malformed(f"a turn has the role {given_role[:40]!r}; use one of {', '.join(_ROLES)}")
-        role, calls = _ROLES[given_role], None
-        turn: Message = {"role": role}
-        if role == "assistant":
-            turn["weight"] = _weight(message)
-            if given_role in ("function_call", "tool_call"):
-                calls, given = given, None
-            else:
-                calls = message.take("tool_calls") or message.take("function_call")
-        if len(message.used) == len(message.values) and isinstance(given, str) and not (calls or kind):  # as usual
-            return [{**turn, "content": [{"type": "text", "text": given}]}]
 
-        if isinstance(given, str):  # ShareGPT's dumps give some turns' text twice
-            message.used.update(key for key in (*_CONTENT, "text") if str(message.values.get(key)) == given)
-        if calls:
-            given = [part for part in (given if isinstance(given, list | tuple) else [given]) if part]
-        if kind:
-            content = Content([self.parts.media_part(message, given, kind)])
+def _modality_of_item(message: Fields) -> Modality | None:
+    """NeMo gives each item a turn of its own, whose `type` says what its value is."""
+    name = str(message.peek("type")).lower()
+    modality = None if isinstance(message.peek(*_CONTENT), list | tuple) else modality_of_type(name)
+    if modality or name in (*TEXT_TYPES, "message"):
+        message.take("type")
+    return modality
+
+
+def _turns(message: Fields, modality: Modality | None) -> list[Message]:
+    role = message.take("role", "from")
+    if role is not None or message.key_of(*_ASKING, *_ANSWERING) is None:
+        return _turn(message, str(role).strip().lower(), message.take(*_CONTENT), modality)
+    turns = []
+    if not is_blank(system := message.take("system")):
+        turns += _filled({"role": "system"}, read_content(system, "system", message.ledger))
+    asking = read_content(message.take(*_ASKING), "user", message.ledger)
+    asking.parts[:0] = _own_media(message)
+    return turns + _filled({"role": "user"}, asking) + _turn(message, "assistant", message.take(*_ANSWERING))
+
+
+def _turn(message: Fields, given_role: str, given: Any, modality: Modality | None = None) -> list[Message]:
+    """With any tools' results that it holds, as turns before it."""
+    if given_role not in _ROLES:
+        raise malformed(f"a turn has the role {given_role[:40]!r}; use one of {', '.join(_ROLES)}")
+    role, calls = _ROLES[given_role], None
+    turn: Message = {"role": role}
+    if role == "assistant":
+        turn["weight"] = _weight(message)
+        if given_role in ("function_call", "tool_call"):
+            calls, given = given, None
         else:
-            content = self.parts.read(given, role, message.ledger) if not calls or given else Content()
-        content.parts[:0] = self._own_media(message)
-        if role == "assistant":
-            content.reasoning.insert(0, reasoning.of_turn(message))
-            content.calls += tools.calls_in(calls, message.ledger) if calls else []
-        else:  # it has no loss anyway, so saying so is all that it may do
-            message.used.update(key for key in _LOSS_KEYS if key in message.values and _is_off(message.values[key]))
-            message.used.update(reasoning.KEYS if reasoning.is_ignored(message) else ())
-        turn |= {key: as_text(message.take(key), key) for key in _PASSED_ON if message.values.get(key)}
-        return _filled(turn, content)
+            calls = message.take("tool_calls") or message.take("function_call")
+    if len(message.used) == len(message.values) and isinstance(given, str) and not (calls or modality):  # as usual
+        return [{**turn, "content": [{"type": "text", "text": given}]}]
 
-    def _own_media(self, message: Fields) -> list[Part]:
-        """Those that stand beside a turn's content, as Ollama has them."""
-        keys = [key for key in message.values if key in self._by_column and key not in message.used]
-        return [
-            {"type": self._by_column[key].noun, "source": item} for key in keys for item in listed(message.take(key))
-        ]
+    if isinstance(given, str):  # ShareGPT's dumps give some turns' text twice
+        message.used.update(key for key in (*_CONTENT, "text") if str(message.values.get(key)) == given)
+    if calls:
+        given = [part for part in (given if isinstance(given, list | tuple) else [given]) if part]
+    if modality:
+        content = Content([media_part(message, given, modality)])
+    else:
+        content = read_content(given, role, message.ledger) if not calls or given else Content()
+    content.parts[:0] = _own_media(message)
+    if role == "assistant":
+        content.reasoning.insert(0, reasoning.of_turn(message))
+        content.calls += tools.calls_in(calls, message.ledger) if calls else []
+    else:  # it has no loss anyway, so saying so is all that it may do
+        message.used.update(key for key in _LOSS_KEYS if key in message.values and _is_off(message.values[key]))
+        message.used.update(reasoning.KEYS if reasoning.is_ignored(message) else ())
+    turn |= {key: as_text(message.take(key), key) for key in _PASSED_ON if message.values.get(key)}
+    return _filled(turn, content)
+
+
+def _own_media(message: Fields) -> list[Part]:
+    """Those that stand beside a turn's content, as Ollama has them."""
+    parts = []
+    for key in message.values:
+        if key not in message.used and (modality := modality_of_column(key)):
+            parts += [{"type": modality.noun, "source": item} for item in listed(message.take(key))]
+    return parts
 
 
 def _filled(turn: Message, content: Content) -> list[Message]:

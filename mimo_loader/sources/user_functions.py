@@ -5,6 +5,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
+from tokenize import TokenError
 from typing import Any
 
 from ..errors import ConfigError, DataError
@@ -82,5 +83,5 @@ def _is_top_level(function: Any) -> bool:
 def _source_of(function: Callable[..., Any]) -> str:
     try:
         return inspect.getsource(function)
-    except OSError:  # typed at a prompt
+    except (OSError, TypeError, TokenError):  # typed at a prompt, a wrapped built-in, or its file is half edited
         return ""

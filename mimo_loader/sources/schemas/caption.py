@@ -4,8 +4,8 @@ from typing import Any
 
 from ...config import DatasetConfig
 from ...errors import malformed
-from ..fields import Row, as_text
 from ..placing import has_tags
+from ..row import Row, as_text
 from . import MEDIA, Document
 
 _SPOKEN = ("sentence", "transcription", "transcript")  # only beside sound

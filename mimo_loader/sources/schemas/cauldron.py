@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import malformed
-from ..fields import Row
+from ..row import Row
 
 COLUMNS = [("texts",)]
 PRIORITY = 2

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...storage.json_text import parse_json
-from ..fields import Row
+from ..row import Row
 
 COLUMNS = [("messages",), ("conversations",), ("conversation",)]
 PRIORITY = 0

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..fields import Row
 from ..leftovers import preference_data
+from ..row import Row
 
 COLUMNS = [("prompt", "completion")]
 PRIORITY = 1

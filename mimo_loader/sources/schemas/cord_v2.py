@@ -5,7 +5,7 @@ from typing import Any
 from ...errors import malformed
 from ...storage.json_text import parse_json
 from ...storage.limits import MAX_NESTING, too_deep
-from ..fields import Row
+from ..row import Row
 from . import MEDIA
 
 COLUMNS = [(MEDIA, "ground_truth")]

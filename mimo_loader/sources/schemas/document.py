@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ...errors import malformed
-from ...media.spelling import Spelling
-from ..fields import Row, as_text
+from ...media import modalities
+from ..row import Row, as_text
 from . import Document, caption
 
 COLUMNS = [("text",), ("texts",)]
@@ -21,10 +21,13 @@ def is_certain(row: Row) -> bool:
     return bool(row.media)
 
 
-def is_plausible(columns: Mapping[Any, Any], kinds: Sequence[Spelling]) -> bool:
+def is_plausible(columns: Mapping[Any, Any]) -> bool:
     """Not beside a column that holds something to predict, or that speaks of media which were not found."""
-    of_media = {word for kind in kinds for word in (*kind.column_words.split("|"), *kind.columns)}
-    of_media |= {suffix[1:] for kind in kinds for suffix in kind.suffixes}
+    of_media: set[str] = set()
+    for modality in modalities().values():
+        of_media.update(
+            modality.column_words.split("|"), modality.columns, (suffix[1:] for suffix in modality.suffixes)
+        )
     names = [str(key).strip().lower() for key, value in columns.items() if not (isinstance(value, list) and not value)]
     return not any(_TARGETS.fullmatch(name) or of_media & {*name.split("_")} for name in names)
 

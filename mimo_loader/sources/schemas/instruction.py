@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..exchange import AROUND_THE_QUESTION, exchange
-from ..fields import Row
+from ..row import Row
+from . import qa
 
 COLUMNS = [("instruction", "output"), ("instruction", "response")]
-OPTIONAL = AROUND_THE_QUESTION
+OPTIONAL = qa.OPTIONAL
 PRIORITY = 5
 
 
 def messages(row: Row) -> Any:
-    return exchange(row, row.take("instruction"), row.take("output", "response"))
+    return qa.exchange(row, row.take("instruction"), row.take("output", "response"))

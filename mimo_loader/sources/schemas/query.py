@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ..exchange import AROUND_THE_QUESTION, exchange
-from ..fields import Row
+from ..row import Row
+from . import qa
 
 COLUMNS = [("query", "response"), ("question", "response"), ("prompt", "response")]
-OPTIONAL = AROUND_THE_QUESTION
+OPTIONAL = qa.OPTIONAL
 PRIORITY = 6
 
 
 def messages(row: Row) -> Any:
-    return exchange(row, row.take("query", "question", "prompt"), row.take("response"))
+    return qa.exchange(row, row.take("query", "question", "prompt"), row.take("response"))

@@ -1,17 +1,34 @@
-"""Keeps count of what has been read of a row, so that nothing goes unused in silence."""
+"""A row as it is read: which column is what, and which keys have been used, so that none is lost in silence."""
 
 import functools
 import math
 import numbers
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..config import DatasetConfig
 from ..errors import malformed
+from ..media import Modality, modalities
 from ..storage.shard import Unread
 
 # What stands before a key's name, unless it is a column. A media cell's keys have its noun, as in `image.crop`.
 TURN, PART, TOOL_CALL, MEMBER = "turn.", "part.", "tool_call.", "member."
+
+
+@dataclass(frozen=True)
+class RowMapping:
+    """Which column is what, as far as the config and the columns' names tell. Rows with the same columns share one."""
+
+    names: Mapping[str, Any]  # the column that schemas read under each name
+    replaced: frozenset[str]  # names such as `context`, for which the config gives another column or none
+    named: Mapping[str, tuple[Any, ...]]  # by modality, the columns that the config gives
+    usual: Mapping[Any, Modality]  # columns such as `image`
+    suggestive: Mapping[Any, Modality]  # columns such as `photo` or `img_path`
+    unknown: tuple[Any, ...]  # no schema reads them, and only a row's values can tell whether they hold media
+    tagged: frozenset[str]  # the modalities whose tags count even in a row that has no item
+    ignored: frozenset[str]  # the other modalities whose usual column is in `ignore`, so that their tags are dropped
 
 
 class Leftover(NamedTuple):
@@ -78,17 +95,22 @@ class Fields:
 
 
 class Row(Fields):
-    """A row, under the names that schemas read. `keys` gives each name's column."""
+    """A row, under the names that schemas read."""
 
-    def __init__(self, values: Mapping[Any, Any], ledger: Ledger, keys: Mapping[str, Any], prompt: str) -> None:
+    def __init__(self, values: Mapping[Any, Any], ledger: Ledger, mapping: RowMapping, config: DatasetConfig) -> None:
         super().__init__(values, ledger, "")
-        self.keys, self._prompt = keys, prompt
+        self.mapping, self._prompt = mapping, config.prompt
+        self.schema_is_named = config.schema is not None
         self.took_prompt = False
         self.exchange: tuple[str, str] | None = None  # its question and answer, if they stand in columns
         self.media: dict[str, list[Any]] = {}  # the items in its columns, by modality
-        self.tags: list[str] = []  # that would place them
+        self.guessed: dict[str, Any] = {}  # the column of each modality that was found under no usual name
         self.passed_over: set[str] = set()  # columns that only give its media again, such as a file's URL
-        self.schema_is_named = False
+
+    @property
+    def tags(self) -> list[str]:
+        """The starts of the tags that would place its media."""
+        return [f"<{modalities()[name].noun}" for name, items in self.media.items() if items]
 
     @property
     def has_unread_media(self) -> bool:
@@ -96,15 +118,15 @@ class Row(Fields):
 
     def drop_media_if_none(self, counts: Mapping[str, int]) -> None:
         """A column that was left unread may be empty, which only the index knows."""
-        for name, tag in list(zip(self.media, self.tags, strict=True)):
-            if not counts.get(name) and isinstance(self.media[name][0], Unread):
+        for name, items in list(self.media.items()):
+            if not counts.get(name) and isinstance(items[0], Unread):
                 del self.media[name]
-                self.tags.remove(tag)
 
     def key_of(self, *names: str) -> Any:
+        columns = self.mapping.names
         for name in names:
-            if name in self.keys and self.values.get(self.keys[name]) is not None:
-                return self.keys[name]
+            if name in columns and self.values.get(columns[name]) is not None:
+                return columns[name]
         return None
 
     def take_prompt(self) -> str:
@@ -115,7 +137,7 @@ class Row(Fields):
     def take_filled(self, *names: str) -> Any:
         """As `take`, for a column that may be empty."""
         for name in names:
-            if name in self.keys and not is_blank(self.peek(name)):
+            if name in self.mapping.names and not is_blank(self.peek(name)):
                 return self.take(name)
         return None
 
@@ -139,3 +161,9 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, numbers.Integral) or (isinstance(value, numbers.Real) and math.isfinite(value)):
         return str(value)
     raise malformed(f"{what} is {str(value)[:60]}; it must be text or a number")
+
+
+def listed(value: Any) -> list[Any]:
+    """The items of a cell. Spreadsheets write an empty one as NaN or False."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if not (is_blank(item) or item is False or isinstance(item, float))]
