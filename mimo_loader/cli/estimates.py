@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ..layout import LANGUAGE, Layout, encoders
-
-if TYPE_CHECKING:
-    from .model_sizes import ModuleSize
+from ..models.model_parts import model_class, towers_of
 
 TP_LOSS = 0.05  # of a rank's time, for each doubling of TP
 _TP, _PP = (1, 2, 4, 8), (1, 2, 4, 8, 16)
@@ -18,10 +17,19 @@ _DRAWN_SLOTS = 8192
 _NEAR = 4  # ranks around an encoder's fair share that are tried where there are several
 
 
+class ModuleSize(NamedTuple):
+    weights: int
+    active: int  # that one position is multiplied by: without embeddings and idle experts
+    layers: int
+    width: int
+    heads: int  # of keys and values, which TP must divide
+    patch_values: int  # the numbers in one of an image's patches
+
+
 class Demand(NamedTuple):
     """What each of the sampled slots asks of one module."""
 
-    size: "ModuleSize"
+    size: ModuleSize
     positions: np.ndarray
     flops: np.ndarray
     is_padded: bool
@@ -32,6 +40,37 @@ class Estimate(NamedTuple):
     micro_batch_size: int
     idle: float
     gigabytes: float  # on the fullest GPU
+
+
+def module_sizes(name: str) -> dict[str, ModuleSize]:
+    """From the model's config alone: the language model's, and each tower's under its modality, without connectors."""
+    kind, config = model_class(name)
+    with torch.device("meta"):
+        model = kind(config)
+    sizes = {modality: _size(tower, tower.config) for modality, tower in towers_of(model).items()}
+    whole = torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+    return {**sizes, LANGUAGE: _size(whole, config.get_text_config())}
+
+
+def _size(module: torch.nn.Module, config: Any) -> ModuleSize:
+    def setting(*names: str) -> int:
+        return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), 1)
+
+    experts, chosen = setting("num_local_experts", "num_experts", "n_routed_experts"), setting("num_experts_per_tok")
+    active = sum(
+        weight.numel() * chosen // experts if ".experts." in f".{path}." else weight.numel()
+        for path, part in module.named_modules()
+        if not isinstance(part, torch.nn.Embedding)
+        for weight in part.parameters(recurse=False)
+    )
+    return ModuleSize(
+        weights=sum(weight.numel() for weight in module.parameters()),
+        active=active,
+        layers=setting("num_hidden_layers", "depth", "encoder_layers"),
+        width=setting("embed_dim", "hidden_size", "d_model"),
+        heads=setting("num_key_value_heads", "num_attention_heads", "num_heads"),
+        patch_values=3 * setting("patch_size") ** 2 * setting("temporal_patch_size"),
+    )
 
 
 def candidates(gpus: int, demands: Mapping[str, Demand], largest_grid: int) -> Iterator[Layout]:

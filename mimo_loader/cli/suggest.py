@@ -16,9 +16,8 @@ from ..layout import IMAGES, LANGUAGE, Layout
 from ..loader.iteration import MimoLoader
 from ..plan.packs import fill_packs
 from .console import table
-from .estimates import TP_LOSS, Demand, Estimate, candidates, estimate
+from .estimates import TP_LOSS, Demand, Estimate, ModuleSize, candidates, estimate, module_sizes
 from .flags import Settings, names_no_data, read_settings, with_demo_parts
-from .model_sizes import ModuleSize, module_sizes
 
 _SAMPLES, _DECODED = 256, 8
 _SLOTS_PER_GPU = 8  # in a global batch, unless its size is given
@@ -36,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     if not 1 <= args.gpus <= _MOST_GPUS or not args.gpu_memory > 0:
         raise ConfigError(f"--gpus {args.gpus} must be from 1 to {_MOST_GPUS:,}, and --gpu-memory above 0.")
     logging.getLogger("mimo_loader").setLevel(logging.WARNING)  # what the sampling loaders say is not of this job
-    settings = read_settings(args, components=[f"{LANGUAGE}=dp=1"])
+    args.component = [f"{LANGUAGE}=dp=1"]  # in the place of the config file's layout
+    settings = read_settings(args)
     config = dataclasses.replace(settings.config, processor=settings.config.processor or args.hf_model)
     sizes = module_sizes(args.hf_model)
     demands, samples = _demands(with_demo_parts(config, settings.layout), sizes)
@@ -106,11 +106,11 @@ def _best(
 ) -> list[Estimate]:
     config, found = settings.config, []
     # The grid must divide the sizes that the user has fixed.
-    fixed = config.micro_batch_size if "micro_batch_size" in settings.given else config.global_batch_size
+    micro_batch_size = config.micro_batch_size if "micro_batch_size" in settings.given else None
+    fixed = micro_batch_size or config.global_batch_size
     for layout in candidates(args.gpus, demands, fixed or global_batch):
         if not fixed or fixed % layout.grid_size == 0:
-            size = config.micro_batch_size if "micro_batch_size" in settings.given else layout.grid_size
-            found.append(estimate(layout, demands, size, global_batch))
+            found.append(estimate(layout, demands, micro_batch_size or layout.grid_size, global_batch))
     if not found:
         raise ConfigError(
             f"No layout on {args.gpus} GPUs has a grid that divides the batch size of {fixed}; choose a size with "

@@ -9,9 +9,8 @@ import transformers
 
 from mimo_bridge.sft.tiny_omni import tiny_omni
 from mimo_loader import Layout
-from mimo_loader.cli.estimates import Demand, estimate
+from mimo_loader.cli.estimates import Demand, ModuleSize, estimate, module_sizes
 from mimo_loader.cli.main import main
-from mimo_loader.cli.model_sizes import ModuleSize, module_sizes
 from support import clips, loading, processors
 
 
