@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .config.base import Config, at_least
+from .config.base import Config, setting
 from .config.options import nearest_multiples
 from .errors import ConfigError
 
@@ -21,17 +21,16 @@ _TRAVELS_WITH = {"video": IMAGES}  # where it has no module of its own
 DIMENSIONS = ("tp", "cp", "dp", "pp")  # fastest first, as in Megatron-Bridge
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModuleParallelism(Config):
     """One module's parallel sizes. `ep` and `etp` regroup the same ranks, so they change no share."""
 
-    tp: int = at_least(1, 1)
-    cp: int = at_least(1, 1)
-    dp: int = at_least(1, 1)
-    pp: int = at_least(1, 1)
-    ep: int = at_least(1, 1)
-    etp: int = at_least(1, 1)
-    rank_offset: int | None = at_least(0, None)
+    tp: int = setting(1, ge=1)
+    cp: int = setting(1, ge=1)
+    dp: int = setting(1, ge=1)
+    pp: int = setting(1, ge=1)
+    ep: int = setting(1, ge=1)
+    etp: int = setting(1, ge=1)
+    rank_offset: int | None = setting(None, ge=0)
 
     @property
     def size(self) -> int:

@@ -1,12 +1,13 @@
-"""Flags, each of which overrides a key of the config file; and those that every command shares."""
+"""Flags that are made from the configs' fields, and how they and a config file come to one command's settings."""
 
 import argparse
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..config import LoaderConfig, datasets_of
+from ..config.base import Config, nested_config, types_in
 from ..config.secrets import hide
 from ..config.yaml_file import parse_yaml, read_yaml
 from ..errors import ConfigError
@@ -15,17 +16,7 @@ from ..layout import Layout
 logger = logging.getLogger("mimo_loader")
 TINY_OMNI = "tiny-omni"  # as --hf-model, a new model for the built-in processor
 _DEFAULT_LAYOUT = ["images=dp=2", "language=dp=3"]
-SWITCH = {"action": argparse.BooleanOptionalAction}
-NUMBER = {"type": int, "metavar": "N"}
-PATH, NAME = {"metavar": "PATH"}, {"metavar": "NAME"}
-
-
-class Flag(NamedTuple):
-    name: str
-    key: str  # that it sets, with a dot after a section
-    help: str
-    parsing: Mapping[str, Any]  # for argparse
-    replaces: str | None = None  # a key of the file that says the same thing otherwise
+Flags = Mapping[str, dataclasses.Field[Any]]  # by the key that each sets, with a dot after a section
 
 
 def _pairs(text: str) -> dict[str, Any]:
@@ -57,71 +48,63 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",")]
 
 
-_PAIRS, _NAMES = {"type": _pairs, "metavar": "PAIRS"}, {"type": _names, "metavar": "NAMES"}
-_LOADER_FLAGS = [
-    Flag("--dataset-path", "dataset.path", "a file, folder, pattern, URL or hub name", PATH),
-    Flag("--dataset-name", "dataset.name", "a preset: cord_v2, medpix, raven or rdr", NAME),
-    Flag("--dataset-subset", "dataset.subset", "the dataset's subset", NAME),
-    Flag("--dataset-split", "dataset.split", "the dataset's split, or a slice such as train[:90%%] (train)", NAME),
-    Flag("--schema-adapter", "dataset.schema", "a schema, or MODULE:FUNCTION (detected)", NAME),
-    Flag("--columns", "dataset.columns", "as in image=photo,answer=label", _PAIRS),
-    Flag("--ignore", "dataset.ignore", "what may go unread, as in id,turn.score", _NAMES),
-    Flag(
-        "--overlong", "dataset.overlong", "past --seq-length: error (default), drop or truncate", {"metavar": "POLICY"}
-    ),
-    Flag("--image-root", "dataset.image_root", "the folder that image paths start from", PATH),
-    Flag(
-        "--filter",
-        "dataset.filter",
-        "as in 'lang=en|de,source!=web', or MODULE:FUNCTION",
-        {"type": _filter, "metavar": "RULE"},
-    ),
-    Flag(
-        "--holdout", "dataset.holdout", "the share of the rows to keep for evaluation", {"type": float, "metavar": "X"}
-    ),
-    Flag("--holdout-by", "dataset.holdout_by", "a column whose equal values stay on one side", NAME),
-    Flag("--transform", "dataset.transform", "MODULE:FUNCTION, of a row and a generator", NAME),
-    Flag("--image-transform", "dataset.image_transform", "MODULE:FUNCTION, of an image and a generator", NAME),
-    Flag("--exclude-samples", "exclude_samples", "sample ids to leave out", {**NUMBER, "nargs": "+"}),
-    Flag("--processor-path", "processor", "a hub name or folder (a small built-in one)", PATH),
-    Flag("--processor-kwargs", "processor_kwargs", "as in max_pixels=200704", _PAIRS),
-    Flag("--seq-length", "seq_length", "the most tokens in a sample or pack (2048)", NUMBER),
-    Flag("--micro-batch-size", "micro_batch_size", "across all DP ranks (twice the grid)", NUMBER),
-    Flag("--global-batch-size", "global_batch_size", "for each optimizer step (one micro-batch)", NUMBER),
-    Flag("--dataloader-type", "order.dataloader_type", "cyclic (default) or single", {"metavar": "TYPE"}),
-    Flag("--shuffle", "order.shuffle", "full (default), block or megatron", {"metavar": "KIND"}),
-    Flag("--keep-lanes", "order.keep_lanes", "in block order, pack and balance within lanes (off)", SWITCH),
-    Flag("--seed", "order.seed", "of the shuffle (1234)", NUMBER),
-    Flag("--data-sharding", "order.data_sharding", "as in Megatron, for --shuffle megatron (on)", SWITCH),
-    Flag("--scalable-dp", "scalable_dp", "each rank reads only its share (on)", SWITCH),
-    Flag("--packing", "packing", "none (default), in_batch or full", {"metavar": "KIND"}),
-    Flag("--pack-sequences-in-batch", "packing", "--packing in_batch", {"action": "store_const", "const": "in_batch"}),
-    Flag("--balance", "balance", "even out the ranks' work (off)", SWITCH),
-    Flag("--on-bad-sample", "on_bad_sample", "error (default) or skip", {"metavar": "POLICY"}),
-    Flag("--num-workers", "workers.num_workers", "for each rank (2)", NUMBER),
-    Flag("--service", "workers.service", "a Ray cluster's HOST:PORT, or local", {"metavar": "ADDRESS"}),
-    Flag("--pool", "workers.pool", "a pool that `mimo-loader serve` runs", NAME),
-]
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
 
 
-def add_config_flags(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> Any:
-    """Add a group of flags, for `read_settings` to apply, and return it."""
-    group = parser.add_argument_group(title)
-    for flag in flags:
-        group.add_argument(flag.name, dest=flag.key, help=flag.help, default=None, **flag.parsing)
-    return group
+def flags_of(kind: type[Config], prefix: str = "") -> Flags:
+    flags: dict[str, dataclasses.Field[Any]] = {}
+    for field in dataclasses.fields(kind):
+        if nested := nested_config(field):
+            flags.update(flags_of(nested, f"{prefix}{field.name}."))
+        elif "help" in field.metadata:
+            flags[prefix + field.name] = field
+    return flags
+
+
+def add_config_flags(group: Any, flags: Flags, switch: Any = argparse.BooleanOptionalAction) -> None:
+    """Add flags for `read_settings` to apply. `switch` is the action of those that take no value."""
+    for key, field in flags.items():
+        name, help = field.metadata.get("name") or flag_name(field.name), field.metadata["help"].replace("%", "%%")
+        if field.type is bool:
+            help += " (on)" if field.default else " (off)"
+        elif type(field.default) in (int, float, str):
+            help += f" ({field.default})"
+        parsing = {"action": switch} if field.type is bool else _parsing(field)
+        group.add_argument(name, dest=key, help=help, default=None, **parsing)
+
+
+def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """How argparse reads the field's value. The config checks it, choices too, since it can say why one is refused."""
+    wanted = types_in(field.type)
+    if choices := [own for own in wanted if isinstance(own, str)]:
+        return {"metavar": "|".join(choices)}
+    if dict in wanted:
+        return {"type": _filter, "metavar": "RULE"} if Callable in wanted else {"type": _pairs, "metavar": "PAIRS"}
+    if tuple in wanted:
+        return {"type": int, "metavar": "N", "nargs": "+"} if int in wanted else {"type": _names, "metavar": "NAMES"}
+    if str not in wanted:
+        return {"type": int, "metavar": "N"} if int in wanted else {"type": float, "metavar": "X"}
+    alone = {"nargs": "?", "const": True} if bool in wanted else {}
+    return {"metavar": field.name.split("_")[-1].upper(), **alone}
 
 
 def add_loader_flags(parser: argparse.ArgumentParser) -> None:
-    group = add_config_flags(
-        parser, "loader (defaults in brackets; with no data named, a drawn demo set)", _LOADER_FLAGS
+    group = parser.add_argument_group("loader (defaults in brackets; with no data named, a drawn demo set)")
+    add_config_flags(group, flags_of(LoaderConfig))
+    group.add_argument(
+        "--pack-sequences-in-batch", dest="packing", action="store_const", const="in_batch", help="--packing in_batch"
     )
     group.add_argument("--config", metavar="FILE", help="YAML with the config's keys; flags override it")
     group.add_argument(
         "--component", action="append", metavar="SPEC", help="a module, as in language=pp=2,dp=3; repeat it"
     )
     group.add_argument(
-        "--set", action="append", metavar="KEY=VALUE", help="any other config key, as in order.block_size=64"
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="any other config key, as in order.block_size=64",
     )
 
 
@@ -137,25 +120,20 @@ class Settings:
         return "micro_batch_size" in self.given
 
 
-def read_settings(
-    args: argparse.Namespace, own_flags: Sequence[Flag] = (), components: list[str] | None = None
-) -> Settings:
-    """`components` take the place of whatever layout is given."""
+def read_settings(args: argparse.Namespace, own_flags: Flags | None = None) -> Settings:
     values = read_yaml(args.config) if args.config else {}
-    if getattr(args, "scalable_dp", None) is not None or any(
-        item.startswith("scalable_dp=") for item in args.set or []
-    ):
+    if args.scalable_dp is not None or any(item.startswith("scalable_dp=") for item in args.set):
         values.pop("megatron_mimo_scalable_dp", None)
     # --set overrides the loader's flags, and a command's own flags override --set.
-    _apply(values, args, _LOADER_FLAGS)
-    for item in args.set or []:
+    _apply(values, args, flags_of(LoaderConfig))
+    for item in args.set:
         key, equals, text = item.partition("=")
         if not equals:
             raise ConfigError(f"--set {hide(item)} has no value; write KEY=VALUE.")
         _assign(values, key, parse_yaml(text, f"--set {key}"))
-    _apply(values, args, own_flags)
+    _apply(values, args, own_flags or {})
     modules, train = values.pop("layout", _DEFAULT_LAYOUT), values.pop("train", None) or {}
-    modules = components or args.component or modules
+    modules = args.component or modules
     if not isinstance(modules, dict | list) or not isinstance(train, dict):
         raise ConfigError("The sections `layout` and `train` must hold keys, as in `language: {dp: 3}`.")
     layout = Layout(modules) if isinstance(modules, dict) else Layout.parse(modules)
@@ -193,13 +171,14 @@ def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True)
     )
 
 
-def _apply(values: dict[str, Any], args: argparse.Namespace, flags: Sequence[Flag]) -> None:
-    typed = [flag for flag in flags if getattr(args, flag.key) is not None]
-    for key in filter(None, (flag.replaces for flag in typed)):
-        section, name = _section_of(values, key)
-        section.pop(name, None)
-    for flag in typed:
-        _assign(values, flag.key, getattr(args, flag.key))
+def _apply(values: dict[str, Any], args: argparse.Namespace, flags: Flags) -> None:
+    typed = [key for key in flags if getattr(args, key) is not None]
+    for key in typed:
+        section, _ = _section_of(values, key)
+        if replaced := flags[key].metadata.get("replaces"):
+            section.pop(replaced, None)
+    for key in typed:
+        _assign(values, key, getattr(args, key))
 
 
 def _dotted_keys(values: dict[str, Any]) -> frozenset[str]:

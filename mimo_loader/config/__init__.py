@@ -1,6 +1,6 @@
 """Settings: frozen, checked when made, and read from or written to YAML."""
 
-from .options import (
+from .options import (  # noqa: F401
     DatasetConfig,
     LoaderConfig,
     OrderConfig,
@@ -17,21 +17,3 @@ from .options import (
     uses_index,
     weight_at,
 )
-
-__all__ = [
-    "DatasetConfig",
-    "LoaderConfig",
-    "OrderConfig",
-    "WorkerConfig",
-    "datasets_of",
-    "family_settings",
-    "global_batch_size",
-    "has_holdout",
-    "keeps_lanes",
-    "micro_batches",
-    "order_kind",
-    "packs_in_lanes",
-    "users_functions",
-    "uses_index",
-    "weight_at",
-]

@@ -1,23 +1,25 @@
-"""What all configs share: fields checked against their annotations, and YAML in both directions."""
+"""What all configs share: pydantic checks the fields, its errors are put in our words, and YAML goes both ways."""
 
 import dataclasses
 import datetime
-import functools
+import inspect
 import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack
+
+import pydantic
 
 from ..errors import ConfigError, suggest
 from .secrets import Secret, hide
 from .yaml_file import dump_yaml, read_yaml
 
-# A config file may also hold these sections, which belong to the commands.
-COMMAND_SECTIONS = ("layout", "train")
-_KINDS = {
+_COMMAND_SECTIONS = ("layout", "train")
+_STRICT = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+_TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -27,68 +29,51 @@ _KINDS = {
     Callable: "a function",
     type(None): "None",
 }
-_NO_MATCH = object()
 _SHOWN = 200  # characters of a wrong value
 
 
-class _CheckedKeys(type):
-    def __call__(cls, *args: Any, **values: Any) -> Any:
-        return super().__call__(*args, **cls._resolve_keys(values))  # type: ignore[attr-defined]
+class Metadata(TypedDict, total=False):
+    ge: float  # the lowest value, for pydantic
+    refused: Mapping[Any, str]  # values that other loaders take, each with the reason why this one does not
+    secrets: bool  # its credentials are hidden, and whoever needs them calls `reveal`
+    for_family: bool  # a model family may read it; configs that agree in these share one loaded processor
+    name: str  # of its flag, where that is not the field's own
+    replaces: str  # a field that says the same thing otherwise, which the flag takes out of the config file
 
 
-class Config(metaclass=_CheckedKeys):
-    """Base of the frozen dataclasses. A field's metadata may give `min`, `refused`, `secrets` or `for_family`."""
+def setting(default: Any, **metadata: Unpack[Metadata]) -> Any:
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag(default: Any, help: str, **metadata: Unpack[Metadata]) -> Any:
+    """A setting that the commands also take as a flag. A class as the default stands for a new instance of it."""
+    if isinstance(default, type):
+        return dataclasses.field(default_factory=default, metadata={"help": help, **metadata})
+    return dataclasses.field(default=default, metadata={"help": help, **metadata})
+
+
+@typing.dataclass_transform(frozen_default=True, kw_only_default=True)
+class Config:
+    """Each subclass is a frozen pydantic dataclass. Its `__post_init__` may refuse combinations of fields."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     _aliases: ClassVar[Mapping[str, str]] = {}
 
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, self._checked(field))
-        self._validate()
+    def __init_subclass__(cls) -> None:
+        pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=_STRICT)
+        cls.__init__ = _init_with_config_errors(cls)  # type: ignore[method-assign]
 
-    def _validate(self) -> None:
-        """Refuse combinations of fields."""
-
-    def _checked(self, field: dataclasses.Field[Any]) -> Any:
-        given, hint = getattr(self, field.name), _hints(type(self))[field.name]
-        is_options = field.metadata.get("secrets") and any(
-            typing.get_origin(own) is dict for own in (hint, *typing.get_args(hint))
-        )
-        shown = f"{field.name}={'...' if is_options else repr(hide(given))[:_SHOWN]}"
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _check_field(cls, given: Any, validate: Callable[[Any], Any], info: Any) -> Any:
+        field = cls.__dataclass_fields__[info.field_name]
         for refused, reason in field.metadata.get("refused", {}).items():
             if given == refused:
-                raise ConfigError(f"{shown} is not supported: {reason}")
-        value = _convert(given, hint)
-        if value is _NO_MATCH:
-            raise ConfigError(f"{shown} is not valid: it must be {_describe(hint)}.")
-        lowest = field.metadata.get("min")
-        if lowest is not None and value is not None and not lowest <= value < float("inf"):
-            raise ConfigError(f"{shown} is out of range: it must be at least {lowest}.")
+                raise ConfigError(f"{field.name}={given!r} is not supported: {reason}")
+        value = validate(_as_builtin(given, field))
+        if isinstance(given, Secret):  # of which pydantic has made plain text
+            return given
         return hide(value, field.name) if field.metadata.get("secrets") else value
-
-    @classmethod
-    def _resolve_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        for alias, name in cls._aliases.items():
-            if alias in values:
-                value = values.pop(alias)
-                if values.setdefault(name, value) != value:
-                    raise ConfigError(f"{alias} and {name} are one setting but differ; keep {name}.")
-        fields = {field.name: field for field in dataclasses.fields(cls)}
-        if unknown := sorted(values.keys() - fields.keys()):
-            raise ConfigError(f"{cls.__name__} has no key {unknown[0]!r}. {cls._nearest_key(unknown[0])}")
-        for name, field in fields.items():
-            if name not in values and field.default is field.default_factory is dataclasses.MISSING:
-                raise ConfigError(f"{cls.__name__} needs {name}, which has no default; set it.")
-        return values
-
-    @classmethod
-    def _nearest_key(cls, key: str) -> str:
-        for name, hint in _hints(cls).items():
-            for kind in (hint, *typing.get_args(hint)):
-                if isinstance(kind, _CheckedKeys) and key in _hints(kind):
-                    return f"It belongs under {name!r} ({kind.__name__})."
-        return suggest(key, _hints(cls))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -98,7 +83,7 @@ class Config(metaclass=_CheckedKeys):
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         """From a YAML file with the same keys. Its `layout` and `train` sections are left to the commands."""
-        return cls.from_dict({k: v for k, v in read_yaml(path).items() if k not in COMMAND_SECTIONS})
+        return cls.from_dict({k: v for k, v in read_yaml(path).items() if k not in _COMMAND_SECTIONS})
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, with *** for each credential. A config that is made from them asks for it when it is used."""
@@ -112,45 +97,84 @@ class Config(metaclass=_CheckedKeys):
         return text
 
 
-def at_least(lowest: float, default: Any = dataclasses.MISSING) -> Any:
-    return dataclasses.field(default=default, metadata={"min": lowest})
+def types_in(annotation: Any) -> list[Any]:
+    """All that an annotation names, at any depth: `tuple[int, ...]` names `tuple` and `int`, a Literal its values."""
+    inner = [own for argument in typing.get_args(annotation) for own in types_in(argument)]
+    return [typing.get_origin(annotation) or annotation, *inner]
 
 
-@functools.cache
-def _hints(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+def nested_config(field: dataclasses.Field[Any]) -> type[Config] | None:
+    return next((own for own in types_in(field.type) if isinstance(own, type) and issubclass(own, Config)), None)
 
 
-def _convert(value: Any, hint: Any) -> Any:
-    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        converted = (_convert(value, arg) for arg in args)
-        return next((item for item in converted if item is not _NO_MATCH), _NO_MATCH)
-    if origin is Literal:
-        return value if isinstance(value, str) and value in args else _NO_MATCH
-    if origin is tuple and isinstance(value, list | tuple):
-        items = tuple(_convert(item, args[0]) for item in value)
-        return _NO_MATCH if _NO_MATCH in items else items
-    if origin in (int, float):
-        fits = isinstance(value, numbers.Integral if origin is int else numbers.Real)
-        return origin(value) if fits and not isinstance(value, bool) else _NO_MATCH
-    if isinstance(value, Mapping) and origin is dict:
-        entries = {key: item if args[1] is Any else _convert(item, args[1]) for key, item in value.items()}
-        if args[0] is int:  # which JSON writes as text
-            entries = {int(key) if str(key).isdecimal() else _NO_MATCH: item for key, item in entries.items()}
-        return _NO_MATCH if any(item is _NO_MATCH for item in (*entries, *entries.values())) else entries
-    if isinstance(value, Mapping) and isinstance(origin, _CheckedKeys):
-        return typing.cast(type[Config], origin).from_dict(value)
-    if isinstance(value, os.PathLike) and origin is str:
+def _as_builtin(value: Any, field: dataclasses.Field[Any]) -> Any:
+    """The conversions that lose nothing. pydantic's strict mode makes none, and its lax mode takes "3" for 3."""
+    wanted = types_in(field.type)
+    if isinstance(value, bool) or callable(value):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, typing.SupportsFloat) and float in wanted:
+        raise ValueError("it is no real number, though pydantic would take it for one")
+    if isinstance(value, os.PathLike) and str in wanted:
         return os.fspath(value)
-    if type(value) is datetime.date and origin is str:  # as YAML reads 2026-01-31
+    if type(value) is datetime.date:  # as YAML reads 2026-01-31
         return value.isoformat()
-    return value if isinstance(value, origin) else _NO_MATCH
+    if isinstance(value, list | tuple) and tuple in wanted:
+        return tuple(_as_builtin(item, field) for item in value)
+    if not isinstance(value, Mapping):
+        return value
+    if nested := nested_config(field):
+        return nested.from_dict(value)
+    items = {str(key): item if Any in wanted else _as_builtin(item, field) for key, item in value.items()}
+    # JSON writes a number that is a key as text.
+    return {int(key) if int in wanted and key.isdecimal() else key: item for key, item in items.items()}
 
 
-def _describe(hint: Any) -> str:
-    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+def _init_with_config_errors(kind: type[Config]) -> Any:
+    validate: Any = kind.__init__
+
+    def __init__(self: Config, /, **values: Any) -> None:
+        for alias, name in kind._aliases.items():
+            if alias in values and values.setdefault(name, values[alias]) != values.pop(alias):
+                raise ConfigError(f"{alias} and {name} are one setting but differ; keep {name}.")
+        try:
+            return validate(self, **values)
+        except pydantic.ValidationError as error:
+            message = _explain(kind, values, error.errors())
+        raise ConfigError(message)  # out here it has no context: pydantic's error quotes credentials
+
+    own_self, keywords = inspect.signature(__init__).parameters["self"], inspect.signature(kind).parameters.values()
+    __init__.__signature__ = inspect.Signature([own_self, *keywords])  # type: ignore[attr-defined]
+    return __init__
+
+
+def _explain(kind: type[Config], values: dict[str, Any], errors: Sequence[Any]) -> str:
+    fields, first = {field.name: field for field in dataclasses.fields(kind)}, errors[0]
+    if unknown := sorted(values.keys() - fields.keys()):  # first, since a misspelt key is also a missing one
+        return f"{kind.__name__} has no key {unknown[0]!r}. {_nearest_key(unknown[0], fields)}"
+    if isinstance(own_error := first.get("ctx", {}).get("error"), ConfigError):
+        return str(own_error)
+    name = first["loc"][0]
+    if first["type"] == "missing":
+        return f"{kind.__name__} needs {name}, which has no default; set it."
+    field = fields[name]
+    holds_options = field.metadata.get("secrets") and dict in types_in(field.type)
+    shown = f"{name}={'...' if holds_options else repr(hide(values[name]))[:_SHOWN]}"
+    if "ge" in field.metadata and first["type"] in ("greater_than_equal", "finite_number"):
+        return f"{shown} is out of range: it must be at least {field.metadata['ge']}."
+    return f"{shown} is not valid: it must be {_describe(field.type)}."
+
+
+def _nearest_key(key: str, fields: Mapping[str, dataclasses.Field[Any]]) -> str:
+    for name, field in fields.items():
+        if (nested := nested_config(field)) and key in [own.name for own in dataclasses.fields(nested)]:
+            return f"It belongs under {name!r} ({nested.__name__})."
+    return suggest(key, fields)
+
+
+def _describe(annotation: Any) -> str:
+    origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union):
         return " or ".join(map(_describe, args))
     if origin is Literal:
@@ -158,7 +182,7 @@ def _describe(hint: Any) -> str:
     if origin is dict and args[1] is not Any:
         keys = "from whole numbers, " if args[0] is int else ""
         return f"a mapping {keys}whose values are {_describe(args[1])}"
-    return _KINDS.get(origin) or f"a {origin.__name__}"
+    return _TYPE_NAMES.get(origin) or f"a {origin.__name__}"
 
 
 def _plain(value: Any) -> Any:

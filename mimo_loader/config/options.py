@@ -3,11 +3,12 @@
 import dataclasses
 import datetime
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import MISSING, field
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from ..errors import ConfigError
-from .base import Config, at_least
+from .base import Config, flag, setting
+from .secrets import hide
 
 _REFUSED_TYPES = {
     "batch": "it deals a global batch out by DP size, so modules would hold different samples. "
@@ -19,11 +20,6 @@ _REFUSED_DROP = {
     "loses no sample, and MimoLoader(..., evaluation=True) serves every row."
 }
 
-# Marks the keys that a model family may read. Configs that agree in them share one loaded processor.
-_FOR_FAMILY = {"for_family": True}
-# Marks those whose credentials are hidden. Whoever needs them calls `reveal`.
-_SECRETS = {"secrets": True}
-
 
 @runtime_checkable
 class ProcessorObject(Protocol):
@@ -32,7 +28,6 @@ class ProcessorObject(Protocol):
     def apply_chat_template(self, *arguments: Any, **options: Any) -> Any: ...
 
 
-@dataclass(frozen=True, kw_only=True)
 class DatasetConfig(Config):
     """Where the rows are, and how to read one. Usually `path` is enough, and the schema is detected.
 
@@ -41,40 +36,46 @@ class DatasetConfig(Config):
     DatasetConfig(path="train.jsonl", filter={"language": "en"}, holdout=0.05, image_transform=jitter)
     """
 
-    path: str | None = field(default=None, metadata=_SECRETS)
-    name: str | None = field(default=None, metadata=_SECRETS)
-    subset: str | None = None
-    split: str | None = None
+    path: str | None = flag(None, "a file, folder, pattern, URL or hub name", name="--dataset-path", secrets=True)
+    name: str | None = flag(None, "a preset: cord_v2, medpix, raven or rdr", name="--dataset-name", secrets=True)
+    subset: str | None = flag(None, "the dataset's subset", name="--dataset-subset")
+    split: str | None = flag(
+        None, "the dataset's split, or a slice such as train[:90%] (train)", name="--dataset-split"
+    )
     quoted: bool | None = None
-    schema: str | Callable[[Any], Any] | None = None
-    columns: dict[str, str | tuple[str, ...] | None] | None = None
-    ignore: tuple[str, ...] = ()
+    schema: str | Callable[[Any], Any] | None = flag(
+        None, "a schema, or MODULE:FUNCTION (detected)", name="--schema-adapter"
+    )
+    columns: dict[str, str | tuple[str, ...] | None] | None = flag(None, "as in image=photo,answer=label")
+    ignore: tuple[str, ...] = flag((), "what may go unread, as in id,turn.score")
     stray_tags: Literal["error", "text"] = "error"
-    overlong: Literal["error", "drop", "truncate"] = "error"
+    overlong: Literal["error", "drop", "truncate"] = flag("error", "for a sample past --seq-length")
     prompt: str = "Describe this image."
-    image_root: str | None = field(default=None, metadata=_SECRETS)
+    image_root: str | None = flag(None, "the folder that image paths start from", secrets=True)
     allow_remote_images: bool = False
-    weight: float | None = at_least(0, None)
-    storage_options: dict[str, Any] | None = field(default=None, metadata=_SECRETS)
-    label: str | None = field(default=None, metadata=_SECRETS)
-    filter: str | Callable[[Any], Any] | dict[str, Any] | None = None
-    holdout: float | None = None
-    holdout_by: str | None = None
+    weight: float | None = setting(None, ge=0)
+    storage_options: dict[str, Any] | None = setting(None, secrets=True)
+    label: str | None = setting(None, secrets=True)
+    filter: str | Callable[[Any], Any] | dict[str, Any] | None = flag(
+        None, "as in 'lang=en|de,source!=web', or MODULE:FUNCTION"
+    )
+    holdout: float | None = flag(None, "the share of the rows to keep for evaluation")
+    holdout_by: str | None = flag(None, "a column whose equal values stay on one side")
     holdout_seed: int = 0
-    transform: str | Callable[[Any, Any], Any] | None = None
-    image_transform: str | Callable[[Any, Any], Any] | None = None
+    transform: str | Callable[[Any, Any], Any] | None = flag(None, "MODULE:FUNCTION, of a row and a generator")
+    image_transform: str | Callable[[Any, Any], Any] | None = flag(None, "MODULE:FUNCTION, of an image and a generator")
     video_transform: str | Callable[[Any, Any], Any] | None = None
     audio_transform: str | Callable[[Any, Any], Any] | None = None
-    pack_margin: int = at_least(0, 0)
+    pack_margin: int = setting(0, ge=0)
     weight_schedule: dict[int, float] | None = None
     version: str | int | None = None
 
-    def _validate(self) -> None:
+    def __post_init__(self) -> None:
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise ConfigError(f"holdout={self.holdout} must be a share between 0 and 1, such as 0.05.")
         if isinstance(self.filter, str) and "=" in self.filter:
             raise ConfigError(
-                f"filter={self.filter!r} is the command line's form; write a mapping, as in {{lang: en}}."
+                f"filter={hide(self.filter)!r} is the command line's form; write a mapping, as in {{lang: en}}."
             )
         needs = {"holdout_by": "holdout", "holdout_seed": "holdout", "pack_margin": "transform"}
         for name, other in {**needs, "weight_schedule": "weight"}.items():
@@ -88,7 +89,6 @@ class DatasetConfig(Config):
                 )
 
 
-@dataclass(frozen=True, kw_only=True)
 class OrderConfig(Config):
     """Which sample stands at each position of the stream. A saved state is refused if this has changed.
 
@@ -96,19 +96,19 @@ class OrderConfig(Config):
     OrderConfig(shuffle="block", keep_lanes=True)  # for data that is slow to read at random
     """
 
-    dataloader_type: Literal["cyclic", "single"] = field(default="cyclic", metadata={"refused": _REFUSED_TYPES})
-    shuffle: Literal["full", "block", "megatron"] = "full"
-    seed: int = 1234
-    drop_last: bool = field(default=True, metadata={"refused": _REFUSED_DROP})
-    block_size: int | None = at_least(1, None)
-    buffer_blocks: int | None = at_least(1, None)
-    keep_lanes: bool = False
-    data_sharding: bool = True
+    dataloader_type: Literal["cyclic", "single"] = flag("cyclic", "single is never shuffled", refused=_REFUSED_TYPES)
+    shuffle: Literal["full", "block", "megatron"] = flag("full", "block is for data that is slow to read at random")
+    seed: int = flag(1234, "of the shuffle")
+    drop_last: bool = setting(True, refused=_REFUSED_DROP)
+    block_size: int | None = setting(None, ge=1)
+    buffer_blocks: int | None = setting(None, ge=1)
+    keep_lanes: bool = flag(False, "in block order, pack and balance within lanes")
+    data_sharding: bool = flag(True, "as in Megatron, for --shuffle megatron")
     origin_framework: Literal["megatron-lm", "megatron-bridge", "megatron-bridge-scalable"] | None = None
-    origin_dp_size: int | None = at_least(1, None)
-    origin_micro_batch_size: int | None = at_least(1, None)
+    origin_dp_size: int | None = setting(None, ge=1)
+    origin_micro_batch_size: int | None = setting(None, ge=1)
 
-    def _validate(self) -> None:
+    def __post_init__(self) -> None:
         origin = ("origin_framework", "origin_dp_size", "origin_micro_batch_size")
         for shuffle, names in (("block", ("block_size", "buffer_blocks", "keep_lanes")), ("megatron", origin)):
             for name in names:
@@ -127,7 +127,6 @@ class OrderConfig(Config):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
 class WorkerConfig(Config):
     """How batches are made ahead of the trainer. Nothing here changes a batch, so any of it may change at a resume.
 
@@ -135,26 +134,25 @@ class WorkerConfig(Config):
     WorkerConfig(num_workers=0)  # inline, for debugging
     """
 
-    num_workers: int = at_least(0, 2)
+    num_workers: int = flag(2, "for each rank", ge=0)
     kind: Literal["auto", "thread", "process"] = "auto"
     start_method: Literal["fork", "forkserver", "spawn"] | None = None
-    prefetch_factor: int = at_least(1, 2)
-    prefetch_bytes: int = at_least(1, 2 << 30)
-    block_cache_bytes: int = at_least(1, 1 << 30)
+    prefetch_factor: int = setting(2, ge=1)
+    prefetch_bytes: int = setting(2 << 30, ge=1)
+    block_cache_bytes: int = setting(1 << 30, ge=1)
     persistent_workers: bool = True
     pin_memory: bool = False
-    timeout: float = at_least(0.001, 600.0)
-    service: str | None = field(default=None, metadata=_SECRETS)
-    pool: str | None = None
+    timeout: float = setting(600.0, ge=0.001)
+    service: str | None = flag(None, "a Ray cluster's HOST:PORT, or local", secrets=True)
+    pool: str | None = flag(None, "a pool that `mimo-loader serve` runs")
 
-    def _validate(self) -> None:
+    def __post_init__(self) -> None:
         if self.pool is not None and self.service in (None, "local"):
-            raise ConfigError(f"pool={self.pool!r} lives on a Ray cluster; set service to its address.")
+            raise ConfigError(f"pool={hide(self.pool)!r} lives on a Ray cluster; set service to its address.")
         if self.service is not None and self.num_workers == 0:
             raise ConfigError("num_workers=0 works inline and would not use the service; set it to 1 or more.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class LoaderConfig(Config):
     """Everything that a `MimoLoader` needs but the layout. Give every rank the same one.
 
@@ -166,37 +164,39 @@ class LoaderConfig(Config):
     _aliases: ClassVar[Mapping[str, str]] = {"megatron_mimo_scalable_dp": "scalable_dp"}
 
     dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
-    processor: str | ProcessorObject | None = field(default=None, metadata=_SECRETS)
-    processor_kwargs: dict[str, Any] = field(default_factory=dict, metadata=_FOR_FAMILY | _SECRETS)
+    processor: str | ProcessorObject | None = flag(
+        None, "a hub name or folder (a small built-in one)", name="--processor-path", secrets=True
+    )
+    processor_kwargs: dict[str, Any] = flag(dict, "as in max_pixels=200704", for_family=True, secrets=True)
     family: str | Callable[..., Any] | None = None
-    template_date: str = field(default="2026-01-01", metadata=_FOR_FAMILY)
-    seq_length: int = at_least(2, 2048)
-    micro_batch_size: int = at_least(1)
-    global_batch_size: int | None = at_least(1, None)
+    template_date: str = setting("2026-01-01", for_family=True)
+    seq_length: int = flag(2048, "the most tokens in a sample or pack", ge=2)
+    micro_batch_size: int = flag(MISSING, "across all DP ranks (twice the grid)", ge=1)
+    global_batch_size: int | None = flag(None, "for each optimizer step (one micro-batch)", ge=1)
     order: OrderConfig = field(default_factory=OrderConfig)
-    scalable_dp: bool = True
-    packing: Literal["none", "in_batch", "full"] = "none"
-    pack_window: int = at_least(1, 1024)
-    balance: bool = False
+    scalable_dp: bool = flag(True, "each rank reads only its share")
+    packing: Literal["none", "in_batch", "full"] = flag("none", "join samples into sequences")
+    pack_window: int = setting(1024, ge=1)
+    balance: bool = flag(False, "even out the ranks' work")
     use_index: bool = False
     verify_index: bool = False
-    on_bad_sample: Literal["error", "skip"] = "error"
-    max_skips: int = at_least(0, 1000)
-    exclude_samples: tuple[int, ...] = ()
+    on_bad_sample: Literal["error", "skip"] = flag("error", "for a sample that cannot be trained on")
+    max_skips: int = setting(1000, ge=0)
+    exclude_samples: tuple[int, ...] = flag((), "sample ids to leave out")
     batch_format: Literal["megatron", "transformers"] = "megatron"
     pad_to_seq_length: bool = False
     mtp: bool = False
     encoder_key: str | None = None
-    use_audio_in_video: bool = field(default=False, metadata=_FOR_FAMILY)
-    long_audio: Literal["error", "cut"] = field(default="error", metadata=_FOR_FAMILY)
+    use_audio_in_video: bool = setting(False, for_family=True)
+    long_audio: Literal["error", "cut"] = setting("error", for_family=True)
     image_background: tuple[int, ...] = (255, 255, 255)
     reduced_jpeg: bool = False
     device: str = "cpu"
     pixel_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    cache_dir: str | None = field(default=None, metadata=_SECRETS)
+    cache_dir: str | None = setting(None, secrets=True)
     workers: WorkerConfig = field(default_factory=WorkerConfig)
 
-    def _validate(self) -> None:
+    def __post_init__(self) -> None:
         micro, whole = self.micro_batch_size, global_batch_size(self)
         if whole % micro:
             raise ConfigError(
@@ -212,7 +212,9 @@ class LoaderConfig(Config):
         try:
             datetime.date.fromisoformat(self.template_date)
         except ValueError:
-            raise ConfigError(f"template_date={self.template_date!r} is no date; write it as 2026-01-31.") from None
+            raise ConfigError(
+                f"template_date={hide(self.template_date)!r} is no date; write it as 2026-01-31."
+            ) from None
         self._validate_blend()
 
     def _validate_blend(self) -> None:

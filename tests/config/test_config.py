@@ -1,6 +1,9 @@
 import dataclasses
+import datetime
 import pickle
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mimo_loader import ConfigError, DatasetConfig, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig
@@ -21,11 +24,17 @@ def to_chat(row):
         (lambda: OrderConfig(drop_last=False), "partial micro-batch"),
         (lambda: OrderConfig(shuffle="random"), "'full' or 'block' or 'megatron'"),
         (lambda: OrderConfig(seed=True), "whole number"),
+        (lambda: OrderConfig(seed="3"), "seed='3' is not valid: it must be a whole number"),
+        (lambda: OrderConfig(seed=3.0), "whole number"),
+        (lambda: DatasetConfig(weight=np.True_), "must be a number"),
+        (lambda: DatasetConfig(ignore={"id"}), "must be a list"),
+        (lambda: DatasetConfig(version=1.5), "text or a whole number"),
         (lambda: OrderConfig(block_size=4), "set shuffle='block'"),
         (lambda: OrderConfig(shuffle="megatron", origin_dp_size=4), "set origin_framework"),
         (lambda: LoaderConfig(micro_batch_size=12, global_batch_size=30), "use 24 or 36"),
         (lambda: LoaderConfig(micro_batch_size=0), "at least 1"),
         (lambda: LoaderConfig(), "needs micro_batch_size"),
+        (lambda: LoaderConfig(micro_batchsize=1), "Did you mean 'micro_batch_size'"),
         (lambda: LoaderConfig(micro_batch_size=1, seq_lenght=5), "Did you mean 'seq_length'"),
         (lambda: LoaderConfig(micro_batch_size=1, drop_last=False), "belongs under 'order'"),
         (lambda: LoaderConfig(micro_batch_size=1, order={"sed": 1}), "Did you mean 'seed'"),
@@ -34,6 +43,8 @@ def to_chat(row):
         (lambda: LoaderConfig(micro_batch_size=1, dataset=[{}, {}], order={"shuffle": "megatron"}), "blended"),
         (lambda: LoaderConfig(micro_batch_size=1, dataset=[{}, {}], order={"dataloader_type": "single"}), "blended"),
         (lambda: DatasetConfig(weight=float("nan")), "out of range"),
+        (lambda: WorkerConfig(timeout=float("inf")), "out of range"),
+        (lambda: dataclasses.replace(WorkerConfig(), num_workers=-1), "at least 0"),
         (lambda: WorkerConfig(pool="p"), "set service"),
         (lambda: MimoLoader(loading.config(micro_batch_size=8), loading.layout(), 0), "use 6 or 12"),
         (lambda: MimoLoader(loading.config(), loading.layout(), 0, source=loading.rows(5)), "5 samples.* 6"),
@@ -45,6 +56,23 @@ def to_chat(row):
 def test_a_setting_that_cannot_work_is_refused_with_its_reason(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "kept"),
+    [
+        ("holdout_seed", np.int64(3), 3),
+        ("weight", 2, 2.0),
+        ("weight", np.float32(0.5), 0.5),
+        ("path", Path("a"), "a"),
+        ("version", datetime.date(2026, 1, 31), "2026-01-31"),
+        ("columns", {"image": ["a", "b"]}, {"image": ("a", "b")}),
+        ("weight_schedule", {"10": 1}, {10: 1.0}),
+        ("filter", {"day": [datetime.date(2026, 1, 31)]}, {"day": [datetime.date(2026, 1, 31)]}),
+    ],
+)
+def test_a_value_is_kept_as_the_builtin_type_that_its_key_takes(key, given, kept):
+    assert repr(getattr(DatasetConfig(**{"weight": 1, "holdout": 0.1, key: given}), key)) == repr(kept)
 
 
 def test_bridges_name_for_scalable_dp_is_accepted():

@@ -108,9 +108,15 @@ def test_commands_show_no_credentials(site, url, tmp_path, capsys, monkeypatch):
     ],
 )
 def test_a_wrong_value_is_shown_without_credentials(values):
-    shown = failure(ConfigError, lambda: LoaderConfig(micro_batch_size=1, **values))
-    assert "is not valid" in shown
-    assert_hidden(shown)
+    with pytest.raises(ConfigError, match="is not valid") as caught:
+        LoaderConfig(micro_batch_size=1, **values)
+    assert_hidden(caught.value)
+    assert caught.value.__cause__ is caught.value.__context__ is None  # pydantic's error quotes the input
+
+
+@pytest.mark.parametrize("values", [{"workers": {"pool": URLS[0]}}, {"dataset": {"filter": URLS[-3]}}])
+def test_a_url_under_the_wrong_key_is_shown_without_credentials(values):
+    assert_hidden(failure(ConfigError, lambda: LoaderConfig(micro_batch_size=1, **values)))
 
 
 def test_options_are_written_with_where_the_data_is_and_without_credentials():

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from mimo_loader import ConfigError, Layout, MimoLoaderError
 from mimo_loader.cli.console import Parser, guarded, quieten
-from mimo_loader.cli.flags import add_config_flags, add_loader_flags, read_settings
+from mimo_loader.cli.flags import add_config_flags, add_loader_flags, flag_name, read_settings
 from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch, encoders
 
 from ..requirements import require_megatron
@@ -25,7 +25,7 @@ from .tiny_omni import TINY_OMNI, tiny_omni
 
 def make_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="mimo-sft", description=__doc__, allow_abbrev=False)
-    add_config_flags(parser, "training (defaults in brackets)", TRAIN_FLAGS)
+    add_config_flags(parser.add_argument_group("training (defaults in brackets)"), TRAIN_FLAGS, switch="store_true")
     add_loader_flags(parser)
     return parser
 
@@ -60,9 +60,9 @@ def read_run(argv: Sequence[str] | None) -> Run:
     if config.batch_format != "megatron":
         raise ConfigError("batch_format='transformers' is for unsplit models; leave it unset for mimo-sft.")
     require_megatron()
-    for flag, package in {"lora": "peft", "tensorboard_dir": "tensorboard"}.items():
-        if getattr(options, flag) and not importlib.util.find_spec(package):
-            raise ConfigError(f"--{flag.replace('_', '-')} needs {package}; pip install 'mimo-loader[sft]'.")
+    for name, package in {"lora": "peft", "tensorboard_dir": "tensorboard"}.items():
+        if getattr(options, name) and not importlib.util.find_spec(package):
+            raise ConfigError(f"{flag_name(name)} needs {package}; pip install 'mimo-loader[sft]'.")
     if options.hf_model == TINY_OMNI:
         options = dataclasses.replace(options, hf_model=tiny_omni(config.cache_dir))
     return Run(dataclasses.replace(config, processor=config.processor or options.hf_model), layout, options)

@@ -1,100 +1,50 @@
 """The recipe's own settings: the `train` section of a config file, and the flags that override it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from mimo_loader import ConfigError, Layout, LoaderConfig
-from mimo_loader.cli.flags import NUMBER, PATH, Flag
-from mimo_loader.config.base import Config, at_least
-
-_ON, _REAL = {"action": "store_true"}, {"type": float, "metavar": "X"}
+from mimo_loader.cli.flags import flag_name, flags_of
+from mimo_loader.config.base import Config, flag
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _train_flag(name: str, text: str, parsing: Mapping[str, Any], replaces: str | None = None) -> Flag:
-    return Flag(_flag(name), f"train.{name}", text, parsing, replaces)
-
-
-TRAIN_FLAGS = [
-    _train_flag("hf_model", "a Qwen, Gemma 3, LLaVA or SmolVLM model; or tiny-omni (a tiny new model)", PATH),
-    _train_flag(
-        "train_iters", "optimizer steps in all, with those before a resume (40)", NUMBER, "train.train_full_dataset"
-    ),
-    _train_flag("train_full_dataset", "train for one epoch instead", _ON, "train.train_iters"),
-    _train_flag("iterations_to_skip", "pass over these iterations and their batches", {**NUMBER, "nargs": "+"}),
-    _train_flag("lr", "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)", _REAL),
-    _train_flag("lr_warmup_iters", "iterations over which the rate rises from 0 (0)", NUMBER),
-    _train_flag("lr_decay_style", "constant (default), linear or cosine", {"metavar": "STYLE"}),
-    _train_flag("lr_decay_iters", "the iteration after which the decay ends (the last)", NUMBER),
-    _train_flag("min_lr", "the rate at which it ends (0)", _REAL),
-    _train_flag("weight_decay", "on all but biases and norms (0)", _REAL),
-    _train_flag("clip_grad", "the largest norm of all modules' gradients together (no limit)", _REAL),
-    _train_flag("moe_aux_loss_coeff", "the weight of the loss that balances experts (the model's own)", _REAL),
-    _train_flag("bf16", "compute in bfloat16, and export in it", _ON),
-    _train_flag(
-        "recompute_granularity", "full: keep only each layer's input for the backward pass", {"metavar": "full"}
-    ),
-    _train_flag("lora", "train adapters beside the linear layers, and merge them into the export", _ON),
-    _train_flag("lora_dim", "their rank (32)", NUMBER),
-    _train_flag("lora_alpha", "their scale times their rank (32)", _REAL),
-    _train_flag("freeze_vision", "keep the vision tower fixed; the connector still learns", _ON),
-    _train_flag("freeze_llm", "keep the language model fixed", _ON),
-    _train_flag("do_validation", "measure the held-out loss before and after training", _ON),
-    _train_flag("validation_path", "the held-out data (the holdout, or else the validation split)", PATH),
-    _train_flag("eval_interval", "also measure it every N iterations", NUMBER),
-    _train_flag("checkpoint_dir", "where to save checkpoints, which resume under any layout", PATH),
-    _train_flag("checkpoint_interval", "save every N iterations (only at the end)", NUMBER),
-    _train_flag("most_recent_k", "keep only the last N checkpoints (all)", NUMBER),
-    _train_flag(
-        "load_checkpoint",
-        "resume from this folder; given alone, from --checkpoint-dir if that holds one",
-        {"nargs": "?", "const": True, **PATH},
-    ),
-    _train_flag(
-        "restart_if_changed", "if the data or its order has changed since the checkpoint, start it afresh", _ON
-    ),
-    _train_flag("output_dir", "where to save the trained --hf-model, for from_pretrained", PATH),
-    _train_flag("log_file", "append each iteration's loss and sample ids, as JSON Lines", PATH),
-    _train_flag("tensorboard_dir", "where to log losses, rates and the loader's stats", PATH),
-]
-
-
-@dataclass(frozen=True, kw_only=True)
 class TrainOptions(Config):
-    hf_model: str | None = None
-    train_iters: int | None = at_least(0, None)
-    train_full_dataset: bool = False
-    iterations_to_skip: tuple[int, ...] = ()
-    lr: float | None = at_least(0, None)
-    lr_warmup_iters: int = at_least(0, 0)
-    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
-    lr_decay_iters: int | None = at_least(1, None)
-    min_lr: float = at_least(0, 0.0)
-    weight_decay: float = at_least(0, 0.0)
-    clip_grad: float = at_least(0, 0.0)
-    moe_aux_loss_coeff: float | None = at_least(0, None)
-    bf16: bool = False
-    recompute_granularity: Literal["full"] | None = None
-    lora: bool = False
-    lora_dim: int | None = at_least(1, None)
-    lora_alpha: float | None = at_least(0, None)
-    freeze_vision: bool = False
-    freeze_llm: bool = False
-    do_validation: bool = False
-    validation_path: str | None = field(default=None, metadata={"secrets": True})
-    eval_interval: int | None = at_least(1, None)
-    checkpoint_dir: str | None = None
-    checkpoint_interval: int | None = at_least(1, None)
-    most_recent_k: int | None = at_least(1, None)
-    load_checkpoint: str | bool = False
-    restart_if_changed: bool = False
-    output_dir: str | None = None
-    log_file: str | None = None
-    tensorboard_dir: str | None = None
+    hf_model: str | None = flag(None, "a Qwen, Gemma 3, LLaVA or SmolVLM model; or tiny-omni (a tiny new model)")
+    train_iters: int | None = flag(
+        None, "optimizer steps in all, with those before a resume (40)", replaces="train_full_dataset", ge=0
+    )
+    train_full_dataset: bool = flag(False, "train for one epoch instead", replaces="train_iters")
+    iterations_to_skip: tuple[int, ...] = flag((), "pass over these iterations and their batches")
+    lr: float | None = flag(None, "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)", ge=0)
+    lr_warmup_iters: int = flag(0, "iterations over which the rate rises from 0", ge=0)
+    lr_decay_style: Literal["constant", "linear", "cosine"] = flag("constant", "how the rate falls after that")
+    lr_decay_iters: int | None = flag(None, "the iteration after which the decay ends (the last)", ge=1)
+    min_lr: float = flag(0.0, "the rate at which it ends", ge=0)
+    weight_decay: float = flag(0.0, "on all but biases and norms", ge=0)
+    clip_grad: float = flag(0.0, "the largest norm of all modules' gradients together; 0 is no limit", ge=0)
+    moe_aux_loss_coeff: float | None = flag(
+        None, "the weight of the loss that balances experts (the model's own)", ge=0
+    )
+    bf16: bool = flag(False, "compute in bfloat16, and export in it")
+    recompute_granularity: Literal["full"] | None = flag(None, "keep only each layer's input for the backward pass")
+    lora: bool = flag(False, "train adapters beside the linear layers, and merge them into the export")
+    lora_dim: int | None = flag(None, "their rank (32)", ge=1)
+    lora_alpha: float | None = flag(None, "their scale times their rank (32)", ge=0)
+    freeze_vision: bool = flag(False, "keep the vision tower fixed; the connector still learns")
+    freeze_llm: bool = flag(False, "keep the language model fixed")
+    do_validation: bool = flag(False, "measure the held-out loss before and after training")
+    validation_path: str | None = flag(
+        None, "the held-out data (the holdout, or else the validation split)", secrets=True
+    )
+    eval_interval: int | None = flag(None, "also measure it every N iterations", ge=1)
+    checkpoint_dir: str | None = flag(None, "where to save checkpoints, which resume under any layout")
+    checkpoint_interval: int | None = flag(None, "save every N iterations (only at the end)", ge=1)
+    most_recent_k: int | None = flag(None, "keep only the last N checkpoints (all)", ge=1)
+    load_checkpoint: str | bool = flag(False, "resume from this folder; alone, from --checkpoint-dir if that holds one")
+    restart_if_changed: bool = flag(False, "if the data or its order has changed since the checkpoint, start it afresh")
+    output_dir: str | None = flag(None, "where to save the trained --hf-model, for from_pretrained")
+    log_file: str | None = flag(None, "append each iteration's loss and sample ids, as JSON Lines")
+    tensorboard_dir: str | None = flag(None, "where to log losses, rates and the loader's stats")
 
     @property
     def peak_lr(self) -> float:
@@ -109,7 +59,7 @@ class TrainOptions(Config):
     def resumed_folder(self) -> str | None:
         return self.checkpoint_dir if self.load_checkpoint is True else self.load_checkpoint or None
 
-    def _validate(self) -> None:
+    def __post_init__(self) -> None:
         if self.train_full_dataset and self.train_iters is not None:
             raise ConfigError("--train-full-dataset and --train-iters both set the run's length; keep one.")
         if min(self.iterations_to_skip, default=1) < 1:
@@ -132,7 +82,10 @@ class TrainOptions(Config):
         }
         for name, other in needs.items():
             if getattr(self, name) and not getattr(self, other):
-                raise ConfigError(f"{_flag(name)} has no effect without {_flag(other)}; pass that too.")
+                raise ConfigError(f"{flag_name(name)} has no effect without {flag_name(other)}; pass that too.")
+
+
+TRAIN_FLAGS = flags_of(TrainOptions, "train.")
 
 
 @dataclass(frozen=True)
