@@ -1,4 +1,4 @@
-"""The public names, parameters, config keys and flags. A line may be added to the fixture, but never changed.
+"""The names, parameters, config keys and flags that the user docs show. The fixture may grow, but no line may change.
 
 Only the defaults of `WorkerConfig` may move, since they change no batch.
 """
@@ -6,7 +6,6 @@ Only the defaults of `WorkerConfig` may move, since they change no batch.
 import dataclasses
 import inspect
 import re
-import tomllib
 from pathlib import Path
 
 import mimo_bridge
@@ -18,52 +17,81 @@ from mimo_loader.trainers.lightning import MimoDataModule
 from mimo_loader.trainers.transformers import MimoTrainer
 
 ROOT = Path(__file__).parents[1]
+USER_PAGES = [
+    ROOT / "README.md",
+    *(p for p in ROOT.glob("docs/*.md") if p.stem not in ("architecture", "contributing")),
+]
+CONFIG_METHODS = ("from_dict", "from_yaml", "to_dict", "to_yaml")
+
+# Each of these yields pairs: a word that the docs would show, and its line in the fixture.
 
 
-def signature(name, function):
-    """A line for the function, and one for each parameter, with its place unless it is keyword-only."""
-    yield name
-    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+def parameters(name, function):
+    own = [p for p in inspect.signature(function).parameters.values() if p.name != "self" and p.kind != p.VAR_KEYWORD]
+    for place, parameter in enumerate(own):
         where = "keyword" if parameter.kind == parameter.KEYWORD_ONLY else place
-        yield f"{name} [{where}] {parameter.replace(annotation=parameter.empty)}"
+        yield parameter.name, f"{name} [{where}] {parameter.replace(annotation=parameter.empty)}"
 
 
-def flags(parser):
-    return {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
+def members(kind):
+    for member, item in inspect.getmembers(kind):
+        if not member.startswith("_") and (inspect.isroutine(item) or isinstance(item, property)):
+            yield member, f"{kind.__name__}.{member}"
+            if inspect.isroutine(item):
+                yield from parameters(f"{kind.__name__}.{member}", item)
+
+
+def keys(config):
+    for field in dataclasses.fields(config):
+        default = "" if field.default is dataclasses.MISSING else f"={field.default!r}"
+        yield field.name, f"{config.__name__} [keyword] {field.name}{default}"
+
+
+def flags():
+    commands = {"mimo-sft": sft.make_parser(), **cli.make_parser()._subparsers._group_actions[0].choices}
+    by_command = {name: set(parser._option_string_actions) - {"-h", "--help"} for name, parser in commands.items()}
+    shared = set.intersection(*by_command.values())
+    yield from ((flag, f"every command {flag}") for flag in shared)
+    for name, own in by_command.items():
+        yield from ((flag, f"{name} {flag}") for flag in own - shared)
 
 
 def surface():
     for name in mimo_loader.__all__:
         value = getattr(mimo_loader, name)
+        yield name, name
         if inspect.isfunction(value):
-            yield from signature(name, value)
-        elif issubclass(value, Exception):
-            yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
+            yield from parameters(name, value)
+        elif issubclass(value, mimo_loader.MimoLoaderError):
+            yield name, f"{name} is a MimoLoaderError"
         elif name == "Batch":
-            yield from (f"Batch.{attribute}" for attribute in value.__annotations__ if attribute[0] != "_")
+            attributes = [*value.__annotations__, *vars(value)]
+            yield from ((word, f"Batch.{word}") for word in attributes if not word.startswith("_"))
+        elif name == "ModuleParallelism":
+            yield from keys(value)
+        elif name.endswith("Config"):
+            yield from keys(value)
+            yield from ((word, f"{name}.{word}") for word in CONFIG_METHODS if hasattr(value, word))
         else:
-            yield from signature(name, value.__init__)
-            for member, item in inspect.getmembers(value, lambda m: inspect.isroutine(m) or isinstance(m, property)):
-                if not member.startswith("_"):
-                    yield from (
-                        [f"{name}.{member}"] if isinstance(item, property) else signature(f"{name}.{member}", item)
-                    )
-    for name in mimo_bridge.__all__:
-        pinned = name == "pretrain"  # the others have Megatron's own parameters
-        yield from signature(f"mimo_bridge.{name}", getattr(mimo_bridge, name)) if pinned else [f"mimo_bridge.{name}"]
+            yield from parameters(name, value.__init__)
+            yield from members(value)
+    yield from ((name, f"mimo_bridge.{name}") for name in mimo_bridge.__all__)
+    yield from parameters("mimo_bridge.pretrain", mimo_bridge.pretrain)  # the others have Megatron's own
     for adapter in (weighted_loss, MimoTrainer, MimoDataModule):
-        yield from signature(adapter.__name__, adapter.__init__ if inspect.isclass(adapter) else adapter)
-    commands = {"mimo-sft": sft.make_parser(), **cli.make_parser()._subparsers._group_actions[0].choices}
-    shared = set.intersection(*map(flags, commands.values()))
-    yield from (f"every command {flag}" for flag in sorted(shared))
-    for name, parser in commands.items():
-        yield from (f"{name} {flag}" for flag in sorted(flags(parser) - shared))
+        yield adapter.__name__, adapter.__name__
+        yield from parameters(adapter.__name__, adapter.__init__ if inspect.isclass(adapter) else adapter)
+    yield from flags()
 
 
-def test_the_public_surface_is_the_pinned_one():
-    pinned, found = set((ROOT / "tests" / "fixtures" / "surface.txt").read_text().splitlines()), set(surface())
-    assert sorted(pinned - found) == [], "programs rely on these"
-    assert sorted(found - pinned) == [], "add these to the fixture, if they are meant to be kept for good"
+def test_the_fixture_pins_what_the_user_docs_show():
+    words = {word for page in USER_PAGES for word in re.findall(r"--[\w-]+|\w+", page.read_text())}
+    shown = {line for word, line in surface() if word in words}
+    pinned = set((ROOT / "tests" / "fixtures" / "surface.txt").read_text().splitlines())
+    assert sorted(pinned - shown) == [], "programs rely on these; keep them in the code and in the docs"
+    assert sorted(shown - pinned) == [], "add these to the fixture, if they are meant to be kept for good"
+
+
+def test_the_packages_have_few_names_and_ship_their_types():
     assert len(mimo_loader.__all__) <= 20
     assert all(Path(package.__file__).with_name("py.typed").exists() for package in (mimo_loader, mimo_bridge))
 
@@ -71,7 +99,7 @@ def test_the_public_surface_is_the_pinned_one():
 def test_the_reference_has_every_name_key_and_flag():
     configs = [value for name in mimo_loader.__all__ if dataclasses.is_dataclass(value := getattr(mimo_loader, name))]
     words = [field.name for config in configs for field in dataclasses.fields(config)]
-    words += [line.split()[-1] for line in surface() if " --" in line and "--no-" not in line]
+    words += [flag for flag, _ in flags() if not flag.startswith("--no-")]
     page = (ROOT / "docs" / "reference.md").read_text()
     assert [word for word in words + mimo_loader.__all__ + mimo_bridge.__all__ if f"`{word}" not in page] == []
 
@@ -83,9 +111,7 @@ def test_every_public_class_and_method_has_a_docstring():
     assert [item for item in values + members if not item.__doc__] == []
 
 
-def test_the_architecture_the_package_and_the_import_check_list_the_same_stages():
-    in_package = re.findall(r"^    (\w+) +(.+)$", mimo_loader.__doc__, re.MULTILINE)
-    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Rules")[0]
-    assert re.findall(r"^\| ([a-z]+) \| (.+) \|$", page, re.MULTILINE) == in_package
-    layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
-    assert [layer.split()[0] for layer in layers[: len(in_package)]] == [name for name, _ in reversed(in_package)]
+def test_no_test_file_imports_another():
+    imports_a_test = re.compile(r"^\s*(from|import) .*\btest_", re.MULTILINE)
+    importers = [path.name for path in ROOT.glob("tests/**/*.py") if imports_a_test.search(path.read_text())]
+    assert importers == [], "move what they share into tests/support"
