@@ -1,15 +1,17 @@
-"""Faults at random, among all the features. A run gives the calm run's batches, or one of our errors."""
+"""Faults at random, among all the features. A run gives the calm run's batches, or the error of one of its faults."""
 
 import dataclasses
 import multiprocessing
 import os
 import random
+import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-from mimo_loader import MimoLoader, MimoLoaderError, WorkerConfig
+from mimo_loader import DataError, MimoLoader, MimoLoaderError, StateError, WorkerConfig, WorkerError
 from support.formats import write_parquet, write_tar
 from support.loading import ONE, assert_same, config, layout, read, rows, write_jsonl
 
@@ -17,6 +19,15 @@ STEPS = 12
 LAYOUTS = [layout(2, 3), layout(3, 2), layout(1, 2, pp=2), ONE]
 ORDERS = [{}, {"shuffle": "block", "block_size": 4}, {"shuffle": "megatron"}]
 WORKERS = [{"num_workers": 0}, {}, *[{"num_workers": 1, "kind": "process", "start_method": "fork"}] * 2]
+
+
+class Effect(NamedTuple):
+    """What a fault may do to the run. By default, nothing. An error is its type and a pattern of its message."""
+
+    ends_the_launch: bool = False
+    errors_in_the_launch: tuple = ()
+    errors_on_resuming: tuple = ()
+    forbids_resuming: bool = False
 
 
 def write_data(folder, start=0):
@@ -32,24 +43,32 @@ def kill_a_worker(choose, folder, loader):
     for child in multiprocessing.active_children():
         if child.name == "mimo-loader":
             child.kill()
+    return Effect()
 
 
 def stop_the_workers(choose, folder, loader):
     loader.close()
+    return Effect()
 
 
 def add_a_shard(choose, folder, loader):
     write_tar(folder / "data" / "shards" / "a.tar", rows(20, size=(30, 50), start=200))
     loader.close()
+    return Effect(errors_on_resuming=((StateError, "rows: saved 20, now 40"),), forbids_resuming=True)
 
 
 def rewrite_a_shard(choose, folder, loader):
     write_tar(folder / "data" / "shards" / "m.tar", rows(20, size=(30, 50), start=choose.randrange(10, 80)))
+    # The launch meets the change only if it goes on to read that shard, or to start a worker process.
+    when_met = (DataError, r"m\.tar changed during the run"), (WorkerError, r"A worker's data in .*m\.tar is")
+    on_resuming = ((StateError, "fingerprint: saved"),)
+    return Effect(errors_in_the_launch=when_met, errors_on_resuming=on_resuming, forbids_resuming=True)
 
 
 def change_directory(choose, folder, loader):
     os.chdir(folder / "elsewhere")
     loader.close()
+    return Effect()
 
 
 def damage_the_cache(choose, folder, loader):
@@ -59,11 +78,14 @@ def damage_the_cache(choose, folder, loader):
     kept = data[: choose.randrange(len(data) + 1)]
     path.unlink()
     path.write_bytes(choose.choice([kept, kept.ljust(len(data), b"\0")]))
-    return "resume"
+    # An index is costly, so it is built again only when the user says so. All else is mended unasked.
+    is_index = path.is_relative_to(folder / "cache" / "index") and path.suffix in (".json", ".npy")
+    errors = ((DataError, "(?s)The index in .* cannot be read.*index --rebuild"),) if is_index else ()
+    return Effect(ends_the_launch=True, errors_on_resuming=errors)
 
 
 def resume(choose, folder, loader):
-    return "resume"
+    return Effect(ends_the_launch=True)
 
 
 FAULTS = [
@@ -92,23 +114,32 @@ def run_with_faults(seed, folder):
     launches = [(job, choose.randrange(job.world_size)) for job in choose.choices(LAYOUTS, k=3)]
     calm = [read(settings, job, rank, STEPS) for job, rank in launches]
 
-    step, state = 0, None
+    step, state, effects = 0, None, []
     try:
         while step < STEPS:
             os.chdir(folder)
             number = choose.randrange(len(launches))
             workers = WorkerConfig(**choose.choice(WORKERS))
+            expected = [error for effect in effects for error in effect.errors_on_resuming]
             with MimoLoader(dataclasses.replace(settings, workers=workers), *launches[number]) as loader:
                 if state:
                     loader.load_state_dict(state)
                     loader.set_epoch(state["epoch"])
+                assert not any(effect.forbids_resuming for effect in effects), f"seed {seed} resumed on other data"
+                expected = []
                 for batch in loader.stream():
                     assert_same(batch, calm[number][step])
                     step, state = step + 1, loader.state_dict()
-                    if step == STEPS or (choose.random() < 0.5 and choose.choice(FAULTS)(choose, folder, loader)):
+                    if step == STEPS:
                         break
-    except MimoLoaderError:
-        pass
+                    if choose.random() < 0.5:
+                        effects.append(choose.choice(FAULTS)(choose, folder, loader))
+                        expected += effects[-1].errors_in_the_launch
+                        if effects[-1].ends_the_launch:
+                            break
+    except MimoLoaderError as error:
+        if not any(isinstance(error, kind) and re.search(pattern, str(error)) for kind, pattern in expected):
+            raise
     return step
 
 
