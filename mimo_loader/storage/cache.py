@@ -18,7 +18,7 @@ from ..common.hashing import digest, digest_file
 from ..errors import ConfigError, DataError
 from .files import File
 
-_VERSION = 1
+_VERSION = 2  # raise it if a derived file would change. Other versions' files stay, since a job may be reading them
 
 
 class Cache:

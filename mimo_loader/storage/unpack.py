@@ -39,8 +39,7 @@ def unpacked(file: File, cache: Cache) -> File:
                 raise
             raise DataError(f"Cannot unpack {file.name} as {compression}: {error}. Replace the file.") from error
 
-    kind = "unpacked-streams" if compression in ("bz2", "xz") else "unpacked"  # 0.2.0's copies of those may be short
-    return cache.rewritten(file, kind, write)
+    return cache.rewritten(file, "unpacked", write)
 
 
 def as_utf8(file: File, cache: Cache) -> File:

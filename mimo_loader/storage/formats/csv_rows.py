@@ -53,9 +53,7 @@ class CsvShard(RangeShard):
             quoted = cache.derived(file, "quoting", lambda out: out.write(b"%d" % self._is_quoted())).read_text() == "1"
         self._quoted = quoted is not False
         self.version = "" if self._quoted else "literal"
-        # Offsets that were found with a title taken for the header must not be used.
-        titled = any(map(_has_content, lines[:number]))
-        super().__init__(file, cache, "titled-rows" if titled else "rows")
+        super().__init__(file, cache)
 
     def scan(self) -> Iterator[tuple[int, int]]:
         start = self._body
