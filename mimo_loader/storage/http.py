@@ -26,9 +26,6 @@ class RangedHttp(HTTPFileSystem):
                 await response.read()  # so that the connection can be used again
         return {"name": url, "size": size, "type": "file", **_versions(response)}
 
-    async def _cat_file(self, url: str, start: int = 0, end: int = _WHOLE_LIMIT, **options: Any) -> bytes:
-        return (await self.read_range(url, start, end))[0]
-
     async def read_range(self, url: str, start: int, end: int) -> tuple[bytes, dict[str, Any]]:
         """Also the file's size and version, where the response states them."""
         async with await self._get_range(url, start, end) as response:
