@@ -34,6 +34,7 @@ ROOT = Path(__file__).resolve().parents[1]
 ATTRIBUTES = ["sample_ids", "datasets", "num_tokens", "num_supervised_tokens", "num_images", "num_media"]
 ATTRIBUTES += ["media_tokens"]
 RESUMED_STEPS = 2
+FEWEST_ROUNDS = 30
 ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -151,10 +152,10 @@ def start_timing(name, rank, cache):
 
 
 def time_round():
-    """CPU ms a sample."""
+    """Its CPU seconds, and its samples."""
     began = time.process_time()
     samples = sum(len(batch.sample_ids) for batch in itertools.islice(timed_batches, timed_case.steps))
-    return 1e3 * (time.process_time() - began) / samples
+    return time.process_time() - began, samples
 
 
 # The rest runs in the first process.
@@ -247,7 +248,7 @@ def median_interval(values):
     return sorted(values)[outside], sorted(values)[-1 - outside]
 
 
-def compare_cpu(other, this, cases, rounds, scratch):
+def compare_cpu(other, this, cases, seconds, scratch):
     """Each ratio is of the same batches, made moments apart, so a slow spell of the machine falls on both."""
     print("| case | rank | other, CPU ms a sample | this | this / other | 95% interval |\n" + "| --- " * 6 + "|")
     sides = {"other": other, "this": this}
@@ -256,9 +257,12 @@ def compare_cpu(other, this, cases, rounds, scratch):
             times = {label: [] for label in sides}
             for label, side in sides.items():
                 module = side.call(start_timing, name, rank, scratch / label)
-            for number in range(rounds):
-                for label in sorted(sides, reverse=number % 2):
-                    times[label].append(sides[label].call(time_round))
+            spent = 0
+            while spent < seconds or len(times["this"]) < FEWEST_ROUNDS:
+                for label in sorted(sides, reverse=len(times["this"]) % 2):
+                    took, samples = sides[label].call(time_round)
+                    times[label].append(1e3 * took / samples)
+                    spent += took
             ratios = [ours / theirs for theirs, ours in zip(*times.values(), strict=True)]
             medians = [f"{statistics.median(values):.3f}" for values in (*times.values(), ratios)]
             interval = "{:.3f}-{:.3f}".format(*median_interval(ratios))
@@ -272,7 +276,7 @@ def main():
     parser.add_argument("--cases", nargs="+", default=["*"], help="names, with * for any text")
     parser.add_argument("--list", action="store_true", help="print the cases' names")
     parser.add_argument("--cpu", action="store_true", help="compare CPU time instead")
-    parser.add_argument("--rounds", type=int, default=60, help="of --cpu; four times as many halve the interval")
+    parser.add_argument("--seconds", type=float, default=6, help="of CPU for each ratio; more narrow its interval")
     args = parser.parse_args()
     args.records.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary:
@@ -287,7 +291,7 @@ def main():
             if args.list:
                 print(*cases, sep="\n")
             elif args.cpu:
-                compare_cpu(other, this, cases, args.rounds, scratch)
+                compare_cpu(other, this, cases, args.seconds, scratch)
             else:
                 source = b"".join(path.read_bytes() for path in sorted(folder.glob("mimo_loader/**/*.py")))
                 sys.exit(bool(compare(other, this, cases, records / digest(source), scratch)))
