@@ -36,7 +36,7 @@ def spread(values, digits=1):
 
 
 def image_preparer(loader):
-    return loader._pipeline.processor.family.adapters["images"]
+    return loader._source.reader.processor.family.adapters["images"]
 
 
 def leave_out_finishing(loader):

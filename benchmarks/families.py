@@ -15,8 +15,8 @@ from PIL import Image
 import common
 import measure
 import peers
-from mimo_loader.batch import batch_task
 from mimo_loader.device import tensors_in
+from mimo_loader.sample_source.task import BatchTask
 from support import families, processors
 
 SAMPLES = 24  # in a run; no run meets a size that an earlier one has met
@@ -59,10 +59,10 @@ def rate(job, workers, kind):
 
 def share_of_bytes(job):
     """What a worker sends, over the finished batch in float32."""
-    sent, run = [], batch_task.BatchTask.run
-    batch_task.BatchTask.run = lambda *arguments: (arrays := run(*arguments), sent.append(len(pickle.dumps(arrays))))[0]
+    sent, run = [], BatchTask.run
+    BatchTask.run = lambda *arguments: (arrays := run(*arguments), sent.append(len(pickle.dumps(arrays))))[0]
     fields = next(peers.ours(job, 0))[1]
-    batch_task.BatchTask.run = run
+    BatchTask.run = run
     return sent[0] / sum(tensor.nbytes for tensor in tensors_in(fields))
 
 

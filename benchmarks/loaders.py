@@ -92,9 +92,9 @@ def chart(one_rank, job):
 def dataset_rows(path, folder, count):
     """The first turn and image of rows spread over any dataset that the loader can read."""
     from mimo_loader import LoaderConfig
-    from mimo_loader.batch.pipeline import Pipeline
+    from mimo_loader.batch.sample import SampleReader
 
-    dataset, rows = Pipeline(LoaderConfig(dataset={"path": path}, micro_batch_size=1)).catalog.datasets[0], []
+    dataset, rows = SampleReader(LoaderConfig(dataset={"path": path}, micro_batch_size=1)).catalog.datasets[0], []
     for number in (step * dataset.rows // count for step in range(count)):
         chat = dataset.conversation(dataset.stored.get(number))
         texts = [

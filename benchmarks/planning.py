@@ -8,7 +8,7 @@ import numpy as np
 
 import common
 from mimo_loader import DatasetConfig, LoaderConfig, WorkerConfig
-from mimo_loader.batch.pipeline import Pipeline
+from mimo_loader.chat_source.source import ChatSource
 from mimo_loader.index.build import open_index
 from mimo_loader.plan.lane_packs import fill_in_order
 from mimo_loader.plan.packs import fill_packs
@@ -101,12 +101,12 @@ def indexing(path):
     with tempfile.TemporaryDirectory() as folder:
         processors.qwen().save_pretrained(folder)
         options = {"processor": folder, "cache_dir": f"{folder}/cache", "workers": WorkerConfig(num_workers=0)}
-        pipeline, rates = Pipeline(LoaderConfig(dataset=DatasetConfig(path=path), micro_batch_size=1, **options)), []
-        with running(pipeline) as run:
-            open_index(pipeline, 0, run, None)
+        source, rates = ChatSource(LoaderConfig(dataset=DatasetConfig(path=path), micro_batch_size=1, **options)), []
+        with running(source) as run:
+            open_index(source.reader, 0, run, None)
             for _ in range(5):
                 began = time.process_time()
-                index = open_index(pipeline, 0, run, None, rebuild=True)
+                index = open_index(source.reader, 0, run, None, rebuild=True)
                 rates.append(len(index.records) / (time.process_time() - began))
     print(f"Indexing {path} with Qwen-VL: {common.spread(rates, 0)} samples a second on one core.")
 

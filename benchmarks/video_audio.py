@@ -75,7 +75,7 @@ def ours(path, kind, processor, rank, finish=True, **options):
     config = LoaderConfig(dataset=DatasetConfig(path=rows), processor=processor, **inline, **options)
     loader = MimoLoader(config, JOB, RANKS[rank])
     if not finish:
-        for adapter in loader._pipeline.processor.family.adapters.values():
+        for adapter in loader._source.reader.processor.family.adapters.values():
             adapter.finish = lambda joined, device: {}
     return loader.stream().__next__
 

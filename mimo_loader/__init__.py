@@ -1,20 +1,8 @@
 """Load data for multimodal models whose modules have different data-parallel sizes.
 
 The stream of samples is a pure function of data, seed and position; the layout only cuts it.
-One sample passes through these stages. Each is a package here, and imports only those before it.
-
-    order     position -> sample id
-    plan      sample ids -> micro-batches
-    storage   bytes -> rows
-    sources   row -> conversation
-    media     encoded item -> its shape, or its content
-    prepare   conversation -> sample -> a rank's arrays
-    index     every row's measures
-    workers   run the above ahead, in order
-    loader    what the trainer holds
-    cli       the commands
-
-`BatchTask.run`, in `prepare/batch_task.py`, is a sample's whole way. Start with `help(MimoLoader)` to use it.
+`order`, `plan`, `workers` and `loader` decide which samples a rank gets, and a `SampleSource` makes them.
+Start with `help(MimoLoader)` to use it, or with docs/architecture.md to change it.
 """
 
 import importlib

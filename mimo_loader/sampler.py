@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .config import LoaderConfig, OrderConfig, order_kind
+from .config import LoaderConfig, OrderConfig
 from .errors import ConfigError
 from .layout import check_micro_batch, share
-from .plan import state as states
-from .plan.extent import Extent
-from .plan.schedule import Place, Schedule
+from .plan import compare, resume
+from .plan.entries import BlendEntry, DatasetIdentity, Identity, even_blocks
+from .plan.schedule import Place, Schedule, Stream
 from .plan.slots import Cursor
-from .plan.state_format import parsed
+from .plan.state import upgrade
 
 _CHUNK = 8192  # ids for each call of the order: enough to hide its overhead, and still in cache
+_IDENTITY = Identity([DatasetIdentity()])  # it knows only the count of samples
 
 
 class CanonicalGroupBatchSampler:
@@ -24,7 +25,7 @@ class CanonicalGroupBatchSampler:
         loader = torch.utils.data.DataLoader(data, batch_sampler=sampler)
 
     It counts a batch when it yields it, so under a prefetching `DataLoader` it runs ahead of the
-    trainer: use torchdata's `StatefulDataLoader`, or rebuild it from the trainer's count.
+    trainer. `MimoLoader(config, layout, source=data, collate_fn=...)` counts only what the trainer has received.
     """
 
     def __init__(
@@ -45,9 +46,9 @@ class CanonicalGroupBatchSampler:
                 f"num_samples={num_samples!r} must be a whole number, and at least one micro-batch of "
                 f"{micro_batch_size}; add data or lower micro_batch_size."
             )
-        extent = Extent(int(num_samples), block_starts=_block_starts(config.order, int(num_samples)))
-        self._schedule = Schedule(config, [extent], module_dp_sizes, None)
-        states.start_at(self._schedule, consumed_samples, warn=dp_rank == 0)
+        entry = BlendEntry(int(num_samples), block_starts=even_blocks(config.order, int(num_samples)))
+        self._stream = Stream.of(config, [entry], module_dp_sizes)
+        self._schedule = resume.start(self._stream, consumed_samples, warn=dp_rank == 0)
         self._arguments = (num_samples, micro_batch_size, module_dp_sizes, dp_size, dp_rank, order)
         self._size = config.micro_batch_size
         self._slots = np.array(share(self._size, dp_size, dp_rank))
@@ -75,11 +76,12 @@ class CanonicalGroupBatchSampler:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches yielded so far, as plain JSON that is valid under any other DP sizes."""
-        return states.save(self._synced())
+        return resume.save(self._synced(), _IDENTITY).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, restart_if_changed: bool = False) -> None:
         """Continue a state's stream. Another stream's state is refused, or else starts the data afresh."""
-        states.restore(self._synced(), parsed(state), restart_if_changed=restart_if_changed)
+        found = compare.match(upgrade(state), self._stream, _IDENTITY)
+        self._schedule = resume.restore(self._stream, found, _IDENTITY, restart_if_changed=restart_if_changed)
         self._position = self._schedule.consumed
 
     def _synced(self) -> Schedule:
@@ -130,11 +132,3 @@ def _check_ranks(module_dp_sizes: Sequence[int], dp_size: int, dp_rank: int) -> 
         raise ConfigError(
             f"dp_rank={dp_rank!r} must be from 0 to {dp_size - 1}; pass the rank within the module's DP group."
         )
-
-
-def _block_starts(order: OrderConfig, rows: int) -> np.ndarray | None:
-    if order_kind(order) != "block":
-        return None
-    if order.block_size is None:
-        raise ConfigError("The sampler has no source to take blocks from; set OrderConfig's block_size.")
-    return np.arange(0, rows, order.block_size)

@@ -16,7 +16,7 @@ from .console import printable, table
 from .flags import read_settings, with_demo_parts
 
 if TYPE_CHECKING:
-    from ..batch.pipeline import Pipeline
+    from ..chat_source.source import ChatSource
     from ..index.scan import Measures
 
 _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
@@ -33,12 +33,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def scanning_config(args: argparse.Namespace) -> LoaderConfig:
-    """A scan is mostly Python, so it runs on a process for each core unless told otherwise."""
+    """A scan has no trainer beside it, so it takes a worker for each core unless told otherwise."""
     settings = read_settings(args)
     config = with_demo_parts(settings.config, settings.layout)
-    given = getattr(args, "workers.num_workers")
-    count = min(os.cpu_count() or 1, 32) if given is None else given
-    return dataclasses.replace(config, workers=dataclasses.replace(config.workers, num_workers=count, kind="process"))
+    if "workers.num_workers" in settings.given:
+        return config
+    workers = dataclasses.replace(config.workers, num_workers=min(os.cpu_count() or 1, 32))
+    return dataclasses.replace(config, workers=workers)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,15 +49,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def check(config: LoaderConfig) -> dict[str, Any]:
-    from ..batch.pipeline import Pipeline
+    from ..chat_source.source import ChatSource
 
-    pipeline, rows, truncated = Pipeline(config), 0, 0
+    source, rows, truncated = ChatSource(config), 0, 0
     histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(config.seq_length + 1, np.int64))
     tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
     findings: dict[str, dict[str, Any]] = {"faults": {}, "overlong": {}}
-    for found in _scan(pipeline):
+    for found in _scan(source):
         rows += int(np.count_nonzero(found.text["tokens"])) + len(found.faults)
-        media = {f"{pipeline.modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
+        media = {f"{source.reader.modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
         counts = {"tokens": found.text["tokens"], **media, "supervised tokens": found.text["supervised"]}
         for name, values in counts.items():
             np.add.at(histograms[name], values[found.text["tokens"] > 0], 1)
@@ -64,17 +65,17 @@ def check(config: LoaderConfig) -> dict[str, Any]:
         for tally, more in zip(tallies.values(), (found.schemas, found.truncated, found.unread), strict=True):
             tally.update(more)
         for row in sorted(found.faults + found.overlong):
-            choice = pipeline.catalog.locate(row.sample_id)[0].config.overlong
+            choice = source.reader.catalog.locate(row.sample_id)[0].config.overlong
             if choice == "drop" and row.cause == TOO_LONG:
-                _note(findings["overlong"], "dropped", row.sample_id, pipeline.catalog.describe(row.sample_id))
+                _note(findings["overlong"], "dropped", row.sample_id, source.describe(row.sample_id))
             elif choice == "truncate" and row in found.overlong:
-                _note(findings["overlong"], "truncated", row.sample_id, pipeline.catalog.describe(row.sample_id))
+                _note(findings["overlong"], "truncated", row.sample_id, source.describe(row.sample_id))
                 truncated += 1
             else:
                 _note(findings["faults"], row.cause, row.sample_id, row.message)
     return {
         "rows": rows,
-        "left_out": pipeline.catalog.rows - rows,
+        "left_out": source.rows - rows,
         "bad_rows": sum(fault["count"] for fault in findings["faults"].values()),
         "truncated": truncated,
         "seq_length": config.seq_length,
@@ -91,7 +92,7 @@ def _note(findings: dict[str, Any], cause: str, sample_id: int, message: str) ->
         finding["rows"].append({"sample_id": sample_id, "message": message})
 
 
-def _scan(pipeline: "Pipeline") -> Iterator["Measures"]:
+def _scan(source: "ChatSource") -> Iterator["Measures"]:
     """Of the rows that filters and slices leave."""
     from tqdm import tqdm
 
@@ -99,9 +100,9 @@ def _scan(pipeline: "Pipeline") -> Iterator["Measures"]:
     from ..index.selection import select_all
     from ..workers.pool import running
 
-    catalog = pipeline.catalog
-    with running(pipeline) as run_tasks:
-        selections = select_all(pipeline, run_tasks)
+    catalog = source.reader.catalog
+    with running(source) as run_tasks:
+        selections = select_all(source.reader, run_tasks)
         tasks = (
             ScanTask.among(ids, True, first_id, selection and selection.kept)
             for dataset, first_id, selection in zip(catalog.datasets, catalog.first_ids, selections, strict=True)

@@ -11,8 +11,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..batch.pipeline import Pipeline
+    from ..chat_source.source import ChatSource
 
     settings = read_settings(args)
-    catalog = Pipeline(with_demo_parts(settings.config, settings.layout, announce=False)).catalog
-    print(table(["sample", "dataset", "file", "row"], [[i, *catalog.whereabouts(i)] for i in args.sample_ids]))
+    source = ChatSource(with_demo_parts(settings.config, settings.layout, announce=False))
+    print(
+        table(["sample", "dataset", "file", "row"], [[i, *source.locate(source.check_id(i))] for i in args.sample_ids])
+    )

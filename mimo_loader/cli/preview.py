@@ -17,8 +17,8 @@ from .console import printable
 from .flags import TINY_OMNI, Settings, read_settings, with_demo_parts
 
 if TYPE_CHECKING:
-    from ..batch.batch_task import BatchTask
-    from ..batch.pipeline import Pipeline
+    from ..batch.sample import SampleReader
+    from ..chat_source.task import ChatTask
     from ..text.builder import SequenceBuilder
     from ..text.sequence import TokenSequence
 
@@ -66,14 +66,14 @@ def run(args: argparse.Namespace) -> None:
         config = dataclasses.replace(config, processor=model)
     config = dataclasses.replace(with_demo_parts(config, settings.layout), device="cpu")
     if args.step is not None:
-        pipeline, task = _work_of_step(config, settings, args)
+        reader, task = _work_of_step(config, settings, args)
         draws, salts, truncating = [draw for slot in task.slots.values() for draw in slot], task.salts, task.truncating
     elif args.checkpoint_dir:
         raise ConfigError("--checkpoint-dir has no effect without --step; pass that too.")
     else:
-        (pipeline, draws), salts = _chosen_draws(config, args), ()
+        (reader, draws), salts = _chosen_draws(config, args), ()
         truncating = frozenset(number for number, own in enumerate(datasets_of(config)) if own.overlong == "truncate")
-    page = _PAGE.format(sections="\n".join(_section(pipeline, draw, salts, truncating) for draw in draws))
+    page = _PAGE.format(sections="\n".join(_section(reader, draw, salts, truncating) for draw in draws))
     try:
         Path(args.output).write_text(page, encoding="utf-8")
     except OSError as error:
@@ -81,16 +81,17 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {len(draws)} samples to {args.output}.")
 
 
-def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Pipeline", list[Draw]]:
-    from ..batch.pipeline import Pipeline
+def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["SampleReader", list[Draw]]:
+    from ..chat_source.source import ChatSource
     from ..index.selection import select_all
     from ..workers.pool import running
 
-    pipeline = Pipeline(config)
-    catalog, ids = pipeline.catalog, args.sample_ids
+    source = ChatSource(config)
+    reader = source.reader
+    catalog, ids = reader.catalog, args.sample_ids
     if not ids:
-        with running(pipeline) as run_tasks:
-            selections = select_all(pipeline, run_tasks)
+        with running(source) as run_tasks:
+            selections = select_all(reader, run_tasks)
         kept = [own.kept if own else range(each.rows) for own, each in zip(selections, catalog.datasets, strict=True)]
         *starts, rows = itertools.accumulate(map(len, kept), initial=0)
         count, ids = min(rows, args.count), []
@@ -101,14 +102,16 @@ def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Pipe
         raise ConfigError(
             f"Cannot show the samples {ids}; ask for at least one, with ids from 0 to {catalog.rows - 1}."
         )
-    return pipeline, list(map(Draw, ids))
+    return reader, list(map(Draw, ids))
 
 
-def _work_of_step(config: LoaderConfig, settings: Settings, args: argparse.Namespace) -> tuple["Pipeline", "BatchTask"]:
+def _work_of_step(
+    config: LoaderConfig, settings: Settings, args: argparse.Namespace
+) -> tuple["SampleReader", "ChatTask"]:
     """Planned on from the last state before it, since a resume may have changed batch sizes or weights."""
-    from ..loader.iteration import MimoLoader, coming_work
+    from ..loader.iteration import MimoLoader, coming_task, source_of
     from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
-    from ..plan.state_format import parsed
+    from ..plan.state import upgrade
 
     if args.step < 1:
         raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
@@ -121,40 +124,40 @@ def _work_of_step(config: LoaderConfig, settings: Settings, args: argparse.Names
         if start in saved:
             loader.restore_state(saved[start], start)
         if (end := min((iteration for iteration in saved if iteration >= args.step), default=None)) is not None:
-            size = (parsed(read_state(saved[end], end)).consumed - loader.consumed_samples) / (end - start)
+            size = (upgrade(read_state(saved[end], end)).consumed - loader.consumed_samples) / (end - start)
             if size != global_batch_size(config):
                 raise ConfigError(
                     f"By the saved states, iterations {start + 1} to {end} had global batches of {size:g}, and the "
                     f"config has {global_batch_size(config)}; give the config that the run had then."
                 )
         loader.skip(args.step - 1 - start)
-        return coming_work(loader)
+        return source_of(loader).reader, coming_task(loader)
 
 
-def _section(pipeline: "Pipeline", draw: Draw, salts: tuple[int, ...], truncating: frozenset[int]) -> str:
-    sample_id, seed = draw.sample_id, pipeline.seed(draw, salts)
-    dataset, row = pipeline.catalog.locate(sample_id)
+def _section(reader: "SampleReader", draw: Draw, salts: tuple[int, ...], truncating: frozenset[int]) -> str:
+    sample_id, seed = draw.sample_id, reader.seed(draw, salts)
+    dataset, row = reader.catalog.locate(sample_id)
     title = f"Sample {sample_id} <small>{_text(dataset.describe(row))}"
     try:
-        conversation = pipeline.conversation(sample_id, dataset.stored.get(row), seed=seed)
-        media = pipeline.measure(sample_id, conversation)
-        sample = pipeline.tokenize(conversation, media, truncate=pipeline.catalog.number_of(sample_id) in truncating)
-        decoded = [pipeline.decode_drawn(sample_id, item, number, seed) for number, item in enumerate(media)]
+        truncate = reader.catalog.number_of(sample_id) in truncating
+        sample = reader.read(sample_id, dataset.stored.get(row), truncate=truncate, seed=seed)
+        decoded = [reader.decode(sample, number) for number in range(len(sample.media))]
     except DataError as fault:
         return f'<section><h2>{title}</small></h2><p class="bad">Bad sample: {_text(str(fault))}</p></section>'
 
-    facts = [f"schema {conversation.schema}", f"{len(sample.ids)} tokens, {(sample.weights > 0).sum()} supervised"]
+    facts = [f"schema {sample.schema}", f"{sample.tokens} tokens, {sample.supervised_tokens} supervised"]
     if sample.truncated:
         facts.append(f"truncated ({', '.join(sample.truncated)})")
-    if conversation.unread:
-        facts.append(f"not read: {', '.join(conversation.unread)}")
+    if sample.unread:
+        facts.append(f"not read: {', '.join(sample.unread)}")
     figures = [
-        _figure(f"{pipeline.modalities[span.modality].noun} {number}, {label}", pixels)
+        _figure(f"{reader.modalities[span.modality].noun} {number}, {label}", pixels)
         for number, span in enumerate(sample.spans, 1)
-        for label, pixels in pipeline.processor.family.adapters[span.modality].view(decoded[span.item], span.shape)
+        for label, pixels in reader.processor.family.adapters[span.modality].view(decoded[span.item], span.shape)
     ]
     heading = f"<h2>{title}; {_text('; '.join(facts))}</small></h2>"
-    return f"<section>{heading}{''.join(figures)}<pre>{_tokens(pipeline.processor.builder, sample)}</pre></section>"
+    texts = [f"<pre>{_tokens(reader.processor.builder, sequence)}</pre>" for sequence in sample.sequences]
+    return f"<section>{heading}{''.join(figures + texts)}</section>"
 
 
 def _figure(label: str, pixels: Any) -> str:
@@ -174,12 +177,12 @@ def _figure(label: str, pixels: Any) -> str:
     return f'<figure><img src="{source}" alt="{label}"><figcaption>{caption}</figcaption></figure>'
 
 
-def _tokens(builder: "SequenceBuilder", sample: "TokenSequence") -> str:
+def _tokens(builder: "SequenceBuilder", sequence: "TokenSequence") -> str:
     from tokenizers.decoders import DecodeStream
 
     stream, pieces = DecodeStream(skip_special_tokens=False), []  # it joins the tokens of one character
     special = {token for token, added in builder.backend.get_added_tokens_decoder().items() if added.special}
-    pairs = zip(sample.ids.tolist(), sample.weights.tolist(), strict=True)
+    pairs = zip(sequence.ids.tolist(), sequence.weights.tolist(), strict=True)
     for weight, stretch in itertools.groupby(pairs, lambda pair: pair[1]):
         if weight not in (0, 1):
             pieces.append(f"<sup>&times;{weight:g}</sup>")

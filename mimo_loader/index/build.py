@@ -1,4 +1,4 @@
-"""Builds a dataset's index once, in parts that survive an interruption."""
+"""Builds a dataset's index once, in chunks that survive an interruption."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from ..batch.pipeline import Pipeline
+from ..batch.sample import SampleReader
 from ..common.atomic import atomic_write
 from ..common.hashing import digest
 from ..errors import DataError
@@ -23,11 +23,11 @@ logger = logging.getLogger("mimo_loader")
 
 
 def open_index(
-    pipeline: Pipeline, number: int, run: RunTasks, selection: Selection | None, *, rebuild: bool = False
+    reader: SampleReader, number: int, run: RunTasks, selection: Selection | None, *, rebuild: bool = False
 ) -> Index:
-    """The index of the pipeline's dataset `number`. Of all who ask at once, one builds it."""
-    config, cache, dataset = pipeline.config, pipeline.catalog.cache, pipeline.catalog.datasets[number]
-    settings = pipeline.processor.settings, config.seq_length, config.verify_index
+    """The index of the reader's dataset `number`. Of all who ask at once, one builds it."""
+    config, cache, dataset = reader.config, reader.catalog.cache, reader.catalog.datasets[number]
+    settings = reader.processor.settings, config.seq_length, config.verify_index
     key = digest(VERSION, REVISION, dataset.identity(), *settings)
     kept = selection.kept if selection and len(selection.kept) < dataset.rows else None
     folder = cache.folder / "index" / (key if kept is None else digest(key, rows_digest(kept)))
@@ -38,10 +38,10 @@ def open_index(
                 shutil.rmtree(folder)
             if not (folder / SUMMARY).exists():
                 logger.info("Indexing the %d rows of %s into %s.", dataset.rows, dataset.name, folder)
-                _build(pipeline, number, run, folder, kept)
+                _build(reader, number, run, folder, kept)
     index = Index(folder)
     # Not rebuilt unasked: the file may be on this node only, and other ranks may hold the index already.
-    if found := next(filter(os.path.exists, index.missing), None):
+    if found := next(filter(os.path.exists, index.summary.missing), None):
         raise DataError(f"The index is stale: it has {found} as missing. Run `mimo-loader index --rebuild`.")
     return index
 
@@ -51,36 +51,36 @@ def find_indexes(cache: Cache, wanted: str, rows: int) -> Iterator[Index]:
     for summary in sorted(cache.folder.glob(f"index/*/{SUMMARY}")):
         if f'"{wanted}"'.encode() in summary.read_bytes():
             index = Index(summary.parent)
-            if wanted in (index.tokens_digest, index.usable_digest) and len(index.records) == rows:
+            if wanted in (index.summary.tokens_digest, index.summary.usable_digest) and len(index.records) == rows:
                 yield index
 
 
-def _build(pipeline: Pipeline, number: int, run: RunTasks, folder: Path, kept: np.ndarray | None) -> None:
-    first_id, rows = pipeline.catalog.first_ids[number], pipeline.catalog.datasets[number].rows
-    parts = {ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)}
-    missing = [ids for ids, path in parts.items() if not _is_whole(path)]
+def _build(reader: SampleReader, number: int, run: RunTasks, folder: Path, kept: np.ndarray | None) -> None:
+    first_id, rows = reader.catalog.first_ids[number], reader.catalog.datasets[number].rows
+    paths = {ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)}
+    missing = [ids for ids, path in paths.items() if not _is_whole(path)]
     done = rows - sum(map(len, missing))
-    tasks = (ScanTask.among(ids, pipeline.config.verify_index, first_id, kept) for ids in missing)
+    tasks = (ScanTask.among(ids, reader.config.verify_index, first_id, kept) for ids in missing)
     with tqdm(total=rows, initial=done, unit="row", desc="Indexing", disable=None, leave=False) as bar:
         for measures, ids in zip(run(tasks), missing, strict=True):
-            _write_part(parts[ids], measures)
+            _write_chunk(paths[ids], measures)
             bar.update(len(ids))
-    held = {name for path in parts.values() for name, shapes in _read_part(path).shapes.items() if len(shapes)}
-    write_index(folder, map(_read_part, parts.values()), held)
+    held = {name for path in paths.values() for name, shapes in _read_chunk(path).shapes.items() if len(shapes)}
+    write_index(folder, map(_read_chunk, paths.values()), held)
     shutil.rmtree(folder / "parts")
 
 
-def _is_whole(part: Path) -> bool:
+def _is_whole(chunk: Path) -> bool:
     try:
-        _read_part(part)
-    except Exception as error:  # a part is a zip with checksums, and damage shows in many kinds of error
+        _read_chunk(chunk)
+    except Exception as error:  # a chunk is a zip with checksums, and damage shows in many kinds of error
         if not isinstance(error, FileNotFoundError):
-            logger.warning("The index part %s is damaged (%r), so its rows are measured again.", part, error)
+            logger.warning("The index chunk %s is damaged (%r), so its rows are measured again.", chunk, error)
         return False
     return True
 
 
-def _write_part(path: Path, measures: Measures) -> None:
+def _write_chunk(path: Path, measures: Measures) -> None:
     arrays = {f"media.{name}": array for name, array in measures.media.items()}
     arrays |= {f"shapes.{name}": array for name, array in measures.shapes.items()}
     notes = json.dumps([list(measures.media), measures.faults, measures.overlong, measures.missing])
@@ -88,9 +88,9 @@ def _write_part(path: Path, measures: Measures) -> None:
         np.savez(out, text=measures.text, notes=notes, **arrays)  # type: ignore[arg-type]
 
 
-def _read_part(path: Path) -> Measures:
-    with np.load(path) as part:
-        names, faults, overlong, missing = json.loads(part["notes"].item())
-        media, shapes = ({name: part[f"{kind}.{name}"] for name in names} for kind in ("media", "shapes"))
+def _read_chunk(path: Path) -> Measures:
+    with np.load(path) as chunk:
+        names, faults, overlong, missing = json.loads(chunk["notes"].item())
+        media, shapes = ({name: chunk[f"{kind}.{name}"] for name in names} for kind in ("media", "shapes"))
         faults, overlong = ([BadRow(*row) for row in rows] for rows in (faults, overlong))
-        return Measures(part["text"], media, shapes, faults, overlong, missing)
+        return Measures(chunk["text"], media, shapes, faults, overlong, missing)

@@ -5,20 +5,27 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..batch.pipeline import Pipeline, Progress
+from ..batch.sample import SampleReader
 from ..errors import TOO_LONG, DataError, SampleFault
 from ..media import Shape
 from ..media.files import MissingMedia
+from ..sample_source.task import Progress
 
 TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated", "u1")])  # no tokens: not usable
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
 _CHUNK_ROWS = 256
 RunTasks = Callable[[Iterable[Any]], Iterator[Any]]  # gives their results in order
+
+
+class HasReader(Protocol):
+    """The source that a worker runs these tasks on."""
+
+    reader: SampleReader
 
 
 class BadRow(NamedTuple):
@@ -35,9 +42,7 @@ class Measures:
     media: dict[str, np.ndarray]
     shapes: dict[str, np.ndarray] = field(default_factory=dict)  # by modality, one for each item
     faults: list[BadRow] = field(default_factory=list)
-    overlong: list[BadRow] = field(
-        default_factory=list
-    )  # measured as they are once truncated, whatever the config says
+    overlong: list[BadRow] = field(default_factory=list)  # measured as if truncated, whatever the config says
     missing: list[str] = field(default_factory=list)  # paths at which a file was looked for in vain
     # Usable rows, counted by their schema, by what was cut off, and by each name in them that went unused.
     schemas: Counter[str] = field(default_factory=Counter)
@@ -61,25 +66,21 @@ class ScanTask:
     def only(self, sample_id: int) -> "ScanTask":
         return dataclasses.replace(self, sample_ids=range(sample_id, sample_id + 1))
 
-    def with_rows(self, pipeline: Pipeline, progress: Progress) -> "ScanTask":
-        return self  # consecutive rows: each worker reads its own blocks
-
-    def run(self, pipeline: Pipeline, progress: Progress) -> Measures:
-        catalog, names, count = pipeline.catalog, pipeline.processor.modalities, len(self.sample_ids)
+    def run(self, source: HasReader, progress: Progress) -> Measures:
+        reader = source.reader
+        catalog, names, count = reader.catalog, reader.processor.modalities, len(self.sample_ids)
         found = Measures(np.zeros(count, TEXT_MEASURES), {name: np.zeros(count, MEDIA_MEASURES) for name in names})
         shapes: dict[str, list[Shape]] = {name: [] for name in names}
-        reader_of = functools.cache(lambda dataset: dataset.stored.reader())
+        rows_of = functools.cache(lambda dataset: dataset.stored.reader())
         for number, sample_id in enumerate(self.sample_ids):
             if self.kept is not None and sample_id not in self.kept:
                 continue
             progress(sample_id)
             dataset, row = catalog.locate(sample_id)
             try:
-                conversation = pipeline.conversation(sample_id, reader_of(dataset)(row))
-                media = pipeline.measure(sample_id, conversation)
-                sample = pipeline.tokenize(conversation, media, truncate=True)
-                for item in media if self.verify else []:
-                    pipeline.decode(item)
+                sample = reader.read(sample_id, rows_of(dataset)(row), truncate=True)
+                for item in range(len(sample.media) if self.verify else 0):
+                    reader.decode(sample, item)
             except (SampleFault, MissingMedia) as fault:
                 message = f"{dataset.describe(row)}: {str(fault).rstrip('.')}."
                 found.faults.append(BadRow(sample_id, fault.cause, message))
@@ -90,17 +91,17 @@ class ScanTask:
             if sample.overlong:
                 found.overlong.append(BadRow(sample_id, TOO_LONG, f"{dataset.describe(row)}: {sample.overlong}."))
             cut = OVERLONG if sample.overlong else bool(sample.truncated)
-            found.text[number] = len(sample.ids), np.count_nonzero(sample.weights), cut
+            found.text[number] = sample.tokens, sample.supervised_tokens, cut
             for name in names:
-                own = [item.shape for item in media if item.modality == name]
+                own = [item.shape for item in sample.media if item.modality == name]
                 found.media[name][number] = sample.placeholders(name), len(own)
                 shapes[name] += own
-            found.schemas[conversation.schema] += 1
+            found.schemas[sample.schema] += 1
             if not sample.overlong or dataset.config.overlong == "truncate":
                 found.truncated.update(sample.truncated)
-            found.unread.update(conversation.unread)
+            found.unread.update(sample.unread)
         for name, own in shapes.items():
-            found.shapes[name] = np.array(own, "<u4").reshape(-1, len(pipeline.modalities[name].dimensions))
+            found.shapes[name] = np.array(own, "<u4").reshape(-1, len(reader.modalities[name].dimensions))
         return found
 
 

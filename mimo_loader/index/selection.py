@@ -15,15 +15,16 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ..batch.pipeline import Pipeline, Progress
-from ..batch.transform_check import with_moved_generators
+from ..batch.sample import SampleReader
+from ..common.generators import with_moved_generators
 from ..common.hashing import digest, digest_bytes
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
 from ..order.permutation import permute, seed_key
+from ..sample_source.task import Progress
 from ..sources.dataset import Dataset
 from ..sources.selector import Selector, texts_in
 from ..sources.user_functions import HOW_TO_CACHE
-from .scan import RunTasks, chunks
+from .scan import HasReader, RunTasks, chunks
 
 logger = logging.getLogger("mimo_loader")
 _VERSION = 1
@@ -55,17 +56,15 @@ class SelectTask:
     def only(self, sample_id: int) -> "SelectTask":
         return dataclasses.replace(self, sample_ids=[sample_id])
 
-    def with_rows(self, pipeline: Pipeline, progress: Progress) -> "SelectTask":
-        return self  # consecutive rows: each worker reads its own blocks
-
-    def run(self, pipeline: Pipeline, progress: Progress) -> Answers:
-        dataset, answers = pipeline.catalog.locate(self.sample_ids[0])[0], Answers([], {})
+    def run(self, source: HasReader, progress: Progress) -> Answers:
+        catalog = source.reader.catalog
+        dataset, answers = catalog.locate(self.sample_ids[0])[0], Answers([], {})
         selector, named, filters = dataset.selector, _columns(dataset, self.question), self.question == "filter"
         unneeded = () if filters and selector.function else {*dataset.unneeded_columns(())} - {*named}
         read = dataset.stored.reader(sorted(unneeded))
         for sample_id in self.sample_ids:
             progress(sample_id)
-            number = pipeline.catalog.locate(sample_id)[1]
+            number = catalog.locate(sample_id)[1]
             try:
                 row = dataset.columns_of(read(number))
             except EveryRankFault:  # it stays in, to be judged like any bad row
@@ -101,13 +100,13 @@ def _keeps_without_chance(selector: Selector, row: Any) -> bool:
     return answer
 
 
-def select_all(pipeline: Pipeline, run: RunTasks) -> list[Selection | None]:
-    return [select_rows(pipeline, number, run) for number in range(len(pipeline.catalog.datasets))]
+def select_all(reader: SampleReader, run: RunTasks) -> list[Selection | None]:
+    return [select_rows(reader, number, run) for number in range(len(reader.catalog.datasets))]
 
 
-def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool = False) -> Selection | None:
-    """Of the pipeline's dataset `number`; or None if all its rows are trained on."""
-    dataset = pipeline.catalog.datasets[number]
+def select_rows(reader: SampleReader, number: int, run: RunTasks, *, rebuild: bool = False) -> Selection | None:
+    """Of the reader's dataset `number`; or None if all its rows are trained on."""
+    dataset = reader.catalog.datasets[number]
     config, selector = dataset.config, dataset.selector
     if dataset.slices is None and not selector.filters and config.holdout is None:
         return None
@@ -120,7 +119,7 @@ def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool
         dataset.slices,
         selector.filter_identity(),
     ]
-    scan = functools.partial(_scan, pipeline, number, run)
+    scan = functools.partial(_scan, reader, number, run)
 
     def cached(make: Callable[[], np.ndarray], *more: Any) -> np.ndarray:
         if not is_stored:  # nothing tells whether rows in memory are those of an earlier start
@@ -129,7 +128,7 @@ def select_rows(pipeline: Pipeline, number: int, run: RunTasks, *, rebuild: bool
         def write(out: BinaryIO) -> None:
             out.write(make().astype("<i8").data)
 
-        return _mapped(pipeline.catalog.cache.kept("selection", digest(key, more), write, anew=rebuild))
+        return _mapped(reader.catalog.cache.kept("selection", digest(key, more), write, anew=rebuild))
 
     def kept_rows() -> np.ndarray:
         if dataset.slices == []:
@@ -172,9 +171,9 @@ def _share_of(kept: np.ndarray, dataset: Dataset) -> np.ndarray:
     return np.concatenate([rows[permute(rows, dataset.rows, key) < count] for rows in pieces])
 
 
-def _scan(pipeline: Pipeline, number: int, run: RunTasks, rows: np.ndarray, question: Question) -> np.ndarray:
+def _scan(reader: SampleReader, number: int, run: RunTasks, rows: np.ndarray, question: Question) -> np.ndarray:
     """Those of the rows for which the answer is yes."""
-    dataset, first_id = pipeline.catalog.datasets[number], pipeline.catalog.first_ids[number]
+    dataset, first_id = reader.catalog.datasets[number], reader.catalog.first_ids[number]
     pieces = [rows[own.start : own.stop] for own in chunks(0, len(rows))]
     found, examples = [], dict[Any, set[str]]()
     title = "Filtering" if question == "filter" else "Grouping"

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
+from ..batch.sample import IndexedSample
 from ..common.atomic import atomic_write
 from ..common.hashing import digest_bytes, digest_file
 from ..errors import DataError
-from ..text.sequence import IndexedSample
 from .scan import OVERLONG, Measures
 
 VERSION = 1
@@ -49,38 +50,53 @@ class MediaArrays(NamedTuple):
     shapes: np.ndarray
 
 
+class Summary(BaseModel):
+    """What `index.json` holds. The defaults are for the indexes of releases that did not write a key."""
+
+    version: int
+    faults: dict[str, int]  # rows by cause
+    examples: dict[str, str]  # the first message of each cause
+    missing: list[str]  # the first paths at which no file was found
+    tokens_digest: str
+    usable_digest: str
+    modalities: list[str] = []  # beside images
+    first_overlong: str = ""  # its message
+    revision: int = 0
+    left_out: int = 0  # by a filter or a slice
+    checksums: dict[str, str] | None = None  # by file
+
+    @property
+    def read_rows_otherwise(self) -> bool:
+        return self.revision < REVISION
+
+
+def _upgrade(stored: bytes) -> Summary:
+    values = json.loads(stored)
+    if values["version"] != VERSION:
+        raise ValueError(f"it has version {values['version']}, and this release reads {VERSION}")
+    try:
+        return Summary.model_validate(values)
+    except ValidationError as error:
+        raise ValueError(f"{SUMMARY} has no valid {error.errors()[0]['loc'][0]!r}") from None
+
+
 class Index:
     def __init__(self, folder: Path) -> None:
-        def load(name: str) -> np.ndarray:
-            path = folder / f"{name}.npy"
-            if "checksums" in summary and summary["checksums"][path.name] != digest_file(path):
-                raise ValueError(f"{path.name} is damaged")
-            return _mapped(path)
-
         self.folder = folder
         try:
-            summary = json.loads((folder / SUMMARY).read_bytes())
-            if summary["version"] != VERSION:
-                raise ValueError(f"it has version {summary['version']}, and this release reads {VERSION}")
-            self.records, self.usable = load("records"), load("usable")
+            self.summary = _upgrade((folder / SUMMARY).read_bytes())
+            self.records, self.usable = self._load("records"), self._load("usable")
             self.tokens = self.records["tokens"]
             columns = (self.records[name] for name in ("media_tokens", "images", "first_image"))
-            self.media = {_IN_RECORDS: MediaArrays._make([*columns, load("sizes")])}
-            for name in summary.get("modalities", ()):
-                own = load(f"{name}.records")
-                self.media[name] = MediaArrays(own["tokens"], own["items"], own["first"], load(f"{name}.shapes"))
-            self.faults: dict[str, int] = summary["faults"]  # rows by cause
-            self.examples: dict[str, str] = summary["examples"]  # the first message of each cause
-            self.first_overlong: str = summary.get("first_overlong", "")  # its message
-            self.revision: int = summary.get("revision", 0)
-            self.missing: list[str] = summary["missing"]  # the first paths at which no file was found
-            self.tokens_digest: str = summary["tokens_digest"]
-            self.usable_digest: str = summary["usable_digest"]
-            if len(self.usable) + sum(self.faults.values()) + summary.get("left_out", 0) != len(self.records):
+            self.media = {_IN_RECORDS: MediaArrays._make([*columns, self._load("sizes")])}
+            for name in self.summary.modalities:
+                own, shapes = self._load(f"{name}.records"), self._load(f"{name}.shapes")
+                self.media[name] = MediaArrays(own["tokens"], own["items"], own["first"], shapes)
+            if len(self.usable) + sum(self.summary.faults.values()) + self.summary.left_out != len(self.records):
                 raise ValueError(f"{SUMMARY} does not fit its arrays")
-            if "checksums" not in summary:
+            if self.summary.checksums is None:
                 self._check_by_digests()
-        except (OSError, ValueError, KeyError, EOFError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, EOFError, TypeError) as error:
             raise DataError(
                 f"The index in {folder} cannot be read: {error}. Run `mimo-loader index --rebuild`."
             ) from error
@@ -88,7 +104,7 @@ class Index:
     @functools.cached_property
     def overlong(self) -> np.ndarray:
         """The usable rows that fit `seq_length` only if they are truncated."""
-        return np.flatnonzero(self.records["truncated"] == OVERLONG) if self.first_overlong else self.usable[:0]
+        return np.flatnonzero(self.records["truncated"] == OVERLONG) if self.summary.first_overlong else self.usable[:0]
 
     def lookup(self, row: int) -> IndexedSample:
         shapes = {}
@@ -98,10 +114,17 @@ class Index:
                 shapes[name] = list(map(tuple, arrays.shapes[first : first + count].tolist()))
         return IndexedSample(self.tokens.item(row), shapes)
 
+    def _load(self, name: str) -> np.ndarray:
+        path, checksums = self.folder / f"{name}.npy", self.summary.checksums
+        if checksums is not None and checksums[path.name] != digest_file(path):
+            raise ValueError(f"{path.name} is damaged")
+        return _mapped(path)
+
     def _check_by_digests(self) -> None:
         """Release 0.1.0 wrote no checksums, but its digests cover all that shapes a stream."""
         counts = np.stack([self.tokens, self.media[_IN_RECORDS].tokens], 1)
-        if (digest_bytes(counts.data), digest_bytes(self.usable.data)) != (self.tokens_digest, self.usable_digest):
+        found = digest_bytes(counts.data), digest_bytes(self.usable.data)
+        if found != (self.summary.tokens_digest, self.summary.usable_digest):
             raise ValueError("its arrays are damaged")
 
 
@@ -115,7 +138,7 @@ def _mapped(path: Path) -> np.ndarray:
         return np.frombuffer(file.read_buffer(), dtype).reshape(shape)
 
 
-def write_index(folder: Path, parts: Iterable[Measures], modalities: Iterable[str]) -> None:
+def write_index(folder: Path, chunks: Iterable[Measures], modalities: Iterable[str]) -> None:
     """Join the measures of all rows, in order, without holding them. `modalities` are those that the rows have."""
     others = sorted({*modalities} - {_IN_RECORDS})
     faults: Counter[str] = Counter()
@@ -131,40 +154,47 @@ def write_index(folder: Path, parts: Iterable[Measures], modalities: Iterable[st
         records, usable = array_file("records"), array_file("usable")
         media = {name: array_file(f"{name}.records") for name in others}
         shapes = {_IN_RECORDS: array_file("sizes")} | {name: array_file(f"{name}.shapes") for name in others}
-        for part in parts:
-            by_modality = {name: _media_records(part, name, shapes[name].length) for name in shapes}
-            good = (np.flatnonzero(part.text["tokens"]) + records.length).astype("<i8")
-            records.append(_records(part.text, by_modality[_IN_RECORDS]))
+        for chunk in chunks:
+            by_modality = {name: _media_records(chunk, name, shapes[name].length) for name in shapes}
+            good = (np.flatnonzero(chunk.text["tokens"]) + records.length).astype("<i8")
+            records.append(_records(chunk.text, by_modality[_IN_RECORDS]))
             usable.append(good)
             for name in others:
                 media[name].append(by_modality[name])
             for name in shapes:
-                shapes[name].append(part.shapes.get(name, np.empty((0, 2), "<u4")))
+                shapes[name].append(chunk.shapes.get(name, np.empty((0, 2), "<u4")))
 
-            counts = [part.text["tokens"], *(own["tokens"] for own in by_modality.values())]
+            counts = [chunk.text["tokens"], *(own["tokens"] for own in by_modality.values())]
             tokens_digest.update(np.stack(counts, 1).tobytes())
             usable_digest.update(good.tobytes())
-            missing += part.missing[: _WATCHED_PATHS - len(missing)]
-            first_overlong = first_overlong or next((row.message for row in part.overlong), "")
-            for fault in part.faults:
+            missing += chunk.missing[: _WATCHED_PATHS - len(missing)]
+            first_overlong = first_overlong or next((row.message for row in chunk.overlong), "")
+            for fault in chunk.faults:
                 faults[fault.cause] += 1
                 examples.setdefault(fault.cause, fault.message)
-    summary = {"version": VERSION, "faults": faults, "examples": examples, "missing": missing, "modalities": others}
-    summary |= {"first_overlong": first_overlong, "revision": REVISION}
-    if left_out := records.length - usable.length - faults.total():  # by a filter or a slice
-        summary["left_out"] = left_out
-    digests = {"tokens_digest": tokens_digest.hexdigest(), "usable_digest": usable_digest.hexdigest()}
-    checksums = {path.name: digest_file(path) for path in sorted(folder.glob("*.npy"))}
+    summary = Summary(
+        version=VERSION,
+        faults=faults,
+        examples=examples,
+        missing=missing,
+        tokens_digest=tokens_digest.hexdigest(),
+        usable_digest=usable_digest.hexdigest(),
+        modalities=others,
+        first_overlong=first_overlong,
+        revision=REVISION,
+        left_out=records.length - usable.length - faults.total(),
+        checksums={path.name: digest_file(path) for path in sorted(folder.glob("*.npy"))},
+    )
     with atomic_write(folder / SUMMARY) as out:
-        out.write(json.dumps({**summary, **digests, "checksums": checksums}, indent=1).encode())
+        out.write(json.dumps(summary.model_dump(), indent=1).encode())
 
 
-def _media_records(part: Measures, modality: str, items_before: int) -> np.ndarray:
-    result = np.zeros(len(part.text), _MEDIA_RECORD)
-    if modality in part.media:
-        result["tokens"], result["items"] = part.media[modality]["tokens"], part.media[modality]["items"]
+def _media_records(chunk: Measures, modality: str, items_before: int) -> np.ndarray:
+    result = np.zeros(len(chunk.text), _MEDIA_RECORD)
+    if modality in chunk.media:
+        result["tokens"], result["items"] = chunk.media[modality]["tokens"], chunk.media[modality]["items"]
     firsts = items_before + np.cumsum(result["items"], dtype=np.uint64) - result["items"]
-    result["first"] = np.where(part.text["tokens"], firsts, items_before)
+    result["first"] = np.where(chunk.text["tokens"], firsts, items_before)
     return result
 
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..batch.batch_arrays import SlotChecksums
 from ..common.hashing import digest
 from ..errors import AlignmentError, ConfigError
 from ..layout import LANGUAGE, Layout, Role, leads
+from ..sample_source.task import Checksums
 
 _MODULUS = 2**42 - 11  # prime, and small enough that a sum over a million ranks fits in int64
 _SHOWN = 8
@@ -41,12 +41,13 @@ class Guard:
         # It is replaced and never changed, so that the loader can go back to an earlier one.
         self.seen: dict[tuple[int, str], tuple[int, list[int]]] = {}
 
-    def record(self, slots: Mapping[int, SlotChecksums]) -> None:
+    def record(self, slots: Mapping[int, Checksums]) -> None:
         """`slots` are by their place in the micro-batch."""
         seen = dict(self.seen)
         for group in sorted({group for role in self._roles for group in role.groups}):
-            places = range(group * self._window, (group + 1) * self._window)
-            for aspect, values in _by_aspect([slots[place] for place in places]).items():
+            own = [slots[place] for place in range(group * self._window, (group + 1) * self._window)]
+            for aspect in own[0]:
+                values = [slot[aspect] for slot in own]
                 checksum, shown = seen.get((group, aspect), (0, []))
                 if len(shown) < _SHOWN:
                     shown = [*shown, *(value for slot in values for value in slot)][:_SHOWN]
@@ -57,7 +58,7 @@ class Guard:
         for name, value in shared.items():
             yield Claim(name, str(value), 1 - self._layout.world_size if self._rank == 0 else 1)
         for (group, aspect), (checksum, shown) in self.seen.items():
-            value = f"checksum {checksum:08x}" if aspect == "tokens" else f"{shown} ({checksum:08x})"
+            value = f"checksum {checksum:08x}" if aspect in ("tokens", "contents") else f"{shown} ({checksum:08x})"
             weight = sum(self._weight(role) for role in self._roles if group in role.groups)
             yield Claim(f"group {group} {aspect}", value, weight)
 
@@ -108,14 +109,6 @@ def misalignment(claims_by_rank: Mapping[int, Sequence[Claim]]) -> AlignmentErro
         "\n".join(["The ranks disagree, so media would be paired with the wrong text:", *lines[:_SHOWN], *more])
         + "\nGive every rank the same config and data, and draw the same number of batches on each."
     )
-
-
-def _by_aspect(slots: Sequence[SlotChecksums]) -> dict[str, list[tuple[int, ...]]]:
-    return {
-        "sample ids": [slot.sample_ids for slot in slots],
-        **{f"{name} placeholder counts": [slot.placeholders[name] for slot in slots] for name in slots[0].placeholders},
-        "tokens": [slot.tokens for slot in slots],
-    }
 
 
 def _name(ranks: list[int]) -> str:

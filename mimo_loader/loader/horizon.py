@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from ..batch.pipeline import Pipeline
 from ..config import LoaderConfig, WorkerConfig, order_kind
 from ..errors import ConfigError
 from ..layout import Layout
-from .planning import Planner
+from ..plan import resume
+from ..plan.schedule import Stream
+from .opening import open_for_planning
 
 
 class Horizon(NamedTuple):
@@ -27,5 +28,7 @@ def probe_horizon(config: LoaderConfig, epochs: int = 1, *, source: Any = None) 
         rule = "'single' order has one epoch; use 'cyclic'" if single else "use a whole number from 1"
         raise ConfigError(f"epochs={epochs!r} is not valid: {rule}.")
     inline = dataclasses.replace(config, workers=WorkerConfig(num_workers=0))
-    schedule = Planner(Pipeline(inline, source)).training(Layout.data_parallel(1))
+    opened = open_for_planning(inline, source)
+    costs = opened.measure(Layout.data_parallel(1)) if config.packing == "full" else None
+    schedule = resume.start(Stream.of(inline, opened.entries(evaluation=False), [1], costs))
     return Horizon(schedule.slots.blend.epoch_start(epochs), schedule.global_batches_until(epochs))

@@ -3,40 +3,33 @@
 import contextlib
 import functools
 import itertools
+import logging
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, cast
 
 import torch.distributed as dist
 
-from ..batch.batch_task import BatchTask
-from ..batch.pipeline import Pipeline
-from ..batch.shares import Holding
-from ..batch.transform_check import check_transforms
-from ..config import LoaderConfig
+from ..common.tensors import tensors_in
+from ..config import LoaderConfig, global_batch_size
 from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
-from ..layout import Layout, leads
-from ..models.model_config import check_decoder_only
-from ..models.packed_models import check_packing
-from ..models.position_schemes import check_positions
-from ..plan import state as states
+from ..layout import LANGUAGE, Layout, check_micro_batch, leads, share
+from ..plan import compare, resume
 from ..plan.evaluation import EvaluationSchedule
-from ..plan.extent import Extent
-from ..plan.schedule import Schedule, Step
-from ..plan.state_format import parsed
-from ..sources.catalog import Whereabouts
+from ..plan.schedule import Schedule, Step, Stream
+from ..plan.state import upgrade
+from ..sample_source import SampleLocation
+from ..sample_source.task import BatchTask
 from ..workers.feed import Feed
 from . import saved_states
 from .batch import Batch, finish
-from .claims import shared_claims
 from .guard import Claim, Guard
-from .planning import Planner
-from .start_up import check_fit, check_modalities, report_start
+from .opening import open_source
 from .stats import Stats
-from .unread import UnreadNames
-from .upgrade import Upgrade
+
+logger = logging.getLogger("mimo_loader")
 
 
 class MimoLoader:
@@ -49,10 +42,14 @@ class MimoLoader:
                 loader.check_alignment()
             loader.save_state(folder, iteration)
 
-    `rank` is torch.distributed's unless it is given, and `role` tells its module and its place there. `source` is
-    rows in memory, which take the place of the config's dataset. With `evaluation`, an iteration serves every row,
-    or every held-out one, once and in order. `consumed_samples` starts at a bare count, for checkpoints that hold
-    no state.
+    `rank` is torch.distributed's unless it is given, and `role` tells its module and its place there. With
+    `evaluation`, an iteration serves every row, or every held-out one, once and in order. `consumed_samples` starts
+    at a bare count, for checkpoints that hold no state.
+
+    `source` takes the place of the config's path. By itself it is chat rows in memory. With a `collate_fn` it is any
+    map-style dataset, and no processor is used. Both, and the `costs` for balancing, may be dicts by module.
+
+        MimoLoader(config, layout, source={"images": frames, "language": actions}, collate_fn=collate)
     """
 
     def __init__(
@@ -62,42 +59,41 @@ class MimoLoader:
         rank: int | None = None,
         *,
         source: Any = None,
+        collate_fn: Any = None,
+        costs: Any = None,
         evaluation: bool = False,
         consumed_samples: int = 0,
     ) -> None:
-        check_fit(config, layout)
-        states.check_count(consumed_samples)
-        self.config, self.layout, self.role = config, layout, layout.role(_own_rank(layout, rank))
+        if not isinstance(config, LoaderConfig) or not isinstance(layout, Layout):
+            kinds = f"{type(config).__name__} and {type(layout).__name__}"
+            raise ConfigError(f"MimoLoader takes a LoaderConfig and then a Layout, and was given {kinds}.")
+        dp_sizes = [module.dp for module in layout.modules.values()]
+        check_micro_batch(config.micro_batch_size, dp_sizes)
+        resume.check_count(consumed_samples)
+        rank = _own_rank(layout, rank)
+        self.config, self.layout, self.role = config, layout, layout.role(rank)
         self._device = BatchDevice(config.device, config.pixel_dtype, config.workers.pin_memory)
-        self._pipeline = Pipeline(config, source)
-        modalities, is_first = self._pipeline.processor.modalities, self.role.rank == 0
-        check_decoder_only(self._pipeline.processor.family.model_config)
-        check_packing(config, layout, self._pipeline.processor)
-        check_positions(config, self._pipeline.processor)
-        self._holding = Holding.of(config, layout, self.role.rank, self._pipeline.processor)
-        check_modalities(self._pipeline)
-        self._planner = Planner(self._pipeline, self.role.rank)
-        self._schedule: Schedule | EvaluationSchedule
-        if evaluation:
-            self._schedule = self._planner.evaluation(consumed_samples)
-        else:
-            self._schedule = self._planner.training(layout)
-            states.start_at(self._schedule, consumed_samples, warn=is_first)
-            for dataset, selection in zip(self._pipeline.catalog.datasets, self._planner.selections, strict=True):
-                check_transforms(self._pipeline, dataset, selection and selection.trained)
+        self._source = open_source(config, source, collate_fn, costs)
+        self._source.check_layout(layout, rank)
 
-        if layout.colocated:
-            reports = any(map(leads, layout.roles(self.role.rank)))
+        entries = self._source.entries(evaluation)
+        self._schedule: Schedule | EvaluationSchedule
+        self._stream: Stream | None = None  # as the config gives it; a state may put another in effect
+        if evaluation:
+            self._schedule = EvaluationSchedule(entries, config.micro_batch_size, consumed_samples)
         else:
-            reports = bool(self._holding.decodes) and self.role.tp_rank == 0
-        self._guard = Guard(layout, self.role.rank, config.micro_batch_size)
-        self._stats = Stats(modalities, self._pipeline.catalog.labels, config.max_skips, self.role.rank, reports)
-        self._unread = UnreadNames(self._pipeline.catalog.datasets, is_first) if reports or is_first else None
+            for sample_id in config.exclude_samples:
+                self._source.check_id(sample_id)
+            self._stream = Stream.of(config, entries, dp_sizes, self._source.measure(layout))
+            self._schedule = resume.start(self._stream, consumed_samples, warn=rank == 0)
+
+        reports = (
+            any(map(leads, layout.roles(rank))) if layout.colocated else self.role.reads_media and leads(self.role)
+        )
+        self._guard, self._stats = Guard(layout, rank, config.micro_batch_size), Stats(self._source, rank, reports)
         self._feed: Feed | None = None
-        self._judged: Sequence[Extent] = ()  # whose overlong rows have been
-        if is_first:
-            schedule = self._schedule if isinstance(self._schedule, Schedule) else None
-            report_start(self._pipeline, layout, self._device, self._planner, schedule)
+        if rank == 0:
+            self._announce()
 
     def __len__(self) -> int:
         """The micro-batches that a new iteration would yield."""
@@ -143,13 +139,13 @@ class MimoLoader:
         with self._moving():
             self._schedule.skip(global_batches)
 
-    def describe(self, sample_id: int) -> Whereabouts:
+    def describe(self, sample_id: int) -> SampleLocation:
         """A named tuple of the sample's `dataset`, its `file`, and its `row` in that file, counted from 0."""
-        return self._pipeline.catalog.whereabouts(sample_id)
+        return self._source.locate(self._source.check_id(sample_id))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches received so far: plain JSON, the same on every rank, valid in any layout."""
-        return states.save(self._training_schedule(), lambda: self._pipeline.processor.behaviour)
+        return resume.save(self._training_schedule(), self._source.identity()).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], *, restart_if_changed: bool = False) -> None:
         """Continue a state's stream. Another stream's state is refused, or else starts the data afresh."""
@@ -173,7 +169,6 @@ class MimoLoader:
 
     def stats(self) -> dict[str, Any]:
         """Counts, seconds by stage and skips by cause, for the batches that this rank has received."""
-        self._stats.overheads["bytes_read"] += self._pipeline.catalog.bytes_read.take()
         summary = self._stats.summary()
         summary["worker_restarts"] += self._feed.pool.restarts if self._feed else 0
         return summary
@@ -181,7 +176,7 @@ class MimoLoader:
     def close(self) -> None:
         """Stop the workers. The position stays, and iterating again starts new ones."""
         if self._feed is not None:
-            self._stats.overheads["worker_restarts"] += self._feed.pool.restarts
+            self._stats.restarts += self._feed.pool.restarts
             self._feed = None
             self._close_feed()
 
@@ -196,13 +191,11 @@ class MimoLoader:
         asked, place = time.perf_counter(), self._schedule.place
         seen, totals = self._guard.seen, self._stats.totals
         try:
-            step, (batch, arrays) = (self._feed or self._open_feed()).next()
-            self._latest = step, arrays, seen, totals  # freeing these on return would leave time for a signal
-            self._device.hand_over(batch)
-            if self._unread:
-                self._unread.record(arrays.unread)
-            self._stats.record(arrays)
-            self._guard.record(arrays.checksums)
+            step, (batch, report) = (self._feed or self._open_feed()).next()
+            self._latest = step, report, seen, totals  # freeing these on return would leave time for a signal
+            self._device.hand_over(dict(enumerate(tensors_in(batch))))
+            self._stats.record(report)
+            self._guard.record(report.checksums)
             self._stats.waiting += time.perf_counter() - asked
             self._schedule.place = step.after
             return batch
@@ -212,16 +205,12 @@ class MimoLoader:
             raise
 
     def _open_feed(self) -> Feed:
-        if self._judged is not self._schedule.extents:
-            self._planner.judge_overlong_rows(self._schedule.extents)
-            self._judged = self._schedule.extents
         # Nothing that the feed holds may refer to the loader, or a dropped loader would keep its workers.
-        feed = Feed(
-            self._pipeline, self.role.rank, functools.partial(finish, self._pipeline, self._holding, self._device)
-        )
+        work = self._work()
+        feed = Feed(self._source, self.role.rank, functools.partial(finish, self._source, self._device))
         self._close_feed = weakref.finalize(self, feed.close)
         self._feed = feed
-        self._follow_schedule()
+        feed.follow(work)
         return feed
 
     @contextlib.contextmanager
@@ -230,32 +219,59 @@ class MimoLoader:
         before = self._schedule.place
         try:
             yield
-            if self._schedule.place is not before:
-                self._follow_schedule()
+            if self._feed and self._schedule.place is not before:
+                self._feed.follow(self._work())
         except BaseException as error:
-            if not isinstance(error, MimoLoaderError):  # those are raised before anything has moved
+            if self._schedule.place is not before or not isinstance(error, MimoLoaderError):
                 self.close()
             raise
 
-    def _follow_schedule(self) -> None:
-        if self._feed is None:
-            return
-        planner, holding, training = self._planner, self._holding, isinstance(self._schedule, Schedule)
-        places = holding.places if self.config.scalable_dp else range(self.config.micro_batch_size)
+    def _work(self) -> Iterator[tuple[Step, BatchTask]]:
+        """The steps from the current place on, each with this rank's task."""
+        source, task = self._source, self._task()
+        places = task.places if self.config.scalable_dp else range(self.config.micro_batch_size)
+        steps = self._schedule.steps()
+        return ((step, task.with_slots({place: step.slots[place] for place in places}, source)) for step in steps)
 
-        is_transformed = any(dataset.transforms.functions for dataset in self._pipeline.catalog.datasets)
-        salts, truncating = self._schedule.salts if is_transformed else (), planner.truncating(self._schedule.extents)
-
-        def work(step: Step) -> tuple[Step, BatchTask]:
-            slots = {place: step.slots[place] for place in places}
-            indexed = planner.lookup(draw.sample_id for slot in slots.values() for draw in slot)
-            return step, BatchTask(slots, holding, training, indexed, salts, truncating)
-
-        self._feed.follow(map(work, self._schedule.steps()))
+    def _task(self) -> BatchTask:
+        size, modules, rank = self.config.micro_batch_size, self.layout.modules, self.role.rank
+        shares = {own.module: share(size, modules[own.module].dp, own.dp_rank) for own in self.layout.roles(rank)}
+        salts = self._schedule.salts if isinstance(self._schedule, Schedule) else ()
+        return self._source.task(BatchTask(rank=rank, shares=shares, salts=salts), self._schedule.entries)
 
     def _shared_claims(self) -> dict[str, Any]:
-        state = self.state_dict() if isinstance(self._schedule, Schedule) else None
-        return shared_claims(self._pipeline, self.layout, self.consumed_samples, state)
+        """What all ranks of a job must have alike, beside their samples."""
+        config, costs = self.config, self._stream and self._stream.costs
+        claims = {
+            "position": self.consumed_samples,
+            **self._source.claims(),
+            "layout": self.layout,
+            "micro_batch_size": config.micro_batch_size,
+            "balance": config.balance,
+            "costs": costs and costs.digest,
+            "keep_lanes": config.order.keep_lanes,
+        }
+        if not isinstance(self._schedule, Schedule):
+            return claims
+        state = resume.save(self._schedule, self._source.identity())
+        # Nodes may have their media under other paths, which are part of a reading.
+        datasets = [list(record._replace(reading=None)) for record in state.datasets]
+        stored = state.to_dict()
+        shared = {name: stored[name] for name in ("origin", "blend", "unfinished")}
+        return state.settings | claims | shared | {"datasets": datasets}
+
+    def _announce(self) -> None:
+        if self.config.workers.pin_memory and not self._device.pins:
+            logger.warning("pin_memory has no effect, because there is no GPU.")
+        self._source.announce(self.layout, self._stream)
+        if self._stream:
+            micro, whole, dp = (
+                self.config.micro_batch_size,
+                global_batch_size(self.config),
+                self.layout.modules[LANGUAGE].dp,
+            )
+            sizes = micro // dp, dp, whole // micro, whole
+            logger.info("Effective batch: %d per rank x %d DP x %d accumulation steps = %d.", *sizes)
 
     def _training_schedule(self) -> Schedule:
         if not isinstance(self._schedule, Schedule):
@@ -293,44 +309,41 @@ def restore(
     *,
     restart_if_changed: bool = False,
     consumed: int | None = None,
-    remedy: str = states.RESTART,
+    remedy: str = resume.RESTART,
 ) -> None:
     """Move the loader to a state, or on from it to `consumed` slots."""
-    saved = parsed(state)
-    upgrade = Upgrade(saved, loader._pipeline, loader._planner, loader.layout)
+    saved, source = upgrade(state), loader._source
+    loader._training_schedule()
+    stream, identity = cast(Stream, loader._stream), source.identity(saved)
+    found = compare.match(saved, stream, identity)
+    if not compare.setting_differences(saved, stream, identity):
+        found = source.carry_over(found, loader.layout)
     with loader._moving():
-        states.restore(
-            loader._training_schedule(),
-            saved,
-            upgrade.behaviour,
-            upgrade=upgrade,
-            restart_if_changed=restart_if_changed,
-            consumed=consumed,
-            remedy=upgrade.remedy(remedy),
+        loader._schedule = resume.restore(
+            stream, found, identity, restart_if_changed=restart_if_changed, consumed=consumed, remedy=remedy
         )
         loader._guard.reset()
 
 
 def truncate_like(training: MimoLoader, evaluation: MimoLoader) -> None:
     """Call it after a restore, and before a pass: a run that goes on truncating does so in evaluation too."""
-    if any(own.truncates for own in training._schedule.extents) and not evaluation._schedule.extents[0].truncates:
+    if any(own.truncates for own in training._schedule.entries) and not evaluation._schedule.entries[0].truncates:
         evaluation.close()
-        evaluation._schedule = evaluation._planner.evaluation(evaluation.consumed_samples, truncates=True)
+        entries, size = source_of(evaluation).entries(True, truncates=True), evaluation.config.micro_batch_size
+        evaluation._schedule = EvaluationSchedule(entries, size, evaluation.consumed_samples)
 
 
-def coming_work(loader: MimoLoader) -> tuple[Pipeline, BatchTask]:
+def coming_task(loader: MimoLoader) -> Any:
     """The next global batch of all ranks, as one task."""
     schedule = loader._training_schedule()
     schedule.check_not_spent()
     steps = itertools.islice(schedule.steps(), schedule.micro_batches)
-    slots = dict(enumerate(slot for step in steps for slot in step.slots))
-    truncating = loader._planner.truncating(schedule.extents)
-    return loader._pipeline, BatchTask(slots, loader._holding, salts=schedule.salts, truncating=truncating)
+    return loader._task().with_slots(dict(enumerate(slot for step in steps for slot in step.slots)), loader._source)
 
 
-def files_of(loader: MimoLoader) -> set[str]:
-    """Those that hold its rows."""
-    return {path for dataset in loader._pipeline.catalog.datasets for path in dataset.resolved.location.files}
+def source_of(loader: MimoLoader) -> Any:
+    """For callers that know which kind they have given it."""
+    return loader._source
 
 
 def claims_of(loader: MimoLoader) -> list[Claim]:

@@ -2,66 +2,66 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..batch.batch_arrays import BatchArrays, of_dataset
 from ..errors import DataError
+from ..sample_source import SampleSource
+from ..sample_source.task import Report
 
 logger = logging.getLogger("mimo_loader")
-_STAGES = ("read", "tokenize", "decode", "resize", "collate", "finish")
-_COUNTS = ("batches", "samples", "tokens", "supervised_tokens", "media_tokens", "truncated", "dropped")
-_BY_DATASET = ("samples", "tokens", "supervised_tokens")
+_WARNINGS_PER_DATASET = 64  # rows with keys of their own must not flood the log
 _WARNINGS_PER_CAUSE = 10
 
 
 class Totals(NamedTuple):
     """Replaced with each batch and never changed, so that the loader can go back to earlier ones."""
 
-    counts: Counter[str]
+    counts: Counter[Any]
     seconds: Counter[str]
     skips: Counter[str]
 
 
 class Stats:
-    def __init__(
-        self, modalities: Sequence[str], labels: Sequence[str], max_skips: int, rank: int, reports: bool
-    ) -> None:
+    def __init__(self, source: SampleSource, rank: int, reports: bool) -> None:
         """Of the ranks that see the same bad row, only one `reports` it."""
-        self._max_skips, self._rank, self._reports, self._labels = max_skips, rank, reports, labels
-        by_modality = (modality + count for modality in modalities for count in ("", "_decoded", "_blank", "_tokens"))
-        self._names = (*_COUNTS, *by_modality, "bytes_read", "worker_restarts")
+        self._source, self._max_skips, self._rank, self._reports = source, source.config.max_skips, rank, reports
+        self._warned: set[str] = set()
         self.totals = Totals(Counter(), Counter(), Counter())
-        self.overheads: Counter[str] = Counter()  # counts that belong to no batch
-        self.waiting = 0.0
+        self.restarts, self.waiting = 0, 0.0
 
-    def record(self, arrays: BatchArrays) -> None:
+    def record(self, report: Report) -> None:
         counts, seconds, skips = (counter.copy() for counter in self.totals)
-        if skips.total() + len(arrays.skips) > self._max_skips:
-            causes = dict(skips + Counter(skip.cause for skip in arrays.skips))
+        if skips.total() + len(report.skips) > self._max_skips:
+            causes = dict(skips + Counter(skip.cause for skip in report.skips))
             raise DataError(
                 f"Rank {self._rank} has met more than max_skips={self._max_skips} bad samples: {causes}. The "
-                f"last: {arrays.skips[-1].message} Find them all with `mimo-loader check`, or raise max_skips."
+                f"last: {report.skips[-1].message} Find them all with `mimo-loader check`, or raise max_skips."
             )
-        for cause, message in arrays.skips:
+        for cause, message in report.skips:
             skips[cause] += 1
             if self._reports and skips[cause] <= _WARNINGS_PER_CAUSE:
                 is_last = skips[cause] == _WARNINGS_PER_CAUSE
                 logger.warning("%s%s", message, " More of this kind are only counted, in stats()." if is_last else "")
-        counts.update(arrays.counts, batches=1)
-        seconds.update(arrays.seconds)
+        for message in sorted(report.warnings - self._warned) if self._reports or self._rank == 0 else ():
+            if len(self._warned) < _WARNINGS_PER_DATASET * len(self._source.labels):
+                self._warned.add(message)
+                logger.warning("%s", message)
+        counts.update(report.counts, batches=1)
+        seconds.update(report.seconds)
         self.totals = Totals(counts, seconds, skips)
 
     def summary(self) -> dict[str, Any]:
-        counts = self.totals.counts + self.overheads
+        counts, source = self.totals.counts, self._source
         return {
-            **{name: counts[name] for name in self._names},
-            "token_fill": counts["tokens"] / (counts["padded_tokens"] or 1),
+            "batches": counts["batches"],
+            "samples": counts["samples"],
+            **source.stats(counts),
+            "worker_restarts": self.restarts,
             "datasets": {
-                label: {name: counts[of_dataset(number, name)] for name in _BY_DATASET}
-                for number, label in enumerate(self._labels)
+                label: {name: counts[number, name] for name in source.dataset_counts}
+                for number, label in enumerate(source.labels)
             },
             "skips": dict(self.totals.skips),
-            "seconds": {stage: float(self.totals.seconds[stage]) for stage in _STAGES},
+            "seconds": {stage: float(self.totals.seconds[stage]) for stage in source.stages},
             "waiting_seconds": self.waiting,
         }

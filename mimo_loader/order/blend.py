@@ -32,7 +32,7 @@ class Epoch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class DatasetOrder:
     """One dataset of a blend. `usable` lists the rows that the order runs over, if not all."""
 
     order: Order
@@ -46,34 +46,34 @@ class Part:
 
 
 class Segment(NamedTuple):
-    """A stretch of the stream with fixed weights, which covers the first `len(weights)` parts."""
+    """A stretch of the stream with fixed weights, which covers the first `len(weights)` datasets."""
 
     start: int
     epoch: int
     epoch_start: int
     weights: list[float]
     drawn: list[int]
-    counts_idle_parts: bool = False  # in an epoch's length, as runs do that had a weight of 0 before release 0.3.0
+    counts_idle: bool = False  # in an epoch's length, as runs do that had a weight of 0 before release 0.3.0
 
 
 class Blend:
-    def __init__(self, parts: Sequence[Part], segments: Sequence[Segment]) -> None:
-        self.parts, self.segments = list(parts), list(segments)
+    def __init__(self, datasets: Sequence[DatasetOrder], segments: Sequence[Segment]) -> None:
+        self.datasets, self.segments = list(datasets), list(segments)
         self._ratios = functools.cache(lambda number: _whole(segments[number].weights))
-        self._epoch_length = functools.cache(lambda number: _epoch_length(parts, segments[number]))
+        self._epoch_length = functools.cache(lambda number: _epoch_length(datasets, segments[number]))
 
     def ids(self, positions: np.ndarray) -> np.ndarray:
         """The sample ids at ascending positions."""
         result = np.empty_like(positions)
-        for part, where, own_positions in self._by_part(positions):
-            result[where] = part.ids(own_positions)
+        for dataset, where, own_positions in self._by_dataset(positions):
+            result[where] = dataset.ids(own_positions)
         return result
 
     def draws(self, positions: np.ndarray) -> np.ndarray:
         """As `ids`, with a row for each position: the fields of its `Draw`."""
         ids, passes = np.empty_like(positions), np.empty_like(positions)
-        for part, where, own_positions in self._by_part(positions):
-            ids[where], passes[where] = part.ids(own_positions), own_positions // part.order.epoch_length
+        for dataset, where, own_positions in self._by_dataset(positions):
+            ids[where], passes[where] = dataset.ids(own_positions), own_positions // dataset.order.epoch_length
         return np.stack([ids, passes], 1)
 
     def epoch_at(self, position: int) -> Epoch:
@@ -89,29 +89,29 @@ class Blend:
         return segment.epoch_start + (epoch - segment.epoch) * self._epoch_length(number)
 
     def reweighted(self, position: int, weights: list[float]) -> "Blend":
-        """The blend that takes `weights` from `position` on, with each part going on from its place."""
+        """The blend that takes `weights` from `position` on, with each dataset going on from its place."""
         before = self.segment_at(position)
         kept = [segment for segment in self.segments if segment.start <= position]
         if _whole(before.weights) == _whole(weights):
-            return Blend(self.parts, kept)
+            return Blend(self.datasets, kept)
         since = _draws(_whole(before.weights), position - before.start)
         drawn = [a + b for a, b in zip(before.drawn, since, strict=True)]
         drawn += [0] * (len(weights) - len(drawn))
         epoch = self.epoch_at(position)
-        new = Segment(position, epoch.number, epoch.start, weights, drawn, before.counts_idle_parts)
-        if position - epoch.start >= _epoch_length(self.parts, new):  # epochs get so short that this one is over
+        new = Segment(position, epoch.number, epoch.start, weights, drawn, before.counts_idle)
+        if position - epoch.start >= _epoch_length(self.datasets, new):  # epochs get so short that this one is over
             new = new._replace(epoch=epoch.number + 1, epoch_start=position)
-        return Blend(self.parts, [*(segment for segment in kept if segment.start < position), new])
+        return Blend(self.datasets, [*(segment for segment in kept if segment.start < position), new])
 
-    def _by_part(self, positions: np.ndarray) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
-        """Each part, which of the positions it serves, and where those stand in its own order."""
+    def _by_dataset(self, positions: np.ndarray) -> Iterator[tuple[DatasetOrder, np.ndarray, np.ndarray]]:
+        """Each dataset, which of the positions it serves, and where those stand in its own order."""
         edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
         for number, (segment, low, high) in enumerate(zip(self.segments, edges, edges[1:], strict=False)):
             if low == high:
                 continue
             steps = positions[low:high] - segment.start
-            for part, where, drawn in _deal(self._ratios(number), 0, np.arange(low, high), steps):
-                yield self.parts[part], where, drawn + segment.drawn[part]
+            for dataset, where, drawn in _deal(self._ratios(number), 0, np.arange(low, high), steps):
+                yield self.datasets[dataset], where, drawn + segment.drawn[dataset]
 
     def segment_at(self, position: int) -> Segment:
         return self.segments[self._number_at(position)]
@@ -120,10 +120,10 @@ class Blend:
         return bisect.bisect_right(self.segments, position, key=lambda segment: segment.start) - 1
 
 
-def _epoch_length(parts: Sequence[Part], segment: Segment) -> int:
-    """The rows of the parts that it draws from."""
-    weighted = zip(parts, segment.weights, strict=False)
-    return sum(part.order.epoch_length for part, weight in weighted if weight or segment.counts_idle_parts)
+def _epoch_length(datasets: Sequence[DatasetOrder], segment: Segment) -> int:
+    """The rows of the datasets that it draws from."""
+    weighted = zip(datasets, segment.weights, strict=False)
+    return sum(dataset.order.epoch_length for dataset, weight in weighted if weight or segment.counts_idle)
 
 
 def _whole(weights: Sequence[float]) -> list[int]:
@@ -143,7 +143,7 @@ def _left_share(weights: list[int], steps: "np.ndarray | int") -> "np.ndarray | 
 def _deal(
     weights: list[int], first: int, where: np.ndarray, steps: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each part: which of the steps it serves, and how many draws it has had before each."""
+    """For each dataset: which of the steps it serves, and how many draws it has had before each."""
     if not len(steps):
         return
     if len(weights) == 1:

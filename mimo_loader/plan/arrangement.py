@@ -6,7 +6,7 @@ import numpy as np
 
 from ..config import LoaderConfig, global_batch_size, keeps_lanes
 from .balance import Work, balance
-from .extent import Load
+from .entries import Costs
 from .first_balance import first_balance
 from .slots import Slot
 
@@ -20,10 +20,8 @@ def with_attention(tokens: np.ndarray) -> np.ndarray:
 
 
 class Arranger:
-    """`loads` are those of the modules that take media, and then the language model's."""
-
-    def __init__(self, config: LoaderConfig, loads: Sequence[Load]) -> None:
-        self._config, self._loads, self._size = config, loads, config.micro_batch_size
+    def __init__(self, config: LoaderConfig, costs: Costs) -> None:
+        self._config, self._costs, self._loads, self._size = config, costs, costs.loads, config.micro_batch_size
         self._is_packed = config.packing != "none"
 
     def geometry(self, by_first_rule: bool) -> list[int]:
@@ -31,7 +29,8 @@ class Arranger:
         config = self._config
         sizes = [self._size, global_batch_size(config), *(load.dp for load in self._loads)]
         rule = [self._is_packed, config.pad_to_seq_length, keeps_lanes(config)]
-        return sizes if by_first_rule else [*sizes, _RULE_FOLLOWS, *map(int, rule)]
+        digest = [] if self._costs.digest is None else [self._costs.digest]
+        return sizes if by_first_rule else [*sizes, _RULE_FOLLOWS, *map(int, rule), *digest]
 
     def arranged(self, slots: list[Slot], by_first_rule: bool) -> list[Slot]:
         """Empty slots come first, since they stand for micro-batches that have passed."""
@@ -45,14 +44,15 @@ class Arranger:
         if by_first_rule:
             order = first_balance([work.costs for work in works], [work.ranks for work in works], self._size)
             return [slots[number] for number in order]
-        # Tokens stand for memory, and these for time.
-        compute = np.add.reduceat(with_attention(tokens[-1]), starts)
-        if self._is_packed:
-            works.append(Work(compute, self._loads[-1].dp))
-        elif not self._config.pad_to_seq_length:
-            # A rank pads to its longest sample, so a micro-batch takes as long as if each slot had its own rank.
-            works.append(Work(compute, self._size))
+        if self._costs.lengths:  # tokens stand for memory, and these for time
+            works += self._language_time(np.add.reduceat(with_attention(tokens[-1]), starts))
         return [slots[number] for number in balance(works, self._size, self._lanes())]
+
+    def _language_time(self, compute: np.ndarray) -> list[Work]:
+        if self._is_packed:
+            return [Work(compute, self._loads[-1].dp)]
+        # A rank pads to its longest sample, so a micro-batch takes as long as if each slot had its own rank.
+        return [] if self._config.pad_to_seq_length else [Work(compute, self._size)]
 
     def _lanes(self) -> np.ndarray | None:
         """A number for each stretch of the micro-batch that lies within one rank of every module."""
@@ -70,4 +70,5 @@ def described(geometry: Sequence[int]) -> str:
     micro, whole, *dp_sizes = geometry[:end]
     switches = zip(("packing", "pad_to_seq_length", "keep_lanes"), geometry[end + 1 :], strict=False)
     settings = "".join(f", {name} {'on' if is_on else 'off'}" for name, is_on in switches)
+    settings += "".join(f", costs {digest:x}" for digest in geometry[end + 4 :])
     return f"micro-batch {micro}, global batch {whole}, DP sizes {dp_sizes}{settings}"

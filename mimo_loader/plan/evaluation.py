@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..errors import StateError
 from ..order.blend import Draw
-from .extent import Extent
+from .entries import BlendEntry
 from .schedule import Step
 from .slots import Slot
 
@@ -20,12 +20,11 @@ class EvaluationSchedule:
     """It answers what a loader asks of a `Schedule`. An epoch is a pass, and there is no last one."""
 
     spent = False
-    salts = ()  # nothing is transformed
 
-    def __init__(self, extents: Sequence[Extent], micro_batch_size: int, consumed: int = 0) -> None:
+    def __init__(self, entries: Sequence[BlendEntry], micro_batch_size: int, consumed: int = 0) -> None:
         """It starts at the micro-batch in which `consumed` slots, counted over all passes, end."""
-        self.extents, self._size = extents, micro_batch_size
-        self._micro_batches = -(-sum(map(len, extents)) // micro_batch_size)
+        self.entries, self._size = entries, micro_batch_size
+        self._micro_batches = -(-sum(map(len, entries)) // micro_batch_size)
         self.place = PassPlace(*divmod(consumed // micro_batch_size, self._micro_batches))
 
     @property
@@ -70,6 +69,6 @@ class EvaluationSchedule:
             passes, done = passes + 1, 0
 
     def _sample_ids(self) -> Iterator[int]:
-        for extent in self.extents:
-            for row in range(extent.rows) if extent.usable is None else extent.usable:
-                yield extent.first_id + int(row)
+        for entry in self.entries:
+            for row in range(entry.rows) if entry.usable is None else entry.usable:
+                yield entry.first_id + int(row)

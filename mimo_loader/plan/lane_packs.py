@@ -27,8 +27,8 @@ class LanePackSlots(PackSlots):
 
     def _window_at(self, start: int) -> int:
         """From the datasets that the blend had there, so that adding one moves no window that has begun."""
-        parts = self.blend.parts[: len(self.blend.segment_at(start).weights)]
-        buffers = sum(part.order.buffer_rows for part in parts if isinstance(part.order, BlockOrder))
+        datasets = self.blend.datasets[: len(self.blend.segment_at(start).weights)]
+        buffers = sum(own.order.buffer_rows for own in datasets if isinstance(own.order, BlockOrder))
         return max(self._window, min(LARGEST_WINDOW, self._lanes * BUFFERS_PER_LANE * buffers))
 
     def _stop(self, start: int) -> int:

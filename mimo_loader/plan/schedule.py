@@ -4,17 +4,17 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..config import LoaderConfig, global_batch_size, micro_batches, order_kind, packs_in_lanes
 from ..errors import ConfigError, StateError
 from ..order import Origin, make_order
-from ..order.blend import Blend, Part, Segment
+from ..order.blend import Blend, DatasetOrder, Segment
 from ..order.block import blocks_per_lane
 from .arrangement import Arranger
-from .extent import Costs, Extent
+from .entries import BlendEntry, Costs
 from .lane_packs import LanePackSlots
 from .packs import PackSlots
 from .slots import Cursor, SampleSlots, Served, Slot
@@ -32,62 +32,75 @@ class Step(NamedTuple):
     after: Any  # the schedule's place once the trainer has it
 
 
-def weighted_from(position: int, blend: Blend, extents: Sequence[Extent]) -> Blend:
+class Stream(NamedTuple):
+    """All that a run's micro-batches follow from, but for its past."""
+
+    config: LoaderConfig
+    entries: Sequence[BlendEntry]  # in the order that the run began with
+    costs: Costs | None
+    origin: Origin
+
+    @classmethod
+    def of(
+        cls, config: LoaderConfig, entries: Sequence[BlendEntry], dp_sizes: Sequence[int], costs: Costs | None = None
+    ) -> Self:
+        """Of a new run. `dp_sizes` are those of all modules."""
+        origin = Origin(
+            config.order.origin_framework or "megatron-bridge-scalable",
+            config.order.origin_dp_size or math.lcm(*dp_sizes),
+            config.order.origin_micro_batch_size or config.micro_batch_size,
+            blocks_per_lane(config.order.buffer_blocks, config.micro_batch_size),
+        )
+        return cls(config, entries, costs, origin)
+
+
+def weighted_from(position: int, blend: Blend, entries: Sequence[BlendEntry]) -> Blend:
     """The blend with the weights that the config gives from a position on, and all their later changes."""
-    marks = {mark for extent in extents for mark in extent.weight_schedule if mark > position}
+    marks = {mark for entry in entries for mark in entry.weight_schedule if mark > position}
     for mark in [position, *sorted(marks)]:
-        blend = blend.reweighted(mark, [extent.weight_at(mark) for extent in extents])
+        blend = blend.reweighted(mark, [entry.weight_at(mark) for entry in entries])
     return blend
 
 
 class Schedule:
-    """The micro-batches of training. `dp_sizes` are those of all modules."""
+    """The micro-batches of training. A resumed one is given the run's past."""
 
     def __init__(
-        self, config: LoaderConfig, extents: Sequence[Extent], dp_sizes: Sequence[int], costs: Costs | None
+        self,
+        stream: Stream,
+        segments: Sequence[Segment] = (),
+        served: Served | None = None,
+        resumed_at: Place | None = None,
+        first_rule_at: Cursor | None = None,  # the global batch that release 0.1.0 left unfinished
     ) -> None:
-        self.config, self.dp_sizes, self.costs = config, list(dp_sizes), costs
-        self.own_extents = list(extents)  # as the config gives them; a state may put others in effect
-        self.micro_batches = micro_batches(config)
-        self.arranger = Arranger(config, costs.loads) if costs and config.balance else None
-        self._excluded = frozenset(config.exclude_samples)
-        self.restart()
-        self._check_size()
+        self.stream, self.config, self.entries = stream, stream.config, stream.entries
+        self.micro_batches = micro_batches(self.config)
+        self.arranger = Arranger(self.config, stream.costs) if stream.costs and self.config.balance else None
+        self.slots = self._make_slots(self._make_blend(segments), served or Served())
+        self.place = resumed_at or Place(Cursor(0, 0))
+        self.first_rule_at, self._resumed_at = first_rule_at, resumed_at
+        self._excluded = frozenset(self.config.exclude_samples)
 
-    def restart(self) -> None:
-        self.origin, self.extents = self.own_origin(), self.own_extents
-        first = Segment(0, 0, 0, [extent.weight_at(0) for extent in self.extents], [0] * len(self.extents))
-        blend = weighted_from(0, self.make_blend(self.extents, self.origin, [first]), self.extents)
-        self.slots = self.make_slots(blend, self.origin, Served(), self.costs)
-        self.place = Place(Cursor(0, 0))
-        self.resumed_at: Place | None = None
-        self.first_rule_at: Cursor | None = None  # the global batch that release 0.1.0 left unfinished
-        self._lagging: int | None = None  # the last epoch that was set and passed over
-
-    def own_origin(self) -> Origin:
-        order = self.config.order
-        return Origin(
-            order.origin_framework or "megatron-bridge-scalable",
-            order.origin_dp_size or math.lcm(*self.dp_sizes),
-            order.origin_micro_batch_size or self.config.micro_batch_size,
-            blocks_per_lane(order.buffer_blocks, self.config.micro_batch_size),
-        )
-
-    def make_blend(self, extents: Sequence[Extent], origin: Origin, segments: Sequence[Segment]) -> Blend:
+    def _make_blend(self, segments: Sequence[Segment]) -> Blend:
+        origin = self.stream.origin
         if packs_in_lanes(self.config):  # then the packs are cut into lanes, and not the samples
             origin = dataclasses.replace(origin, micro_batch_size=1)
-        parts = [
-            Part(make_order(self.config.order, len(e), origin, salt, e.block_starts), e.first_id, e.usable)
-            for salt, e in enumerate(extents)
+        orders = [
+            DatasetOrder(make_order(self.config.order, len(e), origin, salt, e.block_starts), e.first_id, e.usable)
+            for salt, e in enumerate(self.entries)
         ]
-        return Blend(parts, segments)
+        if segments:
+            return Blend(orders, segments)
+        first = Segment(0, 0, 0, [entry.weight_at(0) for entry in self.entries], [0] * len(orders))
+        return weighted_from(0, Blend(orders, [first]), self.entries)
 
-    def make_slots(self, blend: Blend, origin: Origin, served: Served, costs: Costs | None) -> SampleSlots:
-        if costs is None or self.config.packing != "full":
+    def _make_slots(self, blend: Blend, served: Served) -> SampleSlots:
+        lengths = self.stream.costs and self.stream.costs.lengths
+        if not lengths or self.config.packing != "full":
             return SampleSlots(blend, served)
-        packing = served, costs.lengths, self.config.seq_length, self.config.pack_window
+        packing = served, lengths, self.config.seq_length, self.config.pack_window
         if packs_in_lanes(self.config):
-            return LanePackSlots(blend, *packing, origin.micro_batch_size)
+            return LanePackSlots(blend, *packing, self.stream.origin.micro_batch_size)
         return PackSlots(blend, *packing)
 
     @property
@@ -123,7 +136,7 @@ class Schedule:
 
     def check_not_spent(self) -> None:
         if self.spent:
-            self.resumed_at = self._lagging = None  # whoever calls set_epoch(0) now does mean to start over
+            self._resumed_at = None  # whoever calls set_epoch(0) now does mean to start over
             raise StateError(
                 f"The 'single' order is spent: {self.consumed} samples are consumed and no whole batch is "
                 "left. Use dataloader_type='cyclic' for more epochs, or call set_epoch(0) to start over."
@@ -136,7 +149,7 @@ class Schedule:
             raise ConfigError(f"Cannot go to epoch {epoch!r}: {rule}.")
         if self._is_only_repeated(epoch):
             return
-        if self.place == self.resumed_at and epoch != self.epoch:
+        if self.place == self._resumed_at and epoch != self.epoch:
             harm = "repeat" if epoch < self.epoch else "are passed over"
             warnings.warn(
                 f"set_epoch({epoch}) leaves the restored position in epoch {self.epoch}, so samples {harm}. "
@@ -146,26 +159,25 @@ class Schedule:
         if epoch != self.epoch:
             start = self.slots.blend.epoch_start(int(epoch))
             # An epoch from before a change of weights is served with today's, as a resume there would be.
-            blend = weighted_from(start, self.slots.blend, self.extents)
-            self.slots = self.make_slots(blend, self.origin, Served(), self.costs)
+            self.slots = self._make_slots(weighted_from(start, self.slots.blend, self.entries), Served())
             self.place = Place(self.slots.seek(self.place.start, start))
+        if self.place != self._resumed_at:
+            self._resumed_at = None  # the caller counts epochs as we do
 
     def _is_only_repeated(self, epoch: int) -> bool:
         """Trainers restore and then set the epoch that they saved, which may be the one that has just ended.
 
-        Their count then stays one behind ours, so the calls that follow must not seek either.
+        Their count then stays behind ours by as much, so the calls that follow must not seek either.
         """
-        if self.place == self.resumed_at:
-            is_repeated = self.slots.blend.epoch_at(max(0, self.place.start.position - 1)).number <= epoch < self.epoch
-        else:
-            is_repeated = self._lagging is not None and self._lagging <= epoch == self.epoch - 1
-        self._lagging = epoch if is_repeated else None
-        return is_repeated
+        if self._resumed_at is None:
+            return False
+        saved = self.slots.blend.epoch_at(max(0, self._resumed_at.start.position - 1)).number
+        return 0 < self.epoch - epoch <= self._epoch_of(self._resumed_at.start) - saved
 
     @property
     def salts(self) -> tuple[int, ...]:
         """The number that each of the config's datasets has in this run, which may have begun with another order."""
-        return tuple(sorted(range(len(self.extents)), key=lambda number: self.extents[number].first_id))
+        return tuple(sorted(range(len(self.entries)), key=lambda salt: self.entries[salt].number))
 
     def skip(self, count: int) -> None:
         if not isinstance(count, int | np.integer) or isinstance(count, bool) or count < 0:
@@ -204,7 +216,7 @@ class Schedule:
     def _ends(self, start: Cursor) -> bool:
         return order_kind(self.config.order) == "single" and self._epoch_of(start) > 0
 
-    def _check_size(self) -> None:
+    def check_size(self) -> None:
         # Where datasets are left idle, the run's first epochs may be short, and a resumed run is past them.
         if self.epoch > 0 and all(self.slots.blend.segments[0].weights):
             found = self.slots.count_until(self.place.start, self.slots.blend.epoch_start(1))

@@ -49,7 +49,7 @@ class Chunks:
     """A function of positions, evaluated for many at once. It pays for each dataset and epoch that a call reaches."""
 
     def __init__(self, blend: Blend, evaluate: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._size = size = min(_CHUNK * len(blend.parts), _LARGEST_CHUNK, blend.epoch_at(0).stop)
+        self._size = size = min(_CHUNK * len(blend.datasets), _LARGEST_CHUNK, blend.epoch_at(0).stop)
         self._chunk = functools.lru_cache(4)(lambda number: evaluate(np.arange(number * size, (number + 1) * size)))
 
     def between(self, start: int, stop: int) -> np.ndarray:

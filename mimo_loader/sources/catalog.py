@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import numbers
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,14 +22,6 @@ class Resolution(NamedTuple):
     datasets: Sequence[Resolved]
 
 
-class Whereabouts(NamedTuple):
-    """Where a sample is stored."""
-
-    dataset: str  # its label
-    file: str
-    row: int  # in that file, from 0
-
-
 class Catalog:
     """Threads may share one. With another's `resolution`, it opens just what that one has found."""
 
@@ -46,7 +37,6 @@ class Catalog:
         self.datasets = [Dataset(dataset, source, shared, found) for dataset, found in pairs]
         self.resolution = Resolution(here, [dataset.resolved for dataset in self.datasets])
         *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
-        self.labels = labels_of([dataset.config.label or dataset.name for dataset in self.datasets])
 
     @functools.cached_property
     def modalities(self) -> set[str]:
@@ -61,22 +51,3 @@ class Catalog:
         """The dataset that holds a sample, and its row there."""
         number = self.number_of(sample_id)
         return self.datasets[number], sample_id - self.first_ids[number]
-
-    def check_id(self, sample_id: object) -> int:
-        if not isinstance(sample_id, numbers.Integral) or not 0 <= int(sample_id) < self.rows:
-            raise ConfigError(f"There is no sample {sample_id!r}; ids are whole numbers from 0 to {self.rows - 1}.")
-        return int(sample_id)
-
-    def whereabouts(self, sample_id: int) -> Whereabouts:
-        dataset, row = self.locate(self.check_id(sample_id))
-        shard, local = dataset.stored.locate(int(row))
-        return Whereabouts(self.labels[self.number_of(sample_id)], shard.name, local)
-
-    def describe(self, sample_id: int) -> str:
-        dataset, row = self.locate(sample_id)
-        return dataset.describe(row)
-
-
-def labels_of(names: Sequence[str]) -> list[str]:
-    """Datasets of one name are told apart by their place."""
-    return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names)]

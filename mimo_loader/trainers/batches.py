@@ -13,7 +13,7 @@ from ..errors import ConfigError, StateError
 from ..layout import Layout
 from ..loader import Batch, MimoLoader
 from ..loader.guard import sum_over_ranks
-from ..loader.iteration import restore
+from ..loader.iteration import restore, source_of
 
 CHECKPOINT_KEY = "mimo_loader"
 _VERSION = 1
@@ -147,7 +147,8 @@ def _open(config: LoaderConfig, ranks: int, rank: int, is_sharded: bool, evaluat
     check_config(config)
     unsplit = dataclasses.replace(config, batch_format="transformers")
     loader = MimoLoader(unsplit, Layout.data_parallel(ranks), rank, evaluation=evaluation)
-    loader._holding = dataclasses.replace(loader._holding, is_sharded=is_sharded)
+    source = source_of(loader)
+    source.inputs = dataclasses.replace(source.inputs, is_sharded=is_sharded)
     return loader
 
 

@@ -15,7 +15,7 @@ from transformers import EvalPrediction, PreTrainedModel, Trainer, TrainerCallba
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from ..batch.collate import IGNORED
+from ..batch.rows import IGNORED
 from ..common.patching import patched
 from ..config import LoaderConfig
 from ..errors import ConfigError

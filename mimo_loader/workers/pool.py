@@ -14,13 +14,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-from ..batch.pipeline import Pipeline
-from ..config import users_functions
 from ..errors import WorkerError
-from .manifest import manifest_of
+from ..sample_source import SampleSource
+from ..sample_source.task import Task
 from .process import ProcessRunner
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
-from .task import Task
 from .threads import join_threads, start_thread
 
 logger = logging.getLogger("mimo_loader")
@@ -40,12 +38,10 @@ class Job:
 class Pool:
     """No workers means inline."""
 
-    def __init__(self, pipeline: Pipeline, rank: int) -> None:
-        if pipeline.config.workers.num_workers:
-            _ = pipeline.processor  # a wrong one is the config's fault, and is reported once
-        self._pipeline, self._rank = pipeline, rank
+    def __init__(self, source: SampleSource, rank: int) -> None:
+        self._source, self._rank = source, rank
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._runners = _make_runners(pipeline, rank)
+        self._runners = _make_runners(source, rank)
         self._threads: list[threading.Thread] = []
         self._stuck: Runner | None = None
         self.restarts = 0
@@ -66,15 +62,15 @@ class Pool:
 
     def result(self, job: Job) -> Any:
         if not self._runners:
-            return Runner(self._pipeline).run(job.task, lambda: None)
-        timeout, seen, since, warned = self._pipeline.config.workers.timeout, None, 0.0, False
+            return Runner(self._source).run(job.task, lambda: None)
+        timeout, seen, since, warned = self._source.config.workers.timeout, None, 0.0, False
         while not wait([job.future], min(timeout / 4, 0.5)).done:
             runner = job.runner if job.ready else None
             sample = runner.current_sample() if runner else NO_SAMPLE
             if (job.ready, sample) != seen:  # the timeout is for one sample, not for the whole task
                 seen, since, warned = (job.ready, sample), time.monotonic(), False
             waited = time.monotonic() - since
-            where = "its start" if sample == NO_SAMPLE else self._pipeline.catalog.describe(sample)
+            where = "its start" if sample == NO_SAMPLE else self._source.describe(sample)
             if waited > timeout + (0 if runner else START_UP_SECONDS):
                 self._stuck = job.runner
                 if runner:
@@ -124,7 +120,7 @@ class Pool:
         where = self._culprit(runner, job.task) if started else "its start (is the script's code under `__main__`?)"
         raise WorkerError(
             f"A worker of rank {self._rank} died {_TRIES} times ({reason}) at {where}. If memory ran out, lower "
-            "the pixel limit or num_workers; otherwise mend or remove that row."
+            "the size of samples or num_workers; otherwise mend or remove that row."
         )
 
     def _culprit(self, runner: Runner, task: Task) -> str:
@@ -132,22 +128,22 @@ class Pool:
             try:
                 runner.run(task.only(sample_id), lambda: None)
             except WorkerLost:
-                return self._pipeline.catalog.describe(sample_id)
+                return self._source.describe(sample_id)
         return f"the samples {list(task.sample_ids)[:16]} together, though at none of them alone"
 
 
 @contextlib.contextmanager
-def running(pipeline: Pipeline, rank: int = 0) -> Iterator[Callable[[Iterable[Task]], Iterator[Any]]]:
+def running(source: SampleSource, rank: int = 0) -> Iterator[Callable[[Iterable[Task]], Iterator[Any]]]:
     """A function that gives the results of tasks in order. Its workers start when they are first needed."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def pool() -> Pool:
-            return stack.enter_context(contextlib.closing(Pool(pipeline, rank)))
+            return stack.enter_context(contextlib.closing(Pool(source, rank)))
 
         def run(tasks: Iterable[Task]) -> Iterator[Any]:
             jobs = map(pool().submit, tasks)
-            waiting = deque(itertools.islice(jobs, 2 * pipeline.config.workers.num_workers + 1))
+            waiting = deque(itertools.islice(jobs, 2 * source.config.workers.num_workers + 1))
             while waiting:
                 yield pool().result(waiting.popleft())
                 waiting.extend(itertools.islice(jobs, 1))
@@ -155,25 +151,27 @@ def running(pipeline: Pipeline, rank: int = 0) -> Iterator[Callable[[Iterable[Ta
         yield run
 
 
-def _make_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
-    workers = pipeline.config.workers
+def uses_threads(source: SampleSource) -> bool:
+    """Whether its workers share the trainer's process.
+
+    Processes leave the GIL to the trainer, and only forked ones need no `__main__` guard.
+    """
+    workers = source.config.workers
+    if not workers.num_workers or workers.service is not None:
+        return False
+    if workers.kind != "auto":
+        return workers.kind == "thread"
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    return not (can_fork and workers.start_method in (None, "fork") and source.may_fork())
+
+
+def _make_runners(source: SampleSource, rank: int) -> list[Runner]:
+    workers = source.config.workers
     if workers.service is not None:
         from .service import service_runners
 
-        return service_runners(pipeline, rank)
-    forks = workers.kind == "auto" and _may_fork(pipeline)
-    if workers.num_workers and (forks or workers.kind == "process"):
-        manifest, method = manifest_of(pipeline), "fork" if forks else workers.start_method
-        return [ProcessRunner(pipeline, manifest, method) for _ in range(workers.num_workers)]
-    return [Runner(pipeline) for _ in range(workers.num_workers)]
-
-
-def _may_fork(pipeline: Pipeline) -> bool:
-    """Processes leave the GIL to the trainer, and only forked ones need no `__main__` guard.
-
-    A user's own rows or functions may hold a file or a connection, which forked workers would silently share.
-    """
-    config = pipeline.config
-    if pipeline.source is not None or users_functions(config) or config.workers.start_method not in (None, "fork"):
-        return False
-    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+        return service_runners(source, rank)
+    if not workers.num_workers or uses_threads(source):
+        return [Runner(source) for _ in range(workers.num_workers)]
+    opener, method = source.opener(for_service=False), "fork" if workers.kind == "auto" else workers.start_method
+    return [ProcessRunner(source, opener, method) for _ in range(workers.num_workers)]

@@ -8,7 +8,6 @@ import os
 import pickle
 import signal
 import socket
-import stat
 import sys
 import threading
 import traceback
@@ -19,13 +18,14 @@ from typing import Any
 
 import torch
 
-from ..batch.pipeline import Pipeline
 from ..errors import ConfigError, MimoLoaderError
-from .manifest import Manifest, open_manifest
+from ..sample_source import SampleSource
+from ..sample_source.task import Task
+from .descriptors import Descriptor, detach, open_descriptors
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
-from .task import Task
 from .transport import attempt, receive, send, unwrap
 
+Opener = Callable[[], SampleSource]
 # A child forked while another's socket is still open here would keep that socket from ever closing.
 _starting = threading.Lock()
 _PATIENCE = 60.0  # seconds for a forked replacement's start and first task, before it is forked once more
@@ -36,9 +36,9 @@ class _Silent(Exception):
 
 
 class ProcessRunner(Runner):
-    def __init__(self, pipeline: Pipeline, manifest: Manifest, start_method: str | None) -> None:
-        super().__init__(pipeline)
-        self._manifest = manifest
+    def __init__(self, source: SampleSource, opener: Opener, start_method: str | None) -> None:
+        super().__init__(source)
+        self._opener = opener
         self._context: Any = multiprocessing.get_context(start_method)
         self._process: Any = None
         self._socket: Any = None
@@ -56,8 +56,7 @@ class ProcessRunner(Runner):
                 self._await_start(patience)
             ready()
             self._remote_sample.value = NO_SAMPLE
-            # Blocks are read here, so that all of a rank's processes share one cache.
-            send(self._socket, task.with_rows(self.pipeline, self._note))
+            send(self._socket, self.source.with_rows(task, self._note))
             return self._receive(patience)
         except _Silent:  # the trainer's threads ran on meanwhile, and a lock that one held stays locked in the fork
             self._reap()
@@ -84,8 +83,9 @@ class ProcessRunner(Runner):
         with _starting:
             if self.closed:
                 raise Stopped
+            shared = open_descriptors() if self._context.get_start_method() == "fork" else []
             self._socket, theirs = socket.socketpair()
-            arguments = (theirs, self._manifest, self._remote_sample)
+            arguments = (theirs, self._opener, self._remote_sample, shared, self.source.config.workers.kind == "auto")
             process = self._context.Process(target=_serve, args=arguments, daemon=True, name="mimo-loader")
             with theirs, _thread_locals_kept():
                 try:
@@ -144,35 +144,22 @@ def _thread_locals(module_count: int) -> list[threading.local]:
     return [value for value in values if issubclass(type(value), threading.local)]
 
 
-def _serve(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
+def _serve(connection: socket.socket, opener: Opener, sample: Any, shared: list[Descriptor], cuts: bool) -> None:
     gc.freeze()  # a collection would copy all of the trainer's pages, and could free its GPU tensors
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not by a handler that a fork inherited
-    if manifest.config.workers.kind == "auto":  # so no code of the user's runs here
-        _let_go_of_pipes()
+    detach(shared, cut_connections=cuts)
     # On a new thread, since the forked one's own state may wait for threads that are gone, as PyAV's converter does.
-    threading.Thread(target=_work, args=(connection, manifest, sample), daemon=True).start()
+    threading.Thread(target=_work, args=(connection, opener, sample), daemon=True).start()
     exit_with_parent()
 
 
-def _let_go_of_pipes() -> None:
-    """A program that the trainer writes to sees the end of its input only once no process holds that pipe."""
-    import fcntl
-
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
-            writes = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
-            if number > 2 and writes and stat.S_ISFIFO(os.fstat(number).st_mode):
-                os.dup2(nowhere, number)
-
-
-def _work(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
+def _work(connection: socket.socket, opener: Opener, sample: Any) -> None:
     torch.set_num_threads(1)
-    pipelines: list[Pipeline] = []
+    sources: list[SampleSource] = []
 
     def start() -> None:
-        pipelines.append(open_manifest(manifest))
+        sources.append(opener())
 
     def note(sample_id: int) -> None:
         sample.value = sample_id
@@ -180,8 +167,8 @@ def _work(connection: socket.socket, manifest: Manifest, sample: Any) -> None:
     code = 0
     try:
         send(connection, attempt(start))
-        while pipelines:
-            send(connection, attempt(receive(connection).run, pipelines[0], note))
+        while sources:
+            send(connection, attempt(receive(connection).run, sources[0], note))
     except (ConnectionError, EOFError):  # the trainer has gone
         pass
     except BaseException:

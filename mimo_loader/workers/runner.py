@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..batch.pipeline import Pipeline
-from .task import Task
+from ..sample_source import SampleSource
+from ..sample_source.task import Task
 
 NO_SAMPLE = -1
 
@@ -20,8 +20,8 @@ class Stopped(BaseException):
 class Runner:
     """Runs tasks in the calling thread."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.closed, self._sample = pipeline, False, NO_SAMPLE
+    def __init__(self, source: SampleSource) -> None:
+        self.source, self.closed, self._sample = source, False, NO_SAMPLE
 
     def launch(self) -> None:
         """Begin any start-up, without waiting for it."""
@@ -29,7 +29,7 @@ class Runner:
     def run(self, task: Task, ready: Callable[[], None]) -> Any:
         """`ready` is called once any start-up is over, which the timeout does not count."""
         ready()
-        return task.run(self.pipeline, self._note)
+        return task.run(self.source, self._note)
 
     def current_sample(self) -> int:
         """The id of the sample at work. Another thread may ask."""

@@ -1,6 +1,5 @@
 """Runs tasks on Ray actors. Ray does the placing, the transport and the restarting."""
 
-import dataclasses
 import importlib.metadata
 import os
 import uuid
@@ -9,40 +8,37 @@ from typing import Any
 
 import cachetools
 
-from ..batch.pipeline import Pipeline
-from ..common.hashing import digest
-from ..config import WorkerConfig, datasets_of, users_functions
-from ..config.secrets import reveal
 from ..errors import WorkerError
+from ..sample_source import SampleSource
+from ..sample_source.task import Task
 from . import cluster
-from .manifest import Manifest, differs, holds_copies, manifest_of, open_manifest
+from .process import Opener
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
-from .task import Task
 from .transport import attempt, unwrap
 
 _KEPT_JOBS = 8  # opened configs that a shared worker keeps warm
 
 
 class ServiceWorker:
-    """The actor. It is told a job's manifest once, and afterwards only the job's key."""
+    """The actor. It is told how to open a job's source once, and afterwards only the job's key."""
 
     def __init__(self) -> None:
-        self._pipelines: cachetools.LRUCache[str, Pipeline] = cachetools.LRUCache(_KEPT_JOBS)
+        self._sources: cachetools.LRUCache[str, SampleSource] = cachetools.LRUCache(_KEPT_JOBS)
         self._at: tuple[str, int] = ("", NO_SAMPLE)
         self._tasks = 0
 
-    def open(self, key: str, manifest: Manifest) -> tuple[Any, Exception | None]:
+    def open(self, key: str, opener: Opener) -> tuple[Any, Exception | None]:
         """Its result tells whether this worker's files are only copies of the trainer's."""
-        return attempt(self._open, key, manifest)
+        return attempt(self._open, key, opener)
 
     def run(self, key: str, caller: str, task: Task) -> Any:
         """A reference to the outcome, or None if the job is not open here, as after a restart."""
         import ray
 
-        if key not in self._pipelines:
+        if key not in self._sources:
             return None
         self._tasks += 1
-        outcome = attempt(task.run, self._pipelines[key], lambda sample: setattr(self, "_at", (caller, sample)))
+        outcome = attempt(task.run, self._sources[key], lambda sample: setattr(self, "_at", (caller, sample)))
         # A returned value belongs to the caller, so nobody frees one that is finished after a trainer's death.
         return ray.put(outcome)
 
@@ -50,26 +46,26 @@ class ServiceWorker:
         return {
             "pid": os.getpid(),
             "version": _version(),
-            "jobs": len(self._pipelines),
+            "jobs": len(self._sources),
             "tasks": self._tasks,
             "at": self._at,
         }
 
-    def _open(self, key: str, manifest: Manifest) -> bool:
+    def _open(self, key: str, opener: Opener) -> bool:
         import torch
 
         torch.set_num_threads(1)
-        if key not in self._pipelines:
-            self._pipelines[key] = open_manifest(manifest)
-        return holds_copies(self._pipelines[key], manifest)
+        if key not in self._sources:
+            self._sources[key] = opener()
+        return self._sources[key].is_copy
 
 
 class ServiceRunner(Runner):
     """Uses one of `actors`, and moves on to the next when that one is lost."""
 
-    def __init__(self, pipeline: Pipeline, actors: list[Any], first: int, key: str, manifest: Any) -> None:
-        super().__init__(pipeline)
-        self._actors, self._at, self._key, self._manifest = actors, first, key, manifest
+    def __init__(self, source: SampleSource, actors: list[Any], first: int, key: str, opener: Any) -> None:
+        super().__init__(source)
+        self._actors, self._at, self._key, self._opener = actors, first, key, opener
         self._name, self._checked = uuid.uuid4().hex, False
 
     @property
@@ -112,13 +108,13 @@ class ServiceRunner(Runner):
         import ray
 
         super().close()
-        if self.pipeline.config.workers.pool is None and ray.is_initialized():
+        if self.source.config.workers.pool is None and ray.is_initialized():
             ray.kill(self._actor)
 
     def _open(self) -> None:
         import ray
 
-        patience = max(self.pipeline.config.workers.timeout, cluster.START_TIMEOUT)
+        patience = max(self.source.config.workers.timeout, cluster.START_TIMEOUT)
         try:
             version = self._get(cluster.ask_status(self._actor), patience)["version"]
         except ray.exceptions.GetTimeoutError:
@@ -126,11 +122,13 @@ class ServiceRunner(Runner):
                 f"Ray found no place for a loader worker in {patience:g} s. Each needs a free CPU on a node "
                 "that has mimo-loader installed; add nodes or lower num_workers."
             ) from None
-        if version != _version():  # asked first, since another version may not even read the manifest
-            raise differs("mimo-loader version", version, _version())
-        if unwrap(self._get(self._actor.open.remote(self._key, self._manifest))):
-            for dataset in self.pipeline.catalog.datasets:
-                dataset.stored.check_unchanged()
+        if version != _version():  # asked first, since another version may not even read the opener
+            raise WorkerError(
+                f"A worker's mimo-loader version is {version}, and the trainer's is {_version()}, so their batches "
+                "could differ. Install the same packages on a service's nodes."
+            )
+        if unwrap(self._get(self._actor.open.remote(self._key, self._opener))):
+            self.source.check_unchanged()
         self._checked = True
 
     def _get(self, reference: Any, timeout: float = float("inf")) -> Any:
@@ -145,27 +143,13 @@ class ServiceRunner(Runner):
         return ray.get(reference)
 
 
-def service_runners(pipeline: Pipeline, rank: int) -> list[Runner]:
-    workers = pipeline.config.workers
+def service_runners(source: SampleSource, rank: int) -> list[Runner]:
+    workers = source.config.workers
     ray = cluster.connect(str(workers.service), workers.timeout)
     count = workers.num_workers
     actors = cluster.find_pool(workers.pool) if workers.pool else cluster.start_actors(ServiceWorker, count)
-    manifest = manifest_of(pipeline, for_other_hosts=True)
-    key, shared = _key_of(pipeline, manifest), ray.put(manifest)
-    return [ServiceRunner(pipeline, actors, rank * count + number, key, shared) for number in range(count)]
-
-
-def _key_of(pipeline: Pipeline, manifest: Manifest) -> str:
-    """Only what shapes a batch is in it, so that a restarted job finds its warm workers."""
-    config = manifest.config
-    has_objects = not isinstance(config.processor, str) or any(map(callable, users_functions(config)))
-    if has_objects or pipeline.source is not None:
-        return uuid.uuid4().hex
-    shaping = dataclasses.replace(config, workers=WorkerConfig(), device="cpu")
-    # Jobs with other credentials must not share what a worker has opened.
-    secrets = reveal([[dataset.path, dataset.image_root, dataset.storage_options] for dataset in datasets_of(config)])
-    identities = [[dataset.identity(), dataset.functions] for dataset in pipeline.catalog.datasets]
-    return digest(repr(shaping), secrets, repr(manifest.resolution.datasets), manifest.processor, identities)
+    key, shared = source.service_key(), ray.put(source.opener(for_service=True))
+    return [ServiceRunner(source, actors, rank * count + number, key, shared) for number in range(count)]
 
 
 def _version() -> str:

@@ -1,5 +1,6 @@
 """How results and errors cross from a worker to the trainer."""
 
+import io
 import itertools
 import pickle
 import socket
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import MimoLoaderError, WorkerError
 
@@ -34,9 +36,25 @@ def unwrap(outcome: tuple[Any, Exception | None]) -> Any:
     return outcome[0]
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A tensor travels as an array of its bytes, and so with no copy. torch would copy all that it is a view of."""
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu
+        if not is_plain or value.requires_grad or value.is_nested or value.is_quantized:
+            return NotImplemented
+        flat = value.resolve_conj().contiguous().view(-1)
+        data = (flat if len(flat) > 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+        return _tensor, (data.numpy(), value.dtype, value.shape)
+
+
+def _tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).view(shape) if data.size else torch.empty(shape, dtype=dtype)
+
+
 def send(connection: socket.socket, value: Any) -> None:
     arrays: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(value, 5, buffer_callback=arrays.append)), *(a.raw() for a in arrays)]
+    _Pickler(pickled := io.BytesIO(), 5, buffer_callback=arrays.append).dump(value)
+    parts = [pickled.getbuffer(), *(array.raw() for array in arrays)]
     connection.sendall(struct.pack(f"<{len(parts) + 1}q", len(parts), *map(len, parts)))
     for part in parts:
         connection.sendall(part)

@@ -28,7 +28,7 @@ def test_without_megatron_the_error_says_what_to_install(monkeypatch):
 @needs_megatron
 def test_the_private_methods_that_we_override_keep_their_signatures():
     import mimo_bridge
-    from mimo_loader.batch.collate import MEGATRON_FIELDS
+    from mimo_loader.batch.formats.megatron import MEGATRON_FIELDS
 
     overridden = set()
     for name in ("CanonicalBridgeCommunicator", "CanonicalPipelineCommunicator", "CanonicalMimoModel"):

@@ -125,7 +125,7 @@ def test_index_builds_what_the_loader_then_opens_and_can_rebuild(command, tmp_pa
     image = Path(f"{path}-600-0.png").rename(tmp_path / "aside")
     out = command(f"index --dataset-path {path}")[1]
     loader = MimoLoader(config(path, use_index=True, on_bad_sample="skip"), loading.ONE)
-    assert "600 of 601 rows are usable" in out and str(loader._planner.indexes[0].folder) in out
+    assert "600 of 601 rows are usable" in out and str(loader._source.planner.indexes[0].folder) in out
     image.rename(f"{path}-600-0.png")
     with pytest.raises(DataError, match=r"stale.*--rebuild"):
         command(f"index --dataset-path {path}")

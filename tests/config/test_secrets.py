@@ -9,7 +9,6 @@ import pytest
 
 from mimo_loader import ConfigError, DataError, DatasetConfig, LoaderConfig, MimoLoader, StateError
 from mimo_loader.cli.main import main
-from mimo_loader.workers.manifest import manifest_of, open_manifest
 from support import web
 from support.formats import write_tar
 from support.loading import ONE, assert_same, config, read, rows, write_jsonl
@@ -51,10 +50,10 @@ def site(tmp_path_factory):
 def test_a_url_is_read_with_its_credentials_and_shows_them_nowhere(site, url, tmp_path, caplog):
     settings = config(url.replace("HOST", site.host), cache_dir=tmp_path, use_index=True)
     with caplog.at_level("DEBUG", "mimo_loader"), MimoLoader(settings, ONE) as loader:
-        batches, manifest = list(loader), manifest_of(loader._pipeline, for_other_hosts=True)
+        batches, manifest = list(loader), loader._source.opener(for_service=True)
         assert_hidden(loader.state_dict(), loader.stats(), loader.describe(0), batches[0].datasets, manifest)
     assert_same(batches, read(config(), source=rows(6)))
-    assert open_manifest(pickle.loads(pickle.dumps(manifest))).catalog.rows == 6
+    assert pickle.loads(pickle.dumps(manifest))().reader.catalog.rows == 6
     assert_hidden(settings, settings.to_yaml(), json.dumps(dataclasses.asdict(settings)), caplog.text)
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"SEC" in path.read_bytes()]
 

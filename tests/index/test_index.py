@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mimo_loader import DataError, DatasetConfig, MimoLoader
-from mimo_loader.batch.pipeline import Pipeline
+from mimo_loader.batch.sample import SampleReader
 from mimo_loader.index import build
 from mimo_loader.media.images import Images
 from support import loading
@@ -16,7 +16,7 @@ from support.ranks import on_ranks
 
 
 def index_of(settings, **options):
-    return MimoLoader(settings, ONE, **options)._planner.indexes[0]
+    return MimoLoader(settings, ONE, **options)._source.planner.indexes[0]
 
 
 def test_the_index_holds_what_batches_hold_and_decodes_nothing(monkeypatch):
@@ -94,15 +94,15 @@ def test_an_image_that_changed_after_indexing_is_an_error_even_when_skipping(tmp
 
 
 def test_an_interrupted_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
-    seen, measure = [], Pipeline.measure
+    seen, measure = [], SampleReader.read
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         seen.append(arguments[1])
         if len(seen) == 600:
             raise KeyboardInterrupt
-        return measure(*arguments)
+        return measure(*arguments, **options)
 
-    monkeypatch.setattr(Pipeline, "measure", interrupted)
+    monkeypatch.setattr(SampleReader, "read", interrupted)
     settings = config(write_jsonl(tmp_path, rows(700, [0])), use_index=True)
     with pytest.raises(KeyboardInterrupt):
         index_of(settings)

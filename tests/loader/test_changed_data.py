@@ -12,12 +12,11 @@ from pathlib import Path
 import pytest
 
 from mimo_loader import ConfigError, DataError, DatasetConfig, MimoLoader, WorkerConfig, WorkerError
-from mimo_loader.batch.pipeline import Pipeline
+from mimo_loader.chat_source.source import ChatSource
 from mimo_loader.cli import demo
 from mimo_loader.index import build
 from mimo_loader.index.store import Index
 from mimo_loader.storage import cache
-from mimo_loader.workers.manifest import holds_copies, manifest_of, open_manifest
 from support import records
 from support.formats import write_parquet, write_tar
 from support.loading import ONE, assert_same, config, ids, read, rows, take, write_jsonl
@@ -75,12 +74,12 @@ def test_new_workers_refuse_a_changed_processor(tmp_path):
 def test_a_worker_that_imports_an_edited_function_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "edited.py").write_text("def f(row): return {**row, 'answer': 'old'}")
-    manifest = manifest_of(Pipeline(config(dataset=DatasetConfig(schema="edited:f")), rows(6)))
+    open_in_worker = ChatSource(config(dataset=DatasetConfig(schema="edited:f")), rows(6)).opener(for_service=False)
     (tmp_path / "edited.py").write_text("def f(row): return {**row, 'answer': 'newer'}")
-    open_manifest(manifest)  # a forked worker has the trainer's own
+    open_in_worker()  # a forked worker has the trainer's own
     monkeypatch.delitem(sys.modules, "edited")
     with pytest.raises(WorkerError, match="worker's function"):
-        open_manifest(manifest)
+        open_in_worker()
 
 
 def test_a_sound_copy_of_release_0_1_is_sealed_and_not_replaced(tmp_path):
@@ -94,15 +93,15 @@ def test_a_sound_copy_of_release_0_1_is_sealed_and_not_replaced(tmp_path):
 
 def test_another_host_may_hold_copies_of_the_files_but_no_others(tmp_path, monkeypatch):
     path = Path(write_jsonl(tmp_path, rows(6)))
-    manifest = manifest_of(Pipeline(config(path)), for_other_hosts=True)
+    open_in_worker = ChatSource(config(path)).opener(for_service=True)
     os.utime(path, (0, 0))
     with pytest.raises(WorkerError):
-        open_manifest(manifest)
+        open_in_worker()
     monkeypatch.setattr(socket, "gethostname", lambda: "another")
-    assert holds_copies(open_manifest(manifest), manifest)
+    assert open_in_worker().is_copy
     path.write_text(path.read_text().replace("Answer", "answer"))
     with pytest.raises(WorkerError):
-        open_manifest(manifest)
+        open_in_worker()
 
 
 def cut(path):
@@ -145,7 +144,7 @@ def test_a_row_table_that_is_damaged_during_the_run_is_an_error_even_when_skippi
 @pytest.mark.parametrize("name", ["usable.npy", "records.npy", "sizes.npy", "index.json"])
 def test_a_damaged_index_is_an_error(tmp_path, name, harm):
     settings = config(write_jsonl(tmp_path, rows(48)), cache_dir=tmp_path / "cache", use_index=True)
-    harm(MimoLoader(settings, ONE)._planner.indexes[0].folder / name)
+    harm(MimoLoader(settings, ONE)._source.planner.indexes[0].folder / name)
     with pytest.raises(DataError, match="index --rebuild"):
         read(settings)
 
@@ -167,7 +166,7 @@ def test_a_damaged_part_of_an_unfinished_index_is_measured_again(tmp_path, monke
     cut(first)
     data = second.read_bytes()
     second.write_bytes(data[:400] + bytes(800) + data[1200:])
-    assert MimoLoader(settings, ONE)._planner.indexes[0].tokens.all()
+    assert MimoLoader(settings, ONE)._source.planner.indexes[0].tokens.all()
 
 
 def test_a_damaged_parquet_footer_blames_the_file(tmp_path):

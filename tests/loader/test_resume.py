@@ -12,7 +12,7 @@ from mimo_loader import ConfigError, DatasetConfig, MimoLoader, OrderConfig, Sta
 from mimo_loader.loader import saved_states
 from mimo_loader.loader.saved_states import read_state, write_state
 from mimo_loader.media.images import Images
-from mimo_loader.plan import identity
+from mimo_loader.plan import compare
 from mimo_loader.workers.pool import Pool
 from support import loading
 from support.loading import ONE, TEXT, config, ids, layout, read, rows, state_after, take
@@ -209,11 +209,11 @@ def test_the_horizon_probe_agrees_with_the_loader_and_does_no_work(monkeypatch):
 
 
 def test_a_setting_that_a_saved_state_lacks_has_the_value_that_gives_the_old_stream(monkeypatch):
-    loader, settings = MimoLoader(config(), ONE, source=rows(12, TEXT)), identity.settings
+    loader, settings = MimoLoader(config(), ONE, source=rows(12, TEXT)), compare.settings
     state = loader.state_dict()
-    monkeypatch.setattr(identity, "settings", lambda *arguments: {**settings(*arguments), "new": None})
+    monkeypatch.setattr(compare, "settings", lambda *arguments: {**settings(*arguments), "new": None})
     loader.load_state_dict(state)
-    monkeypatch.setattr(identity, "settings", lambda *arguments: {**settings(*arguments), "new": 1})
+    monkeypatch.setattr(compare, "settings", lambda *arguments: {**settings(*arguments), "new": 1})
     with pytest.raises(StateError, match="new: saved None, now 1"):
         loader.load_state_dict(state)
 

@@ -92,7 +92,7 @@ def test_the_index_adds_files_for_it_and_the_balancer_counts_it(settings, monkey
 
     assert waiting(balance=True, global_batch_size=48) < waiting() / 2
     with MimoLoader(settings(use_index=True), JOB, 5) as loader:
-        index = loader._planner.indexes[0]
+        index = loader._source.planner.indexes[0]
         assert index.lookup(2).shapes["signals"] == [(6,), (6,)] and (index.folder / "signals.shapes.npy").exists()
         monkeypatch.setattr(modalities()["signals"], "measure", None)  # a language rank no longer opens them
         assert len(list(loader)) == 4

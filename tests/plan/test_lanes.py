@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, OrderConfig, StateError, WorkerConfig
-from mimo_loader.plan.extent import Costs, Extent, Load
+from mimo_loader.plan.entries import BlendEntry, Costs, Load
 from mimo_loader.plan.lane_packs import fill_in_order
-from mimo_loader.plan.schedule import Schedule
+from mimo_loader.plan.schedule import Schedule, Stream
 from support import loading, workload
 from support.loading import TEXT, config, flat, ids, joined, layout, read, rows, state_after
 
@@ -31,9 +31,9 @@ def epoch(dp, datasets=1, **options):
     count, block = 49_152, 64
     lengths = np.minimum(workload.costs(count, 0)[1], 8192)
     size = count // datasets
-    extents = [Extent(size, first, block_starts=np.arange(0, size, block)) for first in range(0, count, size)]
+    entries = [BlendEntry(size, n, n * size, block_starts=np.arange(0, size, block)) for n in range(datasets)]
     settings = LoaderConfig(micro_batch_size=12, global_batch_size=96, seq_length=8192, **options)
-    schedule = Schedule(settings, extents, [dp], Costs(lengths.__getitem__, [Load(dp, lengths.__getitem__)]))
+    schedule = Schedule(Stream.of(settings, entries, [dp], Costs([Load(dp, lengths.__getitem__)], lengths.__getitem__)))
     slots = flat(step.slots for step, _ in zip(schedule.steps(), range(len(schedule)), strict=False))
     reads = {(number % 12 * dp // 12, draw.sample_id // block) for number, slot in enumerate(slots) for draw in slot}
     return len(reads) / (count / block), sum(lengths[draw.sample_id] for draw in flat(slots)) / (8192 * len(slots))

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from mimo_loader import DatasetConfig, LoaderConfig, MimoLoader, StateError, probe_horizon
 from mimo_loader.order import SequentialOrder
 from mimo_loader.order.blend import Blend, Part, Segment
-from mimo_loader.plan import state as states
-from mimo_loader.plan.extent import Costs, Extent, Load
+from mimo_loader.plan import compare, resume
+from mimo_loader.plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, Load
 from mimo_loader.plan.packs import fill_packs
-from mimo_loader.plan.schedule import Schedule
-from mimo_loader.plan.state_format import parsed
+from mimo_loader.plan.schedule import Schedule, Stream
+from mimo_loader.plan.state import upgrade
 from support import loading, workload
 from support.loading import ONE, TEXT, config, flat, ids, joined, layout, read, rows, state_after, take, write_jsonl
 
@@ -90,23 +90,23 @@ def test_a_run_whose_lengths_change_draws_each_sample_once_through_further_resum
         micro_batch_size=2, global_batch_size=6, seq_length=20, pack_window=data.draw(st.integers(1, 30)), **plan
     )
 
-    def schedule(seed):
+    def stream(seed):
         lengths = np.random.default_rng(seed).integers(1, 21, 40).__getitem__
-        return Schedule(own, [Extent(40)], [2], Costs(lengths, [Load(2, lengths)]))
+        return Stream.of(own, [BlendEntry(40)], [2], Costs([Load(2, lengths)], lengths))
 
     def run(schedule, count):
         for step in itertools.islice(schedule.steps(), count):
             drawn.extend(draw for slot in step.slots for draw in slot)
             schedule.place = step.after
             assert all(step.slots)
-        return parsed(states.save(schedule))
+        return upgrade(resume.save(schedule, identity).to_dict())
 
     drawn, counts = [], data.draw(st.lists(st.integers(0, 9), min_size=3, max_size=3))
-    old, new = schedule(0), schedule(1)
-    states.restore(new, run(old, counts[0]), upgrade=lambda match: match._replace(costs=old.costs))
+    old, today, identity = stream(0), stream(1), Identity([DatasetIdentity()])
+    found = compare.match(run(Schedule(old), counts[0]), today, identity)
+    new = resume.restore(today, found._replace(costs=old.costs), identity)
     for count in (*counts[1:], 60):
-        state, new = run(new, count), schedule(1)
-        states.restore(new, state)
+        new = resume.restore(today, compare.match(run(new, count), today, identity), identity)
     assert len(drawn) == len(set(drawn)) and new.consumed == 2 * (sum(counts) + 60)
     assert set(itertools.product(range(40), range(2))) <= set(drawn)
 

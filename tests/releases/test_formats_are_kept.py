@@ -67,10 +67,13 @@ def test_what_the_trainers_checkpoints_hold_in_version_1_continues_its_stream():
 
 
 def test_a_version_1_index_opens_and_equals_one_built_today():
-    stored, built = Index(FIXTURES / "index_v1"), fixture_loader(STATES["everything"]["config"])._planner.indexes[0]
+    stored, built = (
+        Index(FIXTURES / "index_v1"),
+        fixture_loader(STATES["everything"]["config"])._source.planner.indexes[0],
+    )
     assert np.array_equal(stored.records, built.records) and np.array_equal(stored.usable, built.usable)
     assert stored.lookup(1) == built.lookup(1) and stored.lookup(1).shapes == {"images": [(60, 90)]}
-    assert (stored.faults, stored.tokens_digest) == ({"no answer": 1}, built.tokens_digest)
+    assert (stored.summary.faults, stored.summary.tokens_digest) == ({"no answer": 1}, built.summary.tokens_digest)
 
 
 @needs_megatron

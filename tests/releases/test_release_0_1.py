@@ -7,7 +7,7 @@ import pytest
 
 from mimo_loader.cli import demo
 from mimo_loader.index.store import Index
-from mimo_loader.plan.state_format import parsed
+from mimo_loader.plan.state import upgrade
 from support import records
 from support.records import RECORDS
 
@@ -23,8 +23,13 @@ def global_batches(by_rank):
 
 
 def what_it_says(stored):
-    state = parsed(stored)
-    return state._replace(version=0, geometry=state.geometry[:4], datasets=[own[:5] for own in state.datasets])
+    state = upgrade(stored)
+    return state._replace(
+        read_rows_otherwise=True,
+        had_the_days_date=True,
+        geometry=state.geometry[:4],
+        datasets=[own[:5] for own in state.datasets],
+    )
 
 
 @pytest.mark.parametrize("case", records.CASES)
@@ -54,8 +59,11 @@ def test_its_states_continue_their_streams(case):
 
 def test_its_indexes_open_and_equal_those_built_today():
     with records.open_loader("everything", demo.processor(None), 0) as loader:
-        for number, built in enumerate(loader._planner.indexes):
+        for number, built in enumerate(loader._source.planner.indexes):
             stored = Index(records.FOLDER / "index" / str(number))
             for name in ("records.npy", "sizes.npy", "usable.npy"):
                 assert np.array_equal(np.load(stored.folder / name), np.load(built.folder / name))
-            assert (stored.tokens_digest, stored.usable_digest) == (built.tokens_digest, built.usable_digest)
+            assert (stored.summary.tokens_digest, stored.summary.usable_digest) == (
+                built.summary.tokens_digest,
+                built.summary.usable_digest,
+            )

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from mimo_loader import ConfigError, DataError, DatasetConfig, Layout, LoaderConfig
-from mimo_loader.batch.pipeline import Pipeline
+from mimo_loader.batch.sample import SampleReader
 from support import clips, loading
 from support.chats import ANSWER, IMAGE, TEXT, asking, messages
 from support.clips import omni_config
@@ -24,7 +24,7 @@ TONE, FILM = clips.sound(2.0), clips.video(20, kind="matroska", seconds_of_sound
 
 
 def conversation(row, **dataset):
-    return Pipeline(config(dataset=DatasetConfig(**dataset)), [row]).catalog.datasets[0].conversation(row)
+    return SampleReader(config(dataset=DatasetConfig(**dataset)), [row]).catalog.datasets[0].conversation(row)
 
 
 def answering(content, **keys):
@@ -348,4 +348,4 @@ def test_a_prompt_serves_the_rows_that_have_none_and_the_default_may_be_written_
     batches = read(config(micro_batch_size=1, dataset=DatasetConfig(prompt="Set?")), source=source, evaluation=True)
     assert [re.findall(r"Own|Set", loading.text(batch)) for batch in batches] == [["Own"], ["Set"]]
     (tmp_path / "a.yaml").write_text("micro_batch_size: 1\ndataset: {prompt: Describe this image.}")
-    assert Pipeline(LoaderConfig.from_yaml(tmp_path / "a.yaml"), [QA]).catalog.rows == 1
+    assert SampleReader(LoaderConfig.from_yaml(tmp_path / "a.yaml"), [QA]).catalog.rows == 1

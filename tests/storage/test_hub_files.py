@@ -6,7 +6,6 @@ import pickle
 import pytest
 
 from mimo_loader import DatasetConfig, MimoLoader, OrderConfig, StateError
-from mimo_loader.workers.manifest import manifest_of, open_manifest
 from support import web
 from support.loading import ONE, assert_same, config, read, take
 
@@ -36,7 +35,7 @@ def test_a_run_and_its_later_workers_read_the_commit_that_it_began_with(path):
             batches, state = take(loader, 1), loader.state_dict()
             hub.commit(files("new"))
             assert_same(batches + take(loader, 1), expected)
-            worker = open_manifest(pickle.loads(pickle.dumps(manifest_of(loader._pipeline))))
+            worker = pickle.loads(pickle.dumps(loader._source.opener(for_service=False)))().reader
         assert worker.catalog.datasets[0].peek(3)["answer"] == "old 3"
         with pytest.raises(StateError, match="fingerprint"):
             read(on_hub(server, REPOSITORY + path), state=state)

@@ -50,7 +50,7 @@ def first_batch(processor, conversations, **options):
     order, count = OrderConfig(dataloader_type="single"), len(conversations)
     settings = loading.config(processor=processor, micro_batch_size=count, order=order, seq_length=1 << 16, **options)
     with MimoLoader(settings, loading.ONE, source=as_rows(conversations)) as loader:
-        return next(iter(loader)), loader._pipeline.processor
+        return next(iter(loader)), loader._source.reader.processor
 
 
 def assert_equal_to_stock(batch, stock, conversations):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mimo_loader import LoaderConfig, OrderConfig
+from mimo_loader import Costs, LoaderConfig, OrderConfig
 from mimo_loader.order.blend import Draw
 from mimo_loader.plan.arrangement import Arranger
-from mimo_loader.plan.extent import Load
+from mimo_loader.plan.entries import Load
 
 # micro-batch, global batch, DP sizes
 SHAPES = [(12, 96, (2, 3)), (32, 256, (2, 8)), (16, 128, (4, 8)), (992, 992, (31, 32))]
@@ -33,6 +33,7 @@ def balanced(costs, micro_batch, whole, dp_sizes, packing="in_batch", keep_lanes
     """The samples in the order that a loader gives them."""
     order = OrderConfig(shuffle="block", keep_lanes=keep_lanes)
     config = LoaderConfig(micro_batch_size=micro_batch, global_batch_size=whole, packing=packing, order=order)
-    arranger = Arranger(config, [Load(dp, cost.__getitem__) for cost, dp in zip(costs, dp_sizes, strict=True)])
+    loads = [Load(dp, cost.__getitem__) for cost, dp in zip(costs, dp_sizes, strict=True)]
+    arranger = Arranger(config, Costs(loads, loads[-1].tokens))
     batches = ([(Draw(i),) for i in range(start, start + whole)] for start in range(0, len(costs[0]), whole))
     return np.array([draw.sample_id for slots in batches for (draw,) in arranger.arranged(slots, False)])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader
-from mimo_loader.batch.shares import first_modalities
+from mimo_loader.batch.routing import first_modalities
 from mimo_loader.config import global_batch_size, order_kind
 from mimo_loader.layout import LANGUAGE
 from mimo_loader.models.processor import Processor, encoder_key, load_processor

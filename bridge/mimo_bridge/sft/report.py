@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mimo_loader import Batch, ConfigError, MimoLoader
-from mimo_loader.batch.shares import routes_of
+from mimo_loader.batch.routing import routes_of
 from mimo_loader.cli.console import printable
 from mimo_loader.cli.plan import picture
 from mimo_loader.layout import LANGUAGE, leads

@@ -11,7 +11,7 @@ from mimo_loader import ConfigError, LoaderConfig, StateError
 from mimo_loader.cli.flags import Settings
 from mimo_loader.common.atomic import atomic_write
 from mimo_loader.loader.saved_states import read_state, saved_iterations
-from mimo_loader.plan.state_format import check_whole
+from mimo_loader.plan.state import upgrade
 
 logger = logging.getLogger("mimo_loader")
 _VERSION = 2
@@ -67,9 +67,8 @@ def _upgraded(stored: dict[str, Any], folder: str) -> dict[str, Any]:
         raise ValueError(f"it has version {version}, and this release reads up to {_VERSION}")
     # Version 1 has no batch sizes, but the loader state of a run that never changed its global batch shows that one.
     if version == 1 and stored["iteration"] in saved_iterations(folder):
-        state = read_state(folder, stored["iteration"])
-        check_whole(state)
-        size, rest = divmod(state["consumed_samples"], stored["iteration"])
+        state = upgrade(read_state(folder, stored["iteration"]))
+        size, rest = divmod(state.consumed, stored["iteration"])
         stored["global_batch_size"] = None if rest else size
     return stored
 

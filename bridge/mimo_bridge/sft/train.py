@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
-from mimo_loader.batch.shares import first_modalities
+from mimo_loader.batch.routing import first_modalities
 from mimo_loader.cli.flags import with_demo_parts
 from mimo_loader.config import micro_batches, order_kind
 from mimo_loader.layout import encoders

@@ -6,8 +6,8 @@ import os
 
 from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader
 from mimo_loader.config import datasets_of, has_holdout
-from mimo_loader.loader.iteration import files_of, truncate_like
-from mimo_loader.sources.catalog import labels_of
+from mimo_loader.loader.iteration import source_of, truncate_like
+from mimo_loader.sample_source import distinct_labels
 
 from .options import TrainOptions
 from .trainer import Trainer
@@ -21,8 +21,8 @@ class Validation:
         configs = [dataclasses.replace(config, dataset=_alone(dataset)) for dataset in datasets]
         self._loaders = [stack.enter_context(MimoLoader(own, training.layout, evaluation=True)) for own in configs]
         self._training = training
-        self._labels = labels_of([loader.describe(0).dataset for loader in self._loaders])
-        trained = files_of(training) & {path for loader in self._loaders for path in files_of(loader)}
+        self._labels = distinct_labels([loader.describe(0).dataset for loader in self._loaders])
+        trained = _files_of(training) & {path for loader in self._loaders for path in _files_of(loader)}
         if trained and not (options.validation_path or has_holdout(config)):
             raise ConfigError(
                 f"{min(trained)} is of the validation split and is trained on too, so its loss would tell nothing. "
@@ -57,3 +57,8 @@ def _held_out(config: LoaderConfig, options: TrainOptions) -> list[DatasetConfig
 
 def _alone(dataset: DatasetConfig) -> DatasetConfig:
     return dataclasses.replace(dataset, weight=None, weight_schedule=None)
+
+
+def _files_of(loader: MimoLoader) -> set[str]:
+    """Those that hold its rows."""
+    return {path for dataset in source_of(loader).datasets for path in dataset.resolved.location.files}

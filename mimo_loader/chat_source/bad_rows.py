@@ -25,11 +25,11 @@ class Verdict(NamedTuple):
 
 def judge_bad_rows(config: LoaderConfig, dataset: Dataset, index: Index, overlong: str) -> Verdict:
     """`overlong` is the choice that is in effect."""
-    faults, examples = Counter(index.faults), dict(index.examples)
+    faults, examples = Counter(index.summary.faults), dict(index.summary.examples)
     rows, usable = faults.total() + len(index.usable), len(index.usable)
     if overlong != "truncate" and len(index.overlong):
         faults[TOO_LONG] += len(index.overlong)
-        examples[TOO_LONG] = index.first_overlong
+        examples[TOO_LONG] = index.summary.first_overlong
         usable -= len(index.overlong)
     dropped = faults.pop(TOO_LONG, 0) if overlong == "drop" and usable else 0
     if not faults:

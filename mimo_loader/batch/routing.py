@@ -1,54 +1,43 @@
-"""What a rank's batches hold. A rank has a share of each micro-batch for each module that it runs."""
+"""Which module takes each modality, and so what the modules of one rank need in their batch."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from ..config import LoaderConfig
 from ..errors import ConfigError
-from ..layout import LANGUAGE, Layout, encoders, input_key, route_media, share
+from ..layout import LANGUAGE, Layout, encoders, input_key, route_media
 from ..models.processor import Processor
+from .formats import format_of
 
 
 @dataclass(frozen=True)
-class Share:
-    module: str
-    places: range  # its slots of the micro-batch
-    fields: tuple[str, ...]  # that its pipeline stage takes; none if it reads nothing
-    decodes: tuple[str, ...]  # modalities
+class RankInputs:
+    """What one rank's modules take, and what it must know of the others."""
 
-
-@dataclass(frozen=True)
-class Holding:
-    """One rank's shares, and what it must know of the other modules."""
-
-    rank: int
-    shares: tuple[Share, ...]
+    fields: tuple[str, ...]  # that the stage of its main module takes; none if it reads nothing
+    decodes: dict[str, tuple[str, ...]]  # the modalities of each of its modules
     input_keys: dict[str, str]  # where the model takes each modality's inputs; those that it cannot take are absent
     hosts: dict[str, str]  # for each, the modality among whose items it is joined: its own, or that of a shared encoder
     encoders: tuple[str, ...]
     multiple: int  # of every sequence's padded length
     has_peers: bool  # whether the language model has several DP ranks
     voids_blanks: bool  # whether a sample with a blank loses its loss; all who hold its labels must then know of it
-    verifies: tuple[str, ...]  # the modalities that it decodes in its text share only to know that
+    verifies: tuple[str, ...]  # the modalities that it decodes in its main module's share only to know that
     is_sharded: bool = False  # whether a trainer has said that they gather an unsplit model's weights from each other
 
     @classmethod
-    def of(cls, config: LoaderConfig, layout: Layout, rank: int, processor: Processor) -> "Holding":
-        modules, language = routes_of(config, layout, processor), layout.modules[LANGUAGE]
-        keys = {name: input_key(name, module) for name, module in modules.items()}
-        shares = tuple(
-            Share(
-                module=role.module,
-                places=share(config.micro_batch_size, layout.modules[role.module].dp, role.dp_rank),
-                fields=role.fields(packed=config.packing != "none", mtp=config.mtp),
-                decodes=tuple(name for name, module in modules.items() if module == role.module and role.reads_media),
-            )
-            for role in layout.roles(rank)
-        )
+    def of(cls, config: LoaderConfig, layout: Layout, rank: int, processor: Processor) -> Self:
+        routes, language = routes_of(config, layout, processor), layout.modules[LANGUAGE]
+        keys = {name: input_key(name, module) for name, module in routes.items()}
+        fields = layout.role(rank).fields(packed=config.packing != "none", mtp=config.mtp)
         voids = not encoders(layout) or (layout.colocated and not config.verify_index)
         must_verify = voids and config.on_bad_sample == "skip" and not config.verify_index
         return cls(
-            rank=rank,
-            shares=shares,
+            fields=fields,
+            decodes={
+                role.module: tuple(name for name in routes if routes[name] == role.module and role.reads_media)
+                for role in layout.roles(rank)
+            },
             input_keys=keys,
             hosts={name: _host(config, processor, name, keys) for name in keys},
             encoders=tuple(encoders(layout)),
@@ -56,21 +45,8 @@ class Holding:
             multiple=language.tp * (2 * language.cp if language.cp > 1 else 1),
             has_peers=language.dp > 1,
             voids_blanks=voids,
-            verifies=tuple(modules) if must_verify and "labels" in shares[-1].fields else (),
+            verifies=tuple(routes) if must_verify and "labels" in fields else (),
         )
-
-    @property
-    def text_share(self) -> Share:
-        """The one that gives a batch its text and its sample ids: the language model's, if the rank runs that."""
-        return self.shares[-1]
-
-    @property
-    def places(self) -> list[int]:
-        return sorted({place for share in self.shares for place in share.places})
-
-    @property
-    def decodes(self) -> set[str]:
-        return {name for share in self.shares for name in share.decodes}
 
 
 def routes_of(config: LoaderConfig, layout: Layout, processor: Processor) -> dict[str, str]:
@@ -80,7 +56,7 @@ def routes_of(config: LoaderConfig, layout: Layout, processor: Processor) -> dic
     ids, taken = processor.builder.placeholder_ids, set()
     for name, module in modules.items():
         key, host = input_key(name, module), processor.family.adapters[name].host
-        if key not in taken or host in routes or config.batch_format == "transformers":
+        if key not in taken or host in routes or not format_of(config).one_tensor_per_module:
             routes[name] = module
         if alike := [other for other in routes if ids[other] == ids[name] and routes[other] != module]:
             raise ConfigError(
@@ -102,6 +78,5 @@ def first_modalities(config: LoaderConfig, layout: Layout, processor: Processor)
 def _host(config: LoaderConfig, processor: Processor, modality: str, keys: dict[str, str]) -> str:
     adapter = processor.family.adapters[modality]
     shares_encoder = adapter.host is not None and keys.get(adapter.host) == keys[modality]
-    return (
-        str(adapter.host) if shares_encoder and (adapter.needs_host or config.batch_format == "megatron") else modality
-    )
+    is_joined = adapter.needs_host or format_of(config).one_tensor_per_module
+    return str(adapter.host) if shares_encoder and is_joined else modality

@@ -1,41 +1,35 @@
 """Refuses at start-up a transform whose result does not follow from its arguments, since ranks would then differ."""
 
 import functools
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
+from ..batch.sample import SampleReader, transformed
+from ..common.generators import with_moved_generators
 from ..common.hashing import digest
 from ..errors import ConfigError, DataError, EveryRankFault
 from ..sources.dataset import Dataset
 from ..sources.fingerprint import row_digest, spread
 from ..sources.transforms import ROW, SampleSeed
-from .pipeline import Pipeline, transformed
 
 _ROWS, _PASSES = 8, 2
-_GLOBAL_STATES: dict[str, Callable[[], Any]] = {
-    "Python's": random.getstate,
-    "NumPy's": lambda: repr([np.asarray(part).tobytes() for part in np.random.get_state()]),
-    "torch's": lambda: torch.get_rng_state().numpy().tobytes(),
-}
 
 
-def check_transforms(pipeline: Pipeline, dataset: Dataset, rows: np.ndarray | None) -> None:
+def check_transforms(reader: SampleReader, dataset: Dataset, rows: np.ndarray | None) -> None:
     """`rows` are those that are trained on, if not all."""
     for name, function in dataset.transforms.functions.items():
-        if name != ROW and name not in pipeline.processor.modalities:
+        if name != ROW and name not in reader.processor.modalities:
             raise ConfigError(
-                f"{function.setting} has no effect, as {pipeline.processor.name} takes no {name}; remove it."
+                f"{function.setting} has no effect, as {reader.processor.name} takes no {name}; remove it."
             )
         if not function.takes(2):
             raise ConfigError(
                 f"The {function.setting} function must take two arguments, the {name.removesuffix('s')} and a random "
                 "generator; wrap it, as in `lambda item, rng: function(item)`."
             )
-        for trial in _row_trials(dataset, rows) if name == ROW else _media_trials(pipeline, dataset, name):
+        for trial in _row_trials(dataset, rows) if name == ROW else _media_trials(reader, dataset, name):
             if flaw := _flaw(trial):
                 raise ConfigError(
                     f"The {function.setting} function of {dataset.name} {flaw}, so ranks, workers and a resumed run "
@@ -44,20 +38,10 @@ def check_transforms(pipeline: Pipeline, dataset: Dataset, rows: np.ndarray | No
                 )
 
 
-def with_moved_generators(action: Callable[[], Any]) -> tuple[Any, list[str]]:
-    """Its result, and the global generators that were drawn from meanwhile."""
-    before = {name: state() for name, state in _GLOBAL_STATES.items()}
-    result = action()
-    return result, [name for name, state in _GLOBAL_STATES.items() if state() != before[name]]
-
-
 def _flaw(trial: Callable[[], str]) -> str | None:
-    results, moved = [], set(_GLOBAL_STATES)
-    for _ in range(3):  # so that another thread's draw is not taken for the function's
-        result, now = with_moved_generators(trial)
-        results.append(result)
-        moved &= {*now}
-    if moved:
+    # Three times, so that another thread's draw is not taken for the function's.
+    results, draws = zip(*(with_moved_generators(trial) for _ in range(3)), strict=True)
+    if moved := set.intersection(*map(set, draws)):
         return f"draws from {min(moved)} global generator"
     return "gives different results for the same arguments" if len(set(results)) > 1 else None
 
@@ -79,8 +63,8 @@ def _row_trials(dataset: Dataset, rows: np.ndarray | None) -> Iterator[Callable[
         yield from (functools.partial(trial, row, SampleSeed(0, 0, number, turn)) for turn in range(_PASSES))
 
 
-def _media_trials(pipeline: Pipeline, dataset: Dataset, name: str) -> Iterator[Callable[[], str]]:
-    modality, adapter = pipeline.modalities[name], pipeline.processor.family.adapters[name]
+def _media_trials(reader: SampleReader, dataset: Dataset, name: str) -> Iterator[Callable[[], str]]:
+    modality, adapter = reader.modalities[name], reader.processor.family.adapters[name]
     shape = adapter.proof_shapes[-1][0]
     example = adapter.as_decoded(modality.example(shape, adapter.request(shape)), shape)
 

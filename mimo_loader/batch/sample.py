@@ -1,29 +1,38 @@
-"""What every worker holds: the opened datasets and the processor, and the steps that a sample takes through them."""
+"""A sample's way from its row to tokens and decoded media. The loader, the index, `check` and `preview` share it."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..common.seeded_torch import SeededTorch
+from ..common.generators import SeededTorch
 from ..config import LoaderConfig
 from ..errors import TOO_LONG, EveryRankFault
 from ..media import Header, Modality, Shape, modalities
 from ..media.files import EncodedMedia, MediaItem
 from ..models.processor import Processor, load_processor
 from ..order.blend import Draw
+from ..sample_source.task import Report
 from ..sources.catalog import Catalog, Resolution
 from ..sources.conversation import Conversation
 from ..sources.dataset import Dataset
 from ..sources.soundtracks import check_not_extracted, without_listed_tracks
 from ..sources.transforms import SampleSeed
 from ..sources.user_functions import UserFunction
-from ..text.sequence import IndexedSample, ItemShape, TokenSequence
+from ..text.sequence import ItemShape, Span, TokenSequence
 
-Progress = Callable[[int], None]  # told the id of each sample that work starts on
+FILLER = -1  # in place of a sample id
+
+
+class IndexedSample(NamedTuple):
+    """What the index remembers of a sample."""
+
+    length: int  # 0 for a row that is not usable
+    shapes: dict[str, list[Shape]]  # by modality, for those that it has
 
 
 class MeasuredItem(NamedTuple):
@@ -36,11 +45,58 @@ class MeasuredItem(NamedTuple):
     is_carried: bool = False  # by the item before it, as a video carries its sound
 
 
-class Pipeline:
-    """Threads may share one. `source` is rows in memory, which take the place of the config's dataset."""
+@dataclass
+class Sample:
+    """Its media, and the sequences that refer to them."""
+
+    sample_id: int
+    sequences: list[TokenSequence]
+    media: list[MeasuredItem] = field(default_factory=list)
+    schema: str = ""  # which read its row
+    unread: Sequence[str] = ()  # the columns, keys and members of its row that went unused
+    seed: SampleSeed | None = None  # for its transforms
+    encoded: list[tuple[str, Any]] = field(default_factory=list)  # what its adapters made of those that it decodes
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sequence.ids) for sequence in self.sequences)
+
+    @property
+    def supervised_tokens(self) -> int:
+        return sum(int(np.count_nonzero(sequence.weights)) for sequence in self.sequences)
+
+    @property
+    def spans(self) -> list[Span]:
+        """One for each of the media that a sequence holds."""
+        return list({span.item: span for sequence in self.sequences for span in sequence.spans}.values())
+
+    @property
+    def truncated(self) -> list[str]:
+        return [cut for sequence in self.sequences for cut in sequence.truncated]
+
+    @property
+    def overlong(self) -> str:
+        return next((sequence.overlong for sequence in self.sequences if sequence.overlong), "")
+
+    def placeholders(self, modality: str) -> int:
+        return sum(sequence.placeholders(modality) for sequence in self.sequences)
+
+    def drop_loss(self) -> None:
+        for sequence in self.sequences:
+            sequence.weights[:] = 0
+
+    def as_indexed(self) -> IndexedSample:
+        shapes: dict[str, list[Shape]] = {}
+        for item in self.media:
+            shapes.setdefault(item.modality, []).append(item.shape)
+        return IndexedSample(self.tokens, shapes)
+
+
+class SampleReader:
+    """The opened datasets and the processor. Threads may share one. `source` is rows in place of the config's path."""
 
     def __init__(self, config: LoaderConfig, source: Any = None, resolution: Resolution | None = None) -> None:
-        self.config, self.source, self.modalities = config, source, modalities()
+        self.config, self.modalities = config, modalities()
         self.catalog = Catalog(config, source, resolution)
         # The modality that each one's files bring along, if the config asks for that.
         self._carried = {name: other for name, kind in self.modalities.items() if (other := kind.carries(config))}
@@ -57,8 +113,44 @@ class Pipeline:
         row = draw.sample_id - self.catalog.first_ids[number]
         return SampleSeed(self.config.order.seed, salts[number], row, draw.pass_number)
 
-    def conversation(
-        self, sample_id: int, row: Any, indexed: IndexedSample | None = None, seed: SampleSeed | None = None
+    def read(
+        self,
+        sample_id: int,
+        row: Any,
+        *,
+        truncate: bool,
+        seed: SampleSeed | None = None,
+        indexed: IndexedSample | None = None,
+        opened: Collection[str] = (),
+        report: Report | None = None,
+    ) -> Sample:
+        """With an index, only the media of the `opened` modalities are looked at, and only those can be decoded."""
+        # 1. The row, once transformed, becomes a conversation, whose media are still encoded.
+        conversation = self._conversation(sample_id, row, indexed, seed)
+        # 2. The media are measured.
+        media = self._measure(sample_id, conversation, indexed, opened)
+        if report:
+            report.lap("read")
+        # 3. The conversation is tokenised, with placeholders for media of those shapes.
+        shapes = [ItemShape(item.modality, item.shape, item.is_carried) for item in media]
+        sequence = self.processor.builder.build(conversation, shapes, self.config.seq_length)
+        if sequence.overlong and not truncate:
+            raise EveryRankFault(TOO_LONG, sequence.overlong)
+        return Sample(sample_id, [sequence], media, conversation.schema, conversation.unread, seed)
+
+    def decode(self, sample: Sample, number: int, *, transform: bool = True) -> np.ndarray:
+        """4. Whoever needs the content of one of its media decodes that, and transforms it."""
+        item, seed = sample.media[number], sample.seed if transform else None
+        modality = self.modalities[item.modality]
+        request = self.processor.family.adapters[item.modality].request(item.shape)
+        function = seed and self.catalog.locate(sample.sample_id)[0].transforms.functions.get(item.modality)
+        if not (seed and function):
+            return modality.decode(item.encoded, item.header, self.config, request)
+        decoded = modality.decode(item.encoded, item.header, self._in_full, request)
+        return transformed(modality, decoded, function, seed, number)
+
+    def _conversation(
+        self, sample_id: int, row: Any, indexed: IndexedSample | None, seed: SampleSeed | None
     ) -> Conversation:
         counts = self._own_counts(indexed) if indexed else None
         conversation = self.catalog.locate(sample_id)[0].conversation(row, counts, seed)
@@ -99,12 +191,8 @@ class Pipeline:
         """These modalities, and those that their files bring along."""
         return {*names, *(self._carried[name] for name in names if name in self._carried)}
 
-    def measure(
-        self,
-        sample_id: int,
-        conversation: Conversation,
-        indexed: IndexedSample | None = None,
-        opened: Collection[str] = (),
+    def _measure(
+        self, sample_id: int, conversation: Conversation, indexed: IndexedSample | None, opened: Collection[str]
     ) -> list[MeasuredItem]:
         """Each item's shape: from the index if there is one, and from its header if not or if it is to be `opened`."""
         dataset, row = self.catalog.locate(sample_id)
@@ -130,26 +218,6 @@ class Pipeline:
             if track.is_carried and not listed.is_carried:
                 check_not_extracted(track.encoded, _seconds(track), listed.encoded, _seconds(listed))
         return media
-
-    def tokenize(self, conversation: Conversation, media: list[MeasuredItem], *, truncate: bool) -> TokenSequence:
-        shapes = [ItemShape(item.modality, item.shape, item.is_carried) for item in media]
-        sample = self.processor.builder.build(conversation, shapes, self.config.seq_length)
-        if sample.overlong and not truncate:
-            raise EveryRankFault(TOO_LONG, sample.overlong)
-        return sample
-
-    def decode(self, item: MeasuredItem) -> np.ndarray:
-        request = self.processor.family.adapters[item.modality].request(item.shape)
-        return self.modalities[item.modality].decode(item.encoded, item.header, self.config, request)
-
-    def decode_drawn(self, sample_id: int, item: MeasuredItem, number: int, seed: SampleSeed | None) -> np.ndarray:
-        """As `decode`, and then transformed. `number` is the item's place among its sample's."""
-        function = seed and self.catalog.locate(sample_id)[0].transforms.functions.get(item.modality)
-        if not (seed and function):
-            return self.decode(item)
-        modality, request = self.modalities[item.modality], self.processor.family.adapters[item.modality].request
-        decoded = modality.decode(item.encoded, item.header, self._in_full, request(item.shape))
-        return transformed(modality, decoded, function, seed, number)
 
     @functools.cached_property
     def _in_full(self) -> LoaderConfig:
@@ -178,10 +246,3 @@ def transformed(
 
     with SeededTorch(int(seed.generator("torch", number).integers(1 << 63))):
         return modality.transform(decoded, change)
-
-
-def as_indexed(sample: TokenSequence, media: list[MeasuredItem]) -> IndexedSample:
-    shapes: dict[str, list[Shape]] = {}
-    for item in media:
-        shapes.setdefault(item.modality, []).append(item.shape)
-    return IndexedSample(len(sample.ids), shapes)

@@ -1,4 +1,4 @@
-"""Joins the opened datasets, and their indexes if the config uses them, to the schedule."""
+"""Joins the opened datasets, and their indexes if the config uses them, to the plan."""
 
 import functools
 import itertools
@@ -6,18 +6,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..batch.pipeline import Pipeline
-from ..batch.shares import routes_of
+from ..batch.routing import routes_of
+from ..batch.sample import IndexedSample, SampleReader
 from ..config import has_holdout, order_kind, uses_index
 from ..errors import ConfigError, DataError
 from ..index.build import open_index
 from ..index.selection import rows_digest, select_all
 from ..index.store import Index
 from ..layout import LANGUAGE, Layout
-from ..plan.evaluation import EvaluationSchedule
-from ..plan.extent import Costs, Extent, Load
-from ..plan.schedule import Schedule
-from ..text.sequence import IndexedSample
+from ..plan.entries import BlendEntry, Costs, Load
+from ..sample_source import SampleSource
 from ..workers.pool import running
 from .bad_rows import Verdict, judge_bad_rows
 
@@ -25,12 +23,12 @@ from .bad_rows import Verdict, judge_bad_rows
 class Planner:
     """`selections` has an entry for each dataset. `indexes` has one for each too, or none at all."""
 
-    def __init__(self, pipeline: Pipeline, rank: int = 0) -> None:
-        self._pipeline, self._catalog, self._config = pipeline, pipeline.catalog, pipeline.config
+    def __init__(self, source: SampleSource, reader: SampleReader, rank: int) -> None:
+        self._source, self._reader, self._catalog, self._config = source, reader, reader.catalog, reader.config
         count = len(self._catalog.datasets) if uses_index(self._config) else 0
-        with running(pipeline, rank) as run:
-            self.selections = select_all(pipeline, run)
-            self.indexes = [open_index(pipeline, number, run, self.selections[number]) for number in range(count)]
+        with running(source, rank) as run:
+            self.selections = select_all(reader, run)
+            self.indexes = [open_index(reader, number, run, self.selections[number]) for number in range(count)]
         self._rank = rank
         for number in range(count):
             # A state may yet say that this run truncates, so overlong rows are judged before the first batch.
@@ -38,33 +36,27 @@ class Planner:
             if verdict.refusal or not self._may_truncate(number):
                 verdict.apply(rank)
 
-    def judge_overlong_rows(self, extents: Sequence[Extent]) -> None:
-        for extent in extents if self.indexes else ():
-            number = self._catalog.number_of(extent.first_id)
-            if self._may_truncate(number):
-                self._verdict(number, extent.truncates).apply(self._rank)
+    def judge_overlong_rows(self, entries: Sequence[BlendEntry]) -> None:
+        for entry in entries if self.indexes else ():
+            if self._may_truncate(entry.number):
+                self._verdict(entry.number, entry.truncates).apply(self._rank)
 
-    def truncating(self, extents: Sequence[Extent]) -> frozenset[int]:
+    def truncating(self, entries: Sequence[BlendEntry]) -> frozenset[int]:
         """The numbers of the datasets whose overlong samples are cut."""
-        numbers = ((self._catalog.number_of(extent.first_id), extent.truncates) for extent in extents)
-        return frozenset(number for number, truncates in numbers if self._overlong(number, truncates) == "truncate")
+        return frozenset(own.number for own in entries if self._overlong(own.number, own.truncates) == "truncate")
 
-    def training(self, layout: Layout) -> Schedule:
-        for sample_id in self._config.exclude_samples:
-            self._catalog.check_id(sample_id)
+    def training(self) -> list[BlendEntry]:
         self._check_holdouts()
-        dp_sizes = [module.dp for module in layout.modules.values()]
-        extents = self._extents([selection and selection.trained for selection in self.selections])
-        return Schedule(self._config, extents, dp_sizes, self.costs(layout, self.indexes) if self.indexes else None)
+        return self._entries([selection and selection.trained for selection in self.selections])
 
-    def evaluation(self, consumed: int, truncates: bool = False) -> EvaluationSchedule:
+    def evaluation(self, truncates: bool) -> list[BlendEntry]:
         """Where any dataset has a holdout, the others' rows are training data too, and are not served."""
         rows: list[np.ndarray | None]
         if has_holdout(self._config):
             rows = [selection.held_out if selection else np.empty(0, np.int64) for selection in self.selections]
         else:
             rows = [selection and selection.kept for selection in self.selections]
-        return EvaluationSchedule(self._extents(rows, truncates), self._config.micro_batch_size, consumed)
+        return self._entries(rows, truncates)
 
     def lookup(self, sample_ids: Iterable[int]) -> dict[int, IndexedSample]:
         """Empty without an index."""
@@ -86,14 +78,14 @@ class Planner:
             holding, other = self.selections[first], self.selections[second]
             if holding and len(holding.held_out) and (not other or np.isin(holding.held_out, other.trained).any()):
                 raise ConfigError(
-                    f"Rows that {self._catalog.labels[first]} holds out would be trained on through "
-                    f"{self._catalog.labels[second]}, which has the same files; give both the same holdout, "
+                    f"Rows that {self._source.labels[first]} holds out would be trained on through "
+                    f"{self._source.labels[second]}, which has the same files; give both the same holdout, "
                     "holdout_by and holdout_seed."
                 )
 
     def costs(self, layout: Layout, indexes: Sequence[Index]) -> Costs:
         lengths = functools.partial(self._sum, [[index.tokens] for index in indexes])
-        routes, loads = routes_of(self._config, layout, self._pipeline.processor), []
+        routes, loads = routes_of(self._config, layout, self._reader.processor), []
         for module in dict.fromkeys(routes.values()):
             columns = [[a.tokens for name, a in i.media.items() if routes.get(name) == module] for i in indexes]
             loads.append(Load(layout.modules[module].dp, functools.partial(self._sum, columns)))
@@ -103,7 +95,7 @@ class Planner:
             numbers = np.searchsorted(self._catalog.first_ids, sample_ids, "right") - 1
             return np.minimum(lengths(sample_ids) + margins[numbers], self._config.seq_length)
 
-        return Costs(with_margins if margins.any() else lengths, [*loads, Load(layout.modules[LANGUAGE].dp, lengths)])
+        return Costs([*loads, Load(layout.modules[LANGUAGE].dp, lengths)], with_margins if margins.any() else lengths)
 
     def _sum(self, columns_by_dataset: Sequence[Sequence[np.ndarray]], sample_ids: np.ndarray) -> np.ndarray:
         result, order = np.zeros_like(sample_ids), np.argsort(sample_ids)
@@ -127,21 +119,25 @@ class Planner:
         dataset, index = self._catalog.datasets[number], self.indexes[number]
         return judge_bad_rows(self._config, dataset, index, self._overlong(number, truncates))
 
-    def _extents(self, chosen: Sequence[np.ndarray | None], truncates: bool = False) -> list[Extent]:
-        extents = [self.extent(number, rows, truncates) for number, rows in enumerate(chosen)]
-        if not any(map(len, extents)):
+    def _entries(self, chosen: Sequence[np.ndarray | None], truncates: bool = False) -> list[BlendEntry]:
+        entries = [self.entry(number, rows, truncates) for number, rows in enumerate(chosen)]
+        if not any(map(len, entries)):
             raise DataError("All the rows that the filter and the holdout leave are bad; see `mimo-loader check`.")
-        return extents
+        return entries
 
-    def extent(self, number: int, rows: np.ndarray | None, truncates: bool, usable: np.ndarray | None = None) -> Extent:
+    def entry(
+        self, number: int, rows: np.ndarray | None, truncates: bool, usable: np.ndarray | None = None
+    ) -> BlendEntry:
         """`rows` are the dataset's selected ones, or None for all. `usable` takes the place of the index's."""
         config, dataset = self._config, self._catalog.datasets[number]
         selection = rows_digest(rows) if rows is not None and len(rows) < dataset.rows else None
         index_digest = None
         if self.indexes:
             index, margin = self.indexes[number], dataset.config.pack_margin
-            lengths = f"{index.tokens_digest} with pack_margin {margin}" if margin else index.tokens_digest
-            index_digest = lengths if config.packing == "full" else index.usable_digest
+            lengths = (
+                f"{index.summary.tokens_digest} with pack_margin {margin}" if margin else index.summary.tokens_digest
+            )
+            index_digest = lengths if config.packing == "full" else index.summary.usable_digest
             usable = index.usable if usable is None else usable
             is_cut = self._overlong(number, truncates) == "truncate"
             if len(index.overlong) and not is_cut and not self._verdict(number, truncates).refusal:
@@ -152,16 +148,10 @@ class Planner:
         if starts is not None and rows is not None:
             starts = np.unique(np.searchsorted(rows, starts))
             starts = starts[starts < len(rows)]
-        return Extent(
-            rows=dataset.rows,
-            first_id=self._catalog.first_ids[number],
-            weight=dataset.config.weight,
-            weight_schedule=dataset.config.weight_schedule or {},
+        return self._source.entry(
+            number,
             usable=rows,
             block_starts=starts,
-            fingerprint=lambda: dataset.fingerprint,
-            had_fingerprint=dataset.had_fingerprint,
-            reading=dataset.adapter.reading,
             index_digest=index_digest,
             selection=selection,
             truncates=truncates,

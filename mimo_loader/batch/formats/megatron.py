@@ -1,0 +1,71 @@
+"""The arguments of `MimoModel.forward`. Those that a rank's stage does not take are None."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...models.processor import encoder_key
+from ..rows import TokenRows
+from ..sample import Sample
+from . import BatchFormat
+
+MEGATRON_FIELDS = (
+    "input_ids",
+    "position_ids",
+    "attention_mask",
+    "labels",
+    "loss_mask",
+    "modality_inputs",
+    "cu_seqlens",
+    "cu_seqlens_padded",
+    "max_seqlen",
+    "modality_token_indices",
+)
+
+
+class MegatronFormat(BatchFormat):
+    one_tensor_per_module, empty_fields = True, MEGATRON_FIELDS
+
+    def text_fields(self, rows: TokenRows, samples: list[Sample]) -> dict[str, Any]:
+        sequences, wanted = rows.sequences, self.inputs.fields
+        ids = rows.fill([sequence.ids for sequence in sequences], self.processor.builder.pad_id)
+        fields: dict[str, Any] = {"input_ids": ids}
+        if "position_ids" in wanted:
+            fields["position_ids"] = rows.positions(self.processor)
+        if "labels" in wanted:
+            fields["labels"] = rows.labels(shift=1)
+            fields["loss_mask"] = rows.fill([sequence.weights[1:] for sequence in sequences], 0, np.float32)
+        if rows.packed:
+            fields["cu_seqlens"] = np.cumsum([[0, *(len(own.ids) for own in sequences)]], axis=1, dtype=np.int32)
+            fields["cu_seqlens_padded"] = padded = rows.bounds()[None]
+            fields["max_seqlen"] = np.diff(padded).max(axis=1)
+        # An encoder counts its rows by its own placeholder, and must be told where it also takes another.
+        if any(self.inputs.hosts[name] != name for sample in samples for name, _ in sample.encoded):
+            wanted += ("modality_token_indices",)
+        if "modality_token_indices" in wanted:
+            fields["modality_token_indices"] = self._token_indices(ids.ravel())
+        return {name: fields.get(name) if name in wanted else None for name in MEGATRON_FIELDS}
+
+    def with_media(self, fields: dict[str, Any], media: dict[str, dict[str, torch.Tensor]]) -> dict[str, Any]:
+        inputs: dict[str, Any] = {}
+        for modality, tensors in media.items():
+            names = self.processor.family.adapters[modality].megatron_names
+            renamed = {names.get(key, key): tensor for key, tensor in tensors.items() if names.get(key, key)}
+            encoders = inputs.setdefault(self.inputs.input_keys[modality], {})
+            encoders[encoder_key(self.config, self.processor, modality)] = renamed
+        return fields | {"modality_inputs": inputs or None}
+
+    def _token_indices(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        # MimoModel wants an entry for every encoder that sends to it, even one that sends no rows.
+        masks = {name: np.zeros(len(ids), bool) for name in self.inputs.encoders}
+        text = np.ones(len(ids), bool)
+        for modality, key in self.inputs.input_keys.items():
+            own = ids == self.processor.builder.placeholder_ids[modality]
+            if own.any():
+                masks[key] = own | masks.get(key, False)
+                text &= ~own
+        return {key: np.flatnonzero(mask) for key, mask in {**masks, "text": text}.items()}
+
+
+FORMAT = MegatronFormat

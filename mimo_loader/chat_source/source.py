@@ -1,0 +1,162 @@
+"""Chat data as a source of samples."""
+
+import functools
+import pickle
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..batch.collate import BatchArrays, finish
+from ..batch.routing import RankInputs
+from ..batch.sample import Sample, SampleReader
+from ..config import LoaderConfig, order_kind, users_functions, uses_index
+from ..device import BatchDevice
+from ..layout import Layout
+from ..order.blend import Draw
+from ..plan.compare import Match
+from ..plan.entries import BlendEntry, Costs, DatasetIdentity, Identity
+from ..plan.schedule import Stream
+from ..plan.state import StreamState
+from ..sample_source import ReadAhead, SampleLocation, SampleSource
+from ..sample_source.task import BatchTask, Checksums, Context, Progress, Report, Task
+from ..sources.catalog import Resolution
+from . import earlier_runs, start_up
+from .block_readers import BlockReaders
+from .manifest import Manifest
+from .planning import Planner
+from .task import ChatTask
+from .transform_check import check_transforms
+
+_COUNTS = ("tokens", "supervised_tokens", "media_tokens", "truncated", "dropped")
+
+
+class ChatSource(SampleSource):
+    """`rows` are in memory, and take the place of the config's path. A worker gets the trainer's `resolution`."""
+
+    stages = ("read", "tokenize", "decode", "resize", "collate", "finish")
+    dataset_counts = ("samples", "tokens", "supervised_tokens")
+    inputs: RankInputs  # in a trainer, once the layout is checked
+
+    def __init__(self, config: LoaderConfig, rows: Any = None, resolution: Resolution | None = None) -> None:
+        self.reader, self._rows = SampleReader(config, rows, resolution), rows
+        self.datasets = self.reader.catalog.datasets
+        super().__init__(config, [own.rows for own in self.datasets], [own.name for own in self.datasets])
+        self._rank, self._bytes_read = 0, 0
+        self._judged: Sequence[BlendEntry] = ()  # whose overlong rows have been
+
+    @functools.cached_property
+    def planner(self) -> Planner:
+        return Planner(self, self.reader, self._rank)
+
+    def entries(self, evaluation: bool, truncates: bool = False) -> list[BlendEntry]:
+        if evaluation:
+            return self.planner.evaluation(truncates)
+        entries = self.planner.training()
+        if hasattr(self, "inputs"):  # and not just to count an epoch
+            for dataset, selection in zip(self.datasets, self.planner.selections, strict=True):
+                check_transforms(self.reader, dataset, selection and selection.trained)
+        return entries
+
+    def identity(self, saved: StreamState | None = None) -> Identity:
+        config, processor = self.config, self.reader.processor
+        pairs = zip(self.datasets, earlier_runs.former_fingerprints(self.datasets, saved), strict=True)
+        datasets = [DatasetIdentity(own.fingerprint, own.adapter.reading, former) for own, former in pairs]
+        settings: dict[str, Any] = {"use_index": uses_index(config)}
+        # Only then do the lengths of samples shape the stream.
+        if config.packing == "full" or config.balance or (uses_index(config) and config.on_bad_sample == "skip"):
+            is_comparable = saved is None or not earlier_runs.had_other_digest(saved, self.reader)
+            settings |= {"seq_length": config.seq_length, "processor": processor.behaviour if is_comparable else None}
+        return Identity(datasets, settings)
+
+    def measure(self, layout: Layout) -> Costs | None:
+        return self.planner.costs(layout, self.planner.indexes) if self.planner.indexes else None
+
+    def load(self, draw: Draw, modules: Sequence[str], context: Context) -> Sample | None:
+        return context.task.load(self, draw, modules, context)
+
+    def collate(self, shares: Mapping[str, list[list[Sample]]], context: Context) -> BatchArrays:
+        return context.task.collate(self, shares, context)
+
+    def check_layout(self, layout: Layout, rank: int) -> None:
+        start_up.check_model(self.reader, layout)
+        self.inputs, self._rank = RankInputs.of(self.config, layout, rank, self.reader.processor), rank
+        start_up.check_modalities(self.reader)
+
+    def announce(self, layout: Layout, stream: Stream | None) -> None:
+        start_up.announce(self.reader, layout, self.planner.selections, stream)
+
+    def carry_over(self, found: Match, layout: Layout) -> Match:
+        return earlier_runs.carry_over(found, self.reader, self.planner, layout)
+
+    def task(self, task: BatchTask, entries: Sequence[BlendEntry]) -> ChatTask:
+        if self._judged is not entries:
+            self.planner.judge_overlong_rows(entries)
+            self._judged = entries
+        is_transformed = any(dataset.transforms.functions for dataset in self.datasets)
+        return ChatTask(
+            rank=task.rank,
+            shares=task.shares,
+            salts=task.salts if is_transformed else (),
+            inputs=self.inputs,
+            training=bool(task.salts),
+            truncating=self.planner.truncating(entries),
+        )
+
+    def finish(self, collated: BatchArrays, report: Report, device: BatchDevice) -> dict[str, Any]:
+        return finish(collated, self.reader, self.inputs, device)
+
+    def claims(self) -> dict[str, Any]:
+        return {
+            "dataset": [dataset.fingerprint for dataset in self.datasets],
+            "processor": self.reader.processor.settings,
+            **{name: getattr(self.config, name) for name in ("seq_length", "packing", "reduced_jpeg")},
+        }
+
+    def stats(self, counts: Counter[str]) -> dict[str, Any]:
+        self._bytes_read += self.reader.catalog.bytes_read.take()  # for no batch, or ahead of the workers
+        endings = ("", "_decoded", "_blank", "_tokens")
+        by_modality = (modality + ending for modality in self.reader.processor.modalities for ending in endings)
+        return {
+            **{name: counts[name] for name in (*_COUNTS, *by_modality)},
+            "bytes_read": counts["bytes_read"] + self._bytes_read,
+            "token_fill": counts["tokens"] / (counts["padded_tokens"] or 1),
+        }
+
+    def locate(self, sample_id: int) -> SampleLocation:
+        dataset, row = self.reader.catalog.locate(sample_id)
+        shard, local = dataset.stored.locate(int(row))
+        return SampleLocation(self.labels[self.number_of(sample_id)], shard.name, local)
+
+    def may_fork(self) -> bool:
+        """Not with rows in memory, or with a function that cannot be sent, which may well hold a connection."""
+        try:
+            pickle.dumps(users_functions(self.config))
+        except Exception:  # each object that refuses has its own kind of error
+            return False
+        return self._rows is None
+
+    def checksums(self, samples: Sequence[Sample], task: Any) -> Checksums:
+        return task.checksums(samples)
+
+    def opener(self, for_service: bool) -> Callable[[], "ChatSource"]:
+        return functools.partial(_open, Manifest.of(self.reader, self._rows, for_other_hosts=for_service))
+
+    def service_key(self) -> str:
+        return Manifest.of(self.reader, self._rows).key(self.reader) or super().service_key()
+
+    def check_unchanged(self) -> None:
+        for dataset in self.datasets:
+            dataset.stored.check_unchanged()
+
+    def with_rows(self, task: Task, progress: Progress) -> Task:
+        """Blocks are read here, so that all of a rank's processes share one cache. A scan reads its own."""
+        return task.with_rows(self.reader, progress) if isinstance(task, ChatTask) else task
+
+    def read_ahead(self) -> ReadAhead:
+        return BlockReaders(self.reader) if order_kind(self.config.order) == "block" else ReadAhead()
+
+
+def _open(manifest: Manifest) -> ChatSource:
+    source = ChatSource(manifest.config, manifest.rows, manifest.resolution)
+    source.is_copy = manifest.check(source.reader)
+    return source

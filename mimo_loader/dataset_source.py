@@ -1,0 +1,229 @@
+"""A user's own map-style datasets and `collate_fn` as a source."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import numbers
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from .common.generators import generators_kept, seeded, with_moved_generators
+from .common.hashing import digest, digest_bytes
+from .config import LoaderConfig, datasets_of
+from .errors import ConfigError, DataError, EveryRankFault, suggest
+from .layout import Layout
+from .order.blend import Draw
+from .plan.entries import BlendEntry, Costs, Load
+from .sample_source import SampleSource
+from .sample_source.task import BatchTask, Checksums, Context, Progress, Report
+from .workers.pool import uses_threads
+
+# The keys that apply. All others are about rows, tokens or media.
+_LOADER_KEYS = (
+    *("dataset", "micro_batch_size", "global_batch_size", "order", "balance", "exclude_samples"),
+    *("on_bad_sample", "max_skips", "device", "cache_dir", "workers"),
+)
+_DATASET_KEYS = ("weight", "weight_schedule", "label", "version")
+_COST_BITS = 24  # that the balancer's sums have room for
+
+
+class DatasetSource(SampleSource):
+    """`source`, `collate_fn` and `costs` are each one for all modules, or a dict with one for each."""
+
+    def __init__(self, config: LoaderConfig, source: Any, collate_fn: Any, costs: Any = None) -> None:
+        if refused := chat_settings(config):
+            raise ConfigError(
+                f"{', '.join(refused)} cannot be used with collate_fn, which takes the place of a processor and of "
+                "our own reading of rows. Leave that out, and do it in your dataset or collate_fn."
+            )
+        self._is_shared = not isinstance(source, dict)
+        if config.on_bad_sample == "skip" and not self._is_shared:
+            raise ConfigError(
+                "on_bad_sample='skip' needs one source for all modules, since a module that skipped a sample alone "
+                "would mispair the others. List bad samples in exclude_samples instead."
+            )
+        self._given = {"source": source, "collate_fn": collate_fn, "costs": costs}
+        parts = [own for own in source.values() if own is not None] if isinstance(source, dict) else [source]
+        lengths = {tuple(map(len, _datasets_in(own, len(datasets_of(config))))) for own in parts}
+        if len(lengths) != 1:
+            raise ConfigError(
+                f"The modules' sources have the lengths {sorted(lengths)}; give each module a source, in which "
+                "sample i belongs with sample i of the others."
+            )
+        super().__init__(config, lengths.pop())
+        self._datasets: dict[str, list[Any]] = {}  # these two by module, for those that this rank runs
+        self._collate: dict[str, Callable[[list[Any]], Any]] = {}
+        self._in_threads = uses_threads(self)
+
+    def check_layout(self, layout: Layout, rank: int) -> None:
+        for name, given in self._given.items():
+            if isinstance(given, dict) and (unknown := [key for key in given if key not in layout.modules]):
+                fix = suggest(unknown[0], layout.modules)
+                raise ConfigError(f"{name} has an entry for {unknown[0]!r}, which is no module of the layout. {fix}")
+        for module in (role.module for role in layout.roles(rank)):
+            self._datasets[module] = _datasets_in(self._of_module("source", module), len(self.lengths))
+            self._collate[module] = self._of_module("collate_fn", module)
+            if not callable(self._collate[module]):
+                raise ConfigError(f"collate_fn is {self._collate[module]!r}; give a function of a list of samples.")
+        if self._in_threads:
+            self._check_generators()
+
+    def measure(self, layout: Layout) -> Costs | None:
+        given = self._given["costs"]
+        if self.config.balance != (given is not None and len(given) > 0):
+            raise ConfigError(
+                "balance=True and costs go together; give both or neither, as in costs={'images': patches, "
+                "'language': tokens}, with a whole number for each sample."
+            )
+        if not self.config.balance:
+            return None
+        # In an order that no layout changes, since the balancer's result depends on it.
+        modules = sorted(given if isinstance(given, dict) else layout.modules)
+        costs = [self._checked_costs(module) for module in modules]
+        loads = [Load(layout.modules[name].dp, own.__getitem__) for name, own in zip(modules, costs, strict=True)]
+        # Of 48 bits, which JSON's readers keep exact.
+        return Costs(loads, digest=int(digest([digest_bytes(own.data) for own in costs])[:12], 16))
+
+    def task(self, task: BatchTask, entries: Sequence[BlendEntry]) -> BatchTask:
+        return task if self._in_threads else _KeepingGenerators(**vars(task))
+
+    def load(self, draw: Draw, modules: Sequence[str], context: Context) -> dict[str, Any]:
+        """By module, and under None the seed that it was made with."""
+        number, salts = self.number_of(draw.sample_id), context.task.salts
+        row = draw.sample_id - self.first_ids[number]
+        seed = digest(self.config.order.seed, salts[number] if salts else number, row, draw.pass_number)
+        loaded: dict[Any, Any] = {None: seed}
+        for module in modules:
+            try:
+                with seeded(seed, self._in_threads):
+                    loaded[module] = self._datasets[module][number][row]
+            except Exception as error:
+                if isinstance(error, DataError) and self._is_shared:  # the user's word that it is bad on every rank
+                    raise EveryRankFault("bad sample", str(error)) from None
+                raise DataError(f"the source raised {error!r}") from error
+        return loaded
+
+    def collate(self, shares: Mapping[str, list[list[Any]]], context: Context) -> Any:
+        """A colocated rank has a batch for each module."""
+        batches = {}
+        for module, slots in shares.items():
+            samples = [sample for slot in slots for sample in slot]
+            with seeded(digest([sample[None] for sample in samples]), self._in_threads):
+                batches[module] = self._collate[module]([sample[module] for sample in samples]) if samples else {}
+        return batches if len(batches) > 1 else batches[context.task.main_module]
+
+    def checksums(self, samples: Sequence[Any], task: BatchTask) -> Checksums:
+        """Ranks may have listed their files in different orders, which ids alone would not show."""
+        if not self._is_shared:
+            return {}
+        outlines = (_outline([*sample.values()][-1]) for sample in samples)
+        return {"contents": tuple(zlib.crc32(ascii(outline).encode()) for outline in outlines)}
+
+    def opener(self, for_service: bool) -> Callable[[], SampleSource]:
+        own = copy.copy(self)
+        own._given = {}  # a worker needs neither the costs nor other modules' data
+        return SampleSource.opener(own, for_service)
+
+    def _of_module(self, name: str, module: str) -> Any:
+        given = self._given[name]
+        if isinstance(given, dict) and given.get(module) is None:
+            raise ConfigError(f"{name} has no entry for the module {module!r}; give one for each module.")
+        return given[module] if isinstance(given, dict) else given
+
+    def _checked_costs(self, module: str) -> np.ndarray:
+        given = self._of_module("costs", module)
+        by_dataset = hasattr(given, "__len__") and len(given) and np.ndim(given[0]) == 1 and len(self.lengths) > 1
+        parts = [np.asarray(part) for part in (given if by_dataset else [given])]
+        if [part.shape for part in parts] != [(rows,) for rows in (self.lengths if by_dataset else [self.rows])]:
+            raise ConfigError(
+                f"The costs of {module!r} have the shapes {[part.shape for part in parts]}, and the source has "
+                f"{self.lengths} samples; give a list or an array with a whole number for each sample."
+            )
+        costs = np.concatenate(parts)
+        if costs.dtype.kind not in "iuf" or not ((costs >= 0) & (costs < 1 << 62) & (costs == costs.round())).all():
+            raise ConfigError(f"The costs of {module!r} must be whole numbers from 0; scale and round them.")
+        costs = costs.astype(np.int64)
+        return costs >> max(0, int(costs.max()).bit_length() - _COST_BITS)
+
+    def _check_generators(self) -> None:
+        """Threads share Python's and NumPy's with the trainer, so those cannot be seeded for a sample."""
+
+        def trial(module: str, dataset: Any) -> None:
+            # A fault is reported when the sample's turn comes.
+            with seeded(digest(0), in_thread=True), contextlib.suppress(Exception):
+                self._collate[module]([dataset[0], dataset[len(dataset) - 1]])
+
+        for module, dataset in ((module, own) for module, listed in self._datasets.items() for own in listed):
+            if moved := with_moved_generators(functools.partial(trial, module, dataset))[1]:
+                raise ConfigError(
+                    f"The source or collate_fn draws from {moved[0]} global generator, which worker threads share, so "
+                    "ranks and a resumed run would get different samples. Use WorkerConfig(kind='process')."
+                )
+
+
+class _KeepingGenerators(BatchTask):
+    """It may run in the trainer's own thread, whose random numbers must not change."""
+
+    def run(self, source: SampleSource, progress: Progress) -> tuple[Any, Report]:
+        with generators_kept():
+            return super().run(source, progress)
+
+
+def chat_settings(config: LoaderConfig) -> list[str]:
+    """The keys that are set, and that only chat data has."""
+    plain = LoaderConfig(micro_batch_size=1)
+    names = _changed(config, plain, _LOADER_KEYS)
+    for dataset in datasets_of(config):
+        names += [f"dataset.{name}" for name in _changed(dataset, plain.dataset, _DATASET_KEYS)]
+    return list(dict.fromkeys(names))
+
+
+def _changed(config: Any, plain: Any, allowed: Sequence[str]) -> list[str]:
+    names = (field.name for field in dataclasses.fields(config))
+    return [name for name in names if name not in allowed and getattr(config, name) != getattr(plain, name)]
+
+
+def _datasets_in(source: Any, count: int) -> list[Any]:
+    """One for each of the config's `count`."""
+    is_list = isinstance(source, list | tuple)
+    datasets = list(source) if is_list and (count > 1 or (source and isinstance(source[0], Dataset))) else [source]
+    if len(datasets) != count:
+        raise ConfigError(
+            f"The config has {count} datasets, and source has {len(datasets)}. For a blend, give a list of datasets "
+            "as source, and a DatasetConfig(weight=...) for each as the config's dataset."
+        )
+    for dataset in datasets:
+        is_map_style = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if not is_map_style or isinstance(dataset, IterableDataset | str | Mapping):
+            raise ConfigError(
+                f"source is a {type(dataset).__name__}, and a rank must be able to read any sample by its number; "
+                "give a map-style dataset, with __len__ and __getitem__."
+            )
+        if not len(dataset):
+            raise DataError("The source has 0 samples, and at least 1 is needed; check that it is the right data.")
+    return datasets
+
+
+def _outline(value: Any) -> Any:
+    """Text, whole numbers and shapes. Floats and pixels may be rounded otherwise on another node."""
+    if isinstance(value, str | numbers.Integral):
+        return value
+    if isinstance(value, bytes):
+        return zlib.crc32(value)
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64) and not value.is_sparse:
+        value = value.numpy(force=True)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iU":
+        return value.shape, zlib.crc32(value.tobytes())
+    if isinstance(value, Mapping):
+        return [_outline(value[key]) for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else _outline(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return [_outline(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return tuple(value.shape) if isinstance(value, np.ndarray | torch.Tensor) else None

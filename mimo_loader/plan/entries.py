@@ -1,0 +1,74 @@
+"""What the plan knows of a source: its datasets' lengths, their identity, and what a sample costs each module."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..config import OrderConfig, order_kind, weight_at
+from ..errors import ConfigError
+from .slots import TokenCounts
+
+
+@dataclass(frozen=True)
+class BlendEntry:
+    """One dataset. Its length is that of its usable rows."""
+
+    rows: int
+    number: int = 0  # its place in the config
+    first_id: int = 0
+    weight: float | None = None
+    weight_schedule: Mapping[int, float] = field(default_factory=dict)
+    usable: np.ndarray | None = None  # the rows that the stream holds, if not all
+    block_starts: np.ndarray | None = None  # among the usable rows; only under block order
+    index_digest: str | None = None  # of whatever in the index shapes the stream
+    selection: str | None = None  # a digest of the rows that slices, the filter and the holdout leave
+    # What a resumed run keeps of its beginning.
+    kept_fingerprint: str | None = None  # where other settings give the same rows another one today
+    kept_index: str | None = None  # the digest of an earlier release's index, where that decides the usable rows
+    truncates: bool = False  # whether it began when overlong="error" did not exist, and so cuts such samples
+
+    def __len__(self) -> int:
+        return self.rows if self.usable is None else len(self.usable)
+
+    def weight_at(self, position: int) -> float:
+        weight = weight_at(position, self.weight, self.weight_schedule)
+        return float(len(self) if weight is None else weight)
+
+
+def even_blocks(order: OrderConfig, rows: int) -> np.ndarray | None:
+    """The block starts of a dataset that tells nothing of how it is stored."""
+    if order_kind(order) != "block":
+        return None
+    if order.block_size is None:
+        raise ConfigError(
+            "shuffle='block' finds no stored blocks in samples of your own; set OrderConfig's block_size."
+        )
+    return np.arange(0, rows, order.block_size)
+
+
+class DatasetIdentity(NamedTuple):
+    fingerprint: str = ""  # of its rows
+    reading: str | None = None  # tells it from another entry with the same rows
+    former: frozenset[str] = frozenset()  # those of a state's fingerprints that its rows gave under other settings
+
+
+class Identity(NamedTuple):
+    """By which a resume tells that the source is the same. It is equal on all ranks."""
+
+    datasets: Sequence[DatasetIdentity]  # in the config's order
+    settings: Mapping[str, Any] = {}  # the source's own that shape the stream
+
+
+class Load(NamedTuple):
+    """The work that samples give one module, which shares it among `dp` ranks."""
+
+    dp: int
+    tokens: TokenCounts
+
+
+class Costs(NamedTuple):
+    loads: Sequence[Load]  # for tokens, of each module that takes media, and then of the language model
+    lengths: TokenCounts | None = None  # that a pack keeps free; None where the loads are no tokens, but plain work
+    digest: int | None = None  # of the loads, where the identity does not cover them
