@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+import two_towers
 from mimo_loader.cli import demo
 from support import clips, frameworks, loading, processors
 from support.models import saved_model
@@ -20,7 +22,6 @@ def run_example(rank, name, *arguments):
     import io
     import os
 
-    import torch
     import torch.distributed as dist
 
     torch.cuda.device_count = lambda: 0  # test_cuda.py has the runs on a GPU
@@ -52,6 +53,21 @@ def test_the_ddp_example_trains_for_an_epoch(tmp_path):
         2, run_example, "ddp.py", str(tmp_path / "model"), loading.write_jsonl(tmp_path, loading.rows(20))
     )
     assert len(losses[0]) == 2 and all(5 < loss < 20 for loss in losses[0])
+
+
+def test_the_two_towers_learn_at_2_3_as_they_do_in_one_process():
+    towers, expected = two_towers.towers(), []
+    optimizer = torch.optim.Adam([own for tower in towers.values() for own in tower.parameters()], lr=0.03)
+    source = {"images": two_towers.Pictures(), "language": two_towers.Captions()}
+    options = {"count": two_towers.STEPS, "source": source, "collate_fn": torch.utils.data.default_collate}
+    for batch in loading.read(two_towers.CONFIG, loading.colocated(1, 1), **options):
+        loss = two_towers.contrastive_loss(*(tower(batch[name]["inputs"]) for name, tower in towers.items()))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert on_ranks(5, run_example, "two_towers.py")[0] == pytest.approx(expected, abs=1e-3)
+    assert expected[-1] < expected[0] / 10
 
 
 def run_framework_example(rank, *arguments):

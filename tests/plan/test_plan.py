@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mimo_loader import DatasetConfig, LoaderConfig, MimoLoader, StateError, probe_horizon
 from mimo_loader.order import SequentialOrder
-from mimo_loader.order.blend import Blend, Part, Segment
+from mimo_loader.order.blend import Blend, DatasetOrder, Segment
 from mimo_loader.plan import compare, resume
 from mimo_loader.plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, Load
 from mimo_loader.plan.packs import fill_packs
@@ -52,7 +52,7 @@ def test_a_packed_resume_plans_one_window():
     st.integers(0, 10**13),
 )
 def test_a_blend_keeps_its_ratio_over_any_stretch_and_serves_each_dataset_in_turn(weights, start):
-    parts = [Part(SequentialOrder(10**15), number * 10**15, None) for number in range(len(weights))]
+    parts = [DatasetOrder(SequentialOrder(10**15), number * 10**15, None) for number in range(len(weights))]
     drawn = Blend(parts, [Segment(0, 0, 0, weights, [0] * len(weights))]).ids(np.arange(start, start + 300))
     for number, weight in enumerate(weights):
         own = drawn // 10**15 == number

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mimo_loader import Costs, LoaderConfig, OrderConfig
+from mimo_loader import LoaderConfig, OrderConfig
 from mimo_loader.order.blend import Draw
 from mimo_loader.plan.arrangement import Arranger
-from mimo_loader.plan.entries import Load
+from mimo_loader.plan.entries import Costs, Load
 
 # micro-batch, global batch, DP sizes
 SHAPES = [(12, 96, (2, 3)), (32, 256, (2, 8)), (16, 128, (4, 8)), (992, 992, (31, 32))]

@@ -240,13 +240,19 @@ def test_a_slow_row_is_named_in_the_log_long_before_the_timeout(monkeypatch, cap
     assert "Rank 0 has waited" in caplog.text and "row 3" in caplog.text
 
 
-@pytest.mark.parametrize("own", ["nothing", "source", "schema", "transform"])
-def test_by_default_workers_are_processes_unless_they_would_run_the_users_code(tmp_path, own):
-    functions = {own: lambda row, *_: row} if own in ("schema", "transform") else {}
-    settings = config(dataset={"path": loading.write_jsonl(tmp_path, rows(12)), **functions}, workers={})
-    with MimoLoader(settings, ONE, source=rows(12) if own == "source" else None) as loader:
+def unchanged(row, *_):
+    return row
+
+
+@pytest.mark.parametrize(
+    ("own", "processes"),
+    [({}, 2), ({"schema": unchanged}, 2), ({"transform": unchanged}, 2), ({"schema": lambda row: row}, 0), (None, 0)],
+)
+def test_by_default_workers_are_processes_if_the_users_functions_can_be_sent(tmp_path, own, processes):
+    settings = config(dataset={"path": loading.write_jsonl(tmp_path, rows(12)), **(own or {})}, workers={})
+    with MimoLoader(settings, ONE, source=rows(12) if own is None else None) as loader:
         assert_same(list(loader), read(config(), source=rows(12)))
-        assert len(worker_processes()) == (2 if own == "nothing" else 0)
+        assert len(worker_processes()) == processes
 
 
 def test_default_workers_keep_no_pipe_of_the_trainers_open(tmp_path):
