@@ -75,7 +75,7 @@ class Manifest(NamedTuple):
         shaping = dataclasses.replace(config, workers=WorkerConfig(), device="cpu")
         # Jobs with other credentials must not share what a worker has opened.
         secrets = reveal([[own.path, own.image_root, own.storage_options] for own in datasets_of(config)])
-        identities = [dataset.identity() for dataset in reader.catalog.datasets]
+        identities = [dataset.stored_identity() for dataset in reader.catalog.datasets]
         return digest(
             repr(shaping), secrets, repr(self.resolution.datasets), self.processor, self.functions, identities
         )

@@ -115,10 +115,6 @@ class Settings:
     train: dict[str, Any]  # the file's section for mimo-sft
     given: frozenset[str]  # the config's keys that the user gave in any way, such as "workers.num_workers"
 
-    @property
-    def has_micro_batch(self) -> bool:
-        return "micro_batch_size" in self.given
-
 
 def read_settings(args: argparse.Namespace, own_flags: Flags | None = None) -> Settings:
     values = read_yaml(args.config) if args.config else {}

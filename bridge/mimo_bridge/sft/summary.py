@@ -51,7 +51,7 @@ def with_saved_sizes(settings: Settings, folder: str | None, trains: bool) -> Lo
         if saved not in (None, given) and os.environ.get("RANK", "0") == "0":
             logger.warning("The global batch size changes from %d to %d, as global_batch_size says.", saved, given)
         return config
-    sizes = [config.micro_batch_size] if settings.has_micro_batch else [config.micro_batch_size, grid]
+    sizes = [config.micro_batch_size] if "micro_batch_size" in settings.given else [config.micro_batch_size, grid]
     if saved and (fitting := [size for size in sizes if saved % size == 0]):
         # A run goes on as it was where it can.
         size = next((size for size in fitting if size == summary.micro_batch_size), fitting[0])
