@@ -140,9 +140,10 @@ def test_the_stock_bridge_and_model_take_our_batches_wherever_they_can_route(job
 
 def two_encoder_step(rank, job, source):
     from mimo_bridge import cpu_mode
+    from mimo_bridge.encoders import EncoderInput
     from mimo_bridge.sft import tiny
     from mimo_bridge.sft.groups import Grids
-    from mimo_bridge.sft.trainer import EncoderInput, Trainer
+    from mimo_bridge.sft.trainer import Trainer
 
     with cpu_mode(), MimoLoader(tiny_config(), job, source=source) as loader:
         grids, batches, processor = Grids(job), list(loader), load_processor(loader.config)
@@ -155,7 +156,7 @@ def two_encoder_step(rank, job, source):
                 batch["modality_inputs"] = {"second": own}
         placeholders = {"images": processor.builder.placeholder_ids["images"], "second": 300}
         trainer = Trainer(
-            grids, [chunk], {name: EncoderInput(i, "qwen_visual") for name, i in placeholders.items()}, "cpu"
+            grids, [chunk], {name: EncoderInput([name], i, "qwen_visual") for name, i in placeholders.items()}, "cpu"
         )
         trainer.run(iter(batches), 4)
         loader.check_alignment()

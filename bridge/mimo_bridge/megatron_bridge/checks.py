@@ -3,10 +3,11 @@
 from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader
-from mimo_loader.batch.routing import first_modalities
-from mimo_loader.config import global_batch_size, order_kind
+from mimo_loader.config import global_batch_size
 from mimo_loader.layout import LANGUAGE
-from mimo_loader.models.processor import Processor, encoder_key, load_processor
+from mimo_loader.models.processor import Processor, load_processor
+
+from ..encoders import EncoderInput, encoder_inputs
 
 # What a vision encoder's config calls each size, and what the processor calls it.
 _PATCH_SIZES = {
@@ -27,7 +28,7 @@ def check_config(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None
 
 def check_length(loader: MimoLoader, step: int, train_iters: int) -> None:
     config = loader.config
-    if order_kind(config.order) == "single":
+    if config.order.dataloader_type == "single":
         last = step + len(loader) * config.micro_batch_size // global_batch_size(config)
         if last < train_iters:
             raise ConfigError(
@@ -82,9 +83,8 @@ def _check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
 
 def _check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
     """The model must find its inputs where the loader puts them, cut as it expects them."""
-    processor = load_processor(config)
-    for module, modality in first_modalities(config, layout, processor).items():
-        _check_encoder(provider, config, processor, modality, module)
+    for module, ours in encoder_inputs(config, layout).items():
+        _check_encoder(provider, load_processor(config), module, ours)
     layers = getattr(_language_config(provider), "mtp_num_layers", None)
     if layers and layout.modules[LANGUAGE].pp > 1 and not config.mtp:
         raise ConfigError(
@@ -109,24 +109,24 @@ def _check_training(cfg: Any) -> None:
         )
 
 
-def _check_encoder(provider: Any, config: LoaderConfig, processor: Processor, modality: str, module: str) -> None:
+def _check_encoder(provider: Any, processor: Processor, module: str, ours: EncoderInput) -> None:
+    modality = ours.modalities[0]
     if module not in provider.modality_submodules_spec:
         raise ConfigError(
             f"The loader sends {modality} to the module {module!r}, and the model's encoders are "
             f"{list(provider.modality_submodules_spec)}; give that name to the one that takes them."
         )
-    theirs, ours = provider.special_token_ids.get(module), processor.builder.placeholder_ids[modality]
-    if theirs != ours:
+    if (theirs := provider.special_token_ids.get(module)) != ours.placeholder:
         raise ConfigError(
             f"cfg.model.special_token_ids[{module!r}] is {theirs}, and the processor {processor.name} marks "
-            f"{modality} with token {ours}. Name the model's own processor, or set that id to {ours}."
+            f"{modality} with token {ours.placeholder}. Name the model's own processor, or set that id to "
+            f"{ours.placeholder}."
         )
     encoders = (provider.modality_submodules_spec[module].submodules or {}).get("encoders", {})
-    key = encoder_key(config, processor, modality)
-    if encoders and list(encoders) != [key]:
+    if encoders and list(encoders) != [ours.key]:
         raise ConfigError(
-            f"The loader puts {modality} under the encoder key {key!r}, and the module {module!r} has the encoders "
-            f"{list(encoders)}. Give it one encoder, and set the loader's encoder_key to that one's name."
+            f"The loader puts {modality} under the encoder key {ours.key!r}, and the module {module!r} has the "
+            f"encoders {list(encoders)}. Give it one encoder, and set the loader's encoder_key to that one's name."
         )
     for spec in encoders.values():
         _check_patches(spec.params or {}, processor.family.adapters[modality].settings() or {}, processor.name)

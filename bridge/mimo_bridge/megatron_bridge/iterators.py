@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mimo_loader import Batch, Layout, LoaderConfig, MimoLoader, StateError
-from mimo_loader.config import datasets_of, global_batch_size, order_kind
+from mimo_loader.config import datasets_of, global_batch_size
 from mimo_loader.config.secrets import hide
-from mimo_loader.loader import saved_states
 from mimo_loader.loader.iteration import restore, truncate_like
+from mimo_loader.loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
 
 
 class Batches(Iterator[Batch]):
@@ -61,7 +61,7 @@ class _StateWriter:
         self._interval = settings.save_interval
         self._folder = _states_folder(settings.save) if settings.save and loader.role.rank == 0 else None
         # An abandoned run may have left later states, which must not outlive the steps that replace it.
-        self._rewritten = {first_step, *(saved_states.saved_iterations(self._folder) if self._folder else ())}
+        self._rewritten = {first_step, *(saved_iterations(self._folder) if self._folder else ())}
 
     def write_if_due(self) -> None:
         """Call it whenever the loader has moved."""
@@ -77,9 +77,9 @@ def _resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_s
     """A loader that stands where the checkpoint behind `train_state` was saved."""
     step, consumed = train_state.step, train_state.consumed_train_samples
     folder = _states_folder(_run_folder(settings.load or settings.save or "."))
-    earlier = [iteration for iteration in saved_states.saved_iterations(folder) if iteration <= step]
+    earlier = [iteration for iteration in saved_iterations(folder) if iteration <= step]
     if earlier:
-        state, loader = saved_states.read_state(folder, earlier[-1]), MimoLoader(config, layout)
+        state, loader = read_state(folder, earlier[-1]), MimoLoader(config, layout)
         remedy = "give the checkpoint as cfg.checkpoint.pretrained_checkpoint to start a new run from its weights"
         restore(loader, state, consumed=consumed, remedy=remedy)
         return loader
@@ -88,7 +88,7 @@ def _resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_s
             f"There is no loader state in {hide(folder)}, and a blend cannot resume from a count alone, since its "
             "weights may have changed. Copy that folder along with the checkpoint."
         )
-    if order_kind(config.order) == "full":
+    if config.order.dataloader_type == "cyclic" and config.order.shuffle == "full":
         raise StateError(
             f"There is no loader state in {hide(folder)}, so nothing shows that the run had this order, and samples "
             "could repeat. Copy that folder along with the checkpoint. If the job began on Bridge's own loader, set "
@@ -98,11 +98,11 @@ def _resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_s
     return MimoLoader(config, layout, consumed_samples=consumed)
 
 
-def _states_folder(checkpoints: saved_states.Folder) -> str:
+def _states_folder(checkpoints: str | os.PathLike[str]) -> str:
     """As text, since a `Path` would spoil a URL such as msc://profile/run."""
-    return posixpath.join(os.fspath(checkpoints).rstrip("/"), saved_states.BRIDGE_SUBFOLDER)
+    return posixpath.join(os.fspath(checkpoints).rstrip("/"), BRIDGE_SUBFOLDER)
 
 
-def _run_folder(load: saved_states.Folder) -> str:
+def _run_folder(load: str | os.PathLike[str]) -> str:
     """Bridge also loads from the folder of one iteration."""
     return re.sub(r"/iter_\d{7,}/*$", "", os.fspath(load))

@@ -8,12 +8,11 @@ from typing import Any
 import torch.distributed as dist
 
 from mimo_loader import Batch, ConfigError, MimoLoader
-from mimo_loader.batch.routing import routes_of
 from mimo_loader.cli.console import printable
 from mimo_loader.cli.plan import picture
 from mimo_loader.layout import LANGUAGE, leads
-from mimo_loader.models.processor import load_processor
 
+from ..encoders import encoder_inputs
 from .options import TrainOptions
 from .trainer import Update
 
@@ -105,7 +104,8 @@ class Report:
 
 def job_stats(loader: MimoLoader, by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """All ranks' stats since the launch as one flat dict, in which each sample counts once."""
-    layout, modules = loader.layout, routes_of(loader.config, loader.layout, load_processor(loader.config))
+    layout, inputs = loader.layout, encoder_inputs(loader.config, loader.layout)
+    modules = {modality: module for module, own in inputs.items() for modality in own.modalities}
     leaders: dict[str, list[dict[str, Any]]] = {name: [] for name in layout.modules}
     for rank, stats in enumerate(by_rank):
         for role in filter(leads, layout.roles(rank)):

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
-from mimo_loader.batch.routing import first_modalities
 from mimo_loader.cli.flags import with_demo_parts
-from mimo_loader.config import micro_batches, order_kind
+from mimo_loader.config import global_batch_size
 from mimo_loader.layout import encoders
-from mimo_loader.models.processor import encoder_key, load_processor
+from mimo_loader.models.processor import load_processor
 
 from ..cpu import cpu_mode
+from ..encoders import encoder_inputs
 from ..timeouts import group_timeout, groups_with_timeout
 from . import checkpoints, pretrained, tiny
 from .export import export
@@ -23,7 +23,7 @@ from .launch import has_gpus_for
 from .options import Run, TrainOptions
 from .report import Report
 from .summary import read_summary
-from .trainer import EncoderInput, Optimizer, Trainer
+from .trainer import Optimizer, Trainer
 from .tuning import tuned
 from .validation import Validation
 
@@ -56,7 +56,8 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
     config, trainer = loader.config, make_trainer(options, loader)
     optimizer = Optimizer(trainer, options)
     first = _resume(options, trainer, optimizer, loader)
-    last = _last_iteration(options, loader, first)
+    micro_batches = global_batch_size(config) // config.micro_batch_size
+    last = _last_iteration(options, loader, first, micro_batches)
     report = stack.enter_context(contextlib.closing(Report(loader, options, first, last)))
 
     def validate(iteration: int) -> None:
@@ -70,7 +71,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
             loader.skip(1)
             report.skipped(iteration)
         else:
-            loss = trainer.run(batches, micro_batches(config)).mean
+            loss = trainer.run(batches, micro_batches).mean
             loader.check_alignment()
             report.iteration(iteration, loss, optimizer.step(iteration, last))
         if options.checkpoint_dir and (iteration == last or iteration % (options.checkpoint_interval or last) == 0):
@@ -84,25 +85,21 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
 
 def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
     grids, processor, config = Grids(loader.layout), load_processor(loader.config), loader.config
-    modalities = first_modalities(config, loader.layout, processor)
-    if idle := [name for name in encoders(loader.layout) if name not in modalities]:
+    inputs = encoder_inputs(config, loader.layout)
+    if idle := [name for name in encoders(loader.layout) if name not in inputs]:
         raise ConfigError(
             f"The layout has the module {idle[0]!r}, and {processor.name} takes only "
             f"{', '.join(processor.modalities)}; leave that module out."
         )
     chunks = []
     for seat in grids.seats:
-        modality = modalities.get(seat.role.module)  # None for the language model
+        modality = inputs[seat.role.module].modalities[0] if seat.role.module in inputs else None
         if options.hf_model:
             chunk = pretrained.build(seat, options.hf_model, modality, options.moe_aux_loss_coeff)
         else:
             chunk = tiny.build(seat, processor, config.seq_length, modality)
         chunks.append(tuned(chunk, options))
         chunk.module.to(config.device)
-    inputs = {
-        module: EncoderInput(processor.builder.placeholder_ids[name], encoder_key(config, processor, name))
-        for module, name in modalities.items()
-    }
     return Trainer(grids, chunks, inputs, config.device, options.bf16)
 
 
@@ -123,15 +120,15 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loade
     return 0
 
 
-def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int) -> int:
+def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro_batches: int) -> int:
     # Counted from the loader's place, since the iterations before a resume may have had another size.
-    end_of_epoch = first + len(loader) // micro_batches(loader.config)
+    end_of_epoch = first + len(loader) // micro_batches
     if options.train_full_dataset:
         if first == 0:
             return probe_horizon(loader.config).iterations
         return end_of_epoch if loader.epoch == 0 else first
     last = _DEFAULT_ITERATIONS if options.train_iters is None else options.train_iters
-    if order_kind(loader.config.order) == "single" and last > end_of_epoch:
+    if loader.config.order.dataloader_type == "single" and last > end_of_epoch:
         raise ConfigError(
             f"The 'single' order ends at iteration {end_of_epoch}, before the {last} asked for; pass "
             "--train-full-dataset, a lower --train-iters or --dataloader-type cyclic."

@@ -17,6 +17,7 @@ from mimo_loader import Batch
 from mimo_loader.layout import LANGUAGE
 
 from ..communicator import CanonicalPipelineCommunicator
+from ..encoders import EncoderInput
 from ..model import CanonicalMimoModel
 from .groups import Grids, ModelChunk, owned_weights
 from .options import TrainOptions
@@ -38,13 +39,6 @@ class _Built:
 
     def __new__(cls, built: torch.nn.Module, **_: Any) -> Any:
         return built
-
-
-class EncoderInput(NamedTuple):
-    """How batches address an encoder."""
-
-    placeholder: int
-    key: str
 
 
 class Trainer:

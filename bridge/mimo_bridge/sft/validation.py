@@ -5,7 +5,7 @@ import dataclasses
 import os
 
 from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader
-from mimo_loader.config import datasets_of, has_holdout
+from mimo_loader.config import datasets_of
 from mimo_loader.loader.iteration import source_of, truncate_like
 from mimo_loader.sample_source import distinct_labels
 
@@ -23,7 +23,7 @@ class Validation:
         self._training = training
         self._labels = distinct_labels([loader.describe(0).dataset for loader in self._loaders])
         trained = _files_of(training) & {path for loader in self._loaders for path in _files_of(loader)}
-        if trained and not (options.validation_path or has_holdout(config)):
+        if trained and not (options.validation_path or any(dataset.holdout for dataset in datasets)):
             raise ConfigError(
                 f"{min(trained)} is of the validation split and is trained on too, so its loss would tell nothing. "
                 "Set split to 'train', pass --validation-path, or leave out --do-validation."
@@ -46,8 +46,8 @@ def _held_out(config: LoaderConfig, options: TrainOptions) -> list[DatasetConfig
     if options.validation_path:
         whole = {"split": None, "subset": None, "label": None, "holdout": None, "holdout_by": None, "holdout_seed": 0}
         return [DatasetConfig(**{**vars(datasets[0]), **whole, "path": options.validation_path})]
-    if has_holdout(config):
-        return [dataset for dataset in datasets if dataset.holdout]
+    if with_holdout := [dataset for dataset in datasets if dataset.holdout]:
+        return with_holdout
     if files := [dataset.path for dataset in datasets if dataset.path and os.path.isfile(dataset.path)]:
         raise ConfigError(
             f"{files[0]} is one file, so it has no validation split; pass --holdout or --validation-path."
