@@ -8,7 +8,7 @@ from .requirements import require_megatron
 if TYPE_CHECKING:
     from .communicator import CanonicalBridgeCommunicator, CanonicalPipelineCommunicator
     from .cpu import cpu_mode
-    from .megatron_bridge import pretrain
+    from .megatron_bridge.loop import pretrain
     from .model import CanonicalMimoModel
 
 __all__ = [
@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 # Imported late, since torch and megatron-core take seconds, and the latter may be absent.
-_NEED_TORCH = {"pretrain": ".megatron_bridge"}
+_NEED_TORCH = {"pretrain": ".megatron_bridge.loop"}
 _NEED_MEGATRON = {
     "CanonicalBridgeCommunicator": ".communicator",
     "CanonicalMimoModel": ".model",

@@ -16,10 +16,6 @@ class BlockCache:
         self.get = cachetools.cached(self._blocks, lambda key, read: key, condition=self._changed)(_read)
 
     @property
-    def size(self) -> float:
-        return self._blocks.currsize
-
-    @property
     def capacity(self) -> float:
         """How many blocks fit, if they are like those that are here. 0 until one is."""
         with self._changed:

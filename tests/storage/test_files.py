@@ -281,5 +281,5 @@ def test_the_block_cache_is_bounded_and_rereading_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match=r"about 1\d times over.*shuffle='block'"):
         loader = MimoLoader(config(path, workers=WorkerConfig(block_cache_bytes=limit)), ONE)
     with loader:
-        assert all(loader._source.reader.catalog.blocks.size <= limit for _ in loader)
+        assert all(loader._source.reader.catalog.blocks._blocks.currsize <= limit for _ in loader)
         assert 6 < loader.stats()["bytes_read"] / os.path.getsize(path) < 20

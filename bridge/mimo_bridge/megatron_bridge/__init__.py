@@ -4,7 +4,3 @@
 with the loader's, and `iterators` serves the batches and keeps the loader's state beside Bridge's checkpoints.
 Nothing imports Bridge until `pretrain` is called.
 """
-
-from .loop import pretrain
-
-__all__ = ["pretrain"]
