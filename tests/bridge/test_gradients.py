@@ -1,7 +1,5 @@
 """Real ranks over gloo give one process's gradients. Loss alone would hardly show a mispairing."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -44,9 +42,9 @@ def unsplit_tiny(rank, source, two_encoders=False):
     from mimo_bridge.sft.trainer import _Built
 
     with cpu_mode(), MimoLoader(config(micro_batch_size=len(source), order=SINGLE), ONE, source=source) as loader:
-        seat, processor, batch = Grids(ONE).seats[0], load_processor(loader.config), next(iter(loader))
-        language = tiny.build(seat, processor, 256)
-        images = tiny.build(seat._replace(role=dataclasses.replace(seat.role, module="images")), processor, 256)
+        grids, processor, batch = Grids(colocated(1, 1)), load_processor(loader.config), next(iter(loader))
+        built = {role.module: tiny.build(grids, role, processor, 256) for role in grids.layout.roles(0)}
+        images, language = built["images"], built["language"]
         encoders, tokens = {"images": images.module}, {"images": processor.builder.placeholder_ids["images"]}
         weights = language.weights | images.weights
         if two_encoders:
@@ -61,7 +59,8 @@ def unsplit_tiny(rank, source, two_encoders=False):
             for name, module in encoders.items()
         }
         spec = ModuleSpec(_Built, {"built": language.module, "config": language.config})
-        model = MimoModel(MimoModelConfig(spec, specs, special_token_ids=tokens), seat.groups.cp, seat.groups.tp)
+        whole = MimoModelConfig(spec, specs, special_token_ids=tokens)
+        model = MimoModel(whole, language.groups.cp, language.groups.tp)
         losses, mask = model(**batch)
         loss = (losses * mask).sum() / mask.sum()
         loss.backward()
@@ -147,7 +146,7 @@ def two_encoder_step(rank, job, source):
 
     with cpu_mode(), MimoLoader(tiny_config(), job, source=source) as loader:
         grids, batches, processor = Grids(job), list(loader), load_processor(loader.config)
-        chunk = tiny.build(grids.seats[0], processor, 256)
+        chunk = tiny.build(grids, job.role(rank), processor, 256)
         inputs = [add_second_modality(batch, 300, 5) for batch in batches]
         if loader.role.module == "second":
             module = second_encoder()

@@ -1,4 +1,4 @@
-"""mimo-sft cuts transformers' models into pieces that train as the whole model does."""
+"""mimo-sft cuts transformers' models into chunks that train as the whole model does."""
 
 import shutil
 

@@ -60,7 +60,7 @@ def gradients_of(trainer):
     from mimo_bridge.sft.groups import split_dim
 
     return [
-        (chunk.seat.role, {name: (weight.grad, split_dim(weight)) for name, weight in chunk.weights.items()})
+        (chunk.role, {name: (weight.grad, split_dim(weight)) for name, weight in chunk.weights.items()})
         for chunk in trainer.chunks
     ]
 

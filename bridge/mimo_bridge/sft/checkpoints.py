@@ -15,7 +15,7 @@ from mimo_loader.config import global_batch_size
 from mimo_loader.layout import LANGUAGE, Role
 from mimo_loader.loader.saved_states import iteration_name, saved_iterations
 
-from .groups import ModelChunk, Seat, split_dim
+from .groups import ModelChunk, split_dim
 from .options import TrainOptions
 from .summary import Summary, write_summary
 
@@ -27,7 +27,7 @@ def save(
 ) -> None:
     folder, layout, config = str(options.checkpoint_dir), loader.layout, loader.config
     for chunk in chunks:
-        if name := _file_of(chunk.seat.role):
+        if name := _file_of(chunk.role):
             tensors = {key: {"weight": weight.data, **moments.get(weight, {})} for key, weight in chunk.weights.items()}
             split = {key: dim for key, weight in chunk.weights.items() if (dim := split_dim(weight)) is not None}
             with atomic_write(Path(folder, iteration_name(iteration), name)) as out:
@@ -55,7 +55,7 @@ def load(folder: str, summary: Summary, options: TrainOptions, chunks: Sequence[
     for chunk in chunks:
         for key, weight in chunk.weights.items():
             names = shards[key][0] if shards[key] else ()
-            values = {name: _own_shard([s[name] for s in shards[key]], split.get(key), chunk.seat) for name in names}
+            values = {name: _own_shard([s[name] for s in shards[key]], split.get(key), chunk) for name in names}
             if "weight" not in values or values["weight"].shape != weight.shape:
                 raise StateError(
                     f"The checkpoint in {folder} has no weight {key} of shape {list(weight.shape)}; resume with the "
@@ -93,7 +93,7 @@ def _open(folder: str, summary: Summary) -> tuple[dict[str, list[dict[str, torch
     return shards, split
 
 
-def _own_shard(shards: list[torch.Tensor], dim: int | None, seat: Seat) -> torch.Tensor:
+def _own_shard(shards: list[torch.Tensor], dim: int | None, chunk: ModelChunk) -> torch.Tensor:
     if dim is None or shards[0].ndim == 0:
         return shards[0]
-    return torch.cat(shards, dim).chunk(seat.groups.tp.size(), dim)[seat.role.tp_rank]
+    return torch.cat(shards, dim).chunk(chunk.groups.tp.size(), dim)[chunk.role.tp_rank]

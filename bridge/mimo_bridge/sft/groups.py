@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from megatron.core.hyper_comm_grid import HyperCommGrid
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -15,18 +14,11 @@ from mimo_loader.layout import DIMENSIONS, LANGUAGE, Role
 _GROUPS = {"tp": ["tp"], "cp": ["cp"], "pp": ["pp"], "dp": ["dp"], "dp_cp": ["dp", "cp"], "tp_cp": ["tp", "cp"]}
 
 
-class Seat(NamedTuple):
-    """This rank's role in one module, and its process groups there."""
-
-    layout: Layout
-    role: Role
-    groups: ProcessGroupCollection
-
-
 class ModelChunk(NamedTuple):
     """What a rank runs of one module."""
 
-    seat: Seat
+    role: Role
+    groups: ProcessGroupCollection
     module: torch.nn.Module
     config: TransformerConfig
     weights: dict[str, torch.nn.Parameter]  # under their names in the unsplit model
@@ -34,7 +26,7 @@ class ModelChunk(NamedTuple):
 
 
 class Grids:
-    """Every module's grid, and this rank's `seats`. All ranks must make it together."""
+    """Every module's grid. All ranks must make it together."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -44,11 +36,11 @@ class Grids:
             self.by_module[name] = HyperCommGrid(shape, list(DIMENSIONS), module.rank_offset)
             for dimensions in _GROUPS.values():
                 self.by_module[name].create_pg(dimensions)
-        self.seats = [self._seat(role) for role in layout.roles(dist.get_rank())]
 
-    def _seat(self, role: Role) -> Seat:
-        own = {name: self.by_module[role.module].get_pg(dimensions) for name, dimensions in _GROUPS.items()}
-        return Seat(self.layout, role, ProcessGroupCollection(**own, embd=None, pos_embd=None))
+    def groups_of(self, module: str) -> ProcessGroupCollection:
+        """This rank's, in a module that it runs."""
+        own = {name: self.by_module[module].get_pg(dimensions) for name, dimensions in _GROUPS.items()}
+        return ProcessGroupCollection(**own, embd=None, pos_embd=None)
 
 
 def transformer_config(layout: Layout, hidden_size: int, **sizes: Any) -> TransformerConfig:
@@ -77,7 +69,7 @@ def split_dim(weight: Any) -> int | None:
 
 def owned_weights(chunk: ModelChunk) -> dict[str, torch.nn.Parameter]:
     """Those that no earlier rank holds too. Over all ranks, they are the model once."""
-    role = chunk.seat.role
+    role = chunk.role
     return {
         name: weight
         for name, weight in chunk.weights.items()

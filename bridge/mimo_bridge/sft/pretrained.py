@@ -19,10 +19,10 @@ from torch import nn
 
 from mimo_loader import ConfigError
 from mimo_loader.common.patching import patched
-from mimo_loader.layout import LANGUAGE
+from mimo_loader.layout import LANGUAGE, Role
 from mimo_loader.models.model_parts import model_class, towers_of
 
-from .groups import ModelChunk, Seat, transformer_config
+from .groups import Grids, ModelChunk, transformer_config
 
 # Others may do more between their modules than the rule knows of, and would then train wrongly without a sign.
 _TESTED = (
@@ -60,16 +60,18 @@ def load(
     return model, set(found["unexpected_keys"])
 
 
-def build(seat: Seat, name: str, modality: str | None, aux_loss_coeff: float | None = None) -> ModelChunk:
+def build(grids: Grids, role: Role, name: str, modality: str | None, aux_loss_coeff: float | None = None) -> ModelChunk:
     """The encoder of a modality, or else a stage of the language model."""
-    model, _ = load(name, cut=lambda model: _keep_encoder(model, modality) if modality else _keep_stage(model, seat))
+    groups, pp = grids.groups_of(role.module), grids.layout.modules[LANGUAGE].pp
+    model, _ = load(name, cut=lambda own: _keep_encoder(own, modality) if modality else _keep_stage(own, role, pp))
     weights, decoder = dict(model.named_parameters()), model.get_decoder()
-    config = transformer_config(seat.layout, _row_width(model))
+    config = transformer_config(grids.layout, _row_width(model))
     if modality:
-        return ModelChunk(seat, (AudioEncoder if modality == "audio" else Encoder)(model.base_model), config, weights)
+        encoder = (AudioEncoder if modality == "audio" else Encoder)(model.base_model)
+        return ModelChunk(role, groups, encoder, config, weights)
     tied = next((key for key, weight in weights.items() if _is_tied(model) and weight is model.lm_head.weight), None)
     decoder.layers = nn.ModuleList(Layer(number, layer) for number, layer in enumerate(decoder.layers))
-    return ModelChunk(seat, Stage(model, seat.role.last_stage, aux_loss_coeff), config, weights, tied)
+    return ModelChunk(role, groups, Stage(model, role.last_stage, aux_loss_coeff), config, weights, tied)
 
 
 def _keep_encoder(model: Any, modality: str) -> None:
@@ -77,8 +79,8 @@ def _keep_encoder(model: Any, modality: str) -> None:
     _remove(model, [model.get_decoder(), model.lm_head, *others])
 
 
-def _keep_stage(model: Any, seat: Seat) -> None:
-    decoder, role, stages = model.get_decoder(), seat.role, seat.layout.modules[LANGUAGE].pp
+def _keep_stage(model: Any, role: Role, stages: int) -> None:
+    decoder = model.get_decoder()
     count = len(decoder.layers)
     if stages > count:
         raise ConfigError(f"pp={stages} is more than the model's {count} layers; lower it.")

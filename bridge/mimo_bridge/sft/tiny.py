@@ -12,24 +12,23 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 from mimo_loader import ConfigError
-from mimo_loader.layout import IMAGES, LANGUAGE
+from mimo_loader.layout import IMAGES, LANGUAGE, Role
 from mimo_loader.models.processor import Processor
 
-from .groups import ModelChunk, Seat, generator_for, split_dim, transformer_config
+from .groups import Grids, ModelChunk, generator_for, split_dim, transformer_config
 
 _WIDTH, _HEADS, _LAYERS, _FEATURES = 64, 4, 4, 8
 
 
-def build(seat: Seat, processor: Processor, seq_length: int, modality: str | None = None) -> ModelChunk:
+def build(grids: Grids, role: Role, processor: Processor, seq_length: int, modality: str | None = None) -> ModelChunk:
     """A stage of the language model, or of the encoder that the rank's module has for a modality."""
-    language = seat.layout.modules[LANGUAGE]
+    language, groups = grids.layout.modules[LANGUAGE], grids.groups_of(role.module)
     if _HEADS % language.tp or _LAYERS % language.pp:
         raise ConfigError(
             f"The tiny model has {_HEADS} heads and {_LAYERS} layers, which tp={language.tp} and "
             f"pp={language.pp} must divide; use 1, 2 or 4."
         )
-    config = transformer_config(seat.layout, _WIDTH, num_layers=_LAYERS, num_attention_heads=_HEADS)
-    role = seat.role
+    config = transformer_config(grids.layout, _WIDTH, num_layers=_LAYERS, num_attention_heads=_HEADS)
     module: nn.Module
     if role.module != LANGUAGE:
         module = nn.Sequential()
@@ -46,7 +45,7 @@ def build(seat: Seat, processor: Processor, seq_length: int, modality: str | Non
             max_sequence_length=seq_length + 128,  # with room for padding
             pre_process=role.first_stage,
             post_process=role.last_stage,
-            pg_collection=seat.groups,
+            pg_collection=groups,
         )
     first_layer = role.pp_rank * _LAYERS // language.pp
     weights = {
@@ -54,18 +53,18 @@ def build(seat: Seat, processor: Processor, seq_length: int, modality: str | Non
         for name, weight in module.named_parameters()
     }
     for name, weight in weights.items():
-        _initialise(name, weight, seat)
+        _initialise(name, weight, groups.tp)
     # Ranks exchange float32, also where autocast has made something narrower.
     module.register_forward_hook(lambda _, __, output: output.float())
-    return ModelChunk(seat, module, config, weights)
+    return ModelChunk(role, groups, module, config, weights)
 
 
-def _initialise(name: str, weight: Any, seat: Seat) -> None:
+def _initialise(name: str, weight: Any, tp_group: Any) -> None:
     if weight.ndim == 1:
         nn.init.constant_(weight, float(name.endswith("weight")))
         return
     dim = split_dim(weight)
-    dim, tp_size, tp_rank = (0, 1, 0) if dim is None else (dim, seat.groups.tp.size(), seat.role.tp_rank)
+    dim, tp_size, tp_rank = (0, 1, 0) if dim is None else (dim, tp_group.size(), tp_group.rank())
     shape = [size * tp_size if number == dim else size for number, size in enumerate(weight.shape)]
     whole = torch.randn(shape, generator=generator_for(name))
     weight.data.copy_(whole.chunk(tp_size, dim)[tp_rank] * (0.05 if name.startswith(LANGUAGE) else 0.2))

@@ -92,12 +92,12 @@ def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
             f"{', '.join(processor.modalities)}; leave that module out."
         )
     chunks = []
-    for seat in grids.seats:
-        modality = inputs[seat.role.module].modalities[0] if seat.role.module in inputs else None
+    for role in loader.layout.roles(dist.get_rank()):
+        modality = inputs[role.module].modalities[0] if role.module in inputs else None
         if options.hf_model:
-            chunk = pretrained.build(seat, options.hf_model, modality, options.moe_aux_loss_coeff)
+            chunk = pretrained.build(grids, role, options.hf_model, modality, options.moe_aux_loss_coeff)
         else:
-            chunk = tiny.build(seat, processor, config.seq_length, modality)
+            chunk = tiny.build(grids, role, processor, config.seq_length, modality)
         chunks.append(tuned(chunk, options))
         chunk.module.to(config.device)
     return Trainer(grids, chunks, inputs, config.device, options.bf16)

@@ -42,7 +42,7 @@ class _Built:
 
 
 class Trainer:
-    """`chunks` has one for each of the rank's seats. With `bf16`, the weights stay float32 under autocast."""
+    """`chunks` has one for each of the rank's modules. With `bf16`, the weights stay float32 under autocast."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Trainer:
     ) -> None:
         self.chunks, self.device, self._bf16 = chunks, device, bf16
         self.weights = {name: weight for chunk in chunks for name, weight in chunk.weights.items()}
-        by_module, last = {chunk.seat.role.module: chunk for chunk in chunks}, chunks[-1]
+        by_module, last = {chunk.role.module: chunk for chunk in chunks}, chunks[-1]
         specs = MimoModelConfig(
             language_model_spec=_spec_of(last),  # only language ranks build it, and the others read its config
             modality_submodules_spec={
@@ -63,7 +63,7 @@ class Trainer:
             special_token_ids={name: encoder.placeholder for name, encoder in encoders.items()},
             module_to_grid_map=grids.by_module,
         )
-        self._role, groups = last.seat.role, last.seat.groups
+        self._role, groups = last.role, last.groups
         self.model = CanonicalMimoModel(specs, groups.cp, groups.tp, groups.tp_cp)
         if grids.layout.colocated:
             self.model.model_type = ModelType.encoder_or_decoder
@@ -118,7 +118,7 @@ def _spec_of(chunk: ModelChunk) -> ModuleSpec:
 
 def _encoder_spec(chunk: ModelChunk, key: str) -> ModuleSpec:
     """Despite its name, that class only runs an encoder on the first stage, and a projection on the last."""
-    if chunk.seat.role.first_stage:
+    if chunk.role.first_stage:
         return ModuleSpec(VisionModalitySubmodules, submodules={"encoders": {key: _spec_of(chunk)}})
     return ModuleSpec(VisionModalitySubmodules, submodules={"input_projections": [_spec_of(chunk)]})
 
@@ -127,17 +127,17 @@ def _average_gradients(chunk: ModelChunk, tokens: float) -> None:
     learning = {name: weight for name, weight in chunk.weights.items() if weight.requires_grad}
     # An encoder whose share had no media has no gradients, but must still take part.
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in learning.values()]
-    for work in [dist.all_reduce(g, group=chunk.seat.groups.dp_cp, async_op=True) for g in gradients]:
+    for work in [dist.all_reduce(g, group=chunk.groups.dp_cp, async_op=True) for g in gradients]:
         work.wait()
     for weight, gradient in zip(learning.values(), gradients, strict=True):
         weight.grad = gradient.div_(tokens)
-    if chunk.tied in learning and chunk.seat.groups.pp.size() > 1:
+    if chunk.tied in learning and chunk.groups.pp.size() > 1:
         _sum_over_pipeline_ends(chunk, learning[chunk.tied].grad)
 
 
 def _sum_over_pipeline_ends(chunk: ModelChunk, gradient: Any) -> None:
-    stages, other = chunk.seat.groups.pp, torch.empty_like(gradient)
-    peer = dist.get_process_group_ranks(stages)[-1 if chunk.seat.role.first_stage else 0]
+    stages, other = chunk.groups.pp, torch.empty_like(gradient)
+    peer = dist.get_process_group_ranks(stages)[-1 if chunk.role.first_stage else 0]
     exchange = [dist.P2POp(dist.isend, gradient, peer, stages), dist.P2POp(dist.irecv, other, peer, stages)]
     for work in dist.batch_isend_irecv(exchange):
         work.wait()

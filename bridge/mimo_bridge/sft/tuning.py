@@ -18,7 +18,7 @@ _CONNECTOR = re.compile(r"\.(connector|merger|deepstack_merger_list|multi_modal_
 
 
 def tuned(chunk: ModelChunk, options: TrainOptions) -> ModelChunk:
-    frozen = options.freeze_llm if chunk.seat.role.module == LANGUAGE else options.freeze_vision
+    frozen = options.freeze_llm if chunk.role.module == LANGUAGE else options.freeze_vision
     for name, weight in chunk.weights.items():
         weight.requires_grad_(bool(_CONNECTOR.search(name)) or not (frozen or options.lora))
     if options.lora:
