@@ -1,7 +1,6 @@
 """File writes that a kill at any moment leaves either whole or undone."""
 
 import errno
-import filecmp
 import os
 import uuid
 from collections.abc import Iterator
@@ -11,8 +10,7 @@ from typing import BinaryIO
 
 
 @contextmanager
-def atomic_write(path: Path, *, unless_equal: bool = False) -> Iterator[BinaryIO]:
-    """With `unless_equal`, a file that has this content already is left as it is, with its time."""
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -20,8 +18,7 @@ def atomic_write(path: Path, *, unless_equal: bool = False) -> Iterator[BinaryIO
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if not (unless_equal and path.exists() and filecmp.cmp(draft, path, shallow=False)):
-            draft.replace(path)
+        draft.replace(path)
         _sync_folder(path.parent)
     finally:
         draft.unlink(missing_ok=True)

@@ -51,7 +51,7 @@ class Cache:
             if _is_sealed(path, seal, _size_and_time if bulky else digest_file):
                 return path
             if not _is_sealed(path, seal, digest_file):
-                with atomic_write(path, unless_equal=True) as out:  # a job of release 0.1.0 may be reading it
+                with atomic_write(path) as out:
                     write(out)
             with atomic_write(seal) as out:
                 out.write(f"{_size_and_time(path)} {digest_file(path)}".encode())
