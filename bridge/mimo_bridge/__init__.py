@@ -1,9 +1,11 @@
 """Carries embeddings between Megatron MIMO modules of any DP sizes, and plugs the loader into Megatron."""
 
 import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
-from .requirements import require_megatron
+from mimo_loader import ConfigError
 
 if TYPE_CHECKING:
     from .communicator import CanonicalBridgeCommunicator, CanonicalPipelineCommunicator
@@ -27,6 +29,14 @@ _NEED_MEGATRON = {
     "CanonicalPipelineCommunicator": ".communicator",
     "cpu_mode": ".cpu",
 }
+
+
+def require_megatron() -> None:
+    if not all(map(importlib.util.find_spec, ("megatron", "triton"))) or not importlib.util.find_spec("megatron.core"):
+        raise ConfigError(
+            "This needs megatron-core 0.21 and triton, on Python 3.12 or later (this is "
+            f"{sys.version.split()[0]}). In mimo-loader's checkout, run: pip install '.[megatron]'"
+        )
 
 
 def __getattr__(name: str) -> Any:

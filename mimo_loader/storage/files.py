@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import io
 import os
 import re
 import threading
@@ -20,6 +21,7 @@ _WAITS = (0.1, 0.4, 1.5, 3, 5, 5, 5, 10, 10, 10, 10)  # between tries; a minute 
 _REQUEST_TIMEOUT = 120
 _HOST = re.compile(r"\w+://[^/]*")
 _NOT_THERE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+_LEAST_AHEAD, _MOST_AHEAD = 128 << 10, 8 << 20
 
 
 class MissingFile(DataError):
@@ -223,7 +225,7 @@ class File:
             )
 
 
-class FilePart:
+class FileRange:
     """A stretch of a file, such as a member of an archive, that is read only when it is asked for."""
 
     def __init__(self, file: File, start: int, size: int) -> None:
@@ -231,6 +233,53 @@ class FilePart:
 
     def read(self, start: int, stop: int) -> bytes:
         return self.file.read(self.start + start, self.start + min(stop, self.size))
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, file: File | FileRange) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(self._position, self._file.size if size < 0 else self._position + size)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class ReadAhead(_RawStream):
+    """For a remote file that is read with jumps: requests are small after each, and grow while reading goes on."""
+
+    _start, _held = 0, b""
+
+    def read(self, size: int = -1) -> bytes:
+        offset = self._position - self._start
+        if not 0 <= offset < len(self._held):
+            length = min(2 * offset, _MOST_AHEAD) if offset == len(self._held) else 0
+            self._held = self._file.read(self._position, self._position + max(length, _LEAST_AHEAD))
+            self._start, offset = self._position, 0
+        data = self._held[offset : None if size < 0 else offset + size]
+        self._position += len(data)
+        return data
+
+
+def open_stream(file: File | FileRange, buffer_size: int = 0) -> Any:
+    """As a Python file object, for libraries that want one."""
+    raw = _RawStream(file)
+    return io.BufferedReader(raw, buffer_size) if buffer_size else raw
 
 
 class ByteCount:

@@ -18,8 +18,7 @@ from .files import File, MissingFile, Storage, is_remote
 from .in_memory import open_rows
 from .patterns import check_complete, expand_braces, fixed_folder, is_pattern, matcher
 from .shard import Shard
-from .slices import split_name
-from .splits import card_subset, files_of_split, files_on_card, holds_several_splits, split_named_in
+from .splits import card_subset, files_of_split, files_on_card, holds_several_splits, split_name, split_named_in
 from .unpack import split_suffix, unpacked
 
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "/metadata.json")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from .cache import Cache, RowTable
-from .files import File, FilePart
+from .files import File, FileRange
 from .limits import MAX_ROW_BYTES, check_bytes
 
 _BLOCK_BYTES = 32 << 20
@@ -21,7 +21,7 @@ class Member(NamedTuple):
 
     name: str
     suffix: str  # all that follows the first dot, in lower case
-    content: bytes | FilePart
+    content: bytes | FileRange
 
     def read(self, limit: int = MAX_ROW_BYTES) -> bytes:
         return self.content[:limit] if isinstance(self.content, bytes) else self.content.read(0, limit)

@@ -1,4 +1,4 @@
-"""Which of a folder's files belong to a split. Hugging Face `datasets` decides, on their names alone.
+"""Which files and rows make a split, such as `train[:90%]`. Hugging Face `datasets` decides, by names and counts.
 
 Its rule is narrowed in one way: a file whose own name marks another split stays out, so that
 `train_data/test.jsonl` is no training data.
@@ -6,6 +6,7 @@ Its rule is narrowed in one way: a file whose own name marks another split stays
 
 import contextlib
 import glob
+import itertools
 import logging
 import os
 import re
@@ -84,6 +85,30 @@ def split_named_in(path: str, wanted: str) -> str | None:
             if re.search(rf"(?<![a-z])({words})(?![a-z])", name, re.IGNORECASE):
                 return split
     return None
+
+
+def split_name(split: str | None) -> str | None:
+    """Without its slices."""
+    return split and re.split(r"\s*\[", split)[0]
+
+
+def sliced_rows(split: str | None, rows: int) -> list[tuple[int, int]] | None:
+    """The start and stop of each slice, or None for the whole split."""
+    if split is None or "[" not in split:
+        return None
+    from datasets import ReadInstruction
+
+    try:
+        slices = ReadInstruction.from_spec(split).to_absolute({split_name(split): rows})
+    except ValueError as error:
+        raise ConfigError(
+            f"split={split!r} is not valid: {str(error).rstrip('.')}. Write slices of one split, as in train[:90%] or "
+            "train[:100]+train[-100:]."
+        ) from None
+    ranges = sorted((own.from_, own.to) for own in slices if own.from_ < own.to)
+    if any(earlier[1] > later[0] for earlier, later in itertools.pairwise(ranges)):
+        raise ConfigError(f"The slices of split={split!r} overlap; to repeat rows, blend them as two datasets.")
+    return ranges
 
 
 def card_subset(card: bytes, subset: str | None, shown: str) -> dict[str, Any] | None:

@@ -1,20 +1,27 @@
-"""Compressed files and UTF-16 text cannot be read by offset, so they are unpacked once into the cache."""
+"""Compressed files and UTF-16 text cannot be read by offset, so they are unpacked once into the cache.
+
+Media inside zip archives are read in place.
+"""
 
 import bz2
 import codecs
 import gzip
 import lzma
+import threading
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+import cachetools
+
 from ..errors import DataError, MimoLoaderError, is_the_machines
 from .cache import Cache
-from .files import File
-from .stream import open_stream
+from .files import File, open_stream
+from .limits import check_bytes
 
 _CHUNK = 1 << 20
 _COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
+_OPEN_ARCHIVES = 64  # whose directories stay in memory; none holds a descriptor
 
 
 def split_suffix(name: str) -> tuple[str, str | None]:
@@ -87,3 +94,30 @@ def _all_streams(stream: Any, start: Callable[[], Any]) -> Iterator[bytes]:
                 raise EOFError("it is cut short")
             yield codec.decompress(data, _CHUNK)
         data = codec.unused_data
+
+
+class Zips:
+    """The archives of one dataset. Threads may share it."""
+
+    def __init__(self) -> None:
+        opened: cachetools.LRUCache[object, zipfile.ZipFile] = cachetools.LRUCache(_OPEN_ARCHIVES)
+        self._open = cachetools.cached(opened, lambda f: (f.url, f.stamp), condition=threading.Condition())(_open)
+
+    def read(self, file: File, name: str) -> bytes | None:
+        """A member's content, or None if the archive has none of that name."""
+        try:
+            archive = self._open(file)
+            try:
+                member = archive.getinfo(name)
+            except KeyError:
+                return None
+            check_bytes(member.file_size, f"{name} in {file.name}")
+            return archive.read(member)
+        except (MimoLoaderError, MemoryError):
+            raise
+        except Exception as error:  # each codec has its own kinds
+            raise DataError(f"Cannot read {name} from {file.name}: {error}. Replace the archive.") from error
+
+
+def _open(file: File) -> zipfile.ZipFile:
+    return zipfile.ZipFile(open_stream(file))

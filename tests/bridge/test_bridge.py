@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
+from mimo_bridge import require_megatron
 from mimo_bridge.megatron_bridge.iterators import open_batches
-from mimo_bridge.requirements import require_megatron
 from mimo_loader import ConfigError, DatasetConfig, Layout, MimoLoader, OrderConfig, StateError
 from mimo_loader.layout import DIMENSIONS, share
 from support import loading, oracles

@@ -9,10 +9,9 @@ from typing import Any
 
 from ...errors import DataError, EveryRankFault
 from ..cache import Cache
-from ..files import File
+from ..files import File, open_stream
 from ..limits import MAX_ROW_BYTES, MAX_TEXT_CHARACTERS, check_values
 from ..shard import RangeShard, Shard
-from ..stream import open_stream
 from ..unpack import as_utf8
 
 SUFFIXES = (".csv", ".tsv")

@@ -9,9 +9,8 @@ from typing import Any
 from ...errors import DataError, MimoLoaderError, is_the_machines
 from ..arrow import arrow_row, class_labels, unread_columns
 from ..cache import Cache
-from ..files import File
+from ..files import File, open_stream
 from ..shard import Block, Shard
-from ..stream import open_stream
 
 SUFFIXES = (".parquet",)
 

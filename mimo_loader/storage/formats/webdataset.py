@@ -9,9 +9,8 @@ from typing import Any
 from ...common.hashing import digest
 from ...errors import DataError, EveryRankFault
 from ..cache import Cache
-from ..files import File, FilePart
+from ..files import File, FileRange, open_stream
 from ..shard import Block, Member, Members, RangeShard
-from ..stream import open_stream
 
 SUFFIXES = (".tar",)
 _HELD_ROW_BYTES = 32 << 20  # the members of a larger row, such as a long video, are read as they are needed
@@ -65,11 +64,11 @@ class TarShard(RangeShard):
         def row(number: int) -> Members:
             stream, (low, high) = open_stream(self.file), ranges[number]
             stream.seek(low)
-            return self._row(stream, high, lambda start, size: FilePart(self.file, start, size))
+            return self._row(stream, high, lambda start, size: FileRange(self.file, start, size))
 
         return Block(128 * len(ranges), row)
 
-    def _row(self, stream: Any, stop: int, content: Callable[[int, int], bytes | FilePart]) -> Members:
+    def _row(self, stream: Any, stop: int, content: Callable[[int, int], bytes | FileRange]) -> Members:
         row = Members()
         try:
             archive = tarfile.TarFile(fileobj=stream)
