@@ -67,14 +67,6 @@ def routes_of(config: LoaderConfig, layout: Layout, processor: Processor) -> dic
     return routes
 
 
-def first_modalities(config: LoaderConfig, layout: Layout, processor: Processor) -> dict[str, str]:
-    """For each module that takes media, the modality that gives it its placeholder and its encoder's key."""
-    firsts: dict[str, str] = {}
-    for modality, module in routes_of(config, layout, processor).items():
-        firsts.setdefault(module, modality)
-    return firsts
-
-
 def _host(config: LoaderConfig, processor: Processor, modality: str, keys: dict[str, str]) -> str:
     adapter = processor.family.adapters[modality]
     shares_encoder = adapter.host is not None and keys.get(adapter.host) == keys[modality]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import DataError, EveryRankFault, MimoLoaderError, SampleFault, malformed
-from ..storage.stream import ReadAhead, open_stream
+from ..storage.files import ReadAhead, open_stream
 from .container_checks import Damaged, Losses, check_slices, check_whole
 from .files import EncodedMedia
 

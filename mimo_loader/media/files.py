@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from ..config import DatasetConfig
 from ..config.secrets import hide
 from ..errors import EveryRankFault, malformed
-from ..storage.files import File, FilePart, MissingFile, Storage, is_remote
+from ..storage.files import File, FileRange, MissingFile, Storage, is_remote
 from ..storage.limits import check_bytes
-from ..storage.zips import Zips
+from ..storage.unpack import Zips
 from . import Modality, default_modality, modalities, modality_by_name, modality_in_base64
 
 _IN_ZIP = re.compile(r"zip://(.+?)::(.+)")  # as `datasets` writes it
@@ -54,7 +54,7 @@ class MissingMedia(MissingFile):
 class EncodedMedia:
     """An item in a file or in bytes, or else one that the row holds in memory (`decoded`)."""
 
-    def __init__(self, name: str, content: File | FilePart | bytes = b"", decoded: Any = None) -> None:
+    def __init__(self, name: str, content: File | FileRange | bytes = b"", decoded: Any = None) -> None:
         self.name, self.content, self.decoded = name, content, decoded
         self.size = len(content) if isinstance(content, bytes) else content.size
         self.version = (content.url, content.stamp) if isinstance(content, File) else None
@@ -93,7 +93,7 @@ class MediaFinder:
         if isinstance(source, Mapping) and not modality.is_decoded(source):
             name = str(source.get("path") or name)
             source = source.get("bytes") or source.get("path") or source.get("url")
-        if isinstance(source, FilePart):
+        if isinstance(source, FileRange):
             return EncodedMedia(name, source)
         if isinstance(source, bytes | bytearray | memoryview):
             return EncodedMedia(name, bytes(source))

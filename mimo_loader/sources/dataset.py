@@ -21,7 +21,7 @@ from ..storage.in_memory import open_rows
 from ..storage.locate import Location, locate, open_shards
 from ..storage.rows import StoredRows
 from ..storage.shard import Members, Shard
-from ..storage.slices import sliced_rows
+from ..storage.splits import sliced_rows
 from .adapter import Adapter
 from .archive_rows import columns_of
 from .conversation import Conversation

@@ -9,7 +9,7 @@ import numpy as np
 from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..errors import ConfigError
-from ..storage.files import FilePart
+from ..storage.files import FileRange
 from .row import is_blank
 from .transforms import copy_of
 from .user_functions import UserFunction
@@ -91,7 +91,7 @@ def _as_text(value: Any) -> str:
 def _group(item: Any) -> Any:
     if isinstance(item, Mapping) and (item.get("bytes") or item.get("path")):  # a medium, as `datasets` stores it
         return _group(item.get("bytes") or item["path"])
-    if isinstance(item, FilePart):
+    if isinstance(item, FileRange):
         return item.read(0, item.size)
     if isinstance(item, bytes | Mapping):
         return item

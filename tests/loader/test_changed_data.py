@@ -82,10 +82,13 @@ def test_a_worker_that_imports_an_edited_function_is_refused(tmp_path, monkeypat
         open_in_worker()
 
 
-def test_a_sound_copy_of_release_0_1_is_sealed_and_not_replaced(tmp_path):
+def test_the_unsealed_copy_that_a_job_of_release_0_1_is_reading_is_not_replaced(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"question": "Q", "answer": "A"}\n' * 12))
     settings = config(tmp_path / "a.jsonl.gz", cache_dir=tmp_path / "cache")
-    with MimoLoader(settings, ONE) as running:
+    with monkeypatch.context() as earlier:
+        earlier.setattr(cache, "_VERSION", 1)
+        running = MimoLoader(settings, ONE)
+    with running:
         for seal in (tmp_path / "cache").rglob("*.seal"):
             seal.unlink()
         assert_same(read(settings), list(running))

@@ -84,8 +84,9 @@ def test_a_checkpoint_of_the_recipe_loads_with_its_optimizer_state(version, size
     from mimo_bridge.sft.summary import read_summary
 
     folder, weight, moments = str(FIXTURES / f"checkpoint_v{version}"), torch.nn.Parameter(torch.zeros(4)), {}
-    seat = SimpleNamespace(role=layout().role(0), groups=SimpleNamespace(tp=SimpleNamespace(size=lambda: 1)))
+    groups = SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
+    chunk = SimpleNamespace(weights={"w": weight}, role=layout().role(0), groups=groups)
     summary = read_summary(folder)
-    checkpoints.load(folder, summary, TrainOptions(), [SimpleNamespace(weights={"w": weight}, seat=seat)], moments)
+    checkpoints.load(folder, summary, TrainOptions(), [chunk], moments)
     assert weight.tolist() == [0, 1, 2, 3] and moments[weight]["exp_avg"].tolist() == [0, 2, 4, 6]
     assert (summary.micro_batch_size, summary.global_batch_size) == sizes

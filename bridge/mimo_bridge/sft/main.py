@@ -16,7 +16,7 @@ from mimo_loader.cli.console import Parser, guarded, quieten
 from mimo_loader.cli.flags import add_config_flags, add_loader_flags, flag_name, read_settings
 from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch, encoders
 
-from ..requirements import require_megatron
+from .. import require_megatron
 from .launch import launch
 from .options import TRAIN_FLAGS, Run, TrainOptions
 from .summary import with_saved_sizes
