@@ -2,8 +2,8 @@
 
 import contextlib
 import math
+import threading
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,22 +16,6 @@ _CPU_CHUNK = 1 << 17  # elements that are normalised at once, so that they stay 
 _SPARE_BUFFERS = 2
 
 
-class _Returned(weakref.ref[Any]):
-    buffer: np.ndarray
-
-
-class _Lease:
-    """The start of a buffer. Arrays and tensors keep it alive, so the buffer joins `spare` once no view is left.
-
-    No Python code runs at that moment, since Python drops a Ctrl-C that arrives inside a finalizer.
-    """
-
-    def __init__(self, buffer: np.ndarray, size: int, spare: deque[_Returned]) -> None:
-        self.__array_interface__ = buffer[:size].__array_interface__
-        self._at_its_end = _Returned(self, spare.append)
-        self._at_its_end.buffer = buffer
-
-
 class BatchDevice:
     """The device and the dtype of media that the trainer asked for."""
 
@@ -39,7 +23,9 @@ class BatchDevice:
         self.device, self.dtype = _resolve(device), getattr(torch, dtype)
         self.pins = pin_memory and torch.cuda.is_available()
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self._spare: deque[_Returned] = deque(maxlen=_SPARE_BUFFERS)
+        # Each with the view that was lent of it. Tensors keep that view alive, and nothing else does.
+        self._buffers: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []
+        self._lending = threading.Lock()
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
@@ -53,14 +39,21 @@ class BatchDevice:
             return torch.empty(shape, dtype=self.dtype, device=self.device)
         if self.pins:
             return torch.empty(shape, dtype=self.dtype, pin_memory=True)
-        size = math.prod(shape) * self.dtype.itemsize
-        try:
-            buffer = self._spare.pop().buffer
-        except IndexError:
-            buffer = np.empty(0, np.uint8)
+        with self._lending:
+            memory = self._lend(math.prod(shape) * self.dtype.itemsize)
+        return torch.from_numpy(memory).view(self.dtype).view(shape)
+
+    def _lend(self, size: int) -> np.ndarray:
+        """Nothing runs when a batch is dropped, since Python loses a Ctrl-C that arrives inside a finalizer."""
+        spare = [(buffer, lent) for buffer, lent in self._buffers if lent() is None]
+        # Second, so that a buffer whose batch is dropped in between is in neither list, and never in both.
+        held = [(buffer, lent) for buffer, lent in self._buffers if lent() is not None]
+        buffer = spare.pop()[0] if spare else np.empty(0, np.uint8)
         if len(buffer) < size:
             buffer = np.empty(size + size // 2, np.uint8)  # pages that are never touched cost nothing
-        return torch.from_numpy(np.asarray(_Lease(buffer, size, self._spare))).view(self.dtype).view(shape)
+        view = buffer[:size]
+        self._buffers = [*spare[-_SPARE_BUFFERS:], *held, (buffer, weakref.ref(view))]
+        return view
 
     def rearrange(self, pixels: np.ndarray, shape: tuple[int, ...], axes: tuple[int, ...]) -> torch.Tensor:
         """An image's colour planes on the device, viewed as `shape` and with all but the last axis permuted."""
