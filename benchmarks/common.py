@@ -35,13 +35,13 @@ def spread(values, digits=1):
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})"
 
 
-def image_preparer(loader):
+def image_adapter(loader):
     return loader._source.reader.processor.family.adapters["images"]
 
 
 def leave_out_finishing(loader):
     """On a GPU host, the device does this step."""
-    image_preparer(loader).finish = lambda joined, target: {}
+    image_adapter(loader).finish = lambda joined, target: {}
 
 
 def vqa_rad(folder, test=None):

@@ -142,7 +142,7 @@ def ours(job, workers, kind="thread", rank=0, layout=PAIR, size=BATCH, finish=Tr
         workers=WorkerConfig(num_workers=workers, kind=kind, **{"start_method": "fork", **options}),
     )
     with MimoLoader(config, layout, rank) as loader:
-        adapter = common.image_preparer(loader)
+        adapter = common.image_adapter(loader)
         if not finish:
             common.leave_out_finishing(loader)
         for batch in loader:

@@ -2,31 +2,35 @@
 
 import io
 import wave
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..config import LoaderConfig
 from ..errors import EveryRankFault
 from ..media import Shape
 from ..media.audio import SoundRequest, samples_at
 from ..text.sequence import Expansion
 from .by_processor import ByProcessor
-from .family import Playable
+from .family import Examples, Family, Items, MediaAdapter, Playable, Shapes
 
 _USUAL_WINDOW = 30  # seconds, for an extractor that does not tell its own
 
 
-class GeneralAudio(ByProcessor):
-    argument, encoder_key, token_type = "audio", "audio", 3
-    proof_shapes: Sequence[Sequence[Shape]] = ([(19_753, 16_000), (8_000, 16_000)], [(100_001, 44_100)])
-    fullest_shape = cheapest_shape = (8_000, 16_000)
-    extreme_shapes = ((8_000, 16_000), (160_000, 16_000))  # states hold a digest of their tokens
+class AudioAdapter(MediaAdapter):
+    modality, encoder_key, token_type = "audio", "audio", 3
+    examples = Examples(
+        proof=([(19_753, 16_000), (8_000, 16_000)], [(100_001, 44_100)]),
+        fullest=(8_000, 16_000),
+        cheapest=(8_000, 16_000),
+        extremes=((8_000, 16_000), (160_000, 16_000)),
+    )
 
-    def __init__(self, processor: Any, config: LoaderConfig) -> None:
-        super().__init__(processor, str(processor.audio_token))
-        self.extractor, self._cuts = processor.feature_extractor, config.long_audio == "cut"
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self.marker = str(self.processor.audio_token)
+        self.extractor, self._cuts = self.processor.feature_extractor, family.config.long_audio == "cut"
         self.rate: int = self.extractor.sampling_rate
         self.window: int = getattr(self.extractor, "n_samples", _USUAL_WINDOW * self.rate)  # it cuts what is longer
 
@@ -35,12 +39,9 @@ class GeneralAudio(ByProcessor):
         pairs = zip(shapes, self.measure_lengths(lengths), strict=True)
         return [expansion._replace(is_cut=samples_at(shape, self.rate) > self.window) for shape, expansion in pairs]
 
+    @abstractmethod
     def measure_lengths(self, lengths: Sequence[int]) -> list[Expansion]:
         """For clips of so many samples at the model's rate."""
-        expansions = super().measure([(length, self.rate) for length in lengths])
-        for length, expansion in zip(lengths, expansions, strict=True):
-            self.check_heard(length, self.marker in expansion.text)
-        return expansions
 
     def check_heard(self, length: int, has_tokens: bool) -> None:
         if not has_tokens:
@@ -56,14 +57,11 @@ class GeneralAudio(ByProcessor):
             )
         return SoundRequest(self.rate, min(samples, self.window))
 
-    def stand_in(self, shape: Shape) -> np.ndarray:
-        return np.zeros(self.request(shape).samples, np.float32)
-
     def describe(self, shape: Shape) -> str:
         return f"audio of {shape[0] / shape[1]:.2f} s"
 
-    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
-        return {"audio": [clip for own in samples for clip in own], "sampling_rate": self.rate}
+    def as_arguments(self, texts: list[str], samples: Items, shapes: Shapes) -> dict[str, Any]:
+        return {"text": texts, "audio": [clip for own in samples for clip in own], "sampling_rate": self.rate}
 
     def settings(self) -> dict[str, Any]:
         own = {key: value for key, value in self.extractor.to_dict().items() if isinstance(value, int | float | str)}
@@ -75,3 +73,14 @@ class GeneralAudio(ByProcessor):
             out.setparams((1, 2, self.rate, 0, "NONE", ""))
             out.writeframes((decoded.clip(-1, 1) * 32767).astype("<i2").tobytes())
         return [(f"{len(decoded) / self.rate:.1f} s at {self.rate} Hz", Playable("audio/wav", stored.getvalue()))]
+
+
+class ProcessorAudio(AudioAdapter, ByProcessor):
+    def measure_lengths(self, lengths: Sequence[int]) -> list[Expansion]:
+        expansions = self.measure_blanks(tuple((length, self.rate) for length in lengths))
+        for length, expansion in zip(lengths, expansions, strict=True):
+            self.check_heard(length, self.marker in expansion.text)
+        return expansions
+
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        return np.zeros(self.request(shape).samples, np.float32)

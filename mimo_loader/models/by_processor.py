@@ -1,4 +1,4 @@
-"""A adapter that has the processor itself do the work: on blank items for their text, and on real ones for tensors."""
+"""The processor's own way with any modality: it runs on blank items for their text, and on real ones for tensors."""
 
 import functools
 from abc import abstractmethod
@@ -10,34 +10,32 @@ import torch
 
 from ..common.locks import fork_safe_lock
 from ..device import BatchDevice
-from ..errors import ConfigError, DataError, EveryRankFault, is_the_machines
+from ..errors import ConfigError, DataError, is_the_machines
 from ..media import Shape
 from ..text.sequence import Expansion, GridPositions
-from .family import MediaAdapter, media_fields
+from .family import Family, Items, MediaAdapter, Shapes, media_fields, refusal
 
 _calling = fork_safe_lock()  # a processor's call changes its tokenizer's settings
 
 
 class ByProcessor(MediaAdapter):
-    def __init__(self, processor: Any, marker: str) -> None:
-        self.processor, self.marker = processor, marker
-        self._separator = processor.tokenizer.eos_token
-        self._measured = functools.lru_cache(4096)(self._measure)
+    tuned = False
+
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self._separator = self.processor.tokenizer.eos_token
+        self.measure_blanks = functools.lru_cache(4096)(self._measure_blanks)
 
     @abstractmethod
     def stand_in(self, shape: Shape) -> np.ndarray:
         """A blank item, as its modality would decode it."""
-
-    @abstractmethod
-    def describe(self, shape: Shape) -> str:
-        """For a message, as in `an image of 3x4`."""
 
     def blocks(self, output: Any) -> list[tuple[GridPositions, ...]]:
         """Those of each item in the processor's output, if positions need them."""
         return []
 
     def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
-        return self._measured(tuple(shapes))
+        return self.measure_blanks(tuple(shapes))
 
     def encode(self, decoded: np.ndarray, shape: Shape) -> Any:
         return decoded, shape
@@ -45,16 +43,17 @@ class ByProcessor(MediaAdapter):
     def join(self, samples: list[list[Any]]) -> Any:
         shapes = [[shape for _, shape in items] for items in samples]
         output = self.run([[decoded for decoded, _ in items] for items in samples], shapes)
-        self.check_predictions([self._text(output, row) for row in range(len(shapes))], shapes)
+        self.check_predictions([self.text_of(output, row) for row in range(len(shapes))], shapes)
         return {name: widened(value).numpy() for name, value in media_fields(output).items()}
 
     def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
         return in_media_dtype({name: device.upload(array) for name, array in joined.items()}, device)
 
-    def check_predictions(self, texts: Sequence[str], shapes: Sequence[Sequence[Shape]]) -> None:
+    def check_predictions(self, texts: Sequence[str], shapes: Shapes) -> None:
         """`texts` are what the processor made of each sample's `prompt`. Language ranks have only the shapes."""
+        predict = self.family.adapters[self.modality].measure
         for text, own in zip(texts, shapes, strict=True):
-            if self.split(text) != [expansion.text for expansion in (self.measure(own) if own else [])]:
+            if self.split(text) != [expansion.text for expansion in (predict(own) if own else [])]:
                 raise DataError(
                     f"{type(self.processor).__name__} gives other tokens for {self.describe(own[0])} than language "
                     "ranks predict from its size. Turn off the options that depend on content or on other samples."
@@ -74,30 +73,23 @@ class ByProcessor(MediaAdapter):
         blocks = iter(self.blocks(output))
         return [Expansion(own, next(blocks, ())) for own in self.split(text)]
 
-    def run(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> Any:
-        texts = [self.prompt(len(sample)) for sample in samples]
-        arguments = self.as_arguments(samples, shapes)
+    def run(self, samples: Items, shapes: Shapes) -> Any:
+        arguments = self.as_arguments([self.prompt(len(sample)) for sample in samples], samples, shapes)
         with _calling:
-            return self.processor(text=texts, **arguments, padding=True, add_special_tokens=False, return_tensors="pt")
+            return self.processor(**arguments, padding=True, add_special_tokens=False, return_tensors="pt")
 
-    def refusal(self, shapes: Sequence[Shape], error: Exception) -> EveryRankFault:
-        shown = ", ".join(map(self.describe, shapes))
-        return EveryRankFault(
-            f"{self.argument.removesuffix('s')} size", f"the processor refuses {shown}: {error}; crop or remove it"
-        )
+    def text_of(self, output: Any, row: int) -> str:
+        ids = output["input_ids"][row][output["attention_mask"][row].bool()].tolist()
+        return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
-    def _measure(self, shapes: tuple[Shape, ...]) -> list[Expansion]:
+    def _measure_blanks(self, shapes: tuple[Shape, ...]) -> list[Expansion]:
         try:
             output = self.run([list(map(self.stand_in, shapes))], [shapes])
         except (ValueError, RuntimeError, ZeroDivisionError) as error:
             if is_the_machines(error):
                 raise
-            raise self.refusal(shapes, error) from None
-        return self.expansions(self._text(output, 0), output)
-
-    def _text(self, output: Any, row: int) -> str:
-        ids = output["input_ids"][row][output["attention_mask"][row].bool()].tolist()
-        return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+            raise refusal(self, shapes, error) from None
+        return self.expansions(self.text_of(output, 0), output)
 
 
 def widened(value: Any) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """An image's text from the processor's own count of its tokens, where that text is one run of placeholders.
 
-Counting takes a tenth of a trace's time. Encoder ranks trace every image all the same, and compare.
+Counting takes a tenth of the time of a run on blanks. Encoder ranks compare it with each real image's text.
 """
 
 import functools
@@ -9,8 +9,8 @@ from typing import Any
 
 from ..media import Shape
 
-_SHORTEST, _LONGEST, _MOST_STRETCHED = 64, 8192, 4  # other sizes are traced, since a processor may refuse them
-_PROBES = ((64, 64), (64, 256), (301, 208), (480, 640), (1023, 1024), (1203, 610), (8192, 2048), (8192, 8192))
+_SHORTEST, _LONGEST, _MOST_STRETCHED = 64, 4096, 4  # other sizes are run, since a processor may refuse them
+_PROBES = ((64, 64), (64, 256), (301, 208), (480, 640), (1023, 1024), (1203, 610), (4096, 1024), (4096, 4096))
 
 
 class CountedText:
@@ -22,12 +22,12 @@ class CountedText:
         self._text_of = functools.lru_cache(256)(lambda count: self._before + self._token * count + self._after)
 
     @staticmethod
-    def learn(processor: Any, traced_text: Callable[[Shape], str | None]) -> "CountedText | None":
-        """None unless it gives the traced text for each of a range of sizes."""
+    def learn(processor: Any, true_text: Callable[[Shape], str | None]) -> "CountedText | None":
+        """None unless it gives the true text for each of a range of sizes."""
         try:
-            counted = CountedText(processor, _PROBES[0], traced_text(_PROBES[0]) or "")
+            counted = CountedText(processor, _PROBES[0], true_text(_PROBES[0]) or "")
             shapes = (shape for probe in _PROBES for shape in {probe, probe[::-1]})
-            return counted if all(counted.text(shape) == traced_text(shape) for shape in shapes) else None
+            return counted if all(counted.text(shape) == true_text(shape) for shape in shapes) else None
         except (AttributeError, KeyError, NotImplementedError, TypeError, ValueError):  # it has no such count
             return None
 

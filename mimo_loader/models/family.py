@@ -1,8 +1,8 @@
-"""What a model family knows: for each modality its markers, placeholders, resizing and finishing; and positions."""
+"""A model family: a `MediaAdapter` for each modality that it takes, and its positions."""
 
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,9 +10,13 @@ import torch
 
 from ..config import LoaderConfig
 from ..device import BatchDevice
-from ..media import Shape
-from ..text.sequence import Expansion, TokenSequence
+from ..errors import EveryRankFault
+from ..media import Shape, modalities
+from ..text.sequence import MediaText, TokenSequence
 from .model_config import read_model_config
+
+Items = list[list[np.ndarray]]  # of each sample, decoded
+Shapes = Sequence[Sequence[Shape]]  # of each sample's items
 
 
 class Playable(NamedTuple):
@@ -22,39 +26,40 @@ class Playable(NamedTuple):
     content: bytes
 
 
-class MediaAdapter(ABC):
-    """One model's way with one modality. Every reading rank expands, and only the modality's module does the rest."""
+class Examples(NamedTuple):
+    """The shapes of a modality's made-up items."""
 
-    marker: str  # what the chat template writes for an item
-    argument: ClassVar[str]  # under which the processor takes the items
-    encoder_key: ClassVar[str]  # the name of its encoder within the module
+    proof: Sequence[Sequence[Shape]]  # the items of each sample that an adapter is proved on
+    fullest: Shape  # its expansion has every token that can stand for an item
+    cheapest: Shape
+    extremes: Sequence[Shape]  # their tokens show the processor's limits. States hold a digest, so never change them
+    proved_apart: bool = False  # each sample in a call of its own
+
+
+class MediaAdapter(MediaText):
+    """One modality of one family. Every reading rank measures, and only the modality's module encodes and finishes."""
+
+    modality: ClassVar[str]
+    examples: Examples
+    encoder_key: str  # the name of its encoder within the module
     # Of the processor's outputs, where Megatron's encoder has other names, or None for one that it does not take.
-    megatron_names: ClassVar[dict[str, str | None]] = {}
-    token_type: ClassVar[int] = 1  # of its placeholders, for processors that give token types
-    chat_template: str | None = None  # that the processor takes instead of its own, for a chat with such an item
+    megatron_names: Mapping[str, str | None] = {}
     # The modality whose adapter can join and finish its items among that one's own, for an encoder that takes both.
     host: str | None = None
     needs_host = False  # whether the processor itself gives the two under the same names
     pads_less = False  # whether its tensors may be only the start of the processor's, which a mask covers
-    notes: Sequence[str] = ()  # for one rank to log
+    tuned = True  # whether it is written for its models, and does not run the processor's own code
 
-    proof_shapes: Sequence[Sequence[Shape]]  # the items of each sample that it is proved on
-    proved_apart: ClassVar[bool] = False  # each sample in a call of its own
-    fullest_shape: Shape  # its expansion has every token that can stand for an item
-    cheapest_shape: Shape
-    extreme_shapes: Sequence[Shape]  # their token counts show the processor's limits
+    def __init__(self, family: "Family") -> None:
+        self.family, self.processor = family, family.processor
 
-    @abstractmethod
-    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
-        """One sample's expansions. Raises `EveryRankFault` for a shape that the processor refuses."""
+    @property
+    def cheapest_shape(self) -> Shape:
+        return self.examples.cheapest
 
-    @abstractmethod
-    def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
-        """The processor's own tensors, under its own names."""
-
-    def measure_carrying(self, shape: Shape, carried: Shape) -> Expansion:
-        """For an item together with the one that it carries. It has the placeholders of both."""
-        raise NotImplementedError
+    @property
+    def proof_shapes(self) -> Sequence[Sequence[Shape]]:
+        return self.examples.proof
 
     def request(self, shape: Shape) -> Any:
         """What its modality is to decode of an item."""
@@ -65,16 +70,16 @@ class MediaAdapter(ABC):
         return decoded
 
     def join(self, samples: list[list[Any]]) -> Any:
-        """The resized items of each sample of a share, as they travel to the trainer."""
+        """The encoded items of each sample of a share, as they travel to the trainer."""
         return [item for items in samples for item in items]
 
-    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
-        """The examples of each sample, as the processor takes them."""
-        return {self.argument: samples}
+    @abstractmethod
+    def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
+        """The processor's own tensors, under its own names."""
 
-    def as_text(self, rendered: str) -> str:
-        """What the chat template wrote, as the processor is to be given it."""
-        return rendered
+    @abstractmethod
+    def as_arguments(self, texts: list[str], samples: Items, shapes: Shapes) -> dict[str, Any]:
+        """Each sample's text and items, as the processor takes them."""
 
     def as_decoded(self, example: np.ndarray, shape: Shape) -> np.ndarray:
         """An example as its modality would decode it."""
@@ -88,12 +93,15 @@ class MediaAdapter(ABC):
         """An item as the model gets it, in labelled RGB pictures or clips for a person."""
         return []
 
+    def describe(self, shape: Shape) -> str:
+        """For a message, as in `an image of 3x4`."""
+        return f"{self.modality} of the shape {shape}"
+
+
+Way = Callable[["Family"], MediaAdapter]  # usually an adapter's class
+
 
 class Family:
-    """A subclass gives a adapter for the model's first modality, and may offer some for others."""
-
-    # Whether it is written for its models, and does not follow the processor's own code.
-    tuned: ClassVar[bool] = True
     position_type: ClassVar[type | None] = None  # of positions along three axes; None where they are simply counted
     position_models: ClassVar[tuple[str, ...]] = ()  # the model types whose own positions along three axes it gives
     interleaves_sound: ClassVar[bool] = False  # whether it takes a video together with its sound
@@ -101,15 +109,16 @@ class Family:
 
     def __init__(self, processor: Any, config: LoaderConfig) -> None:
         self.processor, self.config = processor, config  # of which it may read the keys marked `for_family`
-        self.adapters: dict[str, MediaAdapter] = dict([self.first()])
+        self.adapters: dict[str, MediaAdapter] = {}  # those that have passed their proof
+        self.notes: list[str] = []  # for one rank to log
 
-    def first(self) -> tuple[str, MediaAdapter]:
-        """The modality without which the family cannot be used, and its adapter."""
+    def offers(self) -> dict[str, list[Way]]:
+        """For each modality, the adapters to try, best first. The family cannot be used without its first modality."""
         raise NotImplementedError
 
-    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
-        """Ways to prepare other modalities, best first. The first of each that passes its proof joins `adapters`."""
-        return []
+    @property
+    def tuned(self) -> bool:
+        return next(iter(self.adapters.values())).tuned
 
     def positions(self, sample: TokenSequence) -> np.ndarray | None:
         """None where they are simply counted. Along three axes, text advances all of them together."""
@@ -138,6 +147,15 @@ class Family:
     def model_config(self) -> dict[str, Any]:
         """Empty if the processor has no config.json beside it."""
         return read_model_config(self.processor, self.config)
+
+
+def is_a(processor: Any, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(processor).__mro__)
+
+
+def refusal(adapter: MediaAdapter, shapes: Sequence[Shape], error: Exception) -> EveryRankFault:
+    noun, shown = modalities()[adapter.modality].noun, ", ".join(map(adapter.describe, shapes))
+    return EveryRankFault(f"{noun} size", f"the processor refuses {shown}: {error}; crop or remove it")
 
 
 def media_fields(output: Any) -> dict[str, torch.Tensor]:

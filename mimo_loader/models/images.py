@@ -1,7 +1,7 @@
-"""What all adapters of images share. By itself, it has the processor do all the work."""
+"""What all adapters of images share, and the one that has the processor do all the work."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,39 +10,50 @@ from PIL import Image
 
 from ..media import Shape
 from ..media.jpeg import Resize
+from ..text.sequence import GridPositions
 from .by_processor import ByProcessor
-from .family import Playable
+from .family import Examples, Family, Items, MediaAdapter, Playable, Shapes
 
 
-class GeneralImages(ByProcessor):
-    argument = "images"
-    encoder_key = "vision"
-    proof_shapes = ([(37, 53), (301, 208)], [(610, 1203)])
-    fullest_shape = (1000, 1000)
-    cheapest_shape = (4, 128)  # thin, so that it makes the fewest tiles
-    extreme_shapes = ((9, 9), (3000, 4000))  # states hold a digest of their tokens, so these may never change
+class ImageAdapter(MediaAdapter):
+    modality, encoder_key = "images", "vision"
+    examples = Examples(
+        proof=([(37, 53), (301, 208)], [(610, 1203)]),
+        fullest=(1000, 1000),
+        cheapest=(4, 128),  # thin, so that it makes the fewest tiles
+        extremes=((9, 9), (3000, 4000)),
+    )
 
-    def __init__(self, processor: Any, marker: str | None = None) -> None:
-        super().__init__(processor, marker or _marker(processor))
+    def __init__(self, family: Family, marker: str | None = None) -> None:
+        super().__init__(family)
+        self.marker = marker or _marker(self.processor)
 
     def request(self, shape: Shape) -> Callable[[], Resize | None]:
         return functools.partial(self.first_resize, shape)
 
     def first_resize(self, shape: Shape) -> Resize | None:
-        """If it is known that the model sees nothing finer. `resize` may then be given an image of that size."""
+        """If it is known that the model sees nothing finer. `encode` may then be given an image of that size."""
         return None
-
-    def stand_in(self, shape: Shape) -> np.ndarray:
-        return np.zeros((*shape, 3), np.uint8)
 
     def describe(self, shape: Shape) -> str:
         return f"an image of {shape[1]}x{shape[0]}"
 
-    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
-        return {"images": [list(map(Image.fromarray, images)) for images in samples]}
+    def as_arguments(self, texts: list[str], samples: Items, shapes: Shapes) -> dict[str, Any]:
+        return {"text": texts, "images": [list(map(Image.fromarray, images)) for images in samples]}
 
     def settings(self) -> dict[str, Any]:
         return {k: v for k, v in self.processor.image_processor.to_dict().items() if not k.startswith("_")}
+
+
+class ProcessorImages(ImageAdapter, ByProcessor):
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        return np.zeros((*shape, 3), np.uint8)
+
+    def blocks(self, output: Any) -> list[tuple[GridPositions, ...]]:
+        if self.family.position_type is None:
+            return []
+        merge, grids = self.processor.image_processor.merge_size, output["image_grid_thw"].tolist()
+        return [(still_block(height // merge, width // merge),) for _, height, width in grids]
 
     def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
         planes = self.run([[decoded]], [[shape]]).get("pixel_values")
@@ -53,6 +64,19 @@ class GeneralImages(ByProcessor):
         if len(tiles) == 1:
             return [("resized", tiles[0])]
         return [(f"tile {number} of {len(tiles)}", tile) for number, tile in enumerate(tiles, 1)]
+
+
+def grid_positions(times: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """Along time, rows and columns, of a grid of placeholders at each of the times."""
+    places = np.empty((3, len(times), rows, columns), times.dtype)
+    places[0], places[1], places[2] = times[:, None, None], np.arange(rows)[:, None], np.arange(columns)
+    return places.reshape(3, -1)
+
+
+@functools.lru_cache(1024)
+def still_block(rows: int, columns: int) -> GridPositions:
+    """An image takes up the positions of its longer side."""
+    return GridPositions(0, grid_positions(np.zeros(1, np.int64), rows, columns), max(rows, columns))
 
 
 def resize(pixels: np.ndarray, shape: Shape, resample: int) -> np.ndarray:

@@ -13,9 +13,10 @@ from ..errors import ConfigError
 from ..media import Shape
 from ..sources.user_functions import import_named
 from ..text.sequence import Expansion, TokenSequence
+from .bare_images import BareImages, general_images
 from .by_processor import in_media_dtype
-from .family import Family, MediaAdapter
-from .traced_images import TracedImages
+from .family import Family, MediaAdapter, Playable, Way, refusal
+from .images import ImageAdapter
 
 
 class ImageFamily:
@@ -70,12 +71,24 @@ def own_family(config: LoaderConfig) -> type[ImageFamily] | None:
 class OwnFamily(Family):
     """It takes images alone."""
 
-    tuned = False
+    def __init__(self, processor: Any, config: LoaderConfig) -> None:
+        super().__init__(processor, config)
+        self._own = own = (own_family(config) or ImageFamily)(processor)
+        self.gives_positions = _overrides(type(own), "positions")
+        if not (own.marker or getattr(processor, "image_token", None)):
+            raise ConfigError(f"The processor has no image_token; set {type(own).__name__}.marker to its image marker.")
 
-    def first(self) -> tuple[str, MediaAdapter]:
-        self._own = (own_family(self.config) or ImageFamily)(self.processor)
-        self.gives_positions = _overrides(type(self._own), "positions")
-        return "images", _OwnImages(self._own)
+    def offers(self) -> dict[str, list[Way]]:
+        return {"images": [self._images]}
+
+    def _images(self, family: Family) -> MediaAdapter:
+        finishes, expands = (_overrides(type(self._own), name) for name in ("finish", "expand"))
+        adapter = general_images(family, self._own.marker)
+        if finishes and expands:
+            self.notes.clear()  # on the general adapter's speed
+        if finishes:
+            adapter = _OwnPixels(self._own, adapter)
+        return _OwnText(self._own, adapter) if expands else adapter
 
     def positions(self, sample: TokenSequence) -> np.ndarray | None:
         if not self.gives_positions:
@@ -89,39 +102,53 @@ class OwnFamily(Family):
         return positions
 
 
-class _OwnImages(TracedImages):
-    def __init__(self, own: ImageFamily) -> None:
-        self._own, self._expands, self._finishes = own, *(_overrides(type(own), name) for name in ("expand", "finish"))
-        if not (own.marker or getattr(own.processor, "image_token", None)):
-            raise ConfigError(f"The processor has no image_token; set {type(own).__name__}.marker to its image marker.")
-        super().__init__(own.processor, own.marker)
-        if self._expands and self._finishes:
-            self.notes = ()
+class _OwnPart(ImageAdapter):
+    """The user's code for a part of the work, and `rest` for the other."""
 
+    tuned = False
+
+    def __init__(self, own: ImageFamily, rest: ImageAdapter) -> None:
+        super().__init__(rest.family, rest.marker)
+        self.own, self.rest = own, rest
+
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        return self.rest.view(decoded, shape)
+
+
+class _OwnPixels(_OwnPart):
     def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
-        if not self._expands:
-            return super().measure(shapes)
-        try:
-            return list(map(Expansion, self._own.expand(shapes)))
-        except ValueError as error:
-            raise self.refusal(shapes, error) from None
-
-    def request(self, shape: Shape) -> Any:
-        return None if self._finishes else super().request(shape)
+        return self.rest.measure(shapes)
 
     def encode(self, decoded: np.ndarray, shape: Shape) -> Any:
-        return (self._own.resize(decoded) if self._finishes else decoded), shape
+        return self.own.resize(decoded), shape
 
     def join(self, samples: list[list[Any]]) -> Any:
-        if not self._finishes:
-            return super().join(samples)
-        self.trace_checked([[shape for _, shape in items] for items in samples])
+        if isinstance(self.rest, BareImages):  # any other would do all the work that the user's code spares
+            self.rest.check_sizes([[shape for _, shape in items] for items in samples])
         return [[resized for resized, _ in items] for items in samples]
 
     def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
-        if not self._finishes:
-            return super().finish(joined, device)
-        return in_media_dtype(self._own.finish(joined, device.device), device)
+        return in_media_dtype(self.own.finish(joined, device.device), device)
+
+
+class _OwnText(_OwnPart):
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        try:
+            return list(map(Expansion, self.own.expand(shapes)))
+        except ValueError as error:
+            raise refusal(self, shapes, error) from None
+
+    def request(self, shape: Shape) -> Any:
+        return self.rest.request(shape)
+
+    def encode(self, decoded: np.ndarray, shape: Shape) -> Any:
+        return self.rest.encode(decoded, shape)
+
+    def join(self, samples: list[list[Any]]) -> Any:
+        return self.rest.join(samples)
+
+    def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
+        return self.rest.finish(joined, device)
 
 
 def _overrides(kind: type, name: str) -> bool:

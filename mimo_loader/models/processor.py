@@ -1,10 +1,9 @@
-"""Chooses for a Hugging Face processor the best family that gives the processor's own output."""
+"""Chooses a Hugging Face processor's family, and the best adapters that give the processor's own output."""
 
 import datetime
 import functools
 import json
 import os
-from collections.abc import Callable
 from typing import Any
 
 import cachetools
@@ -17,7 +16,8 @@ from ..config.secrets import reveal
 from ..errors import ConfigError, MimoLoaderError, SampleFault
 from ..text.builder import SequenceBuilder
 from ..text.tokens import plain_copy
-from .family import Family, MediaAdapter
+from .family import Family, Way
+from .general import General, takes_media
 from .own_family import OwnFamily, own_family
 from .proof import example_sequence, prove
 from .stock_processor import copy_stock, load_stock
@@ -34,16 +34,16 @@ class Processor:
 
     def __init__(self, stock: Any, config: LoaderConfig) -> None:
         self.stock, self.name = stock, type(stock).__name__
-        self.notes: list[str] = []
         self.refused: dict[str, str] = {}
         self.type_fields: list[str] = []
         self._own = own_family(config)
-        kinds = _candidates(stock, self._own)
+        self.family = _family_of(stock, self._own)(stock, config)
+        self.notes = self.family.notes
         self._backend, self._date = plain_copy(stock.tokenizer), datetime.date.fromisoformat(config.template_date)
-        self._choose_family(kinds, config)
-        for modality, make in self.family.offers():
-            if modality not in self.family.adapters:
-                self._try_modality(modality, make)
+        first, *others = self.family.offers().items()
+        self._require(*first)
+        for modality, ways in others:
+            self._try(modality, ways)
         self.modalities = list(self.family.adapters)
         if config.use_audio_in_video and not (
             self.family.interleaves_sound and {"video", "audio"} <= {*self.modalities}
@@ -57,49 +57,49 @@ class Processor:
         if not self.builder.template.marks.has_end_token:
             self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
 
-    def _choose_family(self, kinds: list[Any], config: LoaderConfig) -> None:
-        for kind in kinds:
+    def _require(self, modality: str, ways: list[Way]) -> None:
+        for way in ways:
             try:
-                self.family: Family = kind(self.stock, config)
-                difference = self._adopt(next(iter(self.family.adapters)))
+                difference = self._adopt(modality, way)
             except ConfigError:
                 raise
-            except Exception as error:  # settings or internals that this family does not know
+            except Exception as error:  # settings or internals that this adapter does not know
                 difference = _in_brief(error)
             if difference is None:
-                self.notes += next(iter(self.family.adapters.values())).notes
                 return
-            self.notes.append(f"{kind.__name__} differs from {self.name} ({difference}), so its own code is used.")
+            self.notes.append(f"{way.__name__} differs from {self.name} ({difference}), so its own code is used.")
         fix = "Use another model, or describe this one in an ImageFamily of your own."
         raise ConfigError(
             f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
             + (f"Mend {self._own.__name__}, or leave family unset." if self._own else fix)
         )
 
-    def _try_modality(self, modality: str, make: Callable[[], MediaAdapter]) -> None:
-        try:
-            self.family.adapters[modality] = make()
-            difference = self._adopt(modality)
-        except MemoryError:
-            raise
-        except Exception as error:  # only the rows that have this modality are refused for it
-            difference = str(error) if isinstance(error, MimoLoaderError) else repr(error)
-        if difference is None:
-            self.refused.pop(modality, None)
-        else:
-            self.family.adapters.pop(modality, None)
-            self.refused[modality] = difference
+    def _try(self, modality: str, ways: list[Way]) -> None:
+        for way in ways:
+            try:
+                difference = self._adopt(modality, way)
+            except MemoryError:
+                raise
+            except Exception as error:  # only the rows that have this modality are refused for it
+                difference = str(error) if isinstance(error, MimoLoaderError) else repr(error)
+            if difference is None:
+                return
+        self.family.adapters.pop(modality, None)
+        self.refused[modality] = str(difference)
 
-    def _adopt(self, modality: str) -> str | None:
-        """Take the family as it is now, unless its newest modality differs from the processor."""
-        builder = SequenceBuilder(self.stock, self._backend, self.family, self._date)
-        adapter, ids = self.family.adapters[modality], builder.placeholder_ids
+    def _adopt(self, modality: str, way: Way) -> str | None:
+        """Give the family one more adapter, and tell how that differs from the processor, if it does."""
+        adapters = self.family.adapters
+        adapters[modality] = adapter = way(self.family)
+        fullest = {name: own.examples.fullest for name, own in adapters.items()}
+        builder = SequenceBuilder(self.stock, self._backend, adapters, fullest, self._date)
+        ids = builder.placeholder_ids
         if not adapter.needs_host and [*ids.values()].count(ids[modality]) > 1:
             return (
                 "it shares its placeholder with other media, which only a tuned path can keep in order; try "
                 "backend='torchvision' in processor_kwargs"
             )
-        proof = prove(self.stock, builder, modality, adapter)
+        proof = prove(builder, adapter)
         if proof.difference is None:
             self.builder, self.type_fields = builder, list(dict.fromkeys([*self.type_fields, *proof.type_fields]))
         return proof.difference
@@ -108,7 +108,7 @@ class Processor:
     def behaviour(self) -> str:
         """A digest of the tokens that it gives. States hold it, and unlike `settings` it survives a library upgrade."""
         name, adapter = next(iter(self.family.adapters.items()))
-        probes = [example_sequence(self.builder, name, [shape]).ids.tolist() for shape in adapter.extreme_shapes]
+        probes = [example_sequence(self.builder, name, [shape]).ids.tolist() for shape in adapter.examples.extremes]
         return digest(probes, self.builder.template.source, self.builder.backend.get_vocab_size())
 
     @functools.cached_property
@@ -135,7 +135,7 @@ def load_processor(config: LoaderConfig) -> Processor:
     key = json.dumps([name, files, reveal(family_settings(config)), id(own)], sort_keys=True, default=repr)
     with _loading:
         if key not in _loaded:
-            stock = load_stock(name, options, functools.partial(_candidates, own=own))
+            stock = load_stock(name, options, functools.partial(_family_of, own=own))
             _loaded[key] = Processor(stock, config)
         return _loaded[key]
 
@@ -152,16 +152,16 @@ def _in_brief(error: Exception) -> str:
     return text.partition("\n")[0]
 
 
-def _candidates(stock: Any, own: type | None) -> list[Any]:
-    modules = sorted(discover(f"{__package__}.families").values(), key=lambda m: getattr(m, "LAST_RESORT", False))
-    fast = hasattr(getattr(stock, "tokenizer", None), "backend_tokenizer")
-    kinds = [kind for module in modules for kind in module.candidates(stock)] if fast else []
-    if own and fast:
-        return [OwnFamily]
-    if not kinds:
-        raise ConfigError(
-            f"The processor is a {type(stock).__name__}, but an image-text processor or an audio-text one is "
-            "needed, with a fast tokenizer and a placeholder token; name a multimodal model, or give "
-            "its marker in a family of your own."
-        )
-    return kinds
+def _family_of(stock: Any, own: type | None) -> type[Family]:
+    if hasattr(getattr(stock, "tokenizer", None), "backend_tokenizer"):
+        if own:
+            return OwnFamily
+        for module in discover(f"{__package__}.families").values():
+            if family := module.family_for(stock):
+                return family
+        if takes_media(stock):
+            return General
+    raise ConfigError(
+        f"The processor is a {type(stock).__name__}, but an image-text processor or an audio-text one is needed, with "
+        "a fast tokenizer and a placeholder token; name a multimodal model, or give its marker in a family of your own."
+    )

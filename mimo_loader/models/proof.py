@@ -1,7 +1,7 @@
-"""Proves on made-up samples that a family gives its processor's own output."""
+"""Proves on made-up samples that an adapter gives its processor's own output."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ..sources.conversation import Conversation
 from ..text.builder import SequenceBuilder
 from ..text.sequence import ItemShape, TokenSequence
 from .by_processor import widened
-from .family import MediaAdapter, media_fields
+from .family import MediaAdapter, Shapes, media_fields
 
 
 class Proof(NamedTuple):
@@ -33,24 +33,21 @@ def example_sequence(builder: SequenceBuilder, modality: str, shapes: Sequence[S
     return builder.build(example_chat(modality, len(shapes)), [ItemShape(modality, shape) for shape in shapes])
 
 
-def prove(stock: Any, builder: SequenceBuilder, modality: str, adapter: MediaAdapter) -> Proof:
-    batches = [[shapes] for shapes in adapter.proof_shapes] if adapter.proved_apart else [adapter.proof_shapes]
-    proofs = [_prove_batch(stock, builder, modality, adapter, batch) for batch in batches]
+def prove(builder: SequenceBuilder, adapter: MediaAdapter) -> Proof:
+    examples = adapter.examples
+    batches = [[shapes] for shapes in examples.proof] if examples.proved_apart else [examples.proof]
+    proofs = [_prove_batch(builder, adapter, batch) for batch in batches]
     return next((proof for proof in proofs if proof.difference), proofs[0])
 
 
-def _prove_batch(
-    stock: Any, builder: SequenceBuilder, modality: str, adapter: MediaAdapter, batch: Sequence[Sequence[Shape]]
-) -> Proof:
+def _prove_batch(builder: SequenceBuilder, adapter: MediaAdapter, batch: Shapes) -> Proof:
+    stock, modality = adapter.processor, adapter.modality
     samples = [[modalities()[modality].example(shape, adapter.request(shape)) for shape in shapes] for shapes in batch]
-    texts, bos = (
-        [builder.template.render(example_chat(modality, len(shapes))) for shapes in batch],
-        stock.tokenizer.bos_token,
-    )
+    texts = [builder.template.render(example_chat(modality, len(shapes))) for shapes in batch]
+    bos = stock.tokenizer.bos_token
     built = [example_sequence(builder, modality, shapes) for shapes in batch]  # first, since its errors are the clearer
     expected = stock(
-        text=list(map(adapter.as_text, texts)),
-        **adapter.as_arguments(samples, batch),
+        **adapter.as_arguments(texts, samples, batch),
         add_special_tokens=not (bos and texts[0].startswith(bos)),
         padding=True,
         return_tensors="pt",
@@ -62,11 +59,11 @@ def _prove_batch(
             if not np.array_equal(values, expected[name][row][real]):
                 return Proof(f"in {name}")
 
-    resized = [
+    encoded = [
         [adapter.encode(adapter.as_decoded(item, shape), shape) for item, shape in zip(items, shapes, strict=True)]
         for items, shapes in zip(samples, batch, strict=True)
     ]
-    ours, theirs = adapter.finish(adapter.join(resized), BatchDevice()), media_fields(expected)
+    ours, theirs = adapter.finish(adapter.join(encoded), BatchDevice()), media_fields(expected)
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs:
             return Proof(f"in {name}")

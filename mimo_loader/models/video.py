@@ -14,29 +14,49 @@ from ..media import Shape
 from ..media.containers import import_av
 from ..media.video import FrameRequest, VideoShape
 from .by_processor import ByProcessor
-from .family import Playable
+from .family import Examples, Family, Items, MediaAdapter, Playable, Shapes, refusal
 from .stock_processor import EDGES
 
 FEWER_FRAMES = "give a start and an end, or set a lower fps under processor_kwargs' videos_kwargs"
 _MOST_FRAME_BYTES = 4 << 30  # that the processor itself is given at once
 _STRIP_FRAMES = 8
+_SMALL = VideoShape(64, 64, 64, 25, 1)
 
 
-class GeneralVideo(ByProcessor):
-    argument, encoder_key, token_type = "videos", "vision", 2
-    proof_shapes: Sequence[Sequence[Shape]] = ([VideoShape(75, 60, 90, 25, 1)], [VideoShape(40, 70, 50, 30_000, 1001)])
-    proved_apart = True
-    fullest_shape = cheapest_shape = VideoShape(64, 64, 64, 25, 1)
-    extreme_shapes = (cheapest_shape,)
+class VideoAdapter(MediaAdapter):
+    modality, encoder_key, token_type = "video", "vision", 2
+    examples = Examples(
+        proof=([VideoShape(75, 60, 90, 25, 1)], [VideoShape(40, 70, 50, 30_000, 1001)]),
+        fullest=_SMALL,
+        cheapest=_SMALL,
+        extremes=(_SMALL,),
+        proved_apart=True,
+    )
 
-    def __init__(self, processor: Any) -> None:
-        super().__init__(processor, str(processor.video_token))
-        self.video_processor = own = processor.video_processor
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self.marker = str(self.processor.video_token)
+        self.video_processor = own = self.processor.video_processor
         self.sampling = {"num_frames": own.num_frames} if own.num_frames else {"fps": own.fps} if own.fps else {}
-        self.indices = functools.lru_cache(64)(self._indices)
+        self.indices = functools.lru_cache(64)(self.choose_frames)
 
     def request(self, shape: Shape) -> FrameRequest:
         return FrameRequest(self.indices(shape), functools.partial(self.fit, shape))
+
+    def choose_frames(self, shape: Shape) -> tuple[int, ...]:
+        """The frames that the processor takes: all of them, unless it has a rate or a number."""
+        if not self.sampling and not self.video_processor.do_sample_frames:
+            return tuple(range(shape[0]))
+        count = 0 if "fps" in self.sampling else self.sampling.get("num_frames", 0)
+        if shape[0] < 2 and not count:
+            return (0,)
+        try:
+            indices = self.video_processor.sample_frames(metadata=self.metadata(shape, None), **self.sampling)
+        except (ValueError, ZeroDivisionError) as error:
+            if shape[0] < count:  # some processors repeat the frames of so short a clip, and the others refuse it
+                return tuple(number * shape[0] // count for number in range(count))
+            raise refusal(self, [shape], error) from None
+        return tuple(min(int(index), shape[0] - 1) for index in indices)
 
     def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
         """One decoded frame's share of the work."""
@@ -49,25 +69,18 @@ class GeneralVideo(ByProcessor):
         sizes = {"height": video.height, "width": video.width, "duration": video.frames / video.rate}
         return VideoMetadata(video.frames, video.rate, frames_indices=indices and list(indices), **sizes)
 
-    def stand_in(self, shape: Shape) -> np.ndarray:
-        size = (len(self.indices(shape)), *shape[1:3], 3)
-        if math.prod(size) > _MOST_FRAME_BYTES:
-            raise EveryRankFault(
-                "too large", f"the processor would take over 4 GiB of {self.describe(shape)} at once; {FEWER_FRAMES}"
-            )
-        return np.zeros(size, np.uint8)
-
     def describe(self, shape: Shape) -> str:
         return f"a video of {shape[0]} frames of {shape[2]}x{shape[1]}"
 
     def as_decoded(self, example: np.ndarray, shape: Shape) -> np.ndarray:
         return np.stack([self.fit(shape, frame) for frame in example])
 
-    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+    def as_arguments(self, texts: list[str], samples: Items, shapes: Shapes) -> dict[str, Any]:
         metadata = [[self.metadata(shape, self.indices(shape)) for shape in own] for own in shapes if own]
         videos = [own for own in samples if own]
         return {
             **self._own_limits,
+            "text": texts,
             "videos": videos,
             "video_metadata": metadata,
             "do_sample_frames": False,
@@ -92,20 +105,15 @@ class GeneralVideo(ByProcessor):
         own |= {key: own["size"][edge] for key, edge in EDGES.items() if edge in (own.get("size") or ())}
         return {key: own[key] for key in kept & own.keys() if key == "size" or key.startswith(("min_", "max_"))}
 
-    def _indices(self, shape: Shape) -> tuple[int, ...]:
-        """The frames that the processor takes: all of them, unless it has a rate or a number."""
-        if not self.sampling and not self.video_processor.do_sample_frames:
-            return tuple(range(shape[0]))
-        count = 0 if "fps" in self.sampling else self.sampling.get("num_frames", 0)
-        if shape[0] < 2 and not count:
-            return (0,)
-        try:
-            indices = self.video_processor.sample_frames(metadata=self.metadata(shape, None), **self.sampling)
-        except (ValueError, ZeroDivisionError) as error:
-            if shape[0] < count:  # some processors repeat the frames of so short a clip, and the others refuse it
-                return tuple(number * shape[0] // count for number in range(count))
-            raise self.refusal([shape], error) from None
-        return tuple(min(int(index), shape[0] - 1) for index in indices)
+
+class ProcessorVideo(VideoAdapter, ByProcessor):
+    def stand_in(self, shape: Shape) -> np.ndarray:
+        size = (len(self.indices(shape)), *shape[1:3], 3)
+        if math.prod(size) > _MOST_FRAME_BYTES:
+            raise EveryRankFault(
+                "too large", f"the processor would take over 4 GiB of {self.describe(shape)} at once; {FEWER_FRAMES}"
+            )
+        return np.zeros(size, np.uint8)
 
 
 def _as_mp4(frames: np.ndarray, rate: float) -> Playable:

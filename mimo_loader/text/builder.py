@@ -6,16 +6,15 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import TOO_LONG, EveryRankFault
-from ..media import modalities
-from ..models.family import Family
+from ..media import Shape, modalities
 from ..sources.conversation import Conversation
-from .sequence import Expansion, GridPositions, ItemShape, Span, TokenSequence
+from .sequence import Expansion, GridPositions, ItemShape, MediaText, Span, TokenSequence
 from .template import Template
 from .tokens import Tokenizer, Tokens
 from .turn_marks import Range
@@ -43,10 +42,18 @@ class _Placed(NamedTuple):
 class SequenceBuilder:
     """`placeholder_ids` has, for each modality, the token that its embeddings replace."""
 
-    def __init__(self, processor: Any, backend: Any, family: Family, date: datetime.date) -> None:
-        self._adapters, stock = dict(family.adapters), processor.tokenizer
+    def __init__(
+        self,
+        processor: Any,
+        backend: Any,
+        adapters: Mapping[str, MediaText],
+        fullest_shapes: Mapping[str, Shape],
+        date: datetime.date,
+    ) -> None:
+        """`fullest_shapes` has for each modality one whose expansion has every token that can stand for an item."""
+        self._adapters, stock = dict(adapters), processor.tokenizer
         self.backend = backend
-        fullest = {name: self._ids(p.measure([p.fullest_shape])[0].text) for name, p in self._adapters.items()}
+        fullest = {name: self._ids(adapters[name].measure([shape])[0].text) for name, shape in fullest_shapes.items()}
         self.placeholder_ids = {name: _commonest_run(ids) for name, ids in fullest.items()}
         self._placeholder_set = set(self.placeholder_ids.values())
         options = (stock.pad_token_id, stock.eos_token_id, 0, 1)

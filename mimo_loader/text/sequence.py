@@ -1,5 +1,7 @@
 """One sample as tokens, and what the index remembers of it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +25,22 @@ class Expansion(NamedTuple):
     text: str
     blocks: tuple[GridPositions, ...] = ()  # where its positions are not simply counted
     is_cut: bool = False  # whether it stands for only the first part of the item
+
+
+class MediaText(ABC):
+    """How one modality's items stand in the text."""
+
+    marker: str  # what the chat template writes for an item
+    token_type = 1  # of its placeholders, for processors that give token types
+    chat_template: str | None = None  # that the processor takes instead of its own, for a chat with such an item
+
+    @abstractmethod
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        """One sample's expansions. Raises `EveryRankFault` for a shape that the processor refuses."""
+
+    def measure_carrying(self, shape: Shape, carried: Shape) -> Expansion:
+        """For an item together with the one that it carries. It has the placeholders of both."""
+        raise NotImplementedError
 
 
 class Span(NamedTuple):

@@ -6,18 +6,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from transformers import AutoImageProcessor
-from transformers.image_transforms import group_images_by_shape
+from transformers import AutoImageProcessor, LlavaImageProcessor
 
 from mimo_loader import DataError
-from support import families, loading
+from support import families, loading, processors
 from support.loading import encoded
 
 PROCESSORS = {
     "tuned": ("qwen", "qwen2_5_vl", 250 * 250),
-    "traced, cropping": ("llava",),
-    "traced, tiling": ("llava_next",),
-    "traced, to a square": ("gemma3",),
+    "general, cropping": ("llava",),
+    "general, to a square": ("gemma3",),
 }
 
 
@@ -38,21 +36,13 @@ def both_ways(folder, data):
     return -10 * math.log10(error.square().mean()) if torch.any(error) else math.inf
 
 
-def copies_before_resizing():
-    """As transformers 5.6 does, where it stacks the images of one shape."""
-    image = torch.zeros(3, 4, 4)
-    (group,) = group_images_by_shape([image], disable_grouping=False)[0].values()
-    return group.data_ptr() != image.data_ptr()
-
-
 @pytest.mark.parametrize("name", PROCESSORS)
 @pytest.mark.parametrize(("size", "orientation"), [((1600, 1200), 1), ((1001, 1531), 6), ((1501, 1003), 3)])
 def test_tokens_are_the_same_and_pixels_within_40_db(saved, name, size, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     decibels = both_ways(saved(*PROCESSORS[name]), encoded(photograph(*size), "JPEG", quality=90, exif=exif))
-    stays_exact = name in ("traced, cropping", "traced, to a square") and copies_before_resizing()
-    assert decibels == math.inf if stays_exact else 40 < decibels < math.inf
+    assert 40 < decibels < math.inf
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +62,17 @@ def test_a_real_photograph_is_within_40_db_in_every_orientation(shared_data, ful
 @pytest.mark.parametrize(("size", "kind"), [((400, 300), "JPEG"), ((1600, 1200), "PNG")])
 def test_small_jpegs_and_other_formats_stay_exact(saved, size, kind):
     assert both_ways(saved(*PROCESSORS["tuned"]), encoded(photograph(*size), kind)) == math.inf
+
+
+def test_a_processor_that_tiles_the_image_gets_it_whole(saved):
+    assert both_ways(saved("llava_next"), encoded(photograph(1600, 1200), "JPEG")) == math.inf
+
+
+def test_a_processor_that_pads_the_image_first_gets_it_whole(tmp_path):
+    stock = processors.llava()
+    stock.image_processor = LlavaImageProcessor(do_pad=True, size={"shortest_edge": 56}, crop_size=56)
+    stock.save_pretrained(tmp_path)
+    assert both_ways(str(tmp_path), encoded(photograph(1600, 1200), "JPEG")) == math.inf
 
 
 def test_a_cut_file_is_still_a_bad_sample(saved):

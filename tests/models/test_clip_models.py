@@ -199,8 +199,8 @@ def test_a_videos_sound_is_refused_for_a_model_that_cannot_interleave_it(saved):
 def test_the_named_models_take_a_tuned_path(saved, name):
     processor = load_processor(config(**Model(saved, name).options))
     kinds = {type(adapter).__name__ for adapter in processor.family.adapters.values()}
-    general = {"GeneralVideo"} if name == "gemma4" else set()
-    assert not processor.refused and {kind for kind in kinds if kind.startswith("General")} == general
+    general = {"ProcessorVideo"} if name == "gemma4" else set()
+    assert not processor.refused and {kind for kind in kinds if kind.startswith("Processor")} == general
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl", "qwen2.5-omni"])

@@ -54,7 +54,7 @@ def test_batches_finished_on_the_device_equal_the_cpus(saved, device, family, wo
 
 
 @pytest.mark.parametrize("model_type", ["llava_onevision", "gemma4", "internvl", "mistral3", "glm4v", "llama4"])
-def test_traced_processors_are_bit_equal_on_the_device(device, model_type, tmp_path):
+def test_general_processors_are_bit_equal_on_the_device(device, model_type, tmp_path):
     stock, chats = any_processor.build(model_type, tmp_path), sweep.chats(sweep.SIZES)
     batch = sweep.first_batch(stock, chats, batch_format="transformers", device=device)[0]
     assert {tensor.device.type for tensor in tensors(batch)} == {device}

@@ -100,3 +100,14 @@ def test_a_family_is_found_by_name_in_worker_processes(saved, tmp_path):
 def test_a_wrong_family_is_refused(saved, family, message):
     with pytest.raises(ConfigError, match=message):
         loading.one(loading.rows(1)[0], processor=saved("llava"), family=family)
+
+
+def expand_wrongly_for_one_size(self, sizes):
+    return ["<image>" * (15 if size == (80, 100) else 16) for size in sizes]
+
+
+@pytest.mark.parametrize("base", [ImageFamily, Whole])
+def test_an_encoder_rank_stops_where_own_tokens_are_wrong_for_one_size(saved, base):
+    family = type("Slips", (base,), {"expand": expand_wrongly_for_one_size})
+    with pytest.raises(DataError, match="other tokens for an image of 100x80"):
+        loading.one(loading.rows(1, [1], (100, 80))[0], processor=saved("llava"), family=family)

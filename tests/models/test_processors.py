@@ -247,7 +247,7 @@ def test_m_rope_positions_equal_transformers(saved, template, tuned):
 
 def test_a_tuned_path_that_differs_gives_way_and_says_why(saved, caplog):
     load(saved("qwen"), chats()[:1], processor_kwargs={"do_normalize": False})
-    assert re.search("TunedQwenVL differs .*in pixel_values", caplog.text)
+    assert re.search("TunedQwenImages differs .*in pixel_values", caplog.text)
 
 
 @pytest.mark.parametrize("kind", ["qwen2.5", "smolvlm", "gemma3"])

@@ -18,7 +18,7 @@ def case(model_type):
 def test_a_processor_is_equal_or_refused(model_type):
     outcome, detail = sweep.judge(model_type)
     if model_type in MUST_BE_FAST:
-        assert outcome == "traced", detail
+        assert outcome == "general", detail
     if model_type in THREE_AXES:
         assert detail == "three axes"
     if model_type == "t5gemma2":

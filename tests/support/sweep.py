@@ -16,6 +16,7 @@ from PIL import Image
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from mimo_loader import ConfigError, MimoLoader, OrderConfig
+from mimo_loader.models.bare_images import BareImages
 from support import any_processor, loading, oracles
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
@@ -107,6 +108,12 @@ def check_positions(model_type, stock):
     return "counted" if expected.ndim == 2 else "three axes"
 
 
+def path_of(adapter):
+    if isinstance(adapter, BareImages):
+        return "general, in floats" if adapter.uint8_options is None else "general"
+    return "tuned" if adapter.tuned else "in full"
+
+
 @functools.cache
 def judge(model_type):
     """Raises if a batch is wrong."""
@@ -120,9 +127,7 @@ def judge(model_type):
         except ConfigError as error:
             return Verdict("refused", str(error))
         assert_equal_to_stock(batch, stock, chats(SIZES))
-        is_traced = getattr(processor.family.adapters["images"], "is_traced", False)
-        path = "tuned" if processor.family.tuned else "traced" if is_traced else "in full"
-        return Verdict(path, check_positions(model_type, stock))
+        return Verdict(path_of(processor.family.adapters["images"]), check_positions(model_type, stock))
 
 
 def short_reason(message):

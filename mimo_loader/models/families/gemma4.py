@@ -1,24 +1,25 @@
 """Gemma 4: a clip's tokens follow from its length, so language ranks need not make its features."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...text.sequence import Expansion
-from ..audio import GeneralAudio
-from ..family import Family, MediaAdapter
-from .general import General, is_a
+from ..audio import ProcessorAudio
+from ..bare_images import general_images
+from ..family import Family, Way, is_a
+from ..video import ProcessorVideo
 
 
-def candidates(processor: Any) -> list[type[Family]]:
-    return [Gemma4] if is_a(processor, "Gemma4Processor") else []
+def family_for(processor: Any) -> type[Family] | None:
+    return Gemma4 if is_a(processor, "Gemma4Processor") else None
 
 
-class Gemma4(General):
-    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
-        return [("audio", lambda: Gemma4Audio(self.processor, self.config)), *super().offers()]
+class Gemma4(Family):
+    def offers(self) -> dict[str, list[Way]]:
+        return {"images": [general_images], "audio": [Gemma4Audio, ProcessorAudio], "video": [ProcessorVideo]}
 
 
-class Gemma4Audio(GeneralAudio):
+class Gemma4Audio(ProcessorAudio):
     def measure_lengths(self, lengths: Sequence[int]) -> list[Expansion]:
         frame, hop, expansions = self.extractor.frame_length, self.extractor.hop_length, []
         for length in lengths:

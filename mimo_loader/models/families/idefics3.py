@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,28 +13,33 @@ from ...media import Shape
 from ...media.jpeg import Resize
 from ...media.video import VideoShape
 from ...text.sequence import Expansion
-from ..family import Family, MediaAdapter, Playable
-from ..images import GeneralImages, mean_and_std, resize, resize_with
-from ..video import GeneralVideo
-from .general import is_a
+from ..bare_images import general_images
+from ..family import Family, MediaAdapter, Playable, Way, is_a
+from ..images import ImageAdapter, ProcessorImages, mean_and_std, resize, resize_with
+from ..video import ProcessorVideo, VideoAdapter
+
+_TWO_FRAMES = VideoShape(2, 64, 64, 2, 1)
 
 
-def candidates(processor: Any) -> list[type[Family]]:
-    return [TunedIdefics3] if is_a(processor, "Idefics3Processor", "SmolVLMProcessor") else []
+def family_for(processor: Any) -> type[Family] | None:
+    return Idefics3 if is_a(processor, "Idefics3Processor", "SmolVLMProcessor") else None
 
 
-class TunedIdefics3(Family):
-    def first(self) -> tuple[str, MediaAdapter]:
-        return "images", TunedIdefics3Images(self.processor)
-
-    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
-        return [("video", lambda: SmolVLMVideo(self))] if is_a(self.processor, "SmolVLMProcessor") else []
+class Idefics3(Family):
+    def offers(self) -> dict[str, list[Way]]:
+        images: dict[str, list[Way]] = {"images": [TunedIdefics3Images, general_images]}
+        return {**images, "video": [_video]} if is_a(self.processor, "SmolVLMProcessor") else images
 
 
-class TunedIdefics3Images(GeneralImages):
-    def __init__(self, processor: Any) -> None:
-        super().__init__(processor)
-        self._settings = processor.image_processor
+def _video(family: Family) -> MediaAdapter:
+    """The tuned one hands its frames to the tuned adapter of images."""
+    return SmolVLMVideo(family) if family.tuned else ProcessorVideo(family)
+
+
+class TunedIdefics3Images(ImageAdapter):
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self._settings, self._stock = self.processor.image_processor, ProcessorImages(family)
         self._tile = self._settings.max_image_size["longest_edge"]
         self._by_grid: dict[Shape, Expansion] = {}
 
@@ -43,7 +48,7 @@ class TunedIdefics3Images(GeneralImages):
         plans = [self._plan(shape) for shape in shapes]
         for fitted, grid in plans:
             if grid not in self._by_grid:
-                self._by_grid[grid] = super().measure([fitted])[0]
+                self._by_grid[grid] = self._stock.measure([fitted])[0]
         return [self._by_grid[grid] for _, grid in plans]
 
     def first_resize(self, shape: Shape) -> Resize:
@@ -99,16 +104,16 @@ class TunedIdefics3Images(GeneralImages):
         return size, (across, along) if width >= height else (along, across)
 
 
-class SmolVLMVideo(GeneralVideo):
+class SmolVLMVideo(VideoAdapter):
     """The model takes frames as it takes tiles, under the same placeholder and the same names."""
 
     host, needs_host, token_type = "images", True, 1
-    fullest_shape = cheapest_shape = VideoShape(2, 64, 64, 2, 1)
+    examples = VideoAdapter.examples._replace(fullest=_TWO_FRAMES, cheapest=_TWO_FRAMES)
 
     def __init__(self, family: Family) -> None:
         from transformers.models.smolvlm import processing_smolvlm
 
-        super().__init__(family.processor)
+        super().__init__(family)
         self._words, self._images, own = processing_smolvlm, family.adapters["images"], self.video_processor
         self.chat_template = processing_smolvlm.DEFAULT_CHAT_TEMPLATE
         self._tile = own.max_image_size["longest_edge"]

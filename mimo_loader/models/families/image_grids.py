@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..family import Family, MediaAdapter
-from ..grids import GridImages
-from .general import is_a
+from ..bare_images import general_images
+from ..family import Family, Way, is_a
 
 _PROCESSORS = (
     "Glm4vProcessor",
@@ -18,14 +17,13 @@ _PROCESSORS = (
 )
 
 
-def candidates(processor: Any) -> list[type[Family]]:
-    return [ImageGrids] if is_a(processor, *_PROCESSORS) else []
+def family_for(processor: Any) -> type[Family] | None:
+    return ImageGrids if is_a(processor, *_PROCESSORS) else None
 
 
 class ImageGrids(Family):
     """It offers no video, whose positions differ from model to model."""
 
-    tuned = False
     position_type = np.int64
     position_models = (
         "glm4v",
@@ -38,5 +36,5 @@ class ImageGrids(Family):
         "cosmos3_edge",
     )
 
-    def first(self) -> tuple[str, MediaAdapter]:
-        return "images", GridImages(self.processor)
+    def offers(self) -> dict[str, list[Way]]:
+        return {"images": [general_images]}

@@ -1,54 +1,44 @@
 """Qwen2.5-Omni and Qwen3-Omni: Qwen-VL's patches and Whisper's features, with a video's sound between its frames."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ...config import LoaderConfig
 from ...media import Shape
 from ...media.containers import MAX_SECONDS
 from ...text.sequence import Expansion, GridPositions, TokenSequence
-from ..family import Family, MediaAdapter
-from ..grids import grid_positions
-from .general import is_a
-from .qwen_vl import QwenVideo, QwenVL
+from ..family import Family, Items, Shapes, Way, is_a
+from ..images import grid_positions
+from .qwen_vl import Qwen2Video, QwenVL
 from .whisper_audio import WhisperAudio
 
 
-def candidates(processor: Any) -> list[type[Family]]:
+def family_for(processor: Any) -> type[Family] | None:
     if is_a(processor, "Qwen3OmniMoeProcessor"):
-        return [TunedQwen3Omni, Qwen3Omni]
-    return [TunedQwenOmni, QwenOmni] if is_a(processor, "Qwen2_5OmniProcessor") else []
+        return Qwen3Omni
+    return QwenOmni if is_a(processor, "Qwen2_5OmniProcessor") else None
 
 
 class QwenOmni(QwenVL):
     interleaves_sound = True
     position_models: ClassVar[tuple[str, ...]] = ("qwen2_5_omni", "qwen2_5_omni_thinker")
 
-    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
-        return [("video", lambda: OmniVideo(self)), ("audio", lambda: OmniAudio(self.processor, self.config))]
+    def offers(self) -> dict[str, list[Way]]:
+        return {**super().offers(), "video": [OmniVideo], "audio": [OmniAudio]}
 
     def overrules_positions(self, samples: Sequence[TokenSequence]) -> bool:
         """The model's own fail where one video is silent and one is not."""
         return self.config.use_audio_in_video
 
 
-class TunedQwenOmni(QwenOmni):
-    tuned = True
-
-
 class Qwen3Omni(QwenOmni):
     position_type = np.float32
     position_models = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
 
-    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
-        return [("video", lambda: Omni3Video(self)), ("audio", lambda: Omni3Audio(self.processor, self.config))]
-
-
-class TunedQwen3Omni(Qwen3Omni):
-    tuned = True
+    def offers(self) -> dict[str, list[Way]]:
+        return {**super().offers(), "video": [Omni3Video], "audio": [Omni3Audio]}
 
 
 class OmniAudio(WhisperAudio):
@@ -58,12 +48,11 @@ class OmniAudio(WhisperAudio):
 class Omni3Audio(OmniAudio):
     """It has no window. In a batch the processor lets a clip's length depend on the longest, so each is taken alone."""
 
-    proof_shapes = ([(19_753, 16_000)], [(100_001, 44_100)])
-    proved_apart = True
+    examples = OmniAudio.examples._replace(proof=([(19_753, 16_000)], [(100_001, 44_100)]), proved_apart=True)
 
-    def __init__(self, processor: Any, config: LoaderConfig) -> None:
-        super().__init__(processor, config)
-        self.window, self._chunk = MAX_SECONDS * self.rate, 2 * getattr(processor, "n_window", 50)
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
+        self.window, self._chunk = MAX_SECONDS * self.rate, 2 * getattr(self.processor, "n_window", 50)
 
     def frames_for(self, samples: int) -> int:
         return samples // self.hop
@@ -76,10 +65,10 @@ class Omni3Audio(OmniAudio):
         return samples
 
 
-class OmniVideo(QwenVideo):
+class OmniVideo(Qwen2Video):
     """The processor believes whatever rate it is told, one for each call. Here each video has its true one."""
 
-    proof_shapes = tuple([shape] for shape in QwenVideo.proof_shapes[0])
+    examples = Qwen2Video.examples._replace(proof=[[shape] for shape in Qwen2Video.examples.proof[0]])
     positions_per_second: ClassVar[float] = 25
 
     def __init__(self, family: Family) -> None:
@@ -88,9 +77,9 @@ class OmniVideo(QwenVideo):
         usual = getattr(self.processor, "position_id_per_seconds", self.positions_per_second)
         self.per_second = family.model_config.get("position_id_per_seconds", usual)
 
-    def as_arguments(self, samples: list[list[np.ndarray]], shapes: Sequence[Sequence[Shape]]) -> dict[str, Any]:
+    def as_arguments(self, texts: list[str], samples: Items, shapes: Shapes) -> dict[str, Any]:
         told = {"fps": self.depth / self.seconds(shapes[0][0]), "size": dict(self.video_processor.size)}
-        return {**super().as_arguments(samples, shapes), **told}
+        return {**super().as_arguments(texts, samples, shapes), **told}
 
     def measure_one(self, shape: Shape) -> Expansion:
         positions = self._positions(shape)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,37 +15,34 @@ from ...media import Shape
 from ...media.jpeg import Resize
 from ...media.video import VideoShape
 from ...text.sequence import Expansion, GridPositions, TokenSequence
-from ..family import Family, MediaAdapter, Playable
-from ..grids import GridImages, grid_positions, still_block
-from ..images import GeneralImages, mean_and_std, resize, resize_with
-from ..video import FEWER_FRAMES, GeneralVideo
-from .general import is_a
+from ..bare_images import general_images
+from ..family import Family, Items, MediaAdapter, Playable, Shapes, Way, is_a, refusal
+from ..images import ImageAdapter, grid_positions, mean_and_std, resize, resize_with, still_block
+from ..video import FEWER_FRAMES, VideoAdapter
 
 _MOST_TOKENS = 1 << 21  # of a video, so that no longer one is spelt out only to be cut
 _TOKENS_PER_SECOND = 2  # in every published Qwen2.5-VL, for a processor with no config.json beside it
 _CONTEXT_TOKENS = 128_000  # of which qwen-vl-utils gives a video nine tenths at most
+_FOUR_FRAMES = VideoShape(4, 64, 64, 2, 1)
 
 
-def candidates(processor: Any) -> list[type[Family]]:
+def family_for(processor: Any) -> type[Family] | None:
     names = [kind.__name__ for kind in type(processor).__mro__]
-    return [TunedQwenVL, QwenVL] if any(n.startswith("Qwen") and "VL" in n for n in names) else []
+    return QwenVL if any(n.startswith("Qwen") and "VL" in n for n in names) else None
 
 
 class QwenVL(Family):
-    tuned = False
     position_type: ClassVar[type | None] = np.int64
     position_models: ClassVar[tuple[str, ...]] = (
         *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
         *("qwen4", "qwen4_exp", "qwen4_moe", "cosmos3_omni"),
     )
 
-    def first(self) -> tuple[str, MediaAdapter]:
-        return "images", (TunedQwenImages if self.tuned else QwenImages)(self.processor)
-
-    def offers(self) -> list[tuple[str, Callable[[], MediaAdapter]]]:
-        if not is_a(self.processor, "Qwen3VLProcessor"):
-            return [("video", lambda: QwenVideo(self))]
-        return [("video", functools.partial(Qwen3Video, self, bracketed)) for bracketed in (True, False)]
+    def offers(self) -> dict[str, list[Way]]:
+        video: list[Way] = [Qwen2Video]
+        if is_a(self.processor, "Qwen3VLProcessor"):
+            video = [functools.partial(Qwen3Video, bracketed=bracketed) for bracketed in (True, False)]
+        return {"images": [TunedQwenImages, _untuned_images], "video": video}
 
     def overrules_positions(self, samples: Sequence[TokenSequence]) -> bool:
         """Older versions start the text after a video within the video's time, and 5.6 rounds a grid's seconds."""
@@ -57,13 +55,10 @@ class QwenVL(Family):
         return ["linear_attention"] if is_3_5 else []
 
 
-class TunedQwenVL(QwenVL):
-    tuned = True
-
-
-class QwenImages(GridImages):
-    encoder_key = "qwen_visual"
-    megatron_names: ClassVar[dict[str, str | None]] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
+def _untuned_images(family: Family) -> MediaAdapter:
+    adapter = general_images(family)
+    adapter.encoder_key, adapter.megatron_names = TunedQwenImages.encoder_key, TunedQwenImages.megatron_names
+    return adapter
 
 
 class Frames(NamedTuple):
@@ -73,14 +68,15 @@ class Frames(NamedTuple):
     seconds: float = 0  # between two grids
 
 
-class TunedQwenImages(GeneralImages):
-    encoder_key, megatron_names = QwenImages.encoder_key, QwenImages.megatron_names
+class TunedQwenImages(ImageAdapter):
+    encoder_key = "qwen_visual"
+    megatron_names: Mapping[str, str | None] = {"pixel_values": "hidden_states", "image_grid_thw": "grid_thw"}
 
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, family: Family) -> None:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-        super().__init__(processor)
-        self._settings = settings = processor.image_processor
+        super().__init__(family)
+        self._settings = settings = self.processor.image_processor
         self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
         limits = settings.size["shortest_edge"], settings.size["longest_edge"]
         self._fit = functools.lru_cache(4096)(lambda size: smart_resize(*size, self._side, *limits))
@@ -97,7 +93,7 @@ class TunedQwenImages(GeneralImages):
         try:
             grids = [(height // self._side, width // self._side) for height, width in map(self._fit, shapes)]
         except ValueError as error:
-            raise self.refusal(shapes, error) from None
+            raise refusal(self, shapes, error) from None
         return list(map(self._expansion, grids))
 
     def first_resize(self, shape: Shape) -> Resize:
@@ -109,51 +105,49 @@ class TunedQwenImages(GeneralImages):
     def view(self, pixels: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
         return [("resized", self.encode(pixels, shape).pixels[0])]
 
-    join = MediaAdapter.join  # the items as they are, and not through the processor
-
     def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
         return dict(zip(("pixel_values", "image_grid_thw"), _patches(joined, self._settings, device), strict=True))
 
 
-class QwenVideo(GeneralVideo):
-    """Qwen2-VL and Qwen2.5-VL: one run of placeholders, whose time advances with each grid."""
+class QwenVideo(VideoAdapter):
+    """Each pair of frames is one grid of patches."""
 
     encoder_key = "qwen_visual"
-    megatron_names: ClassVar[dict[str, str | None]] = {
+    megatron_names: Mapping[str, str | None] = {
         "pixel_values_videos": "hidden_states",
         "video_grid_thw": "grid_thw",
         **dict.fromkeys(("second_per_grid_ts", "video_second_per_grid")),
     }
-    proof_shapes: Sequence[Sequence[Shape]] = ([VideoShape(7, 60, 90, 5, 1), VideoShape(4, 70, 50, 30_000, 1001)],)
-    fullest_shape = cheapest_shape = VideoShape(4, 64, 64, 2, 1)
+    examples = VideoAdapter.examples._replace(
+        proof=([VideoShape(7, 60, 90, 5, 1), VideoShape(4, 70, 50, 30_000, 1001)],),
+        fullest=_FOUR_FRAMES,
+        cheapest=_FOUR_FRAMES,
+    )
     usual_rate: ClassVar[float] = 2.0  # as in qwen-vl-utils; the checkpoints before Qwen3-VL state none
 
     def __init__(self, family: Family) -> None:
-        super().__init__(family.processor)
-        self.family, own = family, self.video_processor
+        super().__init__(family)
+        own = self.video_processor
         self.sampling = self.sampling or {"fps": self.usual_rate}
         self.side, self.depth = own.patch_size * own.merge_size, own.temporal_patch_size
         self.limits = own.size["shortest_edge"], own.size["longest_edge"]
         self.seconds_name = "second_per_grid_ts" if is_a(self.processor, "Qwen2_5_VLProcessor") else None
         self._size = functools.lru_cache(1024)(self._fitted_size)
-        images, alike = (
-            self.processor.image_processor,
-            ("patch_size", "merge_size", "temporal_patch_size", "rescale_factor"),
-        )
+        images = self.processor.image_processor
+        alike = ("patch_size", "merge_size", "temporal_patch_size", "rescale_factor")
         same = all(getattr(own, name) == getattr(images, name) for name in alike) and all(
             list(getattr(own, name)) == list(getattr(images, name)) for name in ("image_mean", "image_std")
         )
-        self.host = "images" if same and isinstance(family.adapters["images"], TunedQwenImages) else None
+        self.host = "images" if same and family.tuned else None
 
     def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
         return list(map(self.measure_one, shapes))
 
-    def measure_one(self, shape: Shape) -> Expansion:
-        grids, rows, columns = self.grid(shape)
-        steps = np.float32(self._tokens_per_second) * np.float32(self.seconds(shape)) if self.seconds_name else 1
-        times = (np.arange(grids, dtype=np.float32) * steps).astype(np.int64)
-        block = GridPositions(0, grid_positions(times, rows, columns), max(int(times[-1]) + 1, rows, columns))
-        return Expansion(self.marker * (grids * rows * columns), (block,))
+    @abstractmethod
+    def measure_one(self, shape: Shape) -> Expansion: ...
+
+    @abstractmethod
+    def fitted_size(self, frames: int, height: int, width: int) -> Shape: ...
 
     def grid(self, shape: Shape) -> tuple[int, int, int]:
         """Of its placeholders."""
@@ -171,22 +165,11 @@ class QwenVideo(GeneralVideo):
         """Between two grids."""
         return self.depth / (len(self.indices(shape)) / shape[0] * VideoShape(*shape).rate)
 
-    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
-        (least, most), own = self.limits, self.video_processor
-        if getattr(own, "cap_pixels_per_frame", None) is not False:
-            in_all = int(getattr(own, "max_video_tokens", _CONTEXT_TOKENS) * self.side**2 * 0.9)
-            most = min(most, max(in_all * self.depth // frames, int(least * 1.05)))
-        return smart_resize(height, width, self.side, least, most)
-
     def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
         return resize(frame, self._size(shape), self.video_processor.resample)
 
     def encode(self, decoded: np.ndarray, shape: Shape) -> Frames:
         return Frames(decoded, self.seconds(shape))
-
-    join = MediaAdapter.join  # the items as they are, and not through the processor
 
     def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
         patches, grids = _patches(joined, self.video_processor, device)
@@ -198,30 +181,48 @@ class QwenVideo(GeneralVideo):
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "limits": self.limits, "with_sound": self.family.config.use_audio_in_video}
 
-    def _indices(self, shape: Shape) -> tuple[int, ...]:
-        """A clip with no frame to spare keeps them all, where the processor would drop an odd one or refuse it."""
-        frames, is_slow = shape[0], VideoShape(*shape).rate <= self.sampling.get("fps", 0)
-        if frames <= (self.video_processor.max_frames if is_slow else self.sampling.get("num_frames", 0)):
-            return tuple(range(frames))
-        indices = super()._indices(shape)
-        return indices[: len(indices) // self.depth * self.depth] or indices  # its rounding may add one past the end
-
     def _fitted_size(self, shape: Shape) -> Shape:
         try:
             return self.fitted_size(len(self.indices(shape)), *shape[1:3])
         except ValueError as error:
-            raise self.refusal([shape], error) from None
+            raise refusal(self, [shape], error) from None
+
+
+class Qwen2Video(QwenVideo):
+    """Qwen2-VL and Qwen2.5-VL: one run of placeholders, whose time advances with each grid."""
+
+    def measure_one(self, shape: Shape) -> Expansion:
+        grids, rows, columns = self.grid(shape)
+        steps = np.float32(self._tokens_per_second) * np.float32(self.seconds(shape)) if self.seconds_name else 1
+        times = (np.arange(grids, dtype=np.float32) * steps).astype(np.int64)
+        block = GridPositions(0, grid_positions(times, rows, columns), max(int(times[-1]) + 1, rows, columns))
+        return Expansion(self.marker * (grids * rows * columns), (block,))
+
+    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        (least, most), own = self.limits, self.video_processor
+        if getattr(own, "cap_pixels_per_frame", None) is not False:
+            in_all = int(getattr(own, "max_video_tokens", _CONTEXT_TOKENS) * self.side**2 * 0.9)
+            most = min(most, max(in_all * self.depth // frames, int(least * 1.05)))
+        return smart_resize(height, width, self.side, least, most)
+
+    def choose_frames(self, shape: Shape) -> tuple[int, ...]:
+        """A clip with no frame to spare keeps them all, where the processor would drop an odd one or refuse it."""
+        frames, is_slow = shape[0], VideoShape(*shape).rate <= self.sampling.get("fps", 0)
+        if frames <= (self.video_processor.max_frames if is_slow else self.sampling.get("num_frames", 0)):
+            return tuple(range(frames))
+        indices = super().choose_frames(shape)
+        return indices[: len(indices) // self.depth * self.depth] or indices  # its rounding may add one past the end
 
     @functools.cached_property
     def _tokens_per_second(self) -> float:
         from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
 
         vision = self.family.model_config.get("vision_config")
-        return (
-            vision.get("tokens_per_second", Qwen2_5_VLVisionConfig().tokens_per_second)
-            if vision
-            else _TOKENS_PER_SECOND
-        )
+        if not vision:
+            return _TOKENS_PER_SECOND
+        return vision.get("tokens_per_second", Qwen2_5_VLVisionConfig().tokens_per_second)
 
 
 class Qwen3Video(QwenVideo):
@@ -230,16 +231,15 @@ class Qwen3Video(QwenVideo):
     def __init__(self, family: Family, bracketed: bool) -> None:
         """If the template writes brackets around the placeholder, the grids take their place too."""
         super().__init__(family)
-        self._placeholder, self._brackets = (
-            self.marker,
-            (self.processor.vision_start_token, self.processor.vision_end_token),
-        )
+        self._placeholder = self.marker
+        self._brackets = (self.processor.vision_start_token, self.processor.vision_end_token)
         if bracketed:
             self.marker = self._placeholder.join(self._brackets)
 
-    def as_text(self, rendered: str) -> str:
+    def as_arguments(self, texts: list[str], samples: Items, shapes: Shapes) -> dict[str, Any]:
         """Some versions of the processor would leave those brackets around the whole video."""
-        return rendered.replace(self._placeholder.join(self._brackets), self._placeholder)
+        texts = [text.replace(self._placeholder.join(self._brackets), self._placeholder) for text in texts]
+        return super().as_arguments(texts, samples, shapes)
 
     def measure_one(self, shape: Shape) -> Expansion:
         (grids, rows, columns), indices, rate = self.grid(shape), self.indices(shape), VideoShape(*shape).rate
@@ -258,9 +258,9 @@ class Qwen3Video(QwenVideo):
             )
         return smart_resize(frames, height, width, self.depth, self.side, least, most)
 
-    def _indices(self, shape: Shape) -> tuple[int, ...]:
+    def choose_frames(self, shape: Shape) -> tuple[int, ...]:
         """In whole pairs, since each version of the processor shares its pixels among an odd count differently."""
-        indices = GeneralVideo._indices(self, shape)
+        indices = super().choose_frames(shape)
         return indices + indices[-1:] * (-len(indices) % self.depth)
 
 

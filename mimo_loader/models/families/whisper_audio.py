@@ -6,33 +6,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...config import LoaderConfig
 from ...device import BatchDevice
 from ...media import Shape
 from ...text.sequence import Expansion
-from ..audio import GeneralAudio
-from ..family import Family, MediaAdapter
-from .general import is_a
+from ..audio import AudioAdapter, ProcessorAudio
+from ..family import Family, Way, is_a
 
 _SPARE_HOPS = 4  # of silence after a clip; from there on, every frame is the same
 
 
-def candidates(processor: Any) -> list[type[Family]]:
-    return [TunedQwen2Audio] if is_a(processor, "Qwen2AudioProcessor") else []
+def family_for(processor: Any) -> type[Family] | None:
+    return Qwen2Audio if is_a(processor, "Qwen2AudioProcessor") else None
 
 
-class TunedQwen2Audio(Family):
-    def first(self) -> tuple[str, MediaAdapter]:
-        return "audio", WhisperAudio(self.processor, self.config)
+class Qwen2Audio(Family):
+    def offers(self) -> dict[str, list[Way]]:
+        return {"audio": [WhisperAudio, ProcessorAudio]}
 
 
-class WhisperAudio(GeneralAudio):
+class WhisperAudio(AudioAdapter):
     """Its tensors fill the whole window, which Whisper's own encoder needs, unless `pads_less` is set."""
 
     encoder_key = "whisper"
 
-    def __init__(self, processor: Any, config: LoaderConfig) -> None:
-        super().__init__(processor, config)
+    def __init__(self, family: Family) -> None:
+        super().__init__(family)
         self.hop: int = self.extractor.hop_length
         if getattr(self.extractor, "dither", 0):
             raise ValueError("its extractor adds random noise")
@@ -59,8 +57,6 @@ class WhisperAudio(GeneralAudio):
             decoded, sampling_rate=self.rate, max_length=self.padded(len(decoded)), return_tensors="np"
         )
         return output["input_features"][0], self.frames_for(len(decoded))
-
-    join = MediaAdapter.join  # the items as they are, and not through the processor
 
     def finish(self, joined: list[tuple[np.ndarray, int]], device: BatchDevice) -> dict[str, torch.Tensor]:
         counts = np.array([count for _, count in joined])
