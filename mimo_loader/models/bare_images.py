@@ -160,9 +160,15 @@ class BareImages(ImageAdapter):
             for axis, size in enumerate(piece.shape):
                 out, padding = out.split([size, out.shape[axis] - size], axis)
                 padding.zero_()
-            for source, destination in device.chunks(_as_planes(device.upload(piece)), _as_planes(out)):
+            for source, destination in device.chunks(self._as_planes(device.upload(piece)), self._as_planes(out)):
                 destination.copy_(self._normalised(source))
         return result
+
+    def _as_planes(self, pixels: torch.Tensor) -> torch.Tensor:
+        """A view of images, tiles or flat patches as count x 3 x height x width."""
+        if self._has_planes:
+            return pixels.view(-1, 3, *pixels.shape[-2:])
+        return pixels.view(-1, 3, 1, pixels.shape[-1] // 3)
 
     def _normalised(self, planes: torch.Tensor) -> torch.Tensor:
         own = self._settings
@@ -173,9 +179,11 @@ class BareImages(ImageAdapter):
     def _prove(self) -> Mapping[str, Any] | None:
         """The options under which the pixels can stay in uint8, or None if the processor must normalise them."""
         stock, shapes = self._stock, self.examples.proof
-        samples = [[modalities()["images"].example(shape, None) for shape in own] for own in shapes]
+        samples = [list(map(_example, own)) for own in shapes]
         output = stock.run(samples, shapes)
         expected = media_fields(output)
+        axes = np.shape(expected.get(_PIXELS))
+        self._has_planes = len(axes) > 3 and axes[-3] == 3  # told once, since a later count may be 3 by chance
         self._dropped: set[str] = set()  # the image processor's fields that the processor keeps to itself
         for row, own in enumerate(shapes):
             blank = self._call.on_blanks(stock.prompt(len(own)), own)
@@ -213,8 +221,8 @@ class BareImages(ImageAdapter):
         return is_exact
 
 
-def _as_planes(pixels: torch.Tensor) -> torch.Tensor:
-    """A view of images, tiles or flat patches as count x 3 x height x width."""
-    if pixels.ndim > 3 and pixels.shape[-3] == 3:
-        return pixels.view(-1, 3, *pixels.shape[-2:])
-    return pixels.view(-1, 3, 1, pixels.shape[-1] // 3)
+def _example(shape: Shape) -> np.ndarray:
+    """Noise with a black corner, which shows a processor that takes zeros for padding."""
+    pixels = modalities()["images"].example(shape, None)
+    pixels[: shape[0] // 2, : shape[1] // 2] = 0
+    return pixels

@@ -77,7 +77,7 @@ def llava_with(kind):
 
 
 class Stretching(transformers.CLIPImageProcessor):
-    """It normalises by the brightest pixel, which is white in the made-up images."""
+    """It brightens dark images, which the made-up ones are not."""
 
     def rescale_and_normalize(self, images, *arguments, **options):
         return images / float(images.max()) if images.max() < 100 else images / 255
@@ -103,6 +103,17 @@ def test_padding_that_the_proof_did_not_meet_is_not_taken_for_black_pixels():
     ours, plain = adapters_of(llava_with(PadsSquares))
     assert ours.uint8_options == {}
     assert_same_tensors(ours, plain, [[(77, 77)]])
+
+
+class MasksZeros(transformers.CLIPImageProcessor):
+    def _preprocess(self, images, **options):
+        output = super()._preprocess(images, **options)
+        output["pixel_mask"] = output["pixel_values"].any(dim=1)
+        return output
+
+
+def test_a_mask_that_is_made_from_normalised_pixels_keeps_black_ones():
+    assert adapters_of(llava_with(MasksZeros))[0].uint8_options is None
 
 
 def test_a_processor_that_works_in_pillow_runs_in_full_and_says_so(caplog):
