@@ -26,7 +26,7 @@ def test_the_index_holds_what_batches_hold_and_decodes_nothing(monkeypatch):
     index = index_of(config(use_index=True), source=source)
     assert index.records["tokens"].tolist() == [batch.num_tokens for batch in batches]
     assert index.records["supervised"].tolist() == [batch.num_supervised_tokens for batch in batches]
-    with pytest.raises(TypeError):  # the guard above does fire on a decode
+    with pytest.raises(TypeError, match="not callable"):  # the guard above does fire on a decode
         index_of(config(verify_index=True), source=source)
     assert index.lookup(299).shapes == {"images": [(30, 60)] * 3}
 

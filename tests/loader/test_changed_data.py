@@ -98,12 +98,12 @@ def test_another_host_may_hold_copies_of_the_files_but_no_others(tmp_path, monke
     path = Path(write_jsonl(tmp_path, rows(6)))
     open_in_worker = ChatSource(config(path)).opener(for_service=True)
     os.utime(path, (0, 0))
-    with pytest.raises(WorkerError):
+    with pytest.raises(WorkerError, match=r"A worker's .*train\.jsonl"):
         open_in_worker()
     monkeypatch.setattr(socket, "gethostname", lambda: "another")
     assert open_in_worker().is_copy
     path.write_text(path.read_text().replace("Answer", "answer"))
-    with pytest.raises(WorkerError):
+    with pytest.raises(WorkerError, match=r"A worker's .*train\.jsonl"):
         open_in_worker()
 
 
@@ -162,7 +162,7 @@ def test_a_damaged_index_of_release_0_1_is_an_error_too(tmp_path, name):
 
 def test_a_damaged_part_of_an_unfinished_index_is_measured_again(tmp_path, monkeypatch):
     settings = config(write_jsonl(tmp_path, rows(600, [0])), cache_dir=tmp_path / "cache", use_index=True)
-    with monkeypatch.context() as patch, pytest.raises(TypeError):
+    with monkeypatch.context() as patch, pytest.raises(TypeError, match="not callable"):
         patch.setattr(build, "write_index", None)
         read(settings)
     first, second, _ = sorted((tmp_path / "cache").glob("index/*/parts/*"))

@@ -129,7 +129,7 @@ def test_a_value_of_the_wrong_type_is_a_state_error_even_with_a_fitting_checksum
             other_type = type(was) is not type(wrong) and was is not None and key != "checksum"
             if other_type and not isinstance(wrong, dict):
                 state["checksum"] = digest({name: value for name, value in state.items() if name != "checksum"})
-            with pytest.raises(StateError):
+            with pytest.raises(StateError, match=r"damaged or was edited|The state has version|another stream"):
                 loader.load_state_dict(state)
             assert loader.state_dict() == good
 

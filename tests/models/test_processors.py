@@ -255,7 +255,7 @@ def test_language_ranks_never_decode(saved, kind, monkeypatch):
     settings, source = loading.config(processor=saved(*KINDS[kind][0])), loading.rows(6)
     monkeypatch.setattr(Images, "decode", None)
     assert len(loading.read(settings, loading.layout(), 2, source=source)) == 1
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="not callable"):
         loading.read(settings, loading.layout(), 0, source=source)
 
 
