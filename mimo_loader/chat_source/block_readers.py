@@ -1,29 +1,25 @@
 """Threads that bring blocks into the cache before a worker asks for them."""
 
-import logging
-import queue
-import threading
+import functools
 from collections import Counter, deque
 
 from ..batch.sample import SampleReader
-from ..errors import MimoLoaderError
 from ..sample_source import ReadAhead
 from ..storage.rows import BlockKey
+from ..workers.threads import Threads
 from .task import ChatTask
 
-logger = logging.getLogger("mimo_loader")
 _THREADS = 8
 _CACHE_SHARE = 0.6  # for the blocks of coming batches; the rest keeps those that a buffer will come back to
 
 
 class BlockReaders(ReadAhead):
     def __init__(self, reader: SampleReader) -> None:
-        self._reader, self._closed = reader, False
-        self._wanted: queue.SimpleQueue[BlockKey | None] = queue.SimpleQueue()
+        self._reader, self._threads = reader, Threads()
         self._queued: set[BlockKey] = set()
         self.release_all()
         for _ in range(_THREADS):
-            threading.Thread(target=self._read, daemon=True, name="mimo-loader").start()
+            self._threads.start()
 
     def fetch_for(self, task: ChatTask) -> None:
         keys = dict.fromkeys(
@@ -36,7 +32,7 @@ class BlockReaders(ReadAhead):
         for key in keys:
             if key not in self._queued and not self._reader.catalog.blocks.touch(key):
                 self._queued.add(key)
-                self._wanted.put(key)
+                self._threads.submit(functools.partial(self._read, key))
 
     def has_room(self) -> bool:
         """Whether reading further ahead would leave in the cache what earlier batches still need."""
@@ -50,14 +46,13 @@ class BlockReaders(ReadAhead):
         self._needed: Counter[BlockKey] = Counter()
 
     def close(self) -> None:
-        self._closed = True
-        for _ in range(_THREADS):
-            self._wanted.put(None)
+        self._queued.clear()
+        self._threads.close(patience=0)
 
-    def _read(self) -> None:
-        while (key := self._wanted.get()) and not self._closed:
-            try:
+    def _read(self, key: BlockKey) -> None:
+        """Nobody asks for its outcome: after a failure, the worker that needs the block tries again, and reports."""
+        try:
+            if key in self._queued:
                 self._reader.catalog.blocks.get(key, key.read)
-            except MimoLoaderError as error:
-                logger.debug("Reading ahead failed, and the worker that needs it will try again: %s", error)
+        finally:
             self._queued.discard(key)

@@ -94,8 +94,6 @@ def _note(findings: dict[str, Any], cause: str, sample_id: int, message: str) ->
 
 def _scan(source: "ChatSource") -> Iterator["Measures"]:
     """Of the rows that filters and slices leave."""
-    from tqdm import tqdm
-
     from ..index.scan import ScanTask, chunks
     from ..index.selection import select_all
     from ..workers.pool import running
@@ -108,10 +106,7 @@ def _scan(source: "ChatSource") -> Iterator["Measures"]:
             for dataset, first_id, selection in zip(catalog.datasets, catalog.first_ids, selections, strict=True)
             for ids in chunks(first_id, dataset.rows)
         )
-        with tqdm(total=catalog.rows, unit="row", desc="Checking", disable=None, leave=False) as bar:
-            for found in run_tasks(tasks):
-                yield found
-                bar.update(len(found.text))
+        yield from run_tasks(tasks, "Checking", catalog.rows)
 
 
 def _quantiles(histogram: np.ndarray) -> dict[str, int]:

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from ..batch.sample import SampleReader
 from ..common.atomic import atomic_write
 from ..common.hashing import digest
 from ..errors import DataError
 from ..storage.cache import Cache
-from .scan import BadRow, Measures, RunTasks, ScanTask, chunks
+from ..workers.pool import RunTasks
+from .scan import BadRow, Measures, ScanTask, chunks
 from .selection import Selection, rows_digest
 from .store import REVISION, SUMMARY, VERSION, Index, write_index
 
@@ -59,12 +59,9 @@ def _build(reader: SampleReader, number: int, run: RunTasks, folder: Path, kept:
     first_id, rows = reader.catalog.first_ids[number], reader.catalog.datasets[number].rows
     paths = {ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)}
     missing = [ids for ids, path in paths.items() if not _is_whole(path)]
-    done = rows - sum(map(len, missing))
     tasks = (ScanTask.among(ids, reader.config.verify_index, first_id, kept) for ids in missing)
-    with tqdm(total=rows, initial=done, unit="row", desc="Indexing", disable=None, leave=False) as bar:
-        for measures, ids in zip(run(tasks), missing, strict=True):
-            _write_chunk(paths[ids], measures)
-            bar.update(len(ids))
+    for measures, ids in zip(run(tasks, "Indexing", sum(map(len, missing))), missing, strict=True):
+        _write_chunk(paths[ids], measures)
     held = {name for path in paths.values() for name, shapes in _read_chunk(path).shapes.items() if len(shapes)}
     write_index(folder, map(_read_chunk, paths.values()), held)
     shutil.rmtree(folder / "parts")

@@ -3,9 +3,8 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,7 +18,6 @@ TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated"
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
 _CHUNK_ROWS = 256
-RunTasks = Callable[[Iterable[Any]], Iterator[Any]]  # gives their results in order
 
 
 class HasReader(Protocol):

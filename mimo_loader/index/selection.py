@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from ..batch.sample import SampleReader
 from ..common.generators import with_moved_generators
@@ -24,7 +23,8 @@ from ..sample_source.task import Progress
 from ..sources.dataset import Dataset
 from ..sources.selector import Selector, texts_in
 from ..sources.user_functions import HOW_TO_CACHE
-from .scan import HasReader, RunTasks, chunks
+from ..workers.pool import RunTasks
+from .scan import HasReader, chunks
 
 logger = logging.getLogger("mimo_loader")
 _VERSION = 1
@@ -177,14 +177,12 @@ def _scan(reader: SampleReader, number: int, run: RunTasks, rows: np.ndarray, qu
     pieces = [rows[own.start : own.stop] for own in chunks(0, len(rows))]
     found, examples = [], dict[Any, set[str]]()
     title = "Filtering" if question == "filter" else "Grouping"
-    with tqdm(total=len(rows), unit="row", desc=title, disable=None, leave=False) as bar:
-        tasks = (SelectTask((piece + first_id).tolist(), question) for piece in pieces)
-        for piece, answers in zip(pieces, run(tasks), strict=True):
-            found.append(piece[answers.is_so])
-            for column, values in itertools.islice(answers.values.items(), 1024):
-                seen = examples.setdefault(column, set())
-                seen |= values if len(seen) < _EXAMPLES else values & dataset.selector.values_of(column)
-            bar.update(len(piece))
+    tasks = (SelectTask((piece + first_id).tolist(), question) for piece in pieces)
+    for piece, answers in zip(pieces, run(tasks, title, len(rows)), strict=True):
+        found.append(piece[answers.is_so])
+        for column, values in itertools.islice(answers.values.items(), 1024):
+            seen = examples.setdefault(column, set())
+            seen |= values if len(seen) < _EXAMPLES else values & dataset.selector.values_of(column)
     for column in _columns(dataset, question):
         if column not in examples:
             raise ConfigError(

@@ -1,23 +1,20 @@
 """Keeps a bounded number of batches, and the blocks behind later ones, on their way to the trainer."""
 
+import functools
 import itertools
-import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ..common.ahead import Ahead
 from ..config import micro_batches
 from ..plan.schedule import Step
 from ..sample_source import ReadAhead, SampleSource
 from ..sample_source.task import BatchTask
 from .pool import Job, Pool
-from .threads import join_threads, start_thread
+from .threads import Threads
 
 _READ_AHEAD = 16  # micro-batches past the prefetched ones whose blocks are fetched, if the cache has room
-_JOIN = 1.0
 
 
 class Feed:
@@ -25,20 +22,24 @@ class Feed:
 
     def __init__(self, source: SampleSource, rank: int, finish: Callable[[Any], tuple[Any, int]]) -> None:
         self._source, self._workers = source, source.config.workers
-        self._finish, self._finisher = finish, _Finisher(finish)
+        self._finish, self._finishers, self._planner = finish, Threads(), Threads()
         # A finished batch is up to eight times as large, so only the next few are finished ahead.
         self._finished_ahead = -(-self._workers.num_workers // 2)
         self._finishing: deque[Future[Any]] = deque()  # of the first that are running
         self._work: Iterator[tuple[Step, BatchTask]] = iter(())
+        self._planning: deque[Future[Any]] = deque()
         self._planned: deque[tuple[Step, BatchTask]] = deque()
         self._running: deque[tuple[Step, Job]] = deque()
         self._largest = 0
         self._readers = ReadAhead()
         self.pool = Pool(source, rank)
         try:
-            self._finisher.start(self._finished_ahead)
-            if self._workers.num_workers and self._workers.service is None:
-                self._readers = source.read_ahead()
+            for _ in range(self._finished_ahead):
+                self._finishers.start()
+            if self._workers.num_workers:
+                self._planner.start()
+                if self._workers.service is None:
+                    self._readers = source.read_ahead()
         except BaseException:  # Ctrl-C, before anyone owns them
             self.close()
             raise
@@ -46,10 +47,10 @@ class Feed:
     def follow(self, work: Iterator[tuple[Step, BatchTask]]) -> None:
         """Drop whatever was on its way, and take this work instead. With workers, it is planned on a thread."""
         self._drop()
-        config = self._source.config
+        self._work = work
         # Two global batches, because the trainer asks which epoch the next one ends in.
-        ahead = 2 * micro_batches(config)
-        self._work = Ahead(work, ahead) if self._workers.num_workers else work
+        for _ in range(2 * micro_batches(self._source.config) if self._workers.num_workers else 0):
+            self._planning.append(self._planner.submit(functools.partial(next, work, None)))
 
     def next(self) -> tuple[Step, Any]:
         self._fill()
@@ -62,20 +63,30 @@ class Feed:
         return step, batch
 
     def close(self) -> None:
-        self._drop(_JOIN)
+        self._drop()
         self.pool.close()
-        self._finisher.close()
+        self._planner.close(patience=1.0)
+        self._finishers.close()
         self._readers.close()
 
-    def _drop(self, patience: float = 0) -> None:
-        while self._finishing:
-            self._finishing.pop().cancel()
-        for _, job in self._running:
-            job.future.cancel()
-        if isinstance(self._work, Ahead):
-            self._work.close(patience)
+    def _drop(self) -> None:
+        for future in (*self._planning, *self._finishing, *(job.future for _, job in self._running)):
+            future.cancel()
         self._readers.release_all()
-        self._work, self._planned, self._running = iter(()), deque(), deque()
+        self._work, self._planning, self._planned = iter(()), deque(), deque()
+        self._running, self._finishing = deque(), deque()
+
+    def _next_work(self) -> tuple[Step, BatchTask] | None:
+        if not self._planning:
+            return next(self._work, None)
+        self._planning.append(self._planner.submit(functools.partial(next, self._work, None)))
+        return self._planning.popleft().result()
+
+    def _finished(self, made: Future[Any]) -> Future[Any]:
+        """A thread finishes the batch once a worker has made it."""
+        finished: Future[Any] = Future()
+        made.add_done_callback(lambda done: self._finishers.submit(lambda: self._finish(done.result()), finished))
+        return finished
 
     def _reads_further(self, ahead: int) -> bool:
         return ahead < _READ_AHEAD and self._readers.has_room()
@@ -86,7 +97,7 @@ class Feed:
         fitting = workers.prefetch_bytes // self._largest if self._largest else 1
         depth = max(1, min(workers.num_workers * workers.prefetch_factor, fitting))
         while (ahead := len(self._running) + len(self._planned)) < depth or self._reads_further(ahead - depth):
-            if (work := next(self._work, None)) is None:
+            if (work := self._next_work()) is None:
                 break
             self._planned.append(work)
             self._readers.fetch_for(work[1])
@@ -94,40 +105,4 @@ class Feed:
             step, task = self._planned.popleft()
             self._running.append((step, self.pool.submit(task)))
         for _, job in itertools.islice(self._running, len(self._finishing), self._finished_ahead):
-            self._finishing.append(self._finisher.after(job.future))
-
-
-class _Finisher:
-    """Finishes batches in the trainer's process, on threads of their own."""
-
-    def __init__(self, finish: Callable[[Any], Any]) -> None:
-        self._finish = finish
-        self._ready: queue.SimpleQueue[tuple[Future[Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._started = 0  # counted before each start, so that Ctrl-C leaves none unknown
-
-    def start(self, count: int) -> None:
-        for _ in range(count):
-            self._started += 1
-            self._threads.append(start_thread(self._drive))
-
-    def after(self, made: Future[Any]) -> Future[Any]:
-        """The finished batch, once a worker has made it."""
-        finished: Future[Any] = Future()
-        made.add_done_callback(lambda done: self._ready.put((done, finished)))
-        return finished
-
-    def close(self) -> None:
-        for _ in range(self._started):
-            self._ready.put(None)
-        join_threads(self._threads)
-
-    def _drive(self) -> None:
-        while pair := self._ready.get():
-            made, finished = pair
-            if finished.set_running_or_notify_cancel():
-                try:
-                    finished.set_result(self._finish(made.result()))
-                except BaseException as error:  # raised again in the trainer
-                    finished.set_exception(error)
-            del pair, made, finished  # or the batch would outlive its use
+            self._finishing.append(self._finished(job.future))

@@ -5,23 +5,24 @@ import functools
 import itertools
 import logging
 import multiprocessing
-import queue
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
+from tqdm import tqdm
+
 from ..errors import WorkerError
 from ..sample_source import SampleSource
 from ..sample_source.task import Task
 from .process import ProcessRunner
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
-from .threads import join_threads, start_thread
+from .threads import Threads
 
 logger = logging.getLogger("mimo_loader")
+RunTasks = Callable[[Iterable[Task], str, int], Iterator[Any]]  # with the bar's title, and the rows in all
 _TRIES = 4
 START_UP_SECONDS = 600.0  # that a worker may take to start, on top of the timeout
 _WARN_AFTER = 120.0  # seconds; well within the 600 after which NCCL ends a job whose ranks wait for this one
@@ -40,16 +41,14 @@ class Pool:
 
     def __init__(self, source: SampleSource, rank: int) -> None:
         self._source, self._rank = source, rank
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._runners = _make_runners(source, rank)
-        self._threads: list[threading.Thread] = []
+        self._runners, self._threads = _make_runners(source, rank), Threads()
         self._stuck: Runner | None = None
         self.restarts = 0
         try:
             for runner in self._runners:  # first, so that no thread of ours holds a lock when a process is forked
                 runner.launch()
             for runner in self._runners:
-                self._threads.append(start_thread(functools.partial(self._drive, runner)))
+                self._threads.start(runner)
         except BaseException:  # Ctrl-C, before anyone owns them
             self.close()
             raise
@@ -57,7 +56,7 @@ class Pool:
     def submit(self, task: Task) -> Job:
         job = Job(task)
         if self._runners:
-            self._jobs.put(job)
+            self._threads.submit(functools.partial(self._run, job), job.future)
         return job
 
     def result(self, job: Job) -> Any:
@@ -83,31 +82,20 @@ class Pool:
             if waited > _WARN_AFTER and not warned:
                 logger.warning("Rank %d has waited %.0f s for a worker that is at %s.", self._rank, waited, where)
                 warned = True
+        if isinstance(job.future.exception(), Stopped):
+            raise WorkerError("The loader was closed while it was being read.")
         return job.future.result()
 
     def close(self) -> None:
         for runner in self._runners:
             runner.close()
-            self._jobs.put(None)
-        pairs = zip(self._runners, self._threads, strict=False)
-        join_threads(thread for runner, thread in pairs if runner is not self._stuck)
+        self._threads.close(stuck=self._stuck)
 
-    def _drive(self, runner: Runner) -> None:
-        while job := self._jobs.get():
-            if job.future.set_running_or_notify_cancel():
-                job.runner = runner
-                try:
-                    job.future.set_result(self._run(runner, job))
-                except Stopped:
-                    job.future.set_exception(WorkerError("The loader was closed while it was being read."))
-                except BaseException as error:  # raised again in the trainer
-                    job.future.set_exception(error)
-            del job
-
-    def _run(self, runner: Runner, job: Job) -> Any:
+    def _run(self, job: Job, runner: Runner) -> Any:
         def ready() -> None:
             job.ready = True
 
+        job.runner = runner
         for _ in range(_TRIES):
             if runner.closed:
                 raise Stopped
@@ -133,20 +121,22 @@ class Pool:
 
 
 @contextlib.contextmanager
-def running(source: SampleSource, rank: int = 0) -> Iterator[Callable[[Iterable[Task]], Iterator[Any]]]:
-    """A function that gives the results of tasks in order. Its workers start when they are first needed."""
+def running(source: SampleSource, rank: int = 0) -> Iterator[RunTasks]:
+    """A function that gives tasks' results in order, under a progress bar. Its workers start when first needed."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def pool() -> Pool:
             return stack.enter_context(contextlib.closing(Pool(source, rank)))
 
-        def run(tasks: Iterable[Task]) -> Iterator[Any]:
+        def run(tasks: Iterable[Task], title: str, rows: int) -> Iterator[Any]:
             jobs = map(pool().submit, tasks)
             waiting = deque(itertools.islice(jobs, 2 * source.config.workers.num_workers + 1))
-            while waiting:
-                yield pool().result(waiting.popleft())
-                waiting.extend(itertools.islice(jobs, 1))
+            with tqdm(total=rows, unit="row", desc=title, disable=None, leave=False) as bar:
+                while waiting:
+                    yield pool().result(job := waiting.popleft())
+                    bar.update(len(job.task.sample_ids))
+                    waiting.extend(itertools.islice(jobs, 1))
 
         yield run
 
