@@ -3,7 +3,7 @@
 import numpy as np
 
 from mimo_loader.layout import routes
-from mimo_loader.plan.arrangement import with_attention
+from mimo_loader.plan.balance import with_attention
 from support import workload
 
 

@@ -10,8 +10,7 @@ import common
 from mimo_loader import DatasetConfig, LoaderConfig, WorkerConfig
 from mimo_loader.chat_source.source import ChatSource
 from mimo_loader.index.build import open_index
-from mimo_loader.plan.lane_packs import fill_in_order
-from mimo_loader.plan.packs import fill_packs
+from mimo_loader.plan.packs import fill_in_order, fill_packs
 from mimo_loader.workers.pool import running
 from pipeline import step_time
 from support import oracles, processors, workload

@@ -15,7 +15,7 @@ from .sampler import CanonicalGroupBatchSampler
 
 if TYPE_CHECKING:
     from .loader import Batch, MimoLoader
-    from .loader.horizon import probe_horizon
+    from .loader.opening import probe_horizon
     from .models.own_family import ImageFamily
 
 __all__ = [

@@ -21,8 +21,7 @@ from ..sources.catalog import Catalog, Resolution
 from ..sources.conversation import Conversation
 from ..sources.dataset import Dataset
 from ..sources.soundtracks import check_not_extracted, without_listed_tracks
-from ..sources.transforms import SampleSeed
-from ..sources.user_functions import UserFunction
+from ..sources.user_functions import SampleSeed, UserFunction
 from ..text.sequence import ItemShape, Span, TokenSequence
 
 FILLER = -1  # in place of a sample id

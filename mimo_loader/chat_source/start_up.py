@@ -1,25 +1,37 @@
 """What is checked of chat data before its first batch, and what the first rank says then."""
 
+import functools
 import logging
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..batch.formats import format_of
 from ..batch.routing import routes_of
-from ..batch.sample import SampleReader
-from ..config import has_holdout
-from ..errors import DataError
+from ..batch.sample import SampleReader, transformed
+from ..common.generators import with_moved_generators
+from ..common.hashing import digest
+from ..config import LoaderConfig, datasets_of, has_holdout, keeps_lanes, order_kind, packs_in_lanes
+from ..errors import ConfigError, DataError, EveryRankFault
 from ..index.selection import Selection
 from ..layout import Layout
 from ..models.model_config import check_decoder_only
 from ..models.packed_models import check_packing
 from ..models.position_schemes import check_positions
+from ..order import Origin
 from ..plan.schedule import Stream
 from ..sources.dataset import Dataset
-from .rereading import rereading_warning
+from ..sources.fingerprint import row_digest, spread
+from ..sources.user_functions import ROW, SampleSeed
+from ..storage.rows import StoredRows
 
 logger = logging.getLogger("mimo_loader")
 _MOST_NAMES = 64
+_ROWS, _PASSES = 8, 2
+_TOLERABLE_READS = 3  # times over a source in an epoch
 
 
 def check_model(reader: SampleReader, layout: Layout) -> None:
@@ -74,3 +86,112 @@ def unread_warning(dataset: Dataset, names: list[str]) -> str:
 def _choosing_columns(dataset: Dataset) -> list[str | None]:
     """A column that chooses rows is in use."""
     return [*dataset.selector.columns, dataset.config.holdout_by]
+
+
+def check_transforms(reader: SampleReader, dataset: Dataset, rows: np.ndarray | None) -> None:
+    """`rows` are those that are trained on, if not all."""
+    for name, function in dataset.transforms.functions.items():
+        if name != ROW and name not in reader.processor.modalities:
+            raise ConfigError(
+                f"{function.setting} has no effect, as {reader.processor.name} takes no {name}; remove it."
+            )
+        if not function.takes(2):
+            raise ConfigError(
+                f"The {function.setting} function must take two arguments, the {name.removesuffix('s')} and a random "
+                "generator; wrap it, as in `lambda item, rng: function(item)`."
+            )
+        for trial in _row_trials(dataset, rows) if name == ROW else _media_trials(reader, dataset, name):
+            if flaw := _flaw(trial):
+                raise ConfigError(
+                    f"The {function.setting} function of {dataset.name} {flaw}, so ranks, workers and a resumed run "
+                    "would get different samples. Take all randomness from its second argument, as in "
+                    "rng.random() or rng.choice(options)."
+                )
+
+
+def _flaw(trial: Callable[[], str]) -> str | None:
+    # Three times, so that another thread's draw is not taken for the function's.
+    results, draws = zip(*(with_moved_generators(trial) for _ in range(3)), strict=True)
+    if moved := set.intersection(*map(set, draws)):
+        return f"draws from {min(moved)} global generator"
+    return "gives different results for the same arguments" if len(set(results)) > 1 else None
+
+
+def _row_trials(dataset: Dataset, rows: np.ndarray | None) -> Iterator[Callable[[], str]]:
+    def trial(row: Any, seed: SampleSeed) -> str:
+        try:
+            result = dataset.transforms.of_row(row, seed)
+        except DataError as error:
+            raise DataError(f"{dataset.describe(seed.row)}: {error}.") from error.__cause__
+        return row_digest(lambda _: result, 0, (), whole_paths=True)
+
+    for place in spread(dataset.rows if rows is None else len(rows), _ROWS):
+        number = place if rows is None else int(rows[place])
+        try:
+            row = dataset.columns_of(dataset.peek(number))
+        except EveryRankFault:  # judged when its turn comes
+            continue
+        yield from (functools.partial(trial, row, SampleSeed(0, 0, number, turn)) for turn in range(_PASSES))
+
+
+def _media_trials(reader: SampleReader, dataset: Dataset, name: str) -> Iterator[Callable[[], str]]:
+    modality, adapter = reader.modalities[name], reader.processor.family.adapters[name]
+    shape = adapter.proof_shapes[-1][0]
+    example = adapter.as_decoded(modality.example(shape, adapter.request(shape)), shape)
+
+    def trial(seed: SampleSeed) -> str:
+        try:
+            return digest(transformed(modality, example, dataset.transforms.functions[name], seed, 0).tobytes())
+        except DataError as error:
+            raise DataError(f"On a made-up {modality.noun} for {dataset.name}, {error}.") from error.__cause__
+
+    return (functools.partial(trial, SampleSeed(0, 0, row, 0)) for row in range(_ROWS // 2))
+
+
+class _Demand(NamedTuple):
+    live_blocks: int  # that one rank draws from at a time
+    readers: int  # ranks, or visits of one rank, that draw from each block
+
+
+def rereading_warning(config: LoaderConfig, dataset: Dataset, origin: Origin, dp: int) -> str | None:
+    """`dp` is that of the module that reads the media."""
+    stored, kind, cache = dataset.stored, order_kind(config.order), config.workers.block_cache_bytes
+    if not stored.cached or kind == "single":
+        return None
+    size, blocks = sum(shard.stored_bytes() for shard in stored.shards), stored.stored_blocks
+    # Under a full shuffle, every rank draws from every block all the time.
+    demand = _under_block_order(config, stored, size, origin, dp) if kind == "block" else _Demand(blocks, dp)
+
+    needed = math.ceil(demand.live_blocks * size / blocks)
+    miss_rate = 1 - cache / needed  # each miss reads a whole block for one row
+    times = max(demand.readers, stored.count / blocks * miss_rate)
+    if times <= _TOLERABLE_READS or max(needed, size) <= cache:
+        return None
+
+    more_cache = f"raise WorkerConfig's block_cache_bytes to {needed * 3 // 2:,}"
+    if kind != "block":
+        fix = f"set shuffle='block', or {more_cache}" if needed > cache else "set shuffle='block'"
+    elif (config.balance or config.packing == "full") and not keeps_lanes(config):
+        fix = "set OrderConfig's keep_lanes=True for a new run" + (f", or {more_cache}" if needed > cache else "")
+    elif needed > cache:
+        fix = f"{more_cache} or lower buffer_blocks"
+    else:
+        fix = "keep samples in their lanes (no block_size, blend or change of micro-batch size)"
+    return f"These settings read {dataset.name} about {times:,.0f} times over in each epoch; {fix}."
+
+
+def _under_block_order(config: LoaderConfig, stored: StoredRows, size: int, origin: Origin, dp: int) -> _Demand:
+    blocks, lanes, in_lane_packs = stored.stored_blocks, origin.micro_batch_size, packs_in_lanes(config)
+    packed = config.packing == "full" and not in_lane_packs
+    # A block belongs to one lane, and so to one rank, unless something moves samples between places.
+    blended = len(datasets_of(config)) > 1 and not in_lane_packs
+    moved = packed or blended or (config.balance and not keeps_lanes(config)) or lanes != config.micro_batch_size
+    readers = dp if moved or not config.scalable_dp else 1
+
+    in_lanes = lanes * origin.lane_blocks * readers // dp
+    # Packs draw on all of their window, and reading ahead reaches into the next one.
+    in_windows = 2 * config.pack_window * blocks // stored.count if packed else 0
+    # A block_size below the stored one comes back to a stored block, which the cache may have dropped by then.
+    visits = len(stored.block_starts()) / blocks
+    dropped = max(0, 1 - config.workers.block_cache_bytes / size)
+    return _Demand(min(blocks, in_lanes + in_windows), max(readers, round(visits * dropped)))

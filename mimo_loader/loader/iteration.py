@@ -17,8 +17,7 @@ from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
 from ..layout import LANGUAGE, Layout, check_micro_batch, leads, share
 from ..plan import compare, resume
-from ..plan.evaluation import EvaluationSchedule
-from ..plan.schedule import Schedule, Step, Stream
+from ..plan.schedule import EvaluationSchedule, Schedule, Step, Stream
 from ..plan.state import upgrade
 from ..sample_source import SampleLocation
 from ..sample_source.task import BatchTask

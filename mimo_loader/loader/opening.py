@@ -1,11 +1,15 @@
-"""Chooses the source for a loader's arguments. Nothing else in the loader knows which sources there are."""
+"""Opens the source that a loader's arguments name. Nothing else in the loader knows which sources there are."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 from ..chat_source.source import ChatSource
-from ..config import LoaderConfig
+from ..config import LoaderConfig, WorkerConfig, order_kind
 from ..dataset_source import DatasetSource, chat_settings
 from ..errors import ConfigError
+from ..layout import Layout
+from ..plan import resume
+from ..plan.schedule import Stream
 from ..sample_source import SampleSource
 
 
@@ -35,3 +39,26 @@ def open_for_planning(config: LoaderConfig, source: Any) -> SampleSource:
     if source is None or chat_settings(config):
         return ChatSource(config, source)
     return DatasetSource(config, source, collate_fn=None)
+
+
+class Horizon(NamedTuple):
+    samples: int
+    iterations: int
+
+
+def probe_horizon(config: LoaderConfig, epochs: int = 1, *, source: Any = None) -> Horizon:
+    """The samples in the first `epochs` epochs, and the global batches that end within them.
+
+        train_iters = probe_horizon(config, epochs=3).iterations
+
+    It takes no layout and no state, since neither changes the answer, and it starts no workers.
+    """
+    single = order_kind(config.order) == "single"
+    if not isinstance(epochs, int) or epochs < 1 or (single and epochs > 1):
+        rule = "'single' order has one epoch; use 'cyclic'" if single else "use a whole number from 1"
+        raise ConfigError(f"epochs={epochs!r} is not valid: {rule}.")
+    inline = dataclasses.replace(config, workers=WorkerConfig(num_workers=0))
+    opened = open_for_planning(inline, source)
+    costs = opened.measure(Layout.data_parallel(1)) if config.packing == "full" else None
+    schedule = resume.start(Stream.of(inline, opened.entries(evaluation=False), [1], costs))
+    return Horizon(schedule.slots.blend.epoch_start(epochs), schedule.global_batches_until(epochs))

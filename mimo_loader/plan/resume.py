@@ -9,7 +9,7 @@ from ..config import global_batch_size, order_kind
 from ..errors import ConfigError, StateError
 from ..order.blend import Draw
 from . import compare
-from .arrangement import described, is_of_first_rule
+from .balance import described, is_of_first_rule
 from .compare import Difference, Match
 from .entries import Identity
 from .schedule import Place, Schedule, Stream, weighted_from

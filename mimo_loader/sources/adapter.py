@@ -1,4 +1,4 @@
-"""Row -> conversation. `Adapter.__call__` has the steps."""
+"""Row -> conversation. `Adapter.__call__` has the steps, and `detect_schema` tells a dataset's schema."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -12,9 +12,8 @@ from ..media.files import Clip, MediaItem
 from ..storage.shard import Unread
 from . import leftovers, reasoning, schemas
 from .clips import read_cells, time_columns
-from .columns import RowMapper
+from .columns import RowMapper, as_columns, names_for_any_schema
 from .conversation import DOCUMENT, Conversation, check_something_to_learn, check_text
-from .detection import detect_schema
 from .placing import part_types, place_media
 from .presets import PRESETS
 from .row import Leftover, Row, listed, tidy
@@ -177,3 +176,55 @@ def _not_given(left: list[Leftover], stored: Any) -> list[Leftover]:
     """Without the columns that the function was given. Media that it has passed on, and that nothing has read, stay."""
     given = {str(key) for key in stored} if isinstance(stored, Mapping) else ()
     return [each for each in left if each.name not in given or modality_of(each.value)]
+
+
+def detect_schema(name: str, examples: Iterable[Any], mapper: RowMapper, named: Schema | None) -> tuple[Schema, Row]:
+    """With the row that told it. `named` is the schema that the config gives, which some row must fit too."""
+    wanted = mapper.text.keys() - names_for_any_schema()
+    allowed = [named] if named else [s for s in schemas.by_name().values() if wanted <= schemas.readable_columns(s)]
+    mapped = [*mapper.text.items(), *((modality, key) for modality, keys in mapper.media.items() for key in keys)]
+    seen: dict[Any, Any] = {}
+    unclear: list[EveryRankFault] = []
+    uncertain: dict[Schema, Row] = {}
+    for number, values in enumerate(map(as_columns, examples)):
+        if not isinstance(values, Mapping):
+            continue
+        seen |= {key: value for key, value in values.items() if value is not None or key not in seen}
+        try:
+            mapper.find_media(row := mapper.open(values))
+        except EveryRankFault as fault:  # its media are unclear, which is reported when its turn comes
+            unclear.append(fault)
+            row = mapper.open(values)
+            row.media = {"unclear": []}
+        if not named and not mapper.text:
+            present = {own for own, key in row.mapping.names.items() if key in row.values}
+            allowed = [schema for schema in allowed if not present & {*getattr(schema, "UNLESS", ())}]
+        schema = schemas.match(row, allowed)
+        if schema is None or not all(column in seen for _, column in mapped if column):
+            continue
+        if named or not hasattr(schema, "is_certain") or schema.is_certain(row):
+            return schema, row
+        uncertain.setdefault(schema, row)
+        if number >= schema.PATIENCE:
+            break
+    for schema in sorted(uncertain.keys() & allowed, key=lambda schema: schema.PRIORITY):
+        if not hasattr(schema, "is_plausible") or schema.is_plausible(seen):
+            return schema, uncertain[schema]
+    raise _undetected(name, seen, mapped, unclear)
+
+
+def _undetected(name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]], unclear: list[Any]) -> Exception:
+    for key, column in mapped:
+        if column and column not in seen:
+            return ConfigError(
+                f"columns maps {key!r} to {column!r}, which the rows of {name} do not have. "
+                f"{suggest(column, map(str, seen))}"
+            )
+    causes = [leftovers.preference_data(key) for key in seen if leftovers.is_preference(key)] + unclear
+    if causes:
+        return DataError(f"In {name}, {causes[0]}.")
+    empty = [key for key, value in seen.items() if value is None]
+    return DataError(
+        f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
+        f"which fit no schema that is allowed here. {schemas.nearest([key for key in seen if key not in empty])}"
+    )

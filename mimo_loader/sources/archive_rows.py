@@ -6,8 +6,7 @@ from typing import Any
 
 from ..errors import EveryRankFault
 from ..media import Modality, modality_by_content, modality_by_name
-from ..storage.json_text import parse_json
-from ..storage.limits import check_bytes
+from ..storage.limits import check_bytes, parse_json
 from ..storage.shard import Member, Members
 from .leftovers import LABEL_NAME
 from .row import MEMBER

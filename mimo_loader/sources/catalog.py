@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from ..config import LoaderConfig, datasets_of
 from ..errors import ConfigError
-from ..storage.block_cache import BlockCache
 from ..storage.cache import Cache
 from ..storage.files import ByteCount
+from ..storage.rows import BlockCache
 from .dataset import Dataset, Resolved, SharedResources
 
 

@@ -14,12 +14,11 @@ from ..config.secrets import bare, reveal
 from ..errors import DataError, EveryRankFault
 from ..media import default_modality
 from ..media.files import EncodedMedia, MediaFinder, MediaItem
-from ..storage.block_cache import BlockCache
+from ..storage.arrow import open_rows
 from ..storage.cache import Cache
 from ..storage.files import ByteCount, Storage
-from ..storage.in_memory import open_rows
 from ..storage.locate import Location, locate, open_shards
-from ..storage.rows import StoredRows
+from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.splits import sliced_rows
 from .adapter import Adapter
@@ -29,8 +28,7 @@ from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
 from .presets import with_preset
 from .selector import Selector
 from .split_check import check_one_split
-from .transforms import SampleSeed, Transforms, copy_of
-from .user_functions import HOW_TO_CACHE, UserFunction
+from .user_functions import HOW_TO_CACHE, SampleSeed, Transforms, UserFunction, copy_of
 
 logger = logging.getLogger("mimo_loader")
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from

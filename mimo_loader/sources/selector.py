@@ -11,8 +11,7 @@ from ..config import DatasetConfig
 from ..errors import ConfigError
 from ..storage.files import FileRange
 from .row import is_blank
-from .transforms import copy_of
-from .user_functions import UserFunction
+from .user_functions import UserFunction, copy_of
 
 
 class Selector:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import malformed
-from ..storage.json_text import parse_json
+from ..storage.limits import parse_json
 from .conversation import check_text
 from .row import TOOL_CALL, Fields, Ledger, is_blank
 

@@ -12,10 +12,10 @@ from ..common.plugins import discover
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide, reveal, scrub
 from ..errors import ConfigError, DataError, suggest
+from .arrow import open_rows
 from .cache import Cache
 from .energon import by_split_file
 from .files import File, MissingFile, Storage, is_remote
-from .in_memory import open_rows
 from .patterns import check_complete, expand_braces, fixed_folder, is_pattern, matcher
 from .shard import Shard
 from .splits import card_subset, files_of_split, files_on_card, holds_several_splits, split_name, split_named_in

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ConfigError, EveryRankFault
 from ..sources.conversation import Conversation, Message
-from .escaping import Escaper
+from .tokens import Escaper
 from .turn_marks import learn_turn_marks, turn, two_rounds
 
 _QUESTION, _ANSWER = turn("user", "QQQ"), turn("assistant", "AAA")

@@ -22,8 +22,7 @@ from ..errors import ConfigError, MimoLoaderError
 from ..sample_source import SampleSource
 from ..sample_source.task import Task
 from .descriptors import Descriptor, detach, open_descriptors
-from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
-from .transport import attempt, receive, send, unwrap
+from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost, attempt, receive, send, unwrap
 
 Opener = Callable[[], SampleSource]
 # A child forked while another's socket is still open here would keep that socket from ever closing.

@@ -13,8 +13,7 @@ from ..sample_source import SampleSource
 from ..sample_source.task import Task
 from . import cluster
 from .process import Opener
-from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
-from .transport import attempt, unwrap
+from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost, attempt, unwrap
 
 _KEPT_JOBS = 8  # opened configs that a shared worker keeps warm
 

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mimo_loader import StateError
-from mimo_loader.plan.arrangement import with_attention
-from mimo_loader.plan.balance import Work, balance
+from mimo_loader.plan.balance import Work, balance, with_attention
 from support import records, workload
 from support.loading import config, flat, joined, layout, read, rows, state_after, take
 from support.records import RECORDS

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, OrderConfig, StateError, WorkerConfig
 from mimo_loader.plan.entries import BlendEntry, Costs, Load
-from mimo_loader.plan.lane_packs import fill_in_order
+from mimo_loader.plan.packs import fill_in_order
 from mimo_loader.plan.schedule import Schedule, Stream
 from support import loading, workload
 from support.loading import TEXT, config, flat, ids, joined, layout, read, rows, state_after

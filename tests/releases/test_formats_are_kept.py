@@ -11,7 +11,7 @@ import torch
 
 from mimo_loader import CanonicalGroupBatchSampler, MimoLoader, OrderConfig
 from mimo_loader.index.store import Index
-from mimo_loader.plan.arrangement import Arranger
+from mimo_loader.plan.balance import Arranger
 from mimo_loader.trainers.batches import TrainingBatches
 from support.loading import config, ids, layout, take
 from support.ranks import needs_megatron

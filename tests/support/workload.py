@@ -4,7 +4,7 @@ import numpy as np
 
 from mimo_loader import LoaderConfig, OrderConfig
 from mimo_loader.order.blend import Draw
-from mimo_loader.plan.arrangement import Arranger
+from mimo_loader.plan.balance import Arranger
 from mimo_loader.plan.entries import Costs, Load
 
 # micro-batch, global batch, DP sizes

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...storage.json_text import parse_json
+from ...storage.limits import parse_json
 from ..row import Row
 
 COLUMNS = [("messages",), ("conversations",), ("conversation",)]

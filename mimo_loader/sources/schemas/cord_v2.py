@@ -3,8 +3,7 @@
 from typing import Any
 
 from ...errors import malformed
-from ...storage.json_text import parse_json
-from ...storage.limits import MAX_NESTING, too_deep
+from ...storage.limits import MAX_NESTING, parse_json, too_deep
 from ..row import Row
 from . import MEDIA
 

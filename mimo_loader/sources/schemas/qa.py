@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import malformed
-from ...storage.json_text import parse_json
+from ...storage.limits import parse_json
 from ..row import Row, as_text
 
 COLUMNS = [("question", "answer"), ("question", "answers")]

@@ -16,8 +16,7 @@ import numpy as np
 from ...errors import DataError, EveryRankFault
 from ..cache import Cache
 from ..files import File
-from ..json_text import parse_json
-from ..limits import MAX_NESTING, MAX_ROW_BYTES, MAX_VALUES, check_bytes, check_values
+from ..limits import MAX_NESTING, MAX_ROW_BYTES, MAX_VALUES, check_bytes, check_values, parse_json
 from ..shard import RangeShard, Shard
 from ..unpack import as_utf8
 
