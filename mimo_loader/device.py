@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -87,14 +87,6 @@ class BatchDevice:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict):
-        for item in value.values():
-            yield from tensors_in(item)
-
-
 def _resolve(name: str) -> torch.device:
     try:
         device = torch.device(name)
@@ -106,3 +98,21 @@ def _resolve(name: str) -> torch.device:
         raise ConfigError(f"device={name!r} needs a GPU, and torch finds none here; use device='cpu'.")
     # Worker threads do not inherit the trainer's current device.
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of nested mappings, lists and tuples, with each tensor changed. Every mapping becomes a dict."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {name: map_tensors(item, change) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, change) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(value, found.append)
+    return found

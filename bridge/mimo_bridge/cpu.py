@@ -12,7 +12,7 @@ from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEm
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 from megatron.core.utils import GlobalMemoryBuffer
 
-from mimo_loader.common.patching import patched
+from mimo_loader.common import patched
 
 from .timeouts import GROUP_MAKERS
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mimo_loader import LoaderConfig
-from mimo_loader.common.patching import patched
+from mimo_loader.common import patched
 from mimo_loader.workers.pool import START_UP_SECONDS
 
 GROUP_MAKERS = ("new_group", "new_subgroups_by_enumeration")

@@ -17,10 +17,9 @@ from ..media.files import EncodedMedia, MediaItem
 from ..models.processor import Processor, load_processor
 from ..order.blend import Draw
 from ..sample_source.task import Report
-from ..sources.catalog import Catalog, Resolution
+from ..sources.clips import check_not_extracted, without_listed_tracks
 from ..sources.conversation import Conversation
-from ..sources.dataset import Dataset
-from ..sources.soundtracks import check_not_extracted, without_listed_tracks
+from ..sources.dataset import Catalog, Dataset, Resolution
 from ..sources.user_functions import SampleSeed, UserFunction
 from ..text.sequence import ItemShape, Span, TokenSequence
 

@@ -25,8 +25,7 @@ from ..plan.schedule import Stream
 from ..plan.state import StreamState
 from ..sample_source import ReadAhead, SampleLocation, SampleSource
 from ..sample_source.task import BatchTask, Checksums, Context, Progress, Report, Task
-from ..sources.catalog import Resolution
-from ..sources.dataset import ShardVersion
+from ..sources.dataset import Resolution, ShardVersion
 from . import earlier_runs, start_up
 from .planning import Planner
 from .start_up import check_transforms

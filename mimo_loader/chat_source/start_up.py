@@ -18,9 +18,8 @@ from ..config import LoaderConfig, datasets_of, has_holdout, keeps_lanes, order_
 from ..errors import ConfigError, DataError, EveryRankFault
 from ..index.selection import Selection
 from ..layout import Layout
+from ..models.checks import check_packing, check_positions
 from ..models.model_config import check_decoder_only
-from ..models.packed_models import check_packing
-from ..models.position_schemes import check_positions
 from ..order import Origin
 from ..plan.schedule import Stream
 from ..sources.dataset import Dataset
@@ -136,7 +135,7 @@ def _row_trials(dataset: Dataset, rows: np.ndarray | None) -> Iterator[Callable[
 
 def _media_trials(reader: SampleReader, dataset: Dataset, name: str) -> Iterator[Callable[[], str]]:
     modality, adapter = reader.modalities[name], reader.processor.family.adapters[name]
-    shape = adapter.proof_shapes[-1][0]
+    shape = adapter.examples.proof[-1][0]
     example = adapter.as_decoded(modality.example(shape, adapter.request(shape)), shape)
 
     def trial(seed: SampleSeed) -> str:

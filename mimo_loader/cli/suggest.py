@@ -17,7 +17,7 @@ from ..device import tensors_in
 from ..errors import ConfigError
 from ..layout import IMAGES, LANGUAGE, Layout, encoders
 from ..loader.iteration import MimoLoader
-from ..models.model_parts import model_class, towers_of
+from ..models.model_config import model_class, towers_of
 from ..plan.packs import fill_packs
 from .console import table
 from .flags import Settings, names_no_data, read_settings, with_demo_parts

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from ..common.tensors import map_tensors, tensors_in
-from ..device import BatchDevice
+from ..device import BatchDevice, map_tensors, tensors_in
 from ..sample_source import SampleSource
 from ..sample_source.task import Report
 

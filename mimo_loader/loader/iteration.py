@@ -11,7 +11,6 @@ from typing import Any, Self, cast
 
 import torch.distributed as dist
 
-from ..common.tensors import tensors_in
 from ..config import LoaderConfig, global_batch_size
 from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
@@ -192,7 +191,7 @@ class MimoLoader:
         try:
             step, (batch, report) = (self._feed or self._open_feed()).next()
             self._latest = step, report, seen, totals  # freeing these on return would leave time for a signal
-            self._device.hand_over(dict(enumerate(tensors_in(batch))))
+            self._device.hand_over(batch)
             self._stats.record(report)
             self._guard.record(report.checksums)
             self._stats.waiting += time.perf_counter() - asked

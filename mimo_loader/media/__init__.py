@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ..common.plugins import discover
+from ..common import discover
 from ..config import LoaderConfig
 from ..errors import DataError
 from ..storage.shard import Member

@@ -11,11 +11,11 @@ import cachetools
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
-from ..common.colour import to_rgb
-from ..common.locks import fork_safe_lock
+from ..common import fork_safe_lock
 from ..config import LoaderConfig
 from ..errors import DataError, DecodingRankFault, EveryRankFault, MimoLoaderError, is_the_machines
 from . import Modality, Shape
+from .colour import to_rgb
 from .files import EncodedMedia
 from .image_checks import check_pixel_data, has_more_frames
 from .jpeg import Resize, decode_jpeg, decode_reduced, fast_jpeg_agrees, reduction

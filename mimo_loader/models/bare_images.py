@@ -13,9 +13,8 @@ from ..errors import is_the_machines
 from ..media import Shape, modalities
 from ..media.jpeg import Resize
 from ..text.sequence import Expansion
-from .bare_call import BareCall, BareOutput
+from .bare_call import BareCall, BareOutput, CountedText
 from .by_processor import widened
-from .counted_text import CountedText
 from .family import Family, Items, Playable, Shapes, media_fields
 from .images import ImageAdapter, ProcessorImages
 

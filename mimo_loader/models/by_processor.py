@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..common.locks import fork_safe_lock
+from ..common import fork_safe_lock
 from ..device import BatchDevice
 from ..errors import ConfigError, DataError, is_the_machines
 from ..media import Shape

@@ -53,14 +53,6 @@ class MediaAdapter(MediaText):
     def __init__(self, family: "Family") -> None:
         self.family, self.processor = family, family.processor
 
-    @property
-    def cheapest_shape(self) -> Shape:
-        return self.examples.cheapest
-
-    @property
-    def proof_shapes(self) -> Sequence[Sequence[Shape]]:
-        return self.examples.proof
-
     def request(self, shape: Shape) -> Any:
         """What its modality is to decode of an item."""
         return None

@@ -8,9 +8,8 @@ from typing import Any
 
 import cachetools
 
+from ..common import discover, fork_safe_lock
 from ..common.hashing import digest
-from ..common.locks import fork_safe_lock
-from ..common.plugins import discover
 from ..config import LoaderConfig, family_settings
 from ..config.secrets import reveal
 from ..errors import ConfigError, MimoLoaderError, SampleFault

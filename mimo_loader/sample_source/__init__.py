@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..common.tensors import map_tensors
 from ..config import LoaderConfig, datasets_of
-from ..device import BatchDevice
+from ..device import BatchDevice, map_tensors
 from ..errors import ConfigError
 from ..layout import Layout
 from ..order.blend import Draw

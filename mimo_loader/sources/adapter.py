@@ -1,6 +1,8 @@
 """Row -> conversation. `Adapter.__call__` has the steps, and `detect_schema` tells a dataset's schema."""
 
+import dataclasses
 import itertools
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,17 +11,24 @@ from ..config import DatasetConfig
 from ..errors import ConfigError, DataError, EveryRankFault, malformed, suggest
 from ..media import modalities, modality_of
 from ..media.files import Clip, MediaItem
+from ..storage.locate import local_path
 from ..storage.shard import Unread
 from . import leftovers, reasoning, schemas
 from .clips import read_cells, time_columns
 from .columns import RowMapper, as_columns, names_for_any_schema
 from .conversation import DOCUMENT, Conversation, check_something_to_learn, check_text
 from .placing import part_types, place_media
-from .presets import PRESETS
 from .row import Leftover, Row, listed, tidy
 from .schemas import Schema
 from .turns import read_chat
 from .user_functions import UserFunction
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "cord_v2": {"path": "naver-clova-ix/cord-v2", "schema": "cord_v2"},
+    "medpix": {"path": "mmoukouba/MedPix-VQA", "schema": "qa", "columns": {"image": "image_id"}},
+    "raven": {"path": "HuggingFaceM4/the_cauldron", "subset": "raven", "schema": "cauldron"},
+    "rdr": {"path": "quintend/rdr-items", "schema": "caption"},
+}
 
 
 class Adapter:
@@ -228,3 +237,16 @@ def _undetected(name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]
         f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
         f"which fit no schema that is allowed here. {schemas.nearest([key for key in seen if key not in empty])}"
     )
+
+
+def with_preset(config: DatasetConfig) -> DatasetConfig:
+    """The preset's values wherever the config gives none. With a `path`, that is a local copy."""
+    if config.name is None:
+        return config
+    if config.name not in PRESETS:
+        raise ConfigError(f"name={config.name!r} is not a preset. {suggest(config.name, PRESETS)} Or set path.")
+    unset = {key: value for key, value in PRESETS[config.name].items() if getattr(config, key) is None}
+    folder = local_path(config.path) if config.path and os.path.exists(local_path(config.path)) else None
+    if folder and not os.path.isdir(f"{folder}/{unset.get('subset')}"):  # the copy holds just that subset
+        unset.pop("subset", None)
+    return dataclasses.replace(config, **unset)

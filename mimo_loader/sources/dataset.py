@@ -1,17 +1,20 @@
-"""One dataset: its stored rows, and how each becomes a conversation."""
+"""A run's datasets: their stored rows, and how each row becomes a conversation."""
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
-from ..common.deadline import within
 from ..common.hashing import digest
-from ..config import DatasetConfig, LoaderConfig
+from ..config import DatasetConfig, LoaderConfig, datasets_of
 from ..config.secrets import bare, reveal
-from ..errors import DataError, EveryRankFault
+from ..errors import ConfigError, DataError, EveryRankFault
 from ..media import default_modality
 from ..media.files import EncodedMedia, MediaFinder, MediaItem
 from ..storage.arrow import open_rows
@@ -21,27 +24,16 @@ from ..storage.locate import Location, locate, open_shards
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.splits import sliced_rows
-from .adapter import Adapter
+from .adapter import Adapter, with_preset
 from .archive_rows import columns_of
 from .conversation import Conversation
 from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
-from .presets import with_preset
 from .selector import Selector
 from .split_check import check_one_split
 from .user_functions import HOW_TO_CACHE, SampleSeed, Transforms, UserFunction, copy_of
 
 logger = logging.getLogger("mimo_loader")
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
-
-
-class SharedResources(NamedTuple):
-    """What all the datasets of a run share."""
-
-    config: LoaderConfig
-    cache: Cache
-    blocks: BlockCache
-    bytes_read: ByteCount
-    here: str  # the trainer's working directory
 
 
 class Resolved(NamedTuple):
@@ -66,11 +58,11 @@ class Dataset:
     A worker passes what the trainer has `resolved`, and so opens the same files without looking for any.
     """
 
-    def __init__(self, config: DatasetConfig, source: Any, shared: SharedResources, resolved: Resolved | None) -> None:
+    def __init__(self, config: DatasetConfig, source: Any, catalog: "Catalog", resolved: Resolved | None) -> None:
         self.config = config = resolved.config if resolved else with_preset(config)
         self.name = "the source" if source is not None else bare(str(config.path))
-        self._timeout = shared.config.workers.timeout
-        storage = Storage(config.storage_options, shared.bytes_read.add, self._timeout)
+        self._timeout = catalog.config.workers.timeout
+        storage = Storage(config.storage_options, catalog.bytes_read.add, self._timeout)
         storage.roots.update(resolved.roots if resolved else {})
         for key in ("image_root", "path") if source is None else ("image_root",):
             if url := getattr(config, key):
@@ -78,22 +70,22 @@ class Dataset:
                 storage.add_root(url)
         if source is None:
             location = resolved.location if resolved else locate(config, storage)
-            shards = open_shards(location, config, storage, shared.cache)
+            shards = open_shards(location, config, storage, catalog.cache)
         else:
             location, shards = Location(), [open_rows(source, self.name, storage)]
         self.resolved = Resolved(config, location, list(map(_version, shards)), storage.roots)
         if not any(shard.rows for shard in shards):
             raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
-        self.stored = StoredRows([shard for shard in shards if shard.rows], shared.config.order, shared.blocks)
+        self.stored = StoredRows([shard for shard in shards if shard.rows], catalog.config.order, catalog.blocks)
         self.rows = self.stored.count
         root = config.image_root and bare(config.image_root)
-        self._finder = MediaFinder(dataclasses.replace(config, image_root=root), storage, shared.here)
-        self.adapter = Adapter(config, shared.here)
+        self._finder = MediaFinder(dataclasses.replace(config, image_root=root), storage, catalog.here)
+        self.adapter = Adapter(config, catalog.here)
         self.slices = None if location.slices_itself else sliced_rows(config.split, self.rows)
-        self.selector, self.transforms = Selector(config, shared.here), Transforms(config, shared.here)
+        self.selector, self.transforms = Selector(config, catalog.here), Transforms(config, catalog.here)
         self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
         if location.whole_folder and not resolved:
-            check_one_split(self.stored, shared.cache)
+            check_one_split(self.stored, catalog.cache)
 
     def conversation(
         self, row: Any, counts: Mapping[str, int] | None = None, seed: SampleSeed | None = None
@@ -174,15 +166,22 @@ class Dataset:
         return digest([function.imported for function in own if function])
 
     def peek(self, number: int, omit: Collection[str] = ()) -> Any:
-        """A stored row for the trainer's own thread, within the timeout."""
+        """A stored row for the trainer's own thread, which no worker's timeout covers. A stuck read is left behind."""
+        row: Future[Any] = Future()
 
-        def late() -> DataError:
-            return DataError(
+        def read() -> None:
+            try:
+                row.set_result(self.stored.peek(number, omit))
+            except BaseException as error:  # raised below
+                row.set_exception(error)
+
+        threading.Thread(target=read, daemon=True).start()
+        if not wait([row], self._timeout).done:
+            raise DataError(
                 f"Reading {self.describe(number)} took over {self._timeout:g} s. Check the storage behind it, or "
                 "raise WorkerConfig's timeout."
             )
-
-        return within(self._timeout, lambda: self.stored.peek(number, omit), late)
+        return row.result()
 
     def _digest_results(self, function: UserFunction) -> str:
         """Of every row, since an edit may mend just those that an index has as bad, which no batch would show."""
@@ -223,3 +222,43 @@ def _folder(shard: Shard) -> str | None:
     if shard.file:
         return shard.file.folder
     return shard.name if os.path.isdir(shard.name) else None
+
+
+class Resolution(NamedTuple):
+    """All that opening a run's data has looked up."""
+
+    here: str  # the working directory
+    datasets: Sequence[Resolved]
+
+
+class Catalog:
+    """The datasets end to end, so that a sample id counts rows through them all. Threads may share one.
+
+    With another's `resolution`, it opens just what that one has found.
+    """
+
+    def __init__(self, config: LoaderConfig, source: Any, resolution: Resolution | None = None) -> None:
+        if source is not None and len(datasets_of(config)) > 1:
+            raise ConfigError("source= replaces one dataset, and the config blends several; save it to a path.")
+        self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
+        self.config, self.bytes_read = config, ByteCount()
+        self.here = resolution.here if resolution else os.getcwd()
+        resolved: Sequence[Resolved | None] = resolution.datasets if resolution else [None] * len(datasets_of(config))
+        pairs = zip(datasets_of(config), resolved, strict=True)
+        self.datasets = [Dataset(dataset, source, self, found) for dataset, found in pairs]
+        self.resolution = Resolution(self.here, [dataset.resolved for dataset in self.datasets])
+        *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
+
+    @functools.cached_property
+    def modalities(self) -> set[str]:
+        """Those that a dataset has a column for, or has in its first row."""
+        return {name for d in self.datasets for name in (*d.adapter.media_columns, *d.adapter.first_modalities)}
+
+    def number_of(self, sample_id: int) -> int:
+        """Which dataset holds a sample."""
+        return bisect.bisect_right(self.first_ids, sample_id) - 1
+
+    def locate(self, sample_id: int) -> tuple[Dataset, int]:
+        """The dataset that holds a sample, and its row there."""
+        number = self.number_of(sample_id)
+        return self.datasets[number], sample_id - self.first_ids[number]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from ..common.plugins import discover
+from ..common import discover
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide, reveal, scrub
 from ..errors import ConfigError, DataError, suggest

@@ -54,7 +54,7 @@ class SequenceBuilder:
         self._adapters, stock = dict(adapters), processor.tokenizer
         self.backend = backend
         fullest = {name: self._ids(adapters[name].measure([shape])[0].text) for name, shape in fullest_shapes.items()}
-        self.placeholder_ids = {name: _commonest_run(ids) for name, ids in fullest.items()}
+        self.placeholder_ids = {name: _placeholder_in(ids, backend) for name, ids in fullest.items()}
         self._placeholder_set = set(self.placeholder_ids.values())
         options = (stock.pad_token_id, stock.eos_token_id, 0, 1)
         self.pad_id: int = next(i for i in options if i is not None and i not in self._placeholder_set)
@@ -264,10 +264,11 @@ def _carried_by(number: int, media: Sequence[ItemShape]) -> ItemShape | None:
     return media[number + 1] if number + 1 < len(media) and media[number + 1].is_carried else None
 
 
-def _commonest_run(ids: list[int]) -> int:
-    """The token that stands twice in a row most often, or else the commonest. Timestamps have common tokens too."""
-    doubled = [token for token, following in itertools.pairwise(ids) if token == following]
-    return Counter(doubled or ids).most_common(1)[0][0]
+def _placeholder_in(ids: list[int], backend: Any) -> int:
+    """The added token that stands twice in a row most often, or else the commonest. Timestamps repeat digits too."""
+    added = backend.get_added_tokens_decoder()
+    doubled = [token for token, following in itertools.pairwise(ids) if token == following and token in added]
+    return Counter(doubled or [token for token in ids if token in added] or ids).most_common(1)[0][0]
 
 
 def _overlong(length: str, limit: int, harm_of_cut: str = "") -> str:

@@ -1,9 +1,9 @@
-"""One sample as tokens, and what the index remembers of it."""
+"""A sequence of tokens, and how media stand in it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,7 +60,6 @@ class TokenSequence:
     spans: list[Span] = field(default_factory=list)  # in the order of the tokens
     truncated: tuple[str, ...] = ()  # what seq_length cut off: modalities, "answers", a document's "text", or "context"
     overlong: str = ""  # if it was cut to seq_length, what to tell a user who has not asked for that
-    resized: list[tuple[str, Any]] = field(default_factory=list)  # the media that this rank decodes, by modality
 
     def placeholders(self, modality: str) -> int:
         return sum(span.placeholders for span in self.spans if span.modality == modality)
@@ -72,8 +71,3 @@ class ItemShape(NamedTuple):
     modality: str
     shape: Shape
     is_carried: bool = False  # by the item before it, as a video carries its sound; it has no marker of its own
-
-
-class IndexedSample(NamedTuple):
-    length: int  # 0 for a row that is not usable
-    shapes: dict[str, list[Shape]]  # by modality, for those that it has

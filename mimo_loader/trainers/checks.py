@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from ..config import LoaderConfig
 from ..errors import ConfigError
-from ..models.packed_models import check_loaded_model
+from ..models.checks import check_loaded_model
 from ..models.processor import load_processor
 
 # What each would change is the loader's to do, under the config's key that stands beside it.

@@ -16,7 +16,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from ..batch.rows import IGNORED
-from ..common.patching import patched
+from ..common import patched
 from ..config import LoaderConfig
 from ..errors import ConfigError
 from ..layout import check_micro_batch

@@ -189,7 +189,7 @@ def test_gemma_3_is_packed_only_where_transformers_keeps_its_images_apart(monkey
     try:
         assert error() < TOLERANCE
     except ConfigError as refusal:
-        monkeypatch.setattr("mimo_loader.models.packed_models._masks_keep_indices", lambda: True)
+        monkeypatch.setattr("mimo_loader.models.checks._masks_keep_indices", lambda: True)
         assert "wrong attention" in str(refusal) and error() > 100 * TOLERANCE
 
 

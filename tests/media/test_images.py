@@ -158,5 +158,5 @@ def test_a_large_image_is_converted_in_strips_to_the_same_pixels(monkeypatch, mo
     image.putalpha(picture(1, 90, 70).convert("L"))
     data = encoded(image.convert(mode), "TIFF" if mode == "CMYK" else "PNG")
     whole = pixels(data)
-    monkeypatch.setattr("mimo_loader.common.colour._STRIP_PIXELS", 1000)
+    monkeypatch.setattr("mimo_loader.media.colour._STRIP_PIXELS", 1000)
     assert np.array_equal(pixels(data), whole)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from mimo_loader import DataError, MimoLoader
 from mimo_loader.device import BatchDevice
 from mimo_loader.media.images import Images
+from mimo_loader.models.bare_call import CountedText
 from mimo_loader.models.bare_images import BareImages
-from mimo_loader.models.counted_text import CountedText
 from mimo_loader.models.general import General
 from mimo_loader.models.images import ProcessorImages
 from support import families, loading, oracles, processors, sweep

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mimo_loader.common.plugins import discover
+from mimo_loader.common import discover
 from mimo_loader.media import modalities
 
 

@@ -3,7 +3,7 @@
 import json
 
 from mimo_loader import DatasetConfig, LoaderConfig
-from mimo_loader.sources.catalog import Catalog
+from mimo_loader.sources.dataset import Catalog
 from support.formats import tar_bytes
 
 

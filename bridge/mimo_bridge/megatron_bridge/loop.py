@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism, StateError
-from mimo_loader.common.patching import patched
+from mimo_loader.common import patched
 from mimo_loader.config import global_batch_size
 from mimo_loader.layout import LANGUAGE
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mimo_loader.common.patching import patched
+from mimo_loader.common import patched
 
 from . import pretrained
 from .groups import owned_weights

@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from mimo_loader import ConfigError
-from mimo_loader.common.patching import patched
+from mimo_loader.common import patched
 from mimo_loader.layout import LANGUAGE, Role
-from mimo_loader.models.model_parts import model_class, towers_of
+from mimo_loader.models.model_config import model_class, towers_of
 
 from .groups import Grids, ModelChunk, transformer_config
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...common.plugins import discover
+from ...common import discover
 from ...config import LoaderConfig
 from ...layout import Layout
 from ..rows import TokenRows

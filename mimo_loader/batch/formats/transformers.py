@@ -7,7 +7,7 @@ import torch
 
 from ...errors import ConfigError, DataError, EveryRankFault
 from ...layout import LANGUAGE, Layout, encoders
-from ...models.packed_models import needs_bounds
+from ...models.checks import needs_bounds
 from ...models.proof import example_sequence
 from ..rows import TokenRows
 from ..sample import FILLER, Sample
@@ -100,7 +100,7 @@ class TransformersFormat(BatchFormat):
 
     def _filler(self, modality: str) -> Sample:
         adapter = self.processor.family.adapters[modality]
-        shape = adapter.cheapest_shape
+        shape = adapter.examples.cheapest
         try:
             sample = Sample(FILLER, [example_sequence(self.processor.builder, modality, [shape])])
         except EveryRankFault as fault:

@@ -15,7 +15,7 @@ import difflib
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from ...common.plugins import discover
+from ...common import discover
 from ..row import Row
 
 Schema = Any  # one of the modules
