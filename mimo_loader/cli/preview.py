@@ -98,11 +98,9 @@ def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Samp
         for place in (step * rows // count for step in range(count)):
             number = bisect.bisect_right(starts, place) - 1
             ids.append(catalog.first_ids[number] + int(kept[number][place - starts[number]]))
-    if not ids or not all(0 <= sample_id < catalog.rows for sample_id in ids):
-        raise ConfigError(
-            f"Cannot show the samples {ids}; ask for at least one, with ids from 0 to {catalog.rows - 1}."
-        )
-    return reader, list(map(Draw, ids))
+    if not ids:
+        raise ConfigError(f"--count {args.count} would show no sample; ask for at least one.")
+    return reader, [Draw(source.check_id(sample_id)) for sample_id in ids]
 
 
 def _work_of_step(

@@ -15,11 +15,13 @@ from ..config.secrets import reveal
 from ..errors import ConfigError, MimoLoaderError, SampleFault
 from ..text.builder import SequenceBuilder
 from ..text.tokens import plain_copy
+from .audio import ProcessorAudio
+from .bare_images import general_images
 from .family import Family, Way
-from .general import General, takes_media
 from .own_family import OwnFamily, own_family
 from .proof import example_sequence, prove
 from .stock_processor import copy_stock, load_stock
+from .video import ProcessorVideo
 
 _loaded: "cachetools.LRUCache[str, Processor]" = cachetools.LRUCache(32)
 _loading = fork_safe_lock()
@@ -164,3 +166,25 @@ def _family_of(stock: Any, own: type | None) -> type[Family]:
         f"The processor is a {type(stock).__name__}, but an image-text processor or an audio-text one is needed, with "
         "a fast tokenizer and a placeholder token; name a multimodal model, or give its marker in a family of your own."
     )
+
+
+class General(Family):
+    """Of any multimodal processor that has no file in families/. It runs the processor's own code."""
+
+    def offers(self) -> dict[str, list[Way]]:
+        offers: dict[str, list[Way]] = {}
+        if _takes(self.processor, "image_processor", "image_token"):
+            offers["images"] = [general_images]
+        if offers and _takes(self.processor, "video_processor", "video_token"):
+            offers["video"] = [ProcessorVideo]
+        if _takes(self.processor, "feature_extractor", "audio_token"):
+            offers["audio"] = [ProcessorAudio]
+        return offers
+
+
+def takes_media(processor: Any) -> bool:
+    return _takes(processor, "image_processor", "image_token") or _takes(processor, "feature_extractor", "audio_token")
+
+
+def _takes(processor: Any, part: str, token: str) -> bool:
+    return getattr(processor, part, None) is not None and bool(getattr(processor, token, None))

@@ -8,7 +8,7 @@ import mimo_loader
 
 INNER_NAMES = {
     "batch.routing": {"routes_of"},
-    "common.patching": {"patched"},
+    "common": {"patched"},
     "config": {"datasets_of", "global_batch_size"},
     "config.secrets": {"hide"},
     "layout": {"LANGUAGE", "colocated_pairs", "routes"},
@@ -24,7 +24,7 @@ SFT_NAMES = {
     "layout": {"DIMENSIONS", "IMAGES", "Role", "check_micro_batch", "encoders", "leads"},
     "loader.iteration": {"source_of"},
     "loader.saved_states": {"iteration_name"},
-    "models.model_parts": {"model_class", "towers_of"},
+    "models.model_config": {"model_class", "towers_of"},
     "plan.state": {"upgrade"},
     "sample_source": {"distinct_labels"},
     "workers.process": {"exit_with_parent"},

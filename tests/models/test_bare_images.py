@@ -14,8 +14,8 @@ from mimo_loader.device import BatchDevice
 from mimo_loader.media.images import Images
 from mimo_loader.models.bare_call import CountedText
 from mimo_loader.models.bare_images import BareImages
-from mimo_loader.models.general import General
 from mimo_loader.models.images import ProcessorImages
+from mimo_loader.models.processor import General
 from support import families, loading, oracles, processors, sweep
 
 SIDES = st.integers(30, 900)
