@@ -43,7 +43,7 @@ _LATE = {
     "Batch": ".loader",
     "ImageFamily": ".models.own_family",
     "MimoLoader": ".loader",
-    "probe_horizon": ".loader.horizon",
+    "probe_horizon": ".loader.opening",
 }
 
 

@@ -23,8 +23,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def new_files(page):
+    """The samples that start with their path in the package."""
+    return [block for block in blocks(page, "python") if block.startswith("# mimo_loader/")]
+
+
 def pages_with(language):
-    pages = [page for page in PAGES if blocks(page, language) and page.stem != "contributing"]
+    pages = [page for page in PAGES if blocks(page, language) != new_files(page) and blocks(page, language)]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -36,7 +41,8 @@ def test_python_samples_run(page, tmp_path, monkeypatch):
     loading.write_jsonl(tmp_path, loading.rows(30, [0]), "text.jsonl")
     names = {}
     for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), names)
+        if block not in new_files(page):
+            exec(compile(block, str(page), "exec"), names)
     assert len(names) > 1
 
 
@@ -62,10 +68,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_a_format_a_schema_and_a_family_are_each_one_new_file(tmp_path, saved):
-    with plugged_in(blocks(ROOT / "docs" / "contributing.md", "python"), tmp_path):
+def test_a_storage_format_a_schema_a_family_and_a_batch_format_are_each_one_new_file(tmp_path, saved):
+    with plugged_in([file for page in PAGES for file in new_files(page)], tmp_path):
         (tmp_path / "a.jsonseq").write_text("\x1e" + json.dumps({"riddle": "Q", "solution": "A"}) + "\n")
         folder = shutil.copytree(saved("gemma3"), tmp_path / "processor")
         settings = loading.config(tmp_path / "a.jsonseq", processor=folder, micro_batch_size=1)
         assert loading.text(loading.read(settings)[0], folder, supervised=True) == "A<end_of_turn>"
         assert type(load_processor(settings).family).__name__ == "TunedGemma3"
+
+        (usual,) = loading.read(settings)
+        object.__setattr__(settings, "batch_format", "shifted")  # a contributor adds it to the config's choices
+        (own,) = loading.read(settings)
+        names = {"tokens": "input_ids", "targets": "labels", "weights": "loss_mask", "positions": "position_ids"}
+        assert own.keys() == names.keys() and all(own[ours].equal(usual[name]) for ours, name in names.items())

@@ -231,3 +231,21 @@ served = read(config(dataset=dataset, workers=WorkerConfig(service="local", num_
 assert_same(served, read(config(dataset=dataset), count=4))
 print(len(served))"""
     assert python("-c", code).stdout == "4\n"
+
+
+def test_samples_of_a_users_own_come_from_the_service_as_they_do_inline():
+    code = """import random
+from torch.utils.data import default_collate
+from support.loading import *
+class Noisy:
+    def __len__(self):
+        return 24
+    def __getitem__(self, number):
+        return {"number": number, "noise": random.random()}
+def served(**workers):
+    settings = LoaderConfig(micro_batch_size=6, workers=workers)
+    return read(settings, layout(2, 3), 1, 8, source={"images": Noisy()}, collate_fn=default_collate)
+batches = served(service="local", num_workers=1)
+assert_same(batches, served(num_workers=0))
+print(len(batches))"""
+    assert python("-c", code).stdout == "8\n"

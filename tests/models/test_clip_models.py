@@ -234,3 +234,8 @@ def test_video_is_refused_where_the_general_path_could_mix_it_up_with_images(sav
     model = Model(saved, "smolvlm2", processor_kwargs={"backend": "pil"})
     with pytest.raises(DataError, match="has video, and only images"):
         model.ours(turns(part("video", video(4))))
+
+
+def test_the_digits_of_a_videos_times_are_not_taken_for_its_placeholder(saved):
+    processor = load_processor(config(processor=saved("smolvlm2")))  # with only 4 placeholders a frame
+    assert processor.builder.placeholder_ids["video"] == processor.stock.image_token_id
