@@ -181,7 +181,7 @@ class BareImages(ImageAdapter):
         samples = [list(map(_example, own)) for own in shapes]
         output = stock.run(samples, shapes)
         expected = media_fields(output)
-        axes = getattr(expected.get(_PIXELS), "shape", ())
+        axes: Sequence[int] = getattr(expected.get(_PIXELS), "shape", ())
         self._has_planes = len(axes) > 3 and axes[-3] == 3  # told once, since a later count may be 3 by chance
         self._dropped: set[str] = set()  # the image processor's fields that the processor keeps to itself
         for row, own in enumerate(shapes):
