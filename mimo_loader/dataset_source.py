@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
-from .common.generators import generators_kept, seeded, with_moved_generators
+from .common.generators import generators_kept, seeded, unsafe_for_threads, with_moved_generators
 from .common.hashing import digest, digest_bytes
 from .config import LoaderConfig, datasets_of
 from .errors import ConfigError, DataError, EveryRankFault, suggest
@@ -24,12 +24,7 @@ from .sample_source import SampleSource
 from .sample_source.task import BatchTask, Checksums, Context, Progress, Report
 from .workers.pool import uses_threads
 
-# The keys that apply. All others are about rows, tokens or media.
-_LOADER_KEYS = (
-    *("dataset", "micro_batch_size", "global_batch_size", "order", "balance", "exclude_samples"),
-    *("on_bad_sample", "max_skips", "device", "cache_dir", "workers"),
-)
-_DATASET_KEYS = ("weight", "weight_schedule", "label", "version")
+_TRIED = 32  # samples of each dataset, before threads are trusted with it
 _COST_BITS = 24  # that the balancer's sums have room for
 
 
@@ -37,11 +32,6 @@ class DatasetSource(SampleSource):
     """`source`, `collate_fn` and `costs` are each one for all modules, or a dict with one for each."""
 
     def __init__(self, config: LoaderConfig, source: Any, collate_fn: Any, costs: Any = None) -> None:
-        if refused := chat_settings(config):
-            raise ConfigError(
-                f"{', '.join(refused)} cannot be used with collate_fn, which takes the place of a processor and of "
-                "our own reading of rows. Leave that out, and do it in your dataset or collate_fn."
-            )
         self._is_shared = not isinstance(source, dict)
         if config.on_bad_sample == "skip" and not self._is_shared:
             raise ConfigError(
@@ -50,7 +40,7 @@ class DatasetSource(SampleSource):
             )
         self._given = {"source": source, "collate_fn": collate_fn, "costs": costs}
         parts = [own for own in source.values() if own is not None] if isinstance(source, dict) else [source]
-        lengths = {tuple(map(len, _datasets_in(own, len(datasets_of(config))))) for own in parts}
+        lengths = {tuple(map(len, _datasets_in(own, config))) for own in parts}
         if len(lengths) != 1:
             raise ConfigError(
                 f"The modules' sources have the lengths {sorted(lengths)}; give each module a source, in which "
@@ -59,24 +49,27 @@ class DatasetSource(SampleSource):
         super().__init__(config, lengths.pop())
         self._datasets: dict[str, list[Any]] = {}  # these two by module, for those that this rank runs
         self._collate: dict[str, Callable[[list[Any]], Any]] = {}
-        self._in_threads = uses_threads(self)
+        self._in_threads, self._collates_other_shares = uses_threads(self), False
 
     def check_layout(self, layout: Layout, rank: int) -> None:
+        super().check_layout(layout, rank)
         for name, given in self._given.items():
             if isinstance(given, dict) and (unknown := [key for key in given if key not in layout.modules]):
                 fix = suggest(unknown[0], layout.modules)
                 raise ConfigError(f"{name} has an entry for {unknown[0]!r}, which is no module of the layout. {fix}")
         for module in (role.module for role in layout.roles(rank)):
-            self._datasets[module] = _datasets_in(self._of_module("source", module), len(self.lengths))
+            self._datasets[module] = _datasets_in(self._of_module("source", module), self.config)
             self._collate[module] = self._of_module("collate_fn", module)
             if not callable(self._collate[module]):
                 raise ConfigError(f"collate_fn is {self._collate[module]!r}; give a function of a list of samples.")
+        has_other_shares = len({module.dp for module in layout.modules.values()}) > 1
+        self._collates_other_shares = has_other_shares and not isinstance(self._given["collate_fn"], dict)
         if self._in_threads:
             self._check_generators()
 
     def measure(self, layout: Layout) -> Costs | None:
         given = self._given["costs"]
-        if self.config.balance != (given is not None and len(given) > 0):
+        if self.config.balance != (bool(given) if isinstance(given, dict) else given is not None):
             raise ConfigError(
                 "balance=True and costs go together; give both or neither, as in costs={'images': patches, "
                 "'language': tokens}, with a whole number for each sample."
@@ -102,7 +95,7 @@ class DatasetSource(SampleSource):
         for module in modules:
             try:
                 with seeded(seed, self._in_threads):
-                    loaded[module] = self._datasets[module][number][row]
+                    loaded[module] = _fetch(self._datasets[module][number], row)
             except Exception as error:
                 if isinstance(error, DataError) and self._is_shared:  # the user's word that it is bad on every rank
                     raise EveryRankFault("bad sample", str(error)) from None
@@ -114,8 +107,8 @@ class DatasetSource(SampleSource):
         batches = {}
         for module, slots in shares.items():
             samples = [sample for slot in slots for sample in slot]
-            with seeded(digest([sample[None] for sample in samples]), self._in_threads):
-                batches[module] = self._collate[module]([sample[module] for sample in samples]) if samples else {}
+            seed, own = digest([sample[None] for sample in samples]), [sample[module] for sample in samples]
+            batches[module] = self._collated(module, own, seed, self._in_threads) if own else {}
         return batches if len(batches) > 1 else batches[context.task.main_module]
 
     def checksums(self, samples: Sequence[Any], task: BatchTask) -> Checksums:
@@ -129,6 +122,20 @@ class DatasetSource(SampleSource):
         own = copy.copy(self)
         own._given = {}  # a worker needs neither the costs nor other modules' data
         return SampleSource.opener(own, for_service)
+
+    def _collated(self, module: str, samples: list[Any], seed: str, in_thread: bool) -> Any:
+        try:
+            with seeded(seed, in_thread):
+                batch, moved = with_moved_generators(functools.partial(self._collate[module], samples))
+        except Exception as error:  # also StopIteration, which would end the epoch without a word
+            raise DataError(f"collate_fn raised {error!r} on a batch of the module {module!r}.") from error
+        if moved and self._collates_other_shares and not in_thread:
+            raise ConfigError(
+                f"collate_fn draws from {moved[0]} generator, and the modules' DP sizes differ, so each would treat "
+                "a sample otherwise, as with MixUp. Draw in __getitem__. If only one module uses what is random, give "
+                "each its own function, as in collate_fn={'images': plain, 'language': masking}."
+            )
+        return batch
 
     def _of_module(self, name: str, module: str) -> Any:
         given = self._given[name]
@@ -152,17 +159,20 @@ class DatasetSource(SampleSource):
         return costs >> max(0, int(costs.max()).bit_length() - _COST_BITS)
 
     def _check_generators(self) -> None:
-        """Threads share Python's and NumPy's with the trainer, so those cannot be seeded for a sample."""
-
-        def trial(module: str, dataset: Any) -> None:
-            # A fault is reported when the sample's turn comes.
-            with seeded(digest(0), in_thread=True), contextlib.suppress(Exception):
-                self._collate[module]([dataset[0], dataset[len(dataset) - 1]])
-
+        """Threads share the global ones with the trainer. Only the draws of torch's functions can be kept apart."""
         for module, dataset in ((module, own) for module, listed in self._datasets.items() for own in listed):
-            if moved := with_moved_generators(functools.partial(trial, module, dataset))[1]:
+            samples, used = [], set[str]()
+            with generators_kept():
+                for row in np.unique(np.linspace(0, len(dataset) - 1, _TRIED).astype(int)).tolist():
+                    with contextlib.suppress(Exception), unsafe_for_threads(used):  # reported when its turn comes
+                        samples.append(_fetch(dataset, row))
+                with contextlib.suppress(DataError):
+                    self._collated(module, samples, digest(0), in_thread=False)
+                    with unsafe_for_threads(used):
+                        self._collate[module](samples)
+            if used:
                 raise ConfigError(
-                    f"The source or collate_fn draws from {moved[0]} global generator, which worker threads share, so "
+                    f"The source or collate_fn uses {min(used)} global generator, which worker threads share, so "
                     "ranks and a resumed run would get different samples. Use WorkerConfig(kind='process')."
                 )
 
@@ -175,24 +185,16 @@ class _KeepingGenerators(BatchTask):
             return super().run(source, progress)
 
 
-def chat_settings(config: LoaderConfig) -> list[str]:
-    """The keys that are set, and that only chat data has."""
-    plain = LoaderConfig(micro_batch_size=1)
-    names = _changed(config, plain, _LOADER_KEYS)
-    for dataset in datasets_of(config):
-        names += [f"dataset.{name}" for name in _changed(dataset, plain.dataset, _DATASET_KEYS)]
-    return list(dict.fromkeys(names))
+def _fetch(dataset: Any, row: int) -> Any:
+    """By the method that a `DataLoader` would call, but alone, since each sample has a seed of its own."""
+    return dataset.__getitems__([row])[0] if getattr(dataset, "__getitems__", None) else dataset[row]
 
 
-def _changed(config: Any, plain: Any, allowed: Sequence[str]) -> list[str]:
-    names = (field.name for field in dataclasses.fields(config))
-    return [name for name in names if name not in allowed and getattr(config, name) != getattr(plain, name)]
-
-
-def _datasets_in(source: Any, count: int) -> list[Any]:
-    """One for each of the config's `count`."""
-    is_list = isinstance(source, list | tuple)
-    datasets = list(source) if is_list and (count > 1 or (source and isinstance(source[0], Dataset))) else [source]
+def _datasets_in(source: Any, config: LoaderConfig) -> list[Any]:
+    """One for each of the config's."""
+    count, is_list = len(datasets_of(config)), isinstance(source, list | tuple) and len(source) > 0
+    holds_datasets = is_list and (isinstance(source[0], Dataset) or hasattr(source[0], "__getitems__"))
+    datasets = list(source) if holds_datasets or (is_list and isinstance(config.dataset, tuple)) else [source]
     if len(datasets) != count:
         raise ConfigError(
             f"The config has {count} datasets, and source has {len(datasets)}. For a blend, give a list of datasets "
@@ -200,7 +202,7 @@ def _datasets_in(source: Any, count: int) -> list[Any]:
         )
     for dataset in datasets:
         is_map_style = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if not is_map_style or isinstance(dataset, IterableDataset | str | Mapping):
+        if not is_map_style or isinstance(dataset, IterableDataset | str | Mapping | type):
             raise ConfigError(
                 f"source is a {type(dataset).__name__}, and a rank must be able to read any sample by its number; "
                 "give a map-style dataset, with __len__ and __getitem__."
@@ -216,10 +218,14 @@ def _outline(value: Any) -> Any:
         return value
     if isinstance(value, bytes):
         return zlib.crc32(value)
-    if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64) and not value.is_sparse:
+    if isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided):
+        return None
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64):
         value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.dtype.kind in "iU":
         return value.shape, zlib.crc32(value.tobytes())
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return _outline(value.tolist())
     if isinstance(value, Mapping):
         return [_outline(value[key]) for key in sorted(value, key=str)]
     if isinstance(value, list | tuple):

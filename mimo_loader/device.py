@@ -1,6 +1,8 @@
 """Puts a batch on the trainer's device, where media in their smallest type become the model's tensors."""
 
 import contextlib
+import copy
+import dataclasses
 import math
 import threading
 import weakref
@@ -101,14 +103,17 @@ def _resolve(name: str) -> torch.device:
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """A copy of nested mappings, lists and tuples, with each tensor changed. Every mapping becomes a dict."""
+    """A copy of nested mappings, lists, tuples and dataclasses, with each tensor changed. Mappings become dicts."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, Mapping):
         return {name: map_tensors(item, change) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_tensors(item, change) for item in value]
-        return getattr(value, "_make", type(value))(items)
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", type(value))([map_tensors(item, change) for item in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):  # past a frozen one's guard
+            object.__setattr__(value, field.name, map_tensors(getattr(value, field.name), change))
     return value
 
 

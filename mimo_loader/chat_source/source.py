@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import pickle
 import socket
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -206,13 +208,14 @@ class ChatSource(SampleSource):
         shard, local = dataset.stored.locate(int(row))
         return SampleLocation(self.labels[self.number_of(sample_id)], shard.name, local)
 
-    def may_fork(self) -> bool:
-        """Not with rows in memory, or with a function that cannot be sent, which may well hold a connection."""
+    def prefers_threads(self) -> bool:
+        """Processes leave the GIL to the trainer, but only forked ones need no `__main__` guard."""
         try:
             pickle.dumps(users_functions(self.config))
-        except Exception:  # each object that refuses has its own kind of error
-            return False
-        return self._rows is None
+        except Exception:  # a function that cannot be sent may well hold a connection
+            return True
+        can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+        return not can_fork or self.config.workers.start_method not in (None, "fork") or self._rows is not None
 
     def checksums(self, samples: Sequence[Sample], task: Any) -> Checksums:
         return task.checksums(samples)

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 _GLOBAL_STATES: dict[str, Callable[[], Any]] = {
     "Python's": random.getstate,
-    "NumPy's": lambda: repr([np.asarray(part).tobytes() for part in np.random.get_state()]),
+    "NumPy's": lambda: [np.asarray(part).tobytes() for part in np.random.get_state()],
     "torch's": lambda: torch.get_rng_state().numpy().tobytes(),
 }
 _TAKE_A_GENERATOR = frozenset(
@@ -66,6 +67,32 @@ def generators_kept() -> Iterator[None]:
 
 def with_moved_generators(action: Callable[[], Any]) -> tuple[Any, list[str]]:
     """Its result, and the global generators that were drawn from meanwhile."""
-    before = {name: state() for name, state in _GLOBAL_STATES.items()}
-    result = action()
-    return result, [name for name, state in _GLOBAL_STATES.items() if state() != before[name]]
+    before = _states()
+    return action(), _moved_since(before)
+
+
+@contextlib.contextmanager
+def unsafe_for_threads(found: set[str]) -> Iterator[None]:
+    """Adds the global generators that the block uses, but for the draws that `SeededTorch` takes over."""
+
+    def watch(frame: Any, event: str, function: Any) -> None:
+        # Setting torch's state back leaves no trace, and is how two images get the same flip.
+        if event == "c_call" and getattr(function, "__self__", None) is torch.default_generator:
+            found.add("torch's")
+
+    before, profiler = _states(), sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        with SeededTorch(0):
+            yield
+    finally:
+        sys.setprofile(profiler)
+        found.update(_moved_since(before))
+
+
+def _states() -> dict[str, Any]:
+    return {name: state() for name, state in _GLOBAL_STATES.items()}
+
+
+def _moved_since(before: dict[str, Any]) -> list[str]:
+    return [name for name, state in _states().items() if state != before[name]]

@@ -146,6 +146,7 @@ def _init_with_config_errors(kind: type[Config]) -> Any:
 
     own_self, keywords = inspect.signature(__init__).parameters["self"], inspect.signature(kind).parameters.values()
     __init__.__signature__ = inspect.Signature([own_self, *keywords])  # type: ignore[attr-defined]
+    __init__.__qualname__ = f"{kind.__name__}.__init__"
     return __init__
 
 
@@ -163,6 +164,8 @@ def _explain(kind: type[Config], values: dict[str, Any], errors: Sequence[Any]) 
     shown = f"{name}={'...' if holds_options else repr(hide(values[name]))[:_SHOWN]}"
     if "ge" in field.metadata and first["type"] in ("greater_than_equal", "finite_number"):
         return f"{shown} is out of range: it must be at least {field.metadata['ge']}."
+    if any(error["type"] == "finite_number" for error in errors):
+        return f"{shown} is not valid: a number must be finite."
     return f"{shown} is not valid: it must be {_describe(field.type)}."
 
 

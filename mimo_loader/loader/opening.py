@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from ..chat_source.source import ChatSource
 from ..config import LoaderConfig, WorkerConfig, order_kind
-from ..dataset_source import DatasetSource, chat_settings
+from ..dataset_source import DatasetSource
 from ..errors import ConfigError
 from ..layout import Layout
 from ..plan import resume
 from ..plan.schedule import Stream
-from ..sample_source import SampleSource
+from ..sample_source import SampleSource, chat_settings
 
 
 def open_source(config: LoaderConfig, source: Any, collate_fn: Any = None, costs: Any = None) -> SampleSource:

@@ -126,7 +126,7 @@ class BareImages(ImageAdapter):
     def _text_alone(self, shape: Shape) -> str | None:
         """If an image's expansion is its text and no more."""
         output = self._on_blanks([shape])
-        if output is None or self._stock.blocks(output.fields):
+        if output is None or self._stock.grids(output.fields):
             return None
         return self._stock.split(output.texts[0])[0]
 

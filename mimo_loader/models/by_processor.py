@@ -30,7 +30,7 @@ class ByProcessor(MediaAdapter):
     def stand_in(self, shape: Shape) -> np.ndarray:
         """A blank item, as its modality would decode it."""
 
-    def blocks(self, output: Any) -> list[tuple[GridPositions, ...]]:
+    def grids(self, output: Any) -> list[tuple[GridPositions, ...]]:
         """Those of each item in the processor's output, if positions need them."""
         return []
 
@@ -70,8 +70,8 @@ class ByProcessor(MediaAdapter):
 
     def expansions(self, text: str, output: Any) -> list[Expansion]:
         """Of one sample, from what the processor made of its `prompt` and its items."""
-        blocks = iter(self.blocks(output))
-        return [Expansion(own, next(blocks, ())) for own in self.split(text)]
+        grids = iter(self.grids(output))
+        return [Expansion(own, next(grids, ())) for own in self.split(text)]
 
     def run(self, samples: Items, shapes: Shapes) -> Any:
         arguments = self.as_arguments([self.prompt(len(sample)) for sample in samples], samples, shapes)

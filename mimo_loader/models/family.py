@@ -119,11 +119,11 @@ class Family:
         length, spans = len(sample.ids), sample.spans
         positions: np.ndarray = np.empty((3, length), self.position_type)
         done, following = 0, 0.0
-        for block in (block for span in spans for block in span.blocks):
-            positions[:, done : block.start] = np.arange(block.start - done) + following
-            following, done = following + block.start - done, block.start + block.positions.shape[1]
-            positions[:, block.start : done] = (block.positions + following)[:, : length - block.start]
-            following += block.advance
+        for grid in (grid for span in spans for grid in span.grids):
+            positions[:, done : grid.start] = np.arange(grid.start - done) + following
+            following, done = following + grid.start - done, grid.start + grid.positions.shape[1]
+            positions[:, grid.start : done] = (grid.positions + following)[:, : length - grid.start]
+            following += grid.advance
         positions[:, done:] = np.arange(length - done) + following
         return positions
 

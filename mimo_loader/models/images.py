@@ -49,11 +49,11 @@ class ProcessorImages(ImageAdapter, ByProcessor):
     def stand_in(self, shape: Shape) -> np.ndarray:
         return np.zeros((*shape, 3), np.uint8)
 
-    def blocks(self, output: Any) -> list[tuple[GridPositions, ...]]:
+    def grids(self, output: Any) -> list[tuple[GridPositions, ...]]:
         if self.family.position_type is None:
             return []
         merge, grids = self.processor.image_processor.merge_size, output["image_grid_thw"].tolist()
-        return [(still_block(height // merge, width // merge),) for _, height, width in grids]
+        return [(still_grid(height // merge, width // merge),) for _, height, width in grids]
 
     def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
         planes = self.run([[decoded]], [[shape]]).get("pixel_values")
@@ -74,7 +74,7 @@ def grid_positions(times: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 
 @functools.lru_cache(1024)
-def still_block(rows: int, columns: int) -> GridPositions:
+def still_grid(rows: int, columns: int) -> GridPositions:
     """An image takes up the positions of its longer side."""
     return GridPositions(0, grid_positions(np.zeros(1, np.int64), rows, columns), max(rows, columns))
 

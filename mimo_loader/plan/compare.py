@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..common.hashing import digest_bytes
 from ..config import LoaderConfig, order_kind, packs_in_lanes
 from ..order import Origin
-from .entries import BlendEntry, Costs, DatasetIdentity, Identity
+from .entries import LABELLED, BlendEntry, Costs, DatasetIdentity, Identity
 from .schedule import Stream
 from .state import DatasetRecord, StreamState
 
@@ -93,6 +93,8 @@ def _distance(
     record: DatasetRecord, entry: BlendEntry, own: DatasetIdentity, known: set[tuple[int, str]]
 ) -> int | None:
     """From 0 for the same rows, read in the same way, to 4 for new rows, which are paired to show the change."""
+    if all(str(reading).startswith(LABELLED) for reading in (own.reading, record.reading)):
+        return 0 if own.reading == record.reading else None
     if (entry.rows, own.fingerprint) == (record.rows, record.fingerprint):
         if entry.selection != record.selection:
             return 2

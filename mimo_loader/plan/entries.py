@@ -10,6 +10,8 @@ from ..config import OrderConfig, order_kind, weight_at
 from ..errors import ConfigError
 from .slots import TokenCounts
 
+LABELLED = "labelled "  # starts a reading that is a user's name for the data, and so outranks length and fingerprint
+
 
 @dataclass(frozen=True)
 class BlendEntry:
@@ -58,7 +60,7 @@ class Identity(NamedTuple):
     """By which a resume tells that the source is the same. It is equal on all ranks."""
 
     datasets: Sequence[DatasetIdentity]  # in the config's order
-    settings: Mapping[str, Any] = {}  # the source's own that shape the stream
+    settings: Mapping[str, Any] = {}  # the source's own that shape the stream, as plain JSON
 
 
 class Load(NamedTuple):

@@ -116,7 +116,8 @@ def restore(
 
 
 def _refuse_or_warn(differences: Sequence[Difference], restart: bool, remedy: str) -> None:
-    table = "\n".join(f"  {name}: saved {saved}, now {now}" for name, saved, now in differences)
+    shown = [["none" if value == "" else value for value in difference] for difference in differences]
+    table = "\n".join(f"  {name}: saved {saved}, now {now}" for name, saved, now in shown)
     if not restart:
         raise StateError(
             f"The saved state belongs to another stream:\n{table}\nGo back to the saved values, or {remedy}."

@@ -1,6 +1,7 @@
 """Where the two halves meet. One decides which samples a rank gets, and a `SampleSource` makes them."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 import numbers
@@ -18,10 +19,17 @@ from ..errors import ConfigError
 from ..layout import Layout
 from ..order.blend import Draw
 from ..plan.compare import Match
-from ..plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, even_blocks
+from ..plan.entries import LABELLED, BlendEntry, Costs, DatasetIdentity, Identity, even_blocks
 from ..plan.schedule import Stream
 from ..plan.state import StreamState
 from .task import BatchTask, Context, Progress, Report, Task
+
+# The keys that apply to any source. All others are about rows, tokens or media.
+_LOADER_KEYS = (
+    *("dataset", "micro_batch_size", "global_batch_size", "order", "balance", "exclude_samples"),
+    *("on_bad_sample", "max_skips", "device", "cache_dir", "workers"),
+)
+_DATASET_KEYS = ("weight", "weight_schedule", "label", "version")
 
 
 class SampleLocation(NamedTuple):
@@ -53,7 +61,7 @@ class ReadAhead:
 class SampleSource(ABC):
     """Samples by id. `lengths` has one for each dataset of the config, and ids count through them all.
 
-    A subclass writes `load` and `collate`, which threads may call at once, and whatever else it needs.
+    A subclass writes `load` and `collate`, and whatever else it needs.
     """
 
     stages: tuple[str, ...] = ("load", "collate", "finish")  # whose seconds `stats()` gives
@@ -61,6 +69,8 @@ class SampleSource(ABC):
     is_copy = False  # in a worker, whether its files only look like the trainer's
 
     def __init__(self, config: LoaderConfig, lengths: Sequence[int], names: Sequence[str] = ()) -> None:
+        if len(lengths) != len(datasets_of(config)):
+            raise ConfigError(f"The source has the lengths {list(lengths)}; give the config a DatasetConfig for each.")
         self.config, self.lengths = config, list(lengths)
         *self.first_ids, self.rows = itertools.accumulate(lengths, initial=0)
         named = zip(datasets_of(config), names or ["the source"] * len(lengths), strict=True)
@@ -75,12 +85,15 @@ class SampleSource(ABC):
 
     def identity(self, saved: StreamState | None = None) -> Identity:
         """What a resume compares beside the lengths. `saved` is the state that it will be compared with."""
-        datasets = enumerate(datasets_of(self.config))
-        versions = [(own.label or str(number), own.version) for number, own in datasets]
-        return Identity([DatasetIdentity("" if v is None else f"version {v}", label) for label, v in versions])
+        datasets = datasets_of(self.config)
+        versions = ["" if own.version is None else f"version {own.version}" for own in datasets]
+        readings = [LABELLED + own.label if own.label else str(number) for number, own in enumerate(datasets)]
+        return Identity(list(map(DatasetIdentity, versions, readings)))
 
     def measure(self, layout: Layout) -> Costs | None:
         """What each sample costs each module, for balancing."""
+        if self.config.balance:
+            raise ConfigError(f"balance=True needs the samples' costs; give {type(self).__name__} a `measure`.")
         return None
 
     @abstractmethod
@@ -98,8 +111,11 @@ class SampleSource(ABC):
 
     def check_layout(self, layout: Layout, rank: int) -> None:
         """Called first, to refuse what cannot work."""
-        if self.config.packing != "none":
-            raise ConfigError(f"packing={self.config.packing!r} needs tokens, and so a processor; leave it out.")
+        if refused := chat_settings(self.config):
+            raise ConfigError(
+                f"{', '.join(refused)} cannot be used with samples of your own, which need no processor and are not "
+                "read as rows. Leave that out, and do it in your dataset or collate_fn."
+            )
 
     def announce(self, layout: Layout, stream: Stream | None) -> None:  # noqa: B027
         """What the first rank logs at the start. An evaluation loader has no stream."""
@@ -132,9 +148,9 @@ class SampleSource(ABC):
 
     # For workers.
 
-    def may_fork(self) -> bool:
-        """Whether workers are forked processes, unless the config says otherwise."""
-        return True
+    def prefers_threads(self) -> bool:
+        """Under kind="auto". Only a source that is known to be safe for threads may say so."""
+        return False
 
     def checksums(self, samples: Sequence[Any], task: BatchTask) -> dict[str, tuple[int, ...]]:
         """What all ranks must find alike in a slot's samples, beside their ids."""
@@ -176,6 +192,20 @@ class SampleSource(ABC):
     def entry(self, number: int, **more: Any) -> BlendEntry:
         own, first_id = datasets_of(self.config)[number], self.first_ids[number]
         return BlendEntry(self.lengths[number], number, first_id, own.weight, own.weight_schedule or {}, **more)
+
+
+def chat_settings(config: LoaderConfig) -> list[str]:
+    """The keys that are set, and that only chat data has."""
+    plain = LoaderConfig(micro_batch_size=1)
+    names = _changed(config, plain, _LOADER_KEYS)
+    for dataset in datasets_of(config):
+        names += [f"dataset.{name}" for name in _changed(dataset, plain.dataset, _DATASET_KEYS)]
+    return list(dict.fromkeys(names))
+
+
+def _changed(config: Any, plain: Any, allowed: Sequence[str]) -> list[str]:
+    names = (field.name for field in dataclasses.fields(config))
+    return [name for name in names if name not in allowed and getattr(config, name) != getattr(plain, name)]
 
 
 def distinct_labels(names: Sequence[str]) -> list[str]:

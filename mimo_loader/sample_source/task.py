@@ -127,7 +127,7 @@ class BatchTask:
         except DataError as error:
             # One module skipping a sample alone would mispair everything after it.
             is_alike = isinstance(error, EveryRankFault)
-            skip = self.judge(source, draw.sample_id, error, is_alike, "Its slot holds filler.")
+            skip = self.judge(source, draw.sample_id, error, is_alike, "It is left out of its batch.")
             if self.main_module in modules:
                 context.report.skips.append(skip)
             return None

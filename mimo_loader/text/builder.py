@@ -149,16 +149,16 @@ class SequenceBuilder:
     def _spans(self, placed: _Placed, media: Sequence[ItemShape], run_starts: list[int]) -> list[Span]:
         """The item's, and that of one that it carries."""
         item, total = media[placed.item], sum(run.length for run in placed.runs)
-        blocks = tuple(
-            GridPositions(run_starts[b.start] - b.lead, b.positions, b.advance) for b in placed.expansion.blocks
+        grids = tuple(
+            GridPositions(run_starts[b.start] - b.lead, b.positions, b.advance) for b in placed.expansion.grids
         )
         carried = _carried_by(placed.item, media)
         if carried is None:
-            return [Span(placed.item, item.modality, item.shape, total, blocks)]
+            return [Span(placed.item, item.modality, item.shape, total, grids)]
         token = self.backend.id_to_token(self.placeholder_ids[carried.modality])
         theirs = sum(run.length for run in placed.runs if run.placeholder == token)
         return [
-            Span(placed.item, item.modality, item.shape, total - theirs, blocks),
+            Span(placed.item, item.modality, item.shape, total - theirs, grids),
             Span(placed.item + 1, carried.modality, carried.shape, theirs),
         ]
 

@@ -23,7 +23,7 @@ class Expansion(NamedTuple):
     """The text that replaces an item's marker."""
 
     text: str
-    blocks: tuple[GridPositions, ...] = ()  # where its positions are not simply counted
+    grids: tuple[GridPositions, ...] = ()  # where its positions are not simply counted
     is_cut: bool = False  # whether it stands for only the first part of the item
 
 
@@ -50,7 +50,7 @@ class Span(NamedTuple):
     modality: str
     shape: Shape
     placeholders: int  # the tokens among them that its embeddings replace
-    blocks: tuple[GridPositions, ...] = ()
+    grids: tuple[GridPositions, ...] = ()
 
 
 @dataclass

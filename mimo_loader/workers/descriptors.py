@@ -38,7 +38,7 @@ def detach(descriptors: list[Descriptor], cut_connections: bool) -> None:
         if stat.S_ISREG(status.st_mode):
             _reopen(number, offset)
         elif cut_connections and (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
-            _replace(number, os.open(os.devnull, os.O_RDWR))
+            _replace(number, _unusable())
 
 
 def _is_still(number: int, status: os.stat_result) -> bool:
@@ -59,8 +59,13 @@ def _reopen(number: int, offset: int) -> None:
         own = os.open(f"/proc/self/fd/{number}", flags)
         os.lseek(own, offset, os.SEEK_SET)
     except OSError:  # then reading it fails, which is better than reading from the wrong place
-        own = os.open(os.devnull, os.O_WRONLY)
+        own = _unusable()
     _replace(number, own)
+
+
+def _unusable() -> int:
+    """Every read and write fails on it. A closed number would be given to the next file that is opened."""
+    return os.open(os.devnull, os.O_PATH)
 
 
 def _replace(number: int, other: int) -> None:

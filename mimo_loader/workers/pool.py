@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..errors import WorkerError
+from ..errors import ConfigError, WorkerError
 from ..sample_source import SampleSource
 from ..sample_source.task import Task
 from .process import ProcessRunner
@@ -142,17 +142,11 @@ def running(source: SampleSource, rank: int = 0) -> Iterator[RunTasks]:
 
 
 def uses_threads(source: SampleSource) -> bool:
-    """Whether its workers share the trainer's process.
-
-    Processes leave the GIL to the trainer, and only forked ones need no `__main__` guard.
-    """
+    """Whether its workers share the trainer's process."""
     workers = source.config.workers
     if not workers.num_workers or workers.service is not None:
         return False
-    if workers.kind != "auto":
-        return workers.kind == "thread"
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    return not (can_fork and workers.start_method in (None, "fork") and source.may_fork())
+    return source.prefers_threads() if workers.kind == "auto" else workers.kind == "thread"
 
 
 def _make_runners(source: SampleSource, rank: int) -> list[Runner]:
@@ -163,5 +157,11 @@ def _make_runners(source: SampleSource, rank: int) -> list[Runner]:
         return service_runners(source, rank)
     if not workers.num_workers or uses_threads(source):
         return [Runner(source) for _ in range(workers.num_workers)]
-    opener, method = source.opener(for_service=False), "fork" if workers.kind == "auto" else workers.start_method
+    if multiprocessing.current_process().daemon:
+        raise ConfigError(
+            "This is a daemon process, which may start no worker processes. Set WorkerConfig's num_workers=0, or its "
+            "kind='thread' if your dataset is safe for threads."
+        )
+    method = workers.start_method or ("fork" if workers.kind == "auto" and sys.platform == "linux" else None)
+    opener = source.opener(for_service=False)
     return [ProcessRunner(source, opener, method) for _ in range(workers.num_workers)]

@@ -167,7 +167,10 @@ def _work(connection: socket.socket, opener: Opener, sample: Any) -> None:
     try:
         send(connection, attempt(start))
         while sources:
-            send(connection, attempt(receive(connection).run, sources[0], note))
+            outcome = attempt(receive(connection).run, sources[0], note)
+            if error := attempt(send, connection, outcome)[1]:  # such as for a batch that cannot be pickled
+                send(connection, (None, error))
+            del outcome
     except (ConnectionError, EOFError):  # the trainer has gone
         pass
     except BaseException:

@@ -164,7 +164,7 @@ def test_the_bridge_seam_resumes_from_train_state_and_refuses_to_without_its_sta
     assert bridge_launch(*resuming) == expected[6:]
     shutil.rmtree(tmp_path / "mimo_loader")
     if kind != "single":
-        with pytest.raises(StateError, match="There is no loader state"):
+        with pytest.raises(StateError, match=r"There is no loader state|not enough to resume"):
             bridge_launch(*resuming)
     if kind == "full":  # as the error advises
         MimoLoader(settings, layout(2, 1), 0, consumed_samples=24).save_state(tmp_path / "mimo_loader", 3)

@@ -43,13 +43,19 @@ def to_chat(row):
         (lambda: LoaderConfig(micro_batch_size=1, dataset=[{}, {}], order={"shuffle": "megatron"}), "blended"),
         (lambda: LoaderConfig(micro_batch_size=1, dataset=[{}, {}], order={"dataloader_type": "single"}), "blended"),
         (lambda: DatasetConfig(weight=float("nan")), "out of range"),
+        (lambda: DatasetConfig(holdout=float("nan")), "must be finite"),
         (lambda: WorkerConfig(timeout=float("inf")), "out of range"),
         (lambda: dataclasses.replace(WorkerConfig(), num_workers=-1), "at least 0"),
         (lambda: WorkerConfig(pool="p"), "set service"),
         (lambda: MimoLoader(loading.config(micro_batch_size=8), loading.layout(), 0), "use 6 or 12"),
         (lambda: MimoLoader(loading.config(), loading.layout(), 0, source=loading.rows(5)), "5 samples.* 6"),
         (lambda: MimoLoader(loading.config(), loading.layout()), "has 5 ranks.* has 1"),
-        (lambda: MimoLoader(loading.config(batch_format="transformers"), loading.layout(), 0), "unsplit"),
+        (
+            lambda: MimoLoader(
+                loading.config(batch_format="transformers"), loading.layout(), 0, source=loading.rows(6)
+            ),
+            "unsplit",
+        ),
         (lambda: loading.one(loading.rows(1)[0], processor_kwargs={"max_pixel": 9}), "Did you mean 'max_pixels'"),
     ],
 )

@@ -22,10 +22,13 @@ from mimo_loader import (
     LoaderConfig,
     MimoLoader,
     StateError,
+    WorkerError,
     probe_horizon,
 )
 from mimo_loader.loader.guard import misalignment
 from mimo_loader.loader.iteration import claims_of
+from mimo_loader.sample_source import SampleSource
+from support import functions
 from support.loading import ONE, assert_same, colocated, ids, layout, read, state_after, take
 
 WORKERS = [{"num_workers": 0}, {"num_workers": 3}, {"num_workers": 2, "kind": "thread"}]
@@ -132,14 +135,61 @@ def test_random_augmentation_follows_from_the_sample_and_its_pass_and_leaves_the
     assert before == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
     assert len(torch.cat([batch["noise"] for batch in inline]).unique()) == 4 * 6 * 3
     assert_same(read(config(workers={}), count=3, state=state_after(1, config(), **options), **options), inline[1:])
-    assert torch.equal(read(config(), layout(), 1, 1, **options)[0]["noise"], inline[0]["noise"][3:])
+    assert torch.equal(read(config(), layout(2, 2), 1, 1, **options)[0]["noise"], inline[0]["noise"][3:])
 
 
 def test_threads_seed_torch_alike_and_refuse_the_generators_that_they_cannot_seed():
     threads, options = config(workers={"kind": "thread"}), {"source": Numbers(12), "collate_fn": shuffled}
     assert_same(read(threads, **options), read(config(), **options))
-    with pytest.raises(ConfigError, match=r"draws from Python's global generator.*kind='process'"):
-        MimoLoader(threads, ONE, **own(Numbers(12, make=noisy)))
+    for make, whose in ((lambda number: noisy(number) if 2 < number < 9 else number, "NumPy's"), (twice, "torch's")):
+        with pytest.raises(ConfigError, match=rf"uses {whose} global generator.*kind='process'"):
+            MimoLoader(threads, ONE, **own(Numbers(12, make=make)))
+
+
+def twice(number):
+    with torch.random.fork_rng([]):
+        first = torch.rand(())
+    return first, torch.rand(())
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+def test_a_random_collate_fn_may_not_serve_modules_whose_shares_differ(workers):
+    with pytest.raises(ConfigError, match="collate_fn draws from torch's generator, and the modules' DP sizes differ"):
+        read(config(workers=workers), layout(), 0, source=Numbers(12), collate_fn=shuffled)
+    assert read(config(workers=workers), layout(), 0, source=Numbers(12), collate_fn={"images": shuffled})
+
+
+@pytest.mark.slow
+def test_a_start_method_gives_processes_and_never_threads():
+    source = TensorDataset(torch.arange(6))
+    (pid,) = read(config(workers={"num_workers": 1, "start_method": "spawn"}), source=source, collate_fn=functions.pid)
+    assert pid != os.getpid()
+
+
+def test_a_dataset_is_asked_as_a_data_loader_would_ask_it():
+    class Batched(Numbers):
+        def __getitems__(self, rows):
+            return [{"number": 100 + row} for row in rows]
+
+    assert min(numbers(read(config(), **own(Batched(6))))) == 100
+
+
+@pytest.mark.parametrize(
+    ("workers", "collate_fn", "error", "words"),
+    [
+        ({"num_workers": 0}, lambda samples: next(iter(())), DataError, "collate_fn raised StopIteration"),
+        ({}, lambda samples: (own for own in samples), WorkerError, "cannot pickle 'generator'"),
+    ],
+)
+def test_a_fault_of_collate_fn_is_reported_as_that(workers, collate_fn, error, words):
+    with pytest.raises(error, match=words):
+        read(config(workers=workers), source=Numbers(6), collate_fn=collate_fn)
+
+
+def test_a_dataclass_goes_to_the_device():
+    holder = dataclasses.make_dataclass("Holder", ["tensors"], frozen=True)
+    (batch,) = read(config(device="meta"), source=Numbers(6), collate_fn=lambda own: holder(default_collate(own)))
+    assert batch.tensors["number"].is_meta
 
 
 def test_balancing_evens_out_the_costs_and_resumes_inside_a_global_batch():
@@ -173,6 +223,18 @@ def test_datasets_of_one_length_keep_their_places_when_their_weights_swap():
 def test_a_resume_refuses_another_length_or_version(changed, source, words):
     with pytest.raises(StateError, match=words):
         read(config(**changed), state=state_after(1, config(), **own(Numbers(24))), **own(source))
+
+
+@pytest.mark.parametrize(
+    ("labels", "lengths", "words"), [("ab", (30, 24), "rows: saved 24, now 30"), ("ac", (24, 30), "absent")]
+)
+def test_a_label_tells_which_dataset_is_which_whatever_their_lengths(labels, lengths, words):
+    def blend(labels):
+        return config(dataset=[{"label": label} for label in labels])
+
+    state = state_after(1, blend("ab"), **own([Numbers(24), Numbers(30)]))
+    with pytest.raises(StateError, match=words):
+        read(blend(labels), state=state, **own(list(map(Numbers, lengths))))
 
 
 def test_skipping_excluding_evaluating_and_the_horizon():
@@ -248,8 +310,28 @@ def test_workers_do_not_share_the_offset_of_a_file_that_the_dataset_holds_open(t
 
 def test_a_connection_of_the_trainers_fails_in_a_worker_and_is_not_shared():
     ours, theirs = socket.socketpair()
-    with ours, theirs, pytest.raises(DataError, match="the source raised OSError"):
-        read(config(workers={}), **own(Numbers(6, make=lambda number: ours.send(b"?"))))
+    with ours, theirs:
+        theirs.send(b"?" * 12)
+        for use in (lambda number: os.write(ours.fileno(), b"?"), lambda number: os.read(ours.fileno(), 1)):
+            with pytest.raises(DataError, match="the source raised OSError"):
+                read(config(workers={}), **own(Numbers(6, make=use)))
+
+
+class Plain(SampleSource):
+    def load(self, draw, modules, context):
+        return draw.sample_id
+
+    def collate(self, shares, context):
+        return shares
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"dataset": {"holdout": 0.5}}, "dataset.holdout cannot"), ({"balance": True}, "give Plain a `measure`")],
+)
+def test_a_subclass_of_the_source_refuses_what_it_would_ignore(settings, words):
+    with pytest.raises(ConfigError, match=words):
+        MimoLoader(config(**settings), ONE, source=Plain(config(**settings), [12]))
 
 
 class Endless(IterableDataset):
@@ -263,7 +345,7 @@ class Endless(IterableDataset):
 @pytest.mark.parametrize(
     ("settings", "options", "words"),
     [
-        ({"packing": "in_batch", "seq_length": 9}, {}, "seq_length, packing cannot be used with collate_fn"),
+        ({"packing": "in_batch", "seq_length": 9}, {}, "seq_length, packing cannot be used with samples of your own"),
         ({"processor": "x", "dataset": {"holdout": 0.1}}, {}, "processor, dataset.holdout cannot"),
         ({}, {"collate_fn": None}, "No processor is named.*pass collate_fn"),
         ({}, {"source": None}, "pass a map-style dataset as source"),
@@ -277,6 +359,8 @@ class Endless(IterableDataset):
         ({"balance": True}, {}, "balance=True and costs go together"),
         ({}, {"costs": range(12)}, "balance=True and costs go together"),
         ({"balance": True}, {"costs": {"images": range(11)}}, r"shapes \[\(11,\)\]"),
+        ({"balance": True}, {"costs": len}, "give a list or an array"),
+        ({}, {"source": Numbers}, "source is a type"),
         ({"balance": True}, {"costs": [0.5] * 12}, "whole numbers from 0"),
     ],
 )

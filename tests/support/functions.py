@@ -1,5 +1,7 @@
 """Filters and transforms, which configs can name as `support.functions:NAME`."""
 
+import os
+
 from PIL import ImageEnhance
 from torchvision.transforms import v2
 
@@ -39,3 +41,7 @@ EVERY_TRANSFORM = {
     f"{kind}transform": f"support.functions:{name}"
     for kind, name in {"": "reword", "image_": "brighten", "video_": "mirrored", "audio_": "quieter"}.items()
 }
+
+
+def pid(samples):
+    return os.getpid()

@@ -92,9 +92,9 @@ class OmniVideo(Qwen2Video):
         heard = np.tile(np.arange(len(sound.text) // len(audio.marker), dtype=seen.dtype), (3, 1))
         pieces = self.interleave(seen[0], heard.shape[1])
         text = "".join((audio.marker if is_sound else self.marker) * len(own) for is_sound, own in pieces)
-        blocks = [(heard if is_sound else seen)[:, own.start : own.stop] for is_sound, own in pieces]
+        in_turn = [(heard if is_sound else seen)[:, own.start : own.stop] for is_sound, own in pieces]
         brackets = (self.processor.audio_bos_token, self.processor.audio_eos_token)
-        return Expansion(text.join(brackets), (self.joint_block(blocks),), sound.is_cut)
+        return Expansion(text.join(brackets), (self.joint_grid(in_turn),), sound.is_cut)
 
     def interleave(self, times: np.ndarray, sounds: int) -> list[tuple[bool, range]]:
         """Stretches of the video's tokens and of the sound's, in turn: here, two seconds of each."""
@@ -102,7 +102,7 @@ class OmniVideo(Qwen2Video):
         pairs = itertools.zip_longest(_chunks(times.tolist(), size), _chunks(range(sounds), size))
         return [(bool(is_sound), own) for pair in pairs for is_sound, own in enumerate(pair) if own]
 
-    def joint_block(self, pieces: list[np.ndarray]) -> GridPositions:
+    def joint_grid(self, pieces: list[np.ndarray]) -> GridPositions:
         """The sound's brackets have the positions of the video's, and the text goes on from the last piece."""
         after = pieces[-1].max() + 1
         return GridPositions(0, np.hstack([np.full((3, 1), -1), *pieces, np.full((3, 1), after)]), after, lead=1)
@@ -126,7 +126,7 @@ class Omni3Video(OmniVideo):
             taken[kind] += count
         return pieces
 
-    def joint_block(self, pieces: list[np.ndarray]) -> GridPositions:
+    def joint_grid(self, pieces: list[np.ndarray]) -> GridPositions:
         return GridPositions(0, np.hstack(pieces), pieces[-1].max() + 1)
 
 

@@ -17,7 +17,7 @@ from ...media.video import VideoShape
 from ...text.sequence import Expansion, GridPositions, TokenSequence
 from ..bare_images import general_images
 from ..family import Family, Items, MediaAdapter, Playable, Shapes, Way, is_a, refusal
-from ..images import ImageAdapter, grid_positions, mean_and_std, resize, resize_with, still_block
+from ..images import ImageAdapter, grid_positions, mean_and_std, resize, resize_with, still_grid
 from ..video import FEWER_FRAMES, VideoAdapter
 
 _MOST_TOKENS = 1 << 21  # of a video, so that no longer one is spelt out only to be cut
@@ -81,7 +81,7 @@ class TunedQwenImages(ImageAdapter):
         limits = settings.size["shortest_edge"], settings.size["longest_edge"]
         self._fit = functools.lru_cache(4096)(lambda size: smart_resize(*size, self._side, *limits))
         self._expansion = functools.lru_cache(1024)(
-            lambda grid: Expansion(self.marker * math.prod(grid), (still_block(*grid),))
+            lambda grid: Expansion(self.marker * math.prod(grid), (still_grid(*grid),))
         )
         # No probe image could be large enough to meet every limit, so the processor is asked instead.
         extremes = [(9, 9), (30_000, 40_000)]
@@ -195,8 +195,8 @@ class Qwen2Video(QwenVideo):
         grids, rows, columns = self.grid(shape)
         steps = np.float32(self._tokens_per_second) * np.float32(self.seconds(shape)) if self.seconds_name else 1
         times = (np.arange(grids, dtype=np.float32) * steps).astype(np.int64)
-        block = GridPositions(0, grid_positions(times, rows, columns), max(int(times[-1]) + 1, rows, columns))
-        return Expansion(self.marker * (grids * rows * columns), (block,))
+        positions = GridPositions(0, grid_positions(times, rows, columns), max(int(times[-1]) + 1, rows, columns))
+        return Expansion(self.marker * (grids * rows * columns), (positions,))
 
     def fitted_size(self, frames: int, height: int, width: int) -> Shape:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
@@ -246,7 +246,7 @@ class Qwen3Video(QwenVideo):
         pairs = zip(indices[:: self.depth], indices[self.depth - 1 :: self.depth], strict=True)
         frame = (self._placeholder * (rows * columns)).join(self._brackets)
         text = "".join(f"<{(first / rate + last / rate) / 2:.1f} seconds>{frame}" for first, last in pairs)
-        return Expansion(text, tuple(still_block(rows, columns)._replace(start=run) for run in range(grids)))
+        return Expansion(text, tuple(still_grid(rows, columns)._replace(start=run) for run in range(grids)))
 
     def fitted_size(self, frames: int, height: int, width: int) -> Shape:
         from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
