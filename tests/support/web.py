@@ -67,6 +67,8 @@ def as_the_hub(answer):
         with (
             mock.patch.multiple(constants, **own, HF_HUB_OFFLINE=False, HF_HUB_DISABLE_TELEMETRY=True),
             mock.patch.object(hf_api.api, "endpoint", address),
+            # transformers keeps its first client, whose dead address would stall every later test.
+            mock.patch("transformers.utils.hub._hf_api", None, create=True),
         ):
             yield server
 
