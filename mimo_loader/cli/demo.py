@@ -1,4 +1,4 @@
-"""Small drawn datasets and small Qwen processors, so that everything can be tried without a download."""
+"""Small drawn datasets, Qwen processors and a tiny model, so that everything can be tried without a download."""
 
 import json
 import shutil
@@ -37,25 +37,31 @@ _SIZE = {"shortest_edge": 56 * 56, "longest_edge": 224 * 224}
 
 def dataset(cache_dir: str | None) -> str:
     """A folder with a train and a validation split. Each answer names the colours of its images."""
-    return made_once(cache_dir, "shapes", _draw_dataset)
+    return _made_once(cache_dir, "shapes", _draw_dataset)
 
 
 def processor(cache_dir: str | None) -> str:
     """A folder with a real `Qwen2VLProcessor`, whose tokens are bytes and whose images are small."""
-    return made_once(cache_dir, "processor", _build_processor)
+    return _made_once(cache_dir, "processor", _build_processor)
 
 
 def mixed_dataset(cache_dir: str | None) -> str:
     """As `dataset`, with rows of images, video, sound, several of those, or none."""
-    return made_once(cache_dir, "mixed", _draw_mixed_dataset)
+    return _made_once(cache_dir, "mixed", _draw_mixed_dataset)
 
 
 def omni_processor(cache_dir: str | None) -> str:
     """As `processor`, but a `Qwen2_5OmniProcessor`."""
-    return made_once(cache_dir, "omni-processor", _build_omni_processor)
+    return _made_once(cache_dir, "omni-processor", _build_omni_processor)
 
 
-def made_once(cache_dir: str | None, name: str, make: Callable[[Path], None]) -> str:
+def tiny_omni(cache_dir: str | None) -> str:
+    """A folder with a tiny new Qwen2.5-Omni thinker and its processor, for trying three modules without a download."""
+    processor = omni_processor(cache_dir)
+    return _made_once(cache_dir, "tiny-omni", lambda folder: _build_omni_model(folder, processor))
+
+
+def _made_once(cache_dir: str | None, name: str, make: Callable[[Path], None]) -> str:
     cache = Cache(cache_dir)
     folder = cache.folder / "demo-1" / name
     with cache.lock(folder):
@@ -154,3 +160,30 @@ def _build_omni_processor(folder: Path) -> None:
     tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
     parts = Qwen2VLImageProcessor(size=_SIZE), Qwen2VLVideoProcessor(), WhisperFeatureExtractor(feature_size=128)
     Qwen2_5OmniProcessor(*parts, tokenizer, OMNI_TEMPLATE).save_pretrained(folder)
+
+
+def _build_omni_model(folder: Path, processor_folder: str) -> None:
+    import torch
+    import transformers
+
+    processor = transformers.AutoProcessor.from_pretrained(processor_folder)
+    ids, spread = processor.tokenizer.convert_tokens_to_ids, {"initializer_range": 0.2}
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 100.0}
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_parameters": rope}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "fullatt_block_indexes": [1]}
+    audio = {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32, "d_model": 16}
+    config = transformers.Qwen2_5OmniThinkerConfig(
+        text_config={"vocab_size": len(processor.tokenizer), "hidden_size": 32, "intermediate_size": 64, **layers},
+        vision_config={**vision, "out_hidden_size": 32, **spread},
+        audio_config={**audio, "output_dim": 32, **spread},
+        image_token_index=ids(processor.image_token),
+        video_token_index=ids(processor.video_token),
+        audio_token_index=ids(processor.audio_token),
+        audio_start_token_id=ids(processor.audio_bos_token),
+        audio_end_token_id=ids(processor.audio_eos_token),
+        vision_start_token_id=ids(processor.vision_bos_token),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        transformers.Qwen2_5OmniThinkerForConditionalGeneration(config).save_pretrained(folder)
+    processor.save_pretrained(folder)

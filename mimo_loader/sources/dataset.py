@@ -4,18 +4,19 @@ import bisect
 import dataclasses
 import functools
 import itertools
+import json
 import logging
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ..common.hashing import digest
 from ..config import DatasetConfig, LoaderConfig, datasets_of
 from ..config.secrets import bare, reveal
 from ..errors import ConfigError, DataError, EveryRankFault
-from ..media import default_modality
+from ..media import default_modality, modality_of
 from ..media.files import EncodedMedia, MediaFinder, MediaItem
 from ..storage.arrow import open_rows
 from ..storage.cache import Cache
@@ -23,13 +24,12 @@ from ..storage.files import ByteCount, Storage
 from ..storage.locate import Location, locate, open_shards
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
-from ..storage.splits import sliced_rows
+from ..storage.splits import sliced_rows, split_named_in
 from .adapter import Adapter, with_preset
 from .archive_rows import columns_of
 from .conversation import Conversation
 from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
 from .selector import Selector
-from .split_check import check_one_split
 from .user_functions import HOW_TO_CACHE, SampleSeed, Transforms, UserFunction, copy_of
 
 logger = logging.getLogger("mimo_loader")
@@ -262,3 +262,32 @@ class Catalog:
         """The dataset that holds a sample, and its row there."""
         number = self.number_of(sample_id)
         return self.datasets[number], sample_id - self.first_ids[number]
+
+
+def check_one_split(stored: StoredRows, cache: Cache) -> None:
+    """Refuses a metadata file that names the media of several splits, which `datasets` would keep apart."""
+
+    def write(out: BinaryIO) -> None:
+        read, marks = stored.reader(), set()
+        for number in range(stored.count):
+            marks.update(_split_marks(read, number))
+        out.write(json.dumps(sorted(marks)).encode())
+
+    file: Any = stored.shards[0].file
+    marks = json.loads(cache.derived(file, "splits", write).read_bytes())
+    if len({*marks} - {""}) > 1 or marks in (["test"], ["validation"]):
+        raise DataError(
+            f"{file.name} names media of the splits {[mark for mark in marks if mark]}, and only 'train' is asked "
+            "for. Give each split's folder its own metadata file, or give this file as the path to use all rows."
+        )
+
+
+def _split_marks(read: Any, number: int) -> list[str]:
+    try:
+        row = read(number)
+    except EveryRankFault:  # judged when its turn comes
+        return []
+    cells = [cell if isinstance(cell, list) else [cell] for cell in row.values()] if isinstance(row, dict) else []
+    paths = [item for cell in cells for item in cell if isinstance(item, str) and modality_of(item)]
+    relative = [path.replace("\\", "/") for path in paths if not path.startswith("/") and ":" not in path]
+    return [split_named_in(path, "train") or "" for path in relative]

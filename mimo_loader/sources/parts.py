@@ -1,20 +1,23 @@
 """Reads the content of a turn: texts and media, and the reasoning, tool calls and results that stand among them."""
 
 import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import malformed
 from ..media import Modality, modalities
-from . import reasoning, tools
+from ..storage.limits import parse_json
+from . import reasoning
 from .clips import clip_in
-from .conversation import Message, Part
-from .row import PART, Fields, Ledger, as_text
+from .conversation import Message, Part, check_text
+from .row import PART, TOOL_CALL, Fields, Ledger, as_text, is_blank
 
 TEXT_TYPES = ("text", "input_text", "output_text")
 _CALL_TYPES = ("tool_use", "tool_call")
 _BASE64_KEYS = ("base64", "data")
+_ARGUMENTS = ("arguments", "args", "input", "parameters")  # of OpenAI, LangChain, Anthropic and Llama
 
 
 @dataclass
@@ -30,7 +33,7 @@ def read_content(content: Any, role: str, ledger: Ledger) -> Content:
     found = Content()
     listed = content if isinstance(content, list | tuple) and content else [content]
     if role == "tool" and not isinstance(content, str | None) and not any(map(_is_part, listed)):
-        listed = [tools.result_text(content)]
+        listed = [result_text(content)]
     for part in listed:
         if isinstance(part, Mapping):
             fields = Fields(part, ledger, PART)
@@ -84,7 +87,7 @@ def _add(found: Content, name: str, part: Fields, role: str) -> None:
         found.reasoning += reasoning.of_part(part)
     elif role == "assistant" and name in _CALL_TYPES:
         written = part.take("value")  # LLaMA-Factory's, as JSON text
-        found.calls += tools.calls_in(written, part.ledger) if written else [tools.call_in(part)]
+        found.calls += calls_in(written, part.ledger) if written else [call_in(part)]
     elif role == "user" and name == "tool_result":
         found.results.append(_result(part))
     elif name == reasoning.HIDDEN_PART_TYPE:
@@ -119,3 +122,47 @@ def _source(part: Fields, modality: Modality) -> Any:
         inner.used.update(("type", "media_type", "format"))
         return clip_in(inner, _source(inner, modality), modality) if modality.is_timed else _source(inner, modality)
     return source
+
+
+def tool_definitions(tools: Any) -> list[Any] | None:
+    tools = parse_json(tools, "the tools") if isinstance(tools, str) else tools
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise malformed(f"the tools are {str(tools)[:60]!r}; they must be a list of objects")
+    return tools or None
+
+
+def calls_in(value: Any, ledger: Ledger) -> list[dict[str, Any]]:
+    """From one call or a list of them, perhaps as JSON text."""
+    value = parse_json(value, "a tool call") if isinstance(value, str) else value
+    return [call_in(_opened(call, ledger)) for call in (value if isinstance(value, list) else [value])]
+
+
+def call_in(call: Fields) -> dict[str, Any]:
+    call.used.update(("type", "index"))
+    function = _opened(inner, call.ledger) if (inner := call.take("function")) else call
+    if not isinstance(name := function.take("name"), str):
+        raise _no_call(call.values)
+    arguments: Any = next((function.take(key) for key in _ARGUMENTS if not is_blank(function.peek(key))), {})
+    if isinstance(arguments, str):  # OpenAI stores text, and templates expect an object
+        arguments = parse_json(arguments, "a tool call's arguments")
+    identity = {"id": given} if (given := call.take("id")) else {}
+    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def result_text(result: Any) -> str:
+    """A result that is data, as the JSON that the tool would send."""
+    check_text(result)
+    try:
+        return json.dumps(result, ensure_ascii=False)
+    except TypeError as error:
+        raise malformed(f"a tool's result cannot be written as JSON ({error}); give it as text") from None
+
+
+def _opened(call: Any, ledger: Ledger) -> Fields:
+    if not isinstance(call, Mapping):
+        raise _no_call(call)
+    return Fields(call, ledger, TOOL_CALL)
+
+
+def _no_call(value: Any) -> Exception:
+    return malformed(f"a tool call is {str(value)[:60]!r}; it must be an object with a name and arguments")

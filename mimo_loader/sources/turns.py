@@ -6,10 +6,10 @@ from typing import Any
 
 from ..errors import malformed
 from ..media import Modality, modality_of_column
-from . import reasoning, tools
+from . import reasoning
 from .columns import EXTRA_COLUMNS
 from .conversation import DOCUMENT, Message, Part
-from .parts import TEXT_TYPES, Content, media_part, modality_of_type, read_content
+from .parts import TEXT_TYPES, Content, calls_in, media_part, modality_of_type, read_content, tool_definitions
 from .row import TURN, Fields, Ledger, Row, as_text, is_blank, listed
 from .schemas import Document
 
@@ -36,7 +36,7 @@ def read_chat(content: Any, row: Row) -> tuple[list[Message], list[Any] | None]:
         return [{"role": DOCUMENT, "content": read_content(content.parts, DOCUMENT, row.ledger).parts}], None
     turns = _with_system(_read_turns(content, row.ledger), row)
     reasoning.add_column(turns, row)
-    return turns, tools.definitions(row.take_filled(*EXTRA_COLUMNS["tools"]))
+    return turns, tool_definitions(row.take_filled(*EXTRA_COLUMNS["tools"]))
 
 
 def _with_system(turns: list[Message], row: Row) -> list[Message]:
@@ -114,7 +114,7 @@ def _turn(message: Fields, given_role: str, given: Any, modality: Modality | Non
     content.parts[:0] = _own_media(message)
     if role == "assistant":
         content.reasoning.insert(0, reasoning.of_turn(message))
-        content.calls += tools.calls_in(calls, message.ledger) if calls else []
+        content.calls += calls_in(calls, message.ledger) if calls else []
     else:  # it has no loss anyway, so saying so is all that it may do
         message.used.update(key for key in _LOSS_KEYS if key in message.values and _is_off(message.values[key]))
         message.used.update(reasoning.KEYS if reasoning.is_ignored(message) else ())

@@ -99,7 +99,7 @@ def test_a_model_that_lacks_weights_is_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3_5", "omni"])
 def test_an_export_has_the_weights_that_transformers_does_not_load(tmp_path, kind):
-    from mimo_bridge.sft.tiny_omni import tiny_omni
+    from mimo_loader.cli.demo import tiny_omni
 
     source = shutil.copytree(tiny_omni(None) if kind == "omni" else saved_model(kind), tmp_path / "in")
     weights, unread = load_file(source / "model.safetensors"), ["mtp.fc.weight", "mtp.layers.0.mlp.up_proj.weight"]

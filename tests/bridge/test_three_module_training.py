@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import Qwen2_5OmniThinkerForConditionalGeneration as Thinker
 
-from mimo_bridge.sft.tiny_omni import tiny_omni
 from mimo_loader import Layout, OrderConfig
+from mimo_loader.cli.demo import tiny_omni
 from support import bridge_runs
 from support.clips import mixed_rows, omni_config, sound, video
 from support.gradients import TOLERANCE, run_split

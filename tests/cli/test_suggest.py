@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import transformers
 
-from mimo_bridge.sft.tiny_omni import tiny_omni
 from mimo_loader import Layout
+from mimo_loader.cli.demo import tiny_omni
 from mimo_loader.cli.main import main
 from mimo_loader.cli.suggest import Demand, ModuleSize, estimate, module_sizes
 from support import clips, loading, processors

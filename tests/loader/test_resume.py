@@ -200,7 +200,7 @@ def test_the_horizon_probe_agrees_with_the_loader_and_does_no_work(monkeypatch):
         settings = config(global_batch_size=12, seq_length=200, workers=WorkerConfig(), **options)
         with monkeypatch.context() as patch:
             patch.setattr(Images, "decode", None)
-            patch.delattr(Pool, "_drive")
+            patch.delattr(Pool, "_run")
             horizon = probe_horizon(settings, 2, source=source)
         with MimoLoader(settings, layout(tp=2, pp=2), 3, source=source) as loader:
             assert horizon == (samples, (len(list(loader)) + len(list(loader))) // 2)

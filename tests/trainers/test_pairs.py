@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from mimo_bridge.sft.tiny_omni import tiny_omni
 from mimo_loader import DatasetConfig, Layout
+from mimo_loader.cli.demo import tiny_omni
 from support import bridge_runs, clips, frameworks
 from support.functions import EVERY_TRANSFORM
 from support.loading import assert_same, colocated, read

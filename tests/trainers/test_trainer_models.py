@@ -14,8 +14,8 @@ import transformers as t
 from torch.distributed.fsdp import fully_shard
 from transformers.masking_utils import find_packed_sequence_indices
 
-from mimo_bridge.sft.tiny_omni import tiny_omni
 from mimo_loader import ConfigError, Layout, MimoLoader, OrderConfig
+from mimo_loader.cli.demo import tiny_omni
 from mimo_loader.trainers.batches import TrainingBatches
 from mimo_loader.trainers.transformers import MimoTrainer
 from support import any_processor, clips, frameworks, loading

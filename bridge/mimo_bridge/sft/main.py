@@ -13,14 +13,14 @@ from collections.abc import Sequence
 
 from mimo_loader import ConfigError, Layout, MimoLoaderError
 from mimo_loader.cli.console import Parser, guarded, quieten
-from mimo_loader.cli.flags import add_config_flags, add_loader_flags, flag_name, read_settings
+from mimo_loader.cli.demo import tiny_omni
+from mimo_loader.cli.flags import TINY_OMNI, add_config_flags, add_loader_flags, flag_name, read_settings
 from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch, encoders
 
 from .. import require_megatron
 from .launch import launch
 from .options import TRAIN_FLAGS, Run, TrainOptions
 from .summary import with_saved_sizes
-from .tiny_omni import TINY_OMNI, tiny_omni
 
 
 def make_parser() -> argparse.ArgumentParser:
