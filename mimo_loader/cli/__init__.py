@@ -1,1 +1,1 @@
-"""The `mimo-loader` command. Each subcommand is a module with `add_flags(parser)` and `run(args)`."""
+"""The `mimo-loader` command. `main` lists the subcommands, and `flags` makes their shared flags from the configs."""

@@ -1,4 +1,4 @@
-"""Scan a dataset, decoding all its media, and report its bad rows, its sizes and what goes unread."""
+"""`check` and `index`, which scan every row: one decodes all media and reports, and the other builds the index."""
 
 import argparse
 import dataclasses
@@ -6,18 +6,19 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ..chat_source.source import ChatSource
 from ..config import LoaderConfig
 from ..errors import TOO_LONG
+from ..index.build import open_index
+from ..index.scan import Measures, ScanTask, chunks
+from ..index.selection import select_all, select_rows
+from ..workers.pool import running
 from .console import printable, table
 from .flags import read_settings, with_demo_parts
-
-if TYPE_CHECKING:
-    from ..chat_source.source import ChatSource
-    from ..index.scan import Measures
 
 _QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
 _TALLIES = {
@@ -28,11 +29,7 @@ _TALLIES = {
 _SHOWN, _LISTED = 3, 1000  # bad rows of each cause, as text and in JSON
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def scanning_config(args: argparse.Namespace) -> LoaderConfig:
+def _scanning_config(args: argparse.Namespace) -> LoaderConfig:
     """A scan has no trainer beside it, so it takes a worker for each core unless told otherwise."""
     settings = read_settings(args)
     config = with_demo_parts(settings.config, settings.layout)
@@ -43,14 +40,12 @@ def scanning_config(args: argparse.Namespace) -> LoaderConfig:
 
 
 def run(args: argparse.Namespace) -> int:
-    report = check(scanning_config(args))
+    report = check(_scanning_config(args))
     print(json.dumps(report, indent=1) if args.json else draw(report))
     return 1 if report["bad_rows"] else 0
 
 
 def check(config: LoaderConfig) -> dict[str, Any]:
-    from ..chat_source.source import ChatSource
-
     source, rows, truncated = ChatSource(config), 0, 0
     histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(config.seq_length + 1, np.int64))
     tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
@@ -92,12 +87,8 @@ def _note(findings: dict[str, Any], cause: str, sample_id: int, message: str) ->
         finding["rows"].append({"sample_id": sample_id, "message": message})
 
 
-def _scan(source: "ChatSource") -> Iterator["Measures"]:
+def _scan(source: ChatSource) -> Iterator[Measures]:
     """Of the rows that filters and slices leave."""
-    from ..index.scan import ScanTask, chunks
-    from ..index.selection import select_all
-    from ..workers.pool import running
-
     catalog = source.reader.catalog
     with running(source) as run_tasks:
         selections = select_all(source.reader, run_tasks)
@@ -131,3 +122,26 @@ def draw(report: dict[str, Any]) -> str:
         more = [f"  and {fault['count'] - _SHOWN:,} more; see --json"] if fault["count"] > _SHOWN else []
         parts.append("\n".join([f"{cause}: {fault['count']:,}", *shown, *more]))
     return "\n\n".join(parts)
+
+
+def index(args: argparse.Namespace) -> None:
+    config = _scanning_config(args)
+    source = ChatSource(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
+    datasets = source.datasets
+    with running(source) as run_tasks:
+        indexes, selections = [], []
+        for number in range(len(datasets)):
+            selection = select_rows(source.reader, number, run_tasks, rebuild=args.rebuild)
+            selections.append(selection)
+            indexes.append(open_index(source.reader, number, run_tasks, selection, rebuild=args.rebuild))
+    for dataset, built, selection in zip(datasets, indexes, selections, strict=True):
+        print(printable(f"{dataset.name}: {len(built.usable):,} of {dataset.rows:,} rows are usable; {built.folder}"))
+        if selection:
+            print(f"  left out: {dataset.rows - len(selection.kept):,}; held out: {len(selection.held_out):,}")
+        for cause, count in built.summary.faults.items():
+            print(printable(f"  {cause}: {count:,}, such as {built.summary.examples[cause]}"))
+        if len(built.overlong):
+            count, choice = len(built.overlong), dataset.config.overlong
+            print(f"  usable only if truncated to {config.seq_length} tokens: {count:,}; overlong is {choice!r}")
+    if args.verify and not config.verify_index:
+        print("To train with this index, set verify_index: true.")

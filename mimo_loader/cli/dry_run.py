@@ -8,17 +8,16 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
+import torch
+from tqdm import tqdm
+
 from ..config import LoaderConfig, micro_batches
 from ..errors import ConfigError
 from ..layout import Layout
+from ..loader.guard import misalignment
+from ..loader.iteration import MimoLoader, claims_of
 from .console import table
 from .flags import read_settings, with_demo_parts
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=4, metavar="N", help="global batches to play (4)")
-    parser.add_argument("--step-time", type=float, default=1.0, metavar="SECONDS", help="of an iteration (1)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,12 +29,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> dict[str, Any]:
-    import torch
-    from tqdm import tqdm
-
-    from ..loader.guard import misalignment
-    from ..loader.iteration import MimoLoader, claims_of
-
     # Inline and on one thread, so that the seconds are those of one worker.
     torch.set_num_threads(1)
     workers = dataclasses.replace(config.workers, num_workers=0, service=None, pool=None)

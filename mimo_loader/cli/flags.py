@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..config import LoaderConfig, datasets_of
-from ..config.base import Config, nested_config, types_in
+from ..config.base import Config, nested_config, parse_yaml, read_yaml, types_in
 from ..config.secrets import hide
-from ..config.yaml_file import parse_yaml, read_yaml
 from ..errors import ConfigError
 from ..layout import Layout
 

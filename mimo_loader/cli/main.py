@@ -1,32 +1,77 @@
-"""Entry point of `mimo-loader`."""
+"""Entry point of `mimo-loader`: its commands and their own flags."""
 
 import argparse
+import pkgutil
 import sys
 from collections.abc import Sequence
 
-from . import check, describe, dry_run, index, plan, preview, serve
 from .console import Parser, guarded, quieten
 from .flags import add_loader_flags
-
-_COMMANDS = {
-    "plan": plan,
-    "dry-run": dry_run,
-    "check": check,
-    "preview": preview,
-    "describe": describe,
-    "index": index,
-    "serve": serve,
-}
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="mimo-loader", description="Look at a launch and its data before it runs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.add_flags(command)
+
+    def add(name: str, function: str, help: str) -> argparse.ArgumentParser:
+        """The function is imported once it is chosen, since most need torch."""
+        command = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        command.set_defaults(run=lambda args: pkgutil.resolve_name(f"mimo_loader.cli.{function}")(args))
+        return command
+
+    command = add(
+        "plan",
+        "plan:run",
+        "Draw a layout's ranks, groups, fields and routes, or with --gpus suggest layouts for a model.",
+    )
+    command.add_argument("--num-samples", type=int, default=10_000, metavar="N", help="to draw ids from (10000)")
+    command.add_argument("--json", action="store_true", help="print JSON")
+    command.add_argument("--gpus", type=int, metavar="N", help="suggest layouts for so many GPUs")
+    command.add_argument("--hf-model", metavar="PATH", help="the model to suggest them for; only its config is read")
+    command.add_argument("--gpu-memory", type=float, default=80, metavar="GB", help="of each GPU (80)")
+
+    command = add(
+        "dry-run",
+        "dry_run:run",
+        "Play every rank of a launch on this machine, check their alignment, and report what each role costs.",
+    )
+    command.add_argument("--steps", type=int, default=4, metavar="N", help="global batches to play (4)")
+    command.add_argument("--step-time", type=float, default=1.0, metavar="SECONDS", help="of an iteration (1)")
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+    command = add(
+        "check",
+        "check:run",
+        "Scan a dataset, decoding all its media, and report its bad rows, its sizes and what goes unread.",
+    )
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+    command = add("preview", "preview:run", "Write one HTML page of samples as the model sees them.")
+    command.add_argument("--output", default="preview.html", metavar="FILE", help="where to write (preview.html)")
+    command.add_argument("--count", type=int, default=12, metavar="N", help="samples, spread over the data (12)")
+    chosen = command.add_mutually_exclusive_group()
+    chosen.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
+    chosen.add_argument("--step", type=int, metavar="N", help="show what iteration N, counted from 1, trains on")
+    command.add_argument("--checkpoint-dir", metavar="PATH", help="with --step: the states of a run that was resumed")
+
+    command = add("describe", "preview:describe", "Say in which dataset, file and row each sample is stored.")
+    command.add_argument("--sample-ids", type=int, nargs="+", required=True, metavar="ID", help="as a log gives them")
+
+    command = add(
+        "index",
+        "check:index",
+        "Build the index that balancing and full packing plan from. Run it again to go on after a stop.",
+    )
+    command.add_argument("--verify", action="store_true", help="also decode all media, as verify_index does")
+    command.add_argument(
+        "--rebuild", action="store_true", help="start afresh, with the filter too, as after a change of media files"
+    )
+
+    command = add("serve", "serve:run", "Start, show or stop a named pool of workers on a Ray cluster.")
+    command.add_argument("action", choices=("start", "status", "stop"), help="needs --service and --pool")
+
+    for command in commands.choices.values():
         add_loader_flags(command)
-        command.set_defaults(run=module.run)
     return parser
 
 

@@ -13,14 +13,6 @@ from .console import span, table
 from .flags import read_settings
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--num-samples", type=int, default=10_000, metavar="N", help="to draw ids from (10000)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--gpus", type=int, metavar="N", help="suggest layouts for so many GPUs")
-    parser.add_argument("--hf-model", metavar="PATH", help="the model to suggest them for; only its config is read")
-    parser.add_argument("--gpu-memory", type=float, default=80, metavar="GB", help="of each GPU (80)")
-
-
 def run(args: argparse.Namespace) -> None:
     if args.gpus is not None or args.hf_model:
         from . import suggest  # which imports torch

@@ -1,4 +1,4 @@
-"""Write one HTML page of samples as the model sees them."""
+"""`preview` writes one HTML page of samples as the model sees them, and `describe` says where they are stored."""
 
 import argparse
 import base64
@@ -8,19 +8,27 @@ import html
 import io
 import itertools
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from PIL import Image
+from tokenizers.decoders import DecodeStream
+
+from ..batch.sample import SampleReader
+from ..chat_source.source import ChatSource
+from ..chat_source.task import ChatTask
 from ..config import LoaderConfig, datasets_of, global_batch_size
 from ..errors import ConfigError, DataError
+from ..index.selection import select_all
+from ..loader.iteration import MimoLoader, coming_task, source_of
+from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
+from ..models.family import Playable
 from ..order.blend import Draw
-from .console import printable
+from ..plan.state import upgrade
+from ..text.builder import SequenceBuilder
+from ..text.sequence import TokenSequence
+from ..workers.pool import running
+from .console import printable, table
 from .flags import TINY_OMNI, Settings, read_settings, with_demo_parts
-
-if TYPE_CHECKING:
-    from ..batch.sample import SampleReader
-    from ..chat_source.task import ChatTask
-    from ..text.builder import SequenceBuilder
-    from ..text.sequence import TokenSequence
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -50,15 +58,6 @@ sup {{ color: #b05a00 }}
 """
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", default="preview.html", metavar="FILE", help="where to write (preview.html)")
-    parser.add_argument("--count", type=int, default=12, metavar="N", help="samples, spread over the data (12)")
-    chosen = parser.add_mutually_exclusive_group()
-    chosen.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
-    chosen.add_argument("--step", type=int, metavar="N", help="show what iteration N, counted from 1, trains on")
-    parser.add_argument("--checkpoint-dir", metavar="PATH", help="with --step: the states of a run that was resumed")
-
-
 def run(args: argparse.Namespace) -> None:
     settings = read_settings(args)
     config, model = settings.config, settings.train.get("hf_model")
@@ -81,11 +80,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {len(draws)} samples to {args.output}.")
 
 
-def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["SampleReader", list[Draw]]:
-    from ..chat_source.source import ChatSource
-    from ..index.selection import select_all
-    from ..workers.pool import running
-
+def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple[SampleReader, list[Draw]]:
     source = ChatSource(config)
     reader = source.reader
     catalog, ids = reader.catalog, args.sample_ids
@@ -103,14 +98,8 @@ def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple["Samp
     return reader, [Draw(source.check_id(sample_id)) for sample_id in ids]
 
 
-def _work_of_step(
-    config: LoaderConfig, settings: Settings, args: argparse.Namespace
-) -> tuple["SampleReader", "ChatTask"]:
+def _work_of_step(config: LoaderConfig, settings: Settings, args: argparse.Namespace) -> tuple[SampleReader, ChatTask]:
     """Planned on from the last state before it, since a resume may have changed batch sizes or weights."""
-    from ..loader.iteration import MimoLoader, coming_task, source_of
-    from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
-    from ..plan.state import upgrade
-
     if args.step < 1:
         raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
     given = args.checkpoint_dir or settings.train.get("checkpoint_dir")
@@ -132,7 +121,7 @@ def _work_of_step(
         return source_of(loader).reader, coming_task(loader)
 
 
-def _section(reader: "SampleReader", draw: Draw, salts: tuple[int, ...], truncating: frozenset[int]) -> str:
+def _section(reader: SampleReader, draw: Draw, salts: tuple[int, ...], truncating: frozenset[int]) -> str:
     sample_id, seed = draw.sample_id, reader.seed(draw, salts)
     dataset, row = reader.catalog.locate(sample_id)
     title = f"Sample {sample_id} <small>{_text(dataset.describe(row))}"
@@ -160,10 +149,6 @@ def _section(reader: "SampleReader", draw: Draw, salts: tuple[int, ...], truncat
 
 def _figure(label: str, pixels: Any) -> str:
     """Of a picture, or of a clip."""
-    from PIL import Image
-
-    from ..models.family import Playable
-
     if isinstance(pixels, Playable):
         kind = pixels.content_type.partition("/")[0]
         source = f"data:{pixels.content_type};base64,{base64.b64encode(pixels.content).decode()}"
@@ -175,9 +160,7 @@ def _figure(label: str, pixels: Any) -> str:
     return f'<figure><img src="{source}" alt="{label}"><figcaption>{caption}</figcaption></figure>'
 
 
-def _tokens(builder: "SequenceBuilder", sequence: "TokenSequence") -> str:
-    from tokenizers.decoders import DecodeStream
-
+def _tokens(builder: SequenceBuilder, sequence: TokenSequence) -> str:
     stream, pieces = DecodeStream(skip_special_tokens=False), []  # it joins the tokens of one character
     special = {token for token, added in builder.backend.get_added_tokens_decoder().items() if added.special}
     pairs = zip(sequence.ids.tolist(), sequence.weights.tolist(), strict=True)
@@ -196,3 +179,11 @@ def _tokens(builder: "SequenceBuilder", sequence: "TokenSequence") -> str:
 
 def _text(text: str) -> str:
     return html.escape(printable(text))
+
+
+def describe(args: argparse.Namespace) -> None:
+    settings = read_settings(args)
+    source = ChatSource(with_demo_parts(settings.config, settings.layout, announce=False))
+    print(
+        table(["sample", "dataset", "file", "row"], [[i, *source.locate(source.check_id(i))] for i in args.sample_ids])
+    )

@@ -3,33 +3,28 @@
 import argparse
 
 from ..errors import ConfigError, WorkerError
+from ..workers.cluster import connect
 from .console import table
 from .flags import read_settings
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("start", "status", "stop"), help="needs --service and --pool")
-
-
 def run(args: argparse.Namespace) -> None:
-    from ..workers import cluster
-
     workers = read_settings(args).config.workers
     if workers.service is None or workers.pool is None:
         raise ConfigError("A pool needs a cluster and a name; pass --service HOST:PORT and --pool NAME.")
-    ray = cluster.connect(workers.service, workers.timeout)
-    if args.action == "start":
-        from ..workers.service import ServiceWorker
+    ray = connect(workers.service, workers.timeout)
+    from ..workers import service
 
-        cluster.start_actors(ServiceWorker, workers.num_workers, workers.pool)
-    actors = cluster.find_pool(workers.pool)
+    if args.action == "start":
+        service.start_actors(workers.num_workers, workers.pool)
+    actors = service.find_pool(workers.pool)
     if args.action == "stop":
         for actor in reversed(actors):
             ray.kill(actor)
         print(f"Stopped the {len(actors)} workers of {workers.pool!r}.")
         return
-    asked = [cluster.ask_status(actor) for actor in actors]
-    patience = cluster.START_TIMEOUT if args.action == "start" else 5
+    asked = [service.ask_status(actor) for actor in actors]
+    patience = service.START_TIMEOUT if args.action == "start" else 5
     ready = ray.wait(asked, num_returns=len(asked), timeout=patience)[0]
     columns = ("pid", "version", "jobs", "tasks")
     rows = [

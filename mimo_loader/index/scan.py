@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,12 +18,6 @@ TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated"
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
 _CHUNK_ROWS = 256
-
-
-class HasReader(Protocol):
-    """The source that a worker runs these tasks on."""
-
-    reader: SampleReader
 
 
 class BadRow(NamedTuple):
@@ -64,8 +58,8 @@ class ScanTask:
     def only(self, sample_id: int) -> "ScanTask":
         return dataclasses.replace(self, sample_ids=range(sample_id, sample_id + 1))
 
-    def run(self, source: HasReader, progress: Progress) -> Measures:
-        reader = source.reader
+    def run(self, source: Any, progress: Progress) -> Measures:
+        reader: SampleReader = source.reader
         catalog, names, count = reader.catalog, reader.processor.modalities, len(self.sample_ids)
         found = Measures(np.zeros(count, TEXT_MEASURES), {name: np.zeros(count, MEDIA_MEASURES) for name in names})
         shapes: dict[str, list[Shape]] = {name: [] for name in names}

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
+import pyarrow
 
 from ..batch.sample import SampleReader
 from ..common.generators import with_moved_generators
@@ -24,7 +25,7 @@ from ..sources.dataset import Dataset
 from ..sources.selector import Selector, texts_in
 from ..sources.user_functions import HOW_TO_CACHE
 from ..workers.pool import RunTasks
-from .scan import HasReader, chunks
+from .scan import chunks
 
 logger = logging.getLogger("mimo_loader")
 _VERSION = 1
@@ -56,7 +57,7 @@ class SelectTask:
     def only(self, sample_id: int) -> "SelectTask":
         return dataclasses.replace(self, sample_ids=[sample_id])
 
-    def run(self, source: HasReader, progress: Progress) -> Answers:
+    def run(self, source: Any, progress: Progress) -> Answers:
         catalog = source.reader.catalog
         dataset, answers = catalog.locate(self.sample_ids[0])[0], Answers([], {})
         selector, named, filters = dataset.selector, _columns(dataset, self.question), self.question == "filter"
@@ -128,7 +129,9 @@ def select_rows(reader: SampleReader, number: int, run: RunTasks, *, rebuild: bo
         def write(out: BinaryIO) -> None:
             out.write(make().astype("<i8").data)
 
-        return _mapped(reader.catalog.cache.kept("selection", digest(key, more), write, anew=rebuild))
+        path = reader.catalog.cache.kept("selection", digest(key, more), write, anew=rebuild)
+        with pyarrow.memory_map(str(path)) as file:  # which holds no descriptor. A node's ranks share its pages
+            return np.frombuffer(file.read_buffer(), "<i8")
 
     def kept_rows() -> np.ndarray:
         if dataset.slices == []:
@@ -217,11 +220,3 @@ def _check_values(dataset: Dataset, column: str, seen: set[str]) -> None:
 
 def _columns(dataset: Dataset, question: Question) -> Sequence[str]:
     return dataset.selector.columns if question == "filter" else [str(dataset.config.holdout_by)]
-
-
-def _mapped(path: Any) -> np.ndarray:
-    """Through Arrow, which holds no descriptor. The ranks of a node share its pages."""
-    import pyarrow
-
-    with pyarrow.memory_map(str(path)) as file:
-        return np.frombuffer(file.read_buffer(), "<i8")

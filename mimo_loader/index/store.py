@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow
 from pydantic import BaseModel, ValidationError
 
 from ..batch.sample import IndexedSample
@@ -130,8 +131,6 @@ class Index:
 
 def _mapped(path: Path) -> np.ndarray:
     """Through Arrow, because NumPy's own map holds a descriptor, and a blend may have hundreds of indexes."""
-    import pyarrow
-
     with pyarrow.memory_map(str(path)) as file:
         np.lib.format.read_magic(file)
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)

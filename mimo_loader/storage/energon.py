@@ -5,7 +5,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from ..config.yaml_file import parse_yaml
+from ..config.base import parse_yaml
 from ..errors import ConfigError, DataError, suggest
 from .files import File, MissingFile, Storage, is_remote
 from .limits import MAX_ROW_BYTES

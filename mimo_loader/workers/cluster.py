@@ -1,7 +1,6 @@
-"""Reaching a Ray cluster, and the named pools of workers on it."""
+"""Joins a Ray cluster. That comes before `service` imports Ray, which reads its token as it is imported."""
 
 import contextlib
-import itertools
 import logging
 import os
 import secrets
@@ -15,8 +14,6 @@ from typing import Any
 
 from ..errors import ConfigError, WorkerError
 
-START_TIMEOUT = 120.0
-_NAMESPACE = "mimo-loader"
 _CONNECT_TIMEOUT = 20.0
 _LOCAL_CPUS = 256  # nominal: on a private node, num_workers alone decides how many run
 _connected: list[str] = []
@@ -98,37 +95,3 @@ def _wait_for_port(address: str, timeout: float) -> None:
                     "and that `ray start --head` runs there."
                 ) from None
         time.sleep(0.25)
-
-
-def start_actors(kind: type, count: int, pool: str | None = None) -> list[Any]:
-    """Actors that end with this process, or that stay if they are a named `pool`."""
-    import ray
-
-    actor = ray.remote(num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD", concurrency_groups={"status": 1})(
-        kind
-    )
-    if pool is None:
-        return [actor.remote() for _ in range(count)]
-    if find_pool(pool, required=False):
-        raise ConfigError(f"The pool {pool!r} already runs; stop it first, or choose another name.")
-    named = {"namespace": _NAMESPACE, "lifetime": "detached"}
-    return [actor.options(name=f"{pool}/{number}", **named).remote() for number in range(count)]
-
-
-def find_pool(pool: str, required: bool = True) -> list[Any]:
-    import ray
-
-    actors = []
-    for number in itertools.count():
-        try:
-            actors.append(ray.get_actor(f"{pool}/{number}", namespace=_NAMESPACE))
-        except ValueError:  # Ray's word for "no such actor"
-            break
-    if required and not actors:
-        raise WorkerError(f"The cluster has no pool {pool!r}; start it with `mimo-loader serve start`.")
-    return actors
-
-
-def ask_status(actor: Any) -> Any:
-    """Answered on a thread of its own, also while a task hangs, and once a restart is over."""
-    return actor.status.options(concurrency_group="status", max_task_retries=-1).remote()

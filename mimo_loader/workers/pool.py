@@ -17,6 +17,7 @@ from tqdm import tqdm
 from ..errors import ConfigError, WorkerError
 from ..sample_source import SampleSource
 from ..sample_source.task import Task
+from .cluster import connect
 from .process import ProcessRunner
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .threads import Threads
@@ -152,6 +153,7 @@ def uses_threads(source: SampleSource) -> bool:
 def _make_runners(source: SampleSource, rank: int) -> list[Runner]:
     workers = source.config.workers
     if workers.service is not None:
+        connect(workers.service, workers.timeout)
         from .service import service_runners
 
         return service_runners(source, rank)

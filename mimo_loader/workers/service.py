@@ -1,20 +1,24 @@
 """Runs tasks on Ray actors. Ray does the placing, the transport and the restarting."""
 
 import importlib.metadata
+import itertools
 import os
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import cachetools
+import ray
+import torch
 
-from ..errors import WorkerError
+from ..errors import ConfigError, WorkerError
 from ..sample_source import SampleSource
 from ..sample_source.task import Task
-from . import cluster
 from .process import Opener
 from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost, attempt, unwrap
 
+START_TIMEOUT = 120.0
+_NAMESPACE = "mimo-loader"
 _KEPT_JOBS = 8  # opened configs that a shared worker keeps warm
 
 
@@ -32,8 +36,6 @@ class ServiceWorker:
 
     def run(self, key: str, caller: str, task: Task) -> Any:
         """A reference to the outcome, or None if the job is not open here, as after a restart."""
-        import ray
-
         if key not in self._sources:
             return None
         self._tasks += 1
@@ -51,8 +53,6 @@ class ServiceWorker:
         }
 
     def _open(self, key: str, opener: Opener) -> bool:
-        import torch
-
         torch.set_num_threads(1)
         if key not in self._sources:
             self._sources[key] = opener()
@@ -72,8 +72,6 @@ class ServiceRunner(Runner):
         return self._actors[self._at % len(self._actors)]
 
     def run(self, task: Task, ready: Callable[[], None]) -> Any:
-        import ray
-
         errors = ray.exceptions
         try:
             while True:
@@ -89,33 +87,25 @@ class ServiceRunner(Runner):
             raise WorkerLost(type(error).__name__) from None
 
     def current_sample(self) -> int:
-        import ray
-
         try:
-            caller, sample = ray.get(cluster.ask_status(self._actor), timeout=5)["at"]
+            caller, sample = ray.get(ask_status(self._actor), timeout=5)["at"]
         except ray.exceptions.RayError:  # the timeout that is being reported says enough
             return NO_SAMPLE
         return sample if caller == self._name else NO_SAMPLE
 
     def abandon(self) -> None:
-        import ray
-
         if self.current_sample() != NO_SAMPLE:
             ray.kill(self._actor, no_restart=False)  # so that a shared pool gets its worker back
 
     def close(self) -> None:
-        import ray
-
         super().close()
         if self.source.config.workers.pool is None and ray.is_initialized():
             ray.kill(self._actor)
 
     def _open(self) -> None:
-        import ray
-
-        patience = max(self.source.config.workers.timeout, cluster.START_TIMEOUT)
+        patience = max(self.source.config.workers.timeout, START_TIMEOUT)
         try:
-            version = self._get(cluster.ask_status(self._actor), patience)["version"]
+            version = self._get(ask_status(self._actor), patience)["version"]
         except ray.exceptions.GetTimeoutError:
             raise WorkerError(
                 f"Ray found no place for a loader worker in {patience:g} s. Each needs a free CPU on a node "
@@ -131,8 +121,6 @@ class ServiceRunner(Runner):
         self._checked = True
 
     def _get(self, reference: Any, timeout: float = float("inf")) -> Any:
-        import ray
-
         while not ray.wait([reference], timeout=0.5)[0]:
             timeout -= 0.5
             if self.closed:
@@ -144,12 +132,41 @@ class ServiceRunner(Runner):
 
 def service_runners(source: SampleSource, rank: int) -> list[Runner]:
     workers = source.config.workers
-    ray = cluster.connect(str(workers.service), workers.timeout)
     count = workers.num_workers
-    actors = cluster.find_pool(workers.pool) if workers.pool else cluster.start_actors(ServiceWorker, count)
+    actors = find_pool(workers.pool) if workers.pool else start_actors(count)
     key, shared = source.service_key(), ray.put(source.opener(for_service=True))
     return [ServiceRunner(source, actors, rank * count + number, key, shared) for number in range(count)]
 
 
 def _version() -> str:
     return importlib.metadata.version("mimo-loader")
+
+
+def start_actors(count: int, pool: str | None = None) -> list[Any]:
+    """Actors that end with this process, or that stay if they are a named `pool`."""
+    actor = ray.remote(num_cpus=1, max_restarts=-1, scheduling_strategy="SPREAD", concurrency_groups={"status": 1})(
+        ServiceWorker
+    )
+    if pool is None:
+        return [actor.remote() for _ in range(count)]
+    if find_pool(pool, required=False):
+        raise ConfigError(f"The pool {pool!r} already runs; stop it first, or choose another name.")
+    named = {"namespace": _NAMESPACE, "lifetime": "detached"}
+    return [actor.options(name=f"{pool}/{number}", **named).remote() for number in range(count)]
+
+
+def find_pool(pool: str, required: bool = True) -> list[Any]:
+    actors = []
+    for number in itertools.count():
+        try:
+            actors.append(ray.get_actor(f"{pool}/{number}", namespace=_NAMESPACE))
+        except ValueError:  # Ray's word for "no such actor"
+            break
+    if required and not actors:
+        raise WorkerError(f"The cluster has no pool {pool!r}; start it with `mimo-loader serve start`.")
+    return actors
+
+
+def ask_status(actor: Any) -> Any:
+    """Answered on a thread of its own, also while a task hangs, and once a restart is over."""
+    return actor.status.options(concurrency_group="status", max_task_retries=-1).remote()

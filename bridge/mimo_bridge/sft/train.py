@@ -17,7 +17,7 @@ from ..cpu import cpu_mode
 from ..encoders import encoder_inputs
 from ..timeouts import group_timeout, groups_with_timeout
 from . import checkpoints, pretrained, tiny
-from .export import export
+from .checkpoints import export
 from .groups import Grids
 from .launch import has_gpus_for
 from .options import Run, TrainOptions
