@@ -163,9 +163,10 @@ class DatasetSource(SampleSource):
         for module, dataset in ((module, own) for module, listed in self._datasets.items() for own in listed):
             samples, used = [], set[str]()
             with generators_kept():
-                for row in np.unique(np.linspace(0, len(dataset) - 1, _TRIED).astype(int)).tolist():
-                    with contextlib.suppress(Exception), unsafe_for_threads(used):  # reported when its turn comes
-                        samples.append(_fetch(dataset, row))
+                with unsafe_for_threads(used):
+                    for row in np.unique(np.linspace(0, len(dataset) - 1, _TRIED).astype(int)).tolist():
+                        with contextlib.suppress(Exception):  # reported when its turn comes
+                            samples.append(_fetch(dataset, row))
                 with contextlib.suppress(DataError):
                     self._collated(module, samples, digest(0), in_thread=False)
                     with unsafe_for_threads(used):

@@ -141,9 +141,13 @@ def test_random_augmentation_follows_from_the_sample_and_its_pass_and_leaves_the
 def test_threads_seed_torch_alike_and_refuse_the_generators_that_they_cannot_seed():
     threads, options = config(workers={"kind": "thread"}), {"source": Numbers(12), "collate_fn": shuffled}
     assert_same(read(threads, **options), read(config(), **options))
-    for make, whose in ((lambda number: noisy(number) if 2 < number < 9 else number, "NumPy's"), (twice, "torch's")):
+    for make, whose in ((seldom_noisy, "NumPy's"), (twice, "torch's")):
         with pytest.raises(ConfigError, match=rf"uses {whose} global generator.*kind='process'"):
             MimoLoader(threads, ONE, **own(Numbers(12, make=make)))
+
+
+def seldom_noisy(number):
+    return noisy(number) if number and torch.rand(()) < 0.3 else 0
 
 
 def twice(number):
