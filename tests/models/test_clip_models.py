@@ -237,5 +237,6 @@ def test_video_is_refused_where_the_general_path_could_mix_it_up_with_images(sav
 
 
 def test_the_digits_of_a_videos_times_are_not_taken_for_its_placeholder(saved):
-    processor = load_processor(config(processor=saved("smolvlm2")))  # with only 4 placeholders a frame
+    # It has only 4 placeholders a frame.
+    processor = load_processor(config(processor=saved("smolvlm2"), processor_kwargs={"backend": "torchvision"}))
     assert processor.builder.placeholder_ids["video"] == processor.stock.image_token_id

@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from support import any_processor, sweep
+from support import any_processor, families, sweep
 
 MUST_BE_FAST = {"llava", "llava_onevision", "gemma3", "gemma4", "internvl", "mistral3", "glm4v", "llama4"}
 THREE_AXES = {"glm4v", "qwen2_5_omni", "qwen3_omni_moe", "qwen2_5_vl", "qwen3_5"}
@@ -18,7 +18,8 @@ def case(model_type):
 def test_a_processor_is_equal_or_refused(model_type):
     outcome, detail = sweep.judge(model_type)
     if model_type in MUST_BE_FAST:
-        assert outcome == "general", detail
+        in_floats = model_type == "mistral3" and families.pixtral_always_pads()
+        assert outcome == ("general, in floats" if in_floats else "general"), detail
     if model_type in THREE_AXES:
         assert detail == "three axes"
     if model_type == "t5gemma2":

@@ -1,5 +1,7 @@
 """Nine families' processors with their checkpoints' image settings, on SmolLM2's tokenizer."""
 
+import inspect
+
 from support import processors
 from support.processors import tokenizer
 
@@ -100,3 +102,10 @@ NINE = {
     "Llama 4": llama4,
     "Qwen2.5-Omni": qwen2_5_omni,
 }
+
+
+def pixtral_always_pads():
+    """As in transformers 5.6. Its pixels then cannot stay in uint8."""
+    from transformers import PixtralImageProcessor
+
+    return "do_pad" not in inspect.signature(PixtralImageProcessor._preprocess).parameters
