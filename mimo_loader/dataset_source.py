@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from .common import spread
 from .common.generators import generators_kept, seeded, unsafe_for_threads, with_moved_generators
 from .common.hashing import digest, digest_bytes
 from .config import LoaderConfig, datasets_of
@@ -164,7 +165,7 @@ class DatasetSource(SampleSource):
             samples, used = [], set[str]()
             with generators_kept():
                 with unsafe_for_threads(used):
-                    for row in np.unique(np.linspace(0, len(dataset) - 1, _TRIED).astype(int)).tolist():
+                    for row in spread(len(dataset), _TRIED):
                         with contextlib.suppress(Exception):  # reported when its turn comes
                             samples.append(_fetch(dataset, row))
                 with contextlib.suppress(DataError):

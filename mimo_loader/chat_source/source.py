@@ -26,7 +26,7 @@ from ..plan.entries import BlendEntry, Costs, DatasetIdentity, Identity
 from ..plan.schedule import Stream
 from ..plan.state import StreamState
 from ..sample_source import ReadAhead, SampleLocation, SampleSource
-from ..sample_source.task import BatchTask, Checksums, Context, Progress, Report, Task
+from ..sample_source.task import BatchTask, Checksums, Context, Progress, Task
 from ..sources.dataset import Resolution, ShardVersion
 from . import earlier_runs, start_up
 from .planning import Planner
@@ -183,7 +183,7 @@ class ChatSource(SampleSource):
             truncating=self.planner.truncating(entries),
         )
 
-    def finish(self, collated: BatchArrays, report: Report, device: BatchDevice) -> dict[str, Any]:
+    def finish(self, collated: BatchArrays, device: BatchDevice) -> dict[str, Any]:
         return finish(collated, self.reader, self.inputs, device)
 
     def claims(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from ..batch.formats import format_of
 from ..batch.routing import routes_of
 from ..batch.sample import SampleReader, transformed
+from ..common import spread
 from ..common.generators import with_moved_generators
 from ..common.hashing import digest
 from ..config import LoaderConfig, datasets_of, has_holdout, keeps_lanes, order_kind, packs_in_lanes
@@ -23,7 +24,7 @@ from ..models.model_config import check_decoder_only
 from ..order import Origin
 from ..plan.schedule import Stream
 from ..sources.dataset import Dataset
-from ..sources.fingerprint import row_digest, spread
+from ..sources.fingerprint import row_digest
 from ..sources.user_functions import ROW, SampleSeed
 from ..storage.rows import StoredRows
 

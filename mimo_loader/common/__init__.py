@@ -18,6 +18,11 @@ def discover(package: str) -> dict[str, Any]:
     return {name: importlib.import_module(f"{package}.{name}") for name in names}
 
 
+def spread(rows: int, count: int) -> list[int]:
+    """At most `count` row numbers, evenly from the first to the last. Frozen, since stored fingerprints rest on it."""
+    return sorted({step * (rows - 1) // (count - 1) for step in range(count)})
+
+
 def fork_safe_lock() -> "threading.RLock":
     """A plain one, since Ctrl-C could keep a wrapper's `__exit__` from releasing it."""
     lock = threading.RLock()

@@ -47,7 +47,7 @@ def finish(source: SampleSource, device: BatchDevice, made: tuple[Any, Report]) 
     collated, report = made
     report.lap_start = time.perf_counter()
     with device.side_stream():
-        batch = source.finish(collated, report, device)
+        batch = source.finish(collated, device)
     if isinstance(batch, Mapping):
         batch = Batch(batch)
         vars(batch).update(report.attributes)

@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 
 import torch.distributed as dist
 
-from ..config import LoaderConfig, global_batch_size
+from ..config import LoaderConfig, global_batch_size, micro_batches
 from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
 from ..layout import LANGUAGE, Layout, check_micro_batch, leads, share
@@ -263,12 +263,8 @@ class MimoLoader:
             logger.warning("pin_memory has no effect, because there is no GPU.")
         self._source.announce(self.layout, self._stream)
         if self._stream:
-            micro, whole, dp = (
-                self.config.micro_batch_size,
-                global_batch_size(self.config),
-                self.layout.modules[LANGUAGE].dp,
-            )
-            sizes = micro // dp, dp, whole // micro, whole
+            config, dp = self.config, self.layout.modules[LANGUAGE].dp
+            sizes = config.micro_batch_size // dp, dp, micro_batches(config), global_batch_size(config)
             logger.info("Effective batch: %d per rank x %d DP x %d accumulation steps = %d.", *sizes)
 
     def _training_schedule(self) -> Schedule:

@@ -22,7 +22,7 @@ from ..plan.compare import Match
 from ..plan.entries import LABELLED, BlendEntry, Costs, DatasetIdentity, Identity, even_blocks
 from ..plan.schedule import Stream
 from ..plan.state import StreamState
-from .task import BatchTask, Context, Progress, Report, Task
+from .task import BatchTask, Context, Progress, Task
 
 # The keys that apply to any source. All others are about rows, tokens or media.
 _LOADER_KEYS = (
@@ -128,7 +128,7 @@ class SampleSource(ABC):
         """The task of which every batch's is a copy. A subclass of it can carry more to the workers."""
         return task
 
-    def finish(self, collated: Any, report: Report, device: BatchDevice) -> Any:
+    def finish(self, collated: Any, device: BatchDevice) -> Any:
         """The last step, on the trainer's device."""
         if device.device.type == "cpu":
             return map_tensors(collated, torch.Tensor.pin_memory) if device.pins else collated

@@ -1,6 +1,7 @@
 """Row -> conversation. `Adapter.__call__` has the steps, and `detect_schema` tells a dataset's schema."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Mapping
@@ -129,7 +130,7 @@ class Adapter:
         settings = [config.prompt, sorted(config.ignore), config.stray_tags]
         return [schema, config.schema is None, self._mapper.text, self._mapper.media, *settings]
 
-    @property
+    @functools.cached_property
     def reading(self) -> str:
         """A digest that tells two entries of a blend apart, if they read the same rows in different ways."""
         config = self._config

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, BinaryIO, NamedTuple
 
+from ..common import spread
 from ..common.hashing import digest
 from ..config import DatasetConfig, LoaderConfig, datasets_of
 from ..config.secrets import bare, reveal
@@ -28,7 +29,7 @@ from ..storage.splits import sliced_rows, split_named_in
 from .adapter import Adapter, with_preset
 from .archive_rows import columns_of
 from .conversation import Conversation
-from .fingerprint import fingerprint, other_fingerprints, row_digest, spread
+from .fingerprint import fingerprint, other_fingerprints, row_digest
 from .selector import Selector
 from .user_functions import HOW_TO_CACHE, SampleSeed, Transforms, UserFunction, copy_of
 

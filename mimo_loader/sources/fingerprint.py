@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..common import spread
 from ..common.hashing import digest
 from ..errors import EveryRankFault
 from ..storage.shard import Members, Shard, Unread
@@ -54,11 +55,6 @@ def _read_without(read: Callable[[int], Any], omitted: Collection[str], number: 
     """As Parquet gives a row, where even an empty cell of a column of bytes is left unread."""
     row = read(number)
     return {**row, **dict.fromkeys(omitted, Unread())} if isinstance(row, dict) else row
-
-
-def spread(rows: int, count: int) -> list[int]:
-    """At most `count` row numbers, evenly from the first to the last."""
-    return sorted({step * (rows - 1) // (count - 1) for step in range(count)})
 
 
 def row_digest(read: Callable[[int], Any], number: int, omitted: Collection[str], whole_paths: bool = False) -> str:

@@ -15,7 +15,7 @@ from mimo_loader.media.images import Images
 from mimo_loader.plan import compare
 from mimo_loader.workers.pool import Pool
 from support import loading
-from support.loading import ONE, TEXT, config, ids, layout, read, rows, state_after, take
+from support.loading import ONE, TEXT, Counting, config, ids, layout, read, rows, state_after, take
 from support.ranks import fork_server, wait_until
 
 
@@ -59,13 +59,7 @@ def test_12_rows_resumed_at_8_give_4_and_then_12():
 
 def test_resuming_at_step_a_million_replays_nothing():
     fetched = []
-
-    class Counting(list):
-        def __getitem__(self, number):
-            fetched.append(number)
-            return super().__getitem__(number)
-
-    batch = read(config(), count=1, source=Counting(rows(50)), consumed_samples=6_000_000)[0]
+    batch = read(config(), count=1, source=Counting(rows(50), fetched), consumed_samples=6_000_000)[0]
     assert fetched == [0, *batch.sample_ids]  # the first row tells the schema
 
 

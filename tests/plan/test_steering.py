@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, MimoLoader, StateError
 from support import loading
-from support.loading import ONE, assert_same, config, ids, layout, read, rows, take, write_jsonl
+from support.loading import ONE, Counting, assert_same, config, ids, layout, read, rows, take, write_jsonl
 
 PLANS = [
     {},
@@ -65,14 +65,8 @@ def test_a_schedule_that_is_added_at_a_resume_applies_from_there(staged):
 
 def test_skip_reads_nothing_and_drops_what_was_prefetched():
     fetched = []
-
-    class Counting(list):
-        def __getitem__(self, number):
-            fetched.append(number)
-            return super().__getitem__(number)
-
     expected = read(config(), source=rows(60))
-    with MimoLoader(config(), ONE, source=Counting(rows(60))) as loader:
+    with MimoLoader(config(), ONE, source=Counting(rows(60), fetched)) as loader:
         fetched.clear()
         loader.skip(3)
         assert ids(take(loader, 1)) == fetched == expected[3].sample_ids

@@ -14,22 +14,12 @@ from support import loading
 from support.chats import IMAGE, SEEN, chat, messages
 from support.formats import tar_bytes, write_tar
 from support.loading import assert_same, config, encoded, one, picture, read
+from support.stored import qa, write
 
 
 def answers(path, **options):
     batches = read(config(dataset=DatasetConfig(path=path, **options), micro_batch_size=1), evaluation=True)
     return [loading.text(batch, supervised=True).removesuffix("<|im_end|>") for batch in batches]
-
-
-def qa(answer, **more):
-    return json.dumps({"question": "Q", "answer": answer, **more}) + "\n"
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return str(folder)
 
 
 def tar(folder, members):

@@ -21,6 +21,18 @@ from mimo_loader.cli import demo
 ONE = Layout.data_parallel(1)
 
 
+class Counting(list):
+    """A source that notes in `fetched` each row that is asked for."""
+
+    def __init__(self, rows, fetched):
+        super().__init__(rows)
+        self.fetched = fetched
+
+    def __getitem__(self, number):
+        self.fetched.append(number)
+        return super().__getitem__(number)
+
+
 def layout(images=2, language=3, **sizes):
     return Layout({"images": {"dp": images}, "language": {"dp": language, **sizes}})
 

@@ -18,7 +18,7 @@ from mimo_loader import DataError, MimoLoader, OrderConfig, WorkerConfig, Worker
 from mimo_loader.device import BatchDevice
 from mimo_loader.loader import iteration
 from support import loading
-from support.loading import ONE, assert_same, config, read, rows, take
+from support.loading import ONE, Counting, assert_same, config, read, rows, take
 from support.ranks import ENVIRONMENT, alive, fork_server, python, wait_until
 
 SINGLE = OrderConfig(dataloader_type="single")
@@ -86,13 +86,7 @@ def test_an_error_in_a_worker_process_is_the_same_as_inline():
 @pytest.mark.parametrize(("options", "ahead"), [({"prefetch_factor": 3}, 6), ({"prefetch_bytes": 1}, 1)])
 def test_prefetch_is_bounded_and_runs_past_an_epochs_end(options, ahead):
     fetched = []
-
-    class Counting(list):
-        def __getitem__(self, number):
-            fetched.append(number)
-            return super().__getitem__(number)
-
-    with MimoLoader(config(workers=WorkerConfig(**options)), ONE, source=Counting(rows(12))) as loader:
+    with MimoLoader(config(workers=WorkerConfig(**options)), ONE, source=Counting(rows(12), fetched)) as loader:
         fetched.clear()
         list(loader)
         wait_until(lambda: len(fetched) >= 6 * (2 + ahead))
