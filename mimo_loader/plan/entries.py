@@ -50,6 +50,14 @@ def even_blocks(order: OrderConfig, rows: int) -> np.ndarray | None:
     return np.arange(0, rows, order.block_size)
 
 
+class Part(NamedTuple):
+    """A stretch of a dataset that changes as one, which is usually a file."""
+
+    name: str  # within its dataset, so that a move keeps it
+    rows: int
+    digest: str  # of those rows
+
+
 class DatasetIdentity(NamedTuple):
     fingerprint: str = ""  # of its rows
     reading: str | None = None  # tells it from another entry with the same rows

@@ -1,0 +1,88 @@
+"""What the trainer has opened, so that a worker in another process opens just that, and compares."""
+
+import dataclasses
+import os
+import socket
+from typing import Any, NamedTuple, Self
+
+from ..batch.sample import SampleReader
+from ..common.hashing import digest
+from ..config import LoaderConfig, WorkerConfig, datasets_of, users_functions
+from ..config.secrets import reveal
+from ..errors import WorkerError
+from ..sources.dataset import Resolution, ShardVersion
+
+
+class Manifest(NamedTuple):
+    config: LoaderConfig  # its processor and cache do not depend on the working directory
+    rows: Any  # in memory
+    resolution: Resolution
+    processor: str  # the digest of its settings
+    functions: list[str]  # a digest for each dataset
+    host: str
+    fingerprints: list[str] | None  # for workers on other hosts, whose copies of the files have other times
+
+    @classmethod
+    def of(cls, reader: SampleReader, rows: Any, *, for_other_hosts: bool = False) -> Self:
+        config, catalog, processor = reader.config, reader.catalog, reader.config.processor
+        if isinstance(processor, str):
+            folder = os.path.join(catalog.resolution.here, os.path.expanduser(processor))
+            processor = folder if os.path.isdir(folder) else processor
+        cache_dir = config.cache_dir and str(catalog.cache.folder)
+        return cls(
+            config=dataclasses.replace(config, processor=processor, cache_dir=cache_dir),
+            rows=rows,
+            resolution=catalog.resolution,
+            processor=reader.processor.settings,
+            functions=[dataset.functions for dataset in catalog.datasets],
+            host=socket.gethostname(),
+            fingerprints=[dataset.fingerprint for dataset in catalog.datasets] if for_other_hosts else None,
+        )
+
+    def check(self, reader: SampleReader) -> bool:
+        """Refuse a worker's reader if it could give other batches than the trainer's.
+
+        Tells whether its files only look like the trainer's. A shared file that has since been rewritten may do that.
+        """
+        fingerprints, is_copy = self.fingerprints if self.host != socket.gethostname() else None, False
+        for number, dataset in enumerate(reader.catalog.datasets):
+            for found, wanted in zip(dataset.resolved.versions, self.resolution.datasets[number].versions, strict=True):
+                may_be_a_copy = fingerprints and found._replace(mark="") == wanted._replace(mark="")
+                if found != wanted and not may_be_a_copy:
+                    raise _differs(f"data in {found.name}", _shown(found), _shown(wanted))
+                is_copy |= found != wanted
+            if dataset.functions != self.functions[number]:
+                raise _differs(f"function for {dataset.name}", dataset.functions, self.functions[number])
+            if fingerprints and dataset.fingerprint != fingerprints[number]:
+                raise _differs(f"data in {dataset.name}", dataset.fingerprint, fingerprints[number])
+        if reader.processor.settings != self.processor:
+            raise _differs("processor", reader.processor.settings, self.processor)
+        return is_copy
+
+    def key(self, reader: SampleReader) -> str | None:
+        """Of all that shapes a batch, so that a restarted job finds its warm workers. None if it holds objects."""
+        config = self.config
+        if (
+            not isinstance(config.processor, str)
+            or any(map(callable, users_functions(config)))
+            or self.rows is not None
+        ):
+            return None
+        shaping = dataclasses.replace(config, workers=WorkerConfig(), device="cpu")
+        # Jobs with other credentials must not share what a worker has opened.
+        secrets = reveal([[own.path, own.image_root, own.storage_options] for own in datasets_of(config)])
+        identities = [dataset.stored_identity() for dataset in reader.catalog.datasets]
+        return digest(
+            repr(shaping), secrets, repr(self.resolution.datasets), self.processor, self.functions, identities
+        )
+
+
+def _differs(name: str, found: object, expected: object) -> WorkerError:
+    return WorkerError(
+        f"A worker's {name} is {found}, and the trainer's is {expected}, so their batches could differ. Data, "
+        "functions and processor must stay fixed during a run, and a service's nodes need the same packages and files."
+    )
+
+
+def _shown(version: ShardVersion) -> str:
+    return f"{version.rows} rows ({version.size:,} bytes, version {version.mark})"
