@@ -8,9 +8,10 @@ import numpy as np
 from .config import LoaderConfig, OrderConfig
 from .errors import ConfigError
 from .layout import check_micro_batch, share
-from .plan import compare, resume
+from .plan import resume
 from .plan.entries import BlendEntry, DatasetIdentity, Identity, even_blocks
-from .plan.schedule import Place, Schedule, Stream
+from .plan.history import Stream
+from .plan.schedule import Place, Schedule
 from .plan.slots import Cursor
 from .plan.state import upgrade
 
@@ -46,7 +47,9 @@ class CanonicalGroupBatchSampler:
                 f"num_samples={num_samples!r} must be a whole number, and at least one micro-batch of "
                 f"{micro_batch_size}; add data or lower micro_batch_size."
             )
-        entry = BlendEntry(int(num_samples), block_starts=even_blocks(config.order, int(num_samples)))
+        entry = BlendEntry(
+            int(num_samples), label="the samples", block_starts=even_blocks(config.order, int(num_samples))
+        )
         self._stream = Stream.of(config, [entry], module_dp_sizes)
         self._schedule = resume.start(self._stream, consumed_samples, warn=dp_rank == 0)
         self._arguments = (num_samples, micro_batch_size, module_dp_sizes, dp_size, dp_rank, order)
@@ -78,14 +81,16 @@ class CanonicalGroupBatchSampler:
         """The position after the batches yielded so far, as plain JSON that is valid under any other DP sizes."""
         return resume.save(self._synced(), _IDENTITY).to_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], *, restart_if_changed: bool = False) -> None:
-        """Continue a state's stream. Another stream's state is refused, or else starts the data afresh."""
-        found = compare.match(upgrade(state), self._stream, _IDENTITY)
-        self._schedule = resume.restore(self._stream, found, _IDENTITY, restart_if_changed=restart_if_changed)
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, accept_changes: bool = False, restart_if_changed: bool = False
+    ) -> None:
+        """Continue a state's stream. Another stream's state is refused, unless an option says what to do."""
+        request = resume.Request(accept_changes, restart_if_changed)
+        self._schedule = resume.restore(self._stream, upgrade(state), _IDENTITY, request)
         self._position = self._schedule.consumed
 
     def _synced(self) -> Schedule:
-        self._schedule.place = Place(Cursor(self._position, self._position))
+        self._schedule.place = Place(Cursor(self._position, self._position), totals=((self._position,), (0,)))
         return self._schedule
 
     def _rest_of_epoch(self, epoch: int) -> Iterator[list[int]]:

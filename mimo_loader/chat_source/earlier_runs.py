@@ -4,7 +4,6 @@ It goes on truncating, and keeps its usable rows. Where lengths have changed, th
 cache tells which samples the run has had.
 """
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
@@ -15,80 +14,82 @@ from ..errors import StateError
 from ..index.build import find_indexes
 from ..index.store import Index
 from ..layout import IMAGES, Layout
-from ..plan.compare import Match
-from ..plan.entries import BlendEntry
-from ..plan.state import DatasetRecord, StreamState
+from ..plan.earlier import Match
+from ..plan.entries import BlendEntry, DatasetIdentity
+from ..plan.state import EarlierRecord, EarlierState
 from ..sources.dataset import Dataset
 from .planning import Planner
 
 
-def former_fingerprints(datasets: Sequence[Dataset], saved: StreamState | None) -> list[frozenset[str]]:
-    """For each dataset, those that are missing today, and that its rows gave under another schema or columns."""
-    missing = Counter((record.rows, record.fingerprint) for record in (saved.datasets if saved else ()))
+def with_fingerprints(
+    identities: Sequence[DatasetIdentity], datasets: Sequence[Dataset], saved: EarlierState
+) -> list[DatasetIdentity]:
+    """Also with the saved ones that are missing today, and that the rows gave under another schema or columns."""
+    missing = Counter((record.rows, record.fingerprint) for record in saved.datasets)
     missing -= Counter((own.rows, own.fingerprint) for own in datasets)
     return [
-        frozenset(fingerprint for rows, fingerprint in missing if rows == own.rows and own.had_fingerprint(fingerprint))
-        for own in datasets
+        identity._replace(
+            fingerprint=own.fingerprint,
+            former=frozenset(found for rows, found in missing if rows == own.rows and own.had_fingerprint(found)),
+        )
+        for identity, own in zip(identities, datasets, strict=True)
     ]
 
 
-def had_other_digest(saved: StreamState, reader: SampleReader) -> bool:
+def had_other_digest(saved: EarlierState, reader: SampleReader) -> bool:
     """Whether the release that saved the state would have had another digest for the same processor."""
-    may_have_ignored_size = saved.read_rows_otherwise and "size" in reader.config.processor_kwargs
+    may_have_ignored_size = "size" in reader.config.processor_kwargs
     return may_have_ignored_size or (saved.had_the_days_date and reader.processor.builder.template.writes_date)
 
 
 def carry_over(found: Match, reader: SampleReader, planner: Planner, layout: Layout) -> Match:
     state, datasets = found.state, reader.catalog.datasets
-    entries, records, advice = list(found.entries), list(state.datasets), []
+    entries, served, records, advice = list(found.entries), list(found.entries), list(state.datasets), []
     planned_from: list[Index | None] = list(planner.indexes)
-    for place, (record, entry) in enumerate(zip(state.datasets, found.entries, strict=False)):
+    for place, (record, entry) in enumerate(zip(state.datasets, found.entries, strict=True)):
         if entry is None:
             continue
         dataset, kept = datasets[entry.number], record.kept_index
-        if (entry.kept_fingerprint or dataset.fingerprint, entry.selection) != (record.fingerprint, record.selection):
-            if state.read_rows_otherwise and dataset.fingerprint != record.fingerprint and dataset.former_reading:
+        if (dataset.fingerprint, entry.selection) != (record.fingerprint, record.selection):
+            if dataset.fingerprint != record.fingerprint and dataset.former_reading:
                 advice.append(dataset.former_reading)
             continue  # it is refused
-        if state.read_rows_otherwise and planned_from:
+        if planned_from:
             planned_from[entry.number] = _planned_from(state, record, entry, reader, planner.indexes[entry.number])
             if (then := _digest(record)) != (now := _digest(entry)):
                 records[place] = record._replace(index_digest=str(record.index_digest).replace(then, now))
                 kept = kept or then
-        if kept or record.truncates:
-            own = _entry(entry.number, record, kept, reader, planner)
-            entries[place] = dataclasses.replace(own, kept_fingerprint=entry.kept_fingerprint)
+        entries[place] = served[place] = planner.training_entry(entry.number, truncates=True)
+        if kept:
+            served[place] = planner.training_entry(
+                entry.number, True, _usable_rows(entry.number, record, kept, reader, planner)
+            )
     costs = found.costs
     if any(then is not now for then, now in zip(planned_from, planner.indexes, strict=True)):
         indexes = [index for index in planned_from if index]
         costs = planner.costs(layout, indexes) if len(indexes) == len(planned_from) else None
-    return Match(state._replace(datasets=records), entries, costs, advice)
+    return Match(state._replace(datasets=records), entries, served, costs, advice)
 
 
-def _entry(number: int, record: DatasetRecord, kept: str | None, reader: SampleReader, planner: Planner) -> BlendEntry:
+def _usable_rows(number: int, record: EarlierRecord, kept: str, reader: SampleReader, planner: Planner) -> np.ndarray:
+    """By the index that the run began with."""
     selection, catalog = planner.selections[number], reader.catalog
-    rows = selection.trained if selection else None
-    todays = planner.entry(number, rows, record.truncates)
-    if not kept:
-        return todays
-    usable = np.arange(record.rows) if rows is None else rows
-    if record.usable_rows < len(usable):
-        index = next(find_indexes(catalog.cache, kept, record.rows), None)
-        if index is None:
-            raise StateError(
-                f"The run began with an index that has {record.usable_rows} usable rows of "
-                f"{catalog.datasets[number].name}, and today's differs. It can go on only with that index (digest "
-                f"{kept}), which is not in {catalog.cache.folder / 'index'}. Copy it there from the cache that the run "
-                "used, or build it again with `mimo-loader index` of the release that saved the state."
-            )
-        usable = index.usable
-    own = planner.entry(number, rows, record.truncates, usable)
-    is_same = len(own) == len(todays) and (len(own) == own.rows or np.array_equal(own.usable, todays.usable))  # type: ignore[arg-type]
-    return todays if is_same else dataclasses.replace(own, kept_index=kept)
+    rows = selection.trained if selection else np.arange(record.rows)
+    if record.usable_rows >= len(rows):
+        return rows
+    index = next(find_indexes(catalog.cache, kept, record.rows), None)
+    if index is None:
+        raise StateError(
+            f"The run began with an index that has {record.usable_rows} usable rows of "
+            f"{catalog.datasets[number].name}, and today's differs. It can go on only with that index (digest "
+            f"{kept}), which is not in {catalog.cache.folder / 'index'}. Copy it there from the cache that the run "
+            "used, or build it again with `mimo-loader index` of the release that saved the state."
+        )
+    return index.usable
 
 
 def _planned_from(
-    state: StreamState, record: DatasetRecord, entry: BlendEntry, reader: SampleReader, today: Index
+    state: EarlierState, record: EarlierRecord, entry: BlendEntry, reader: SampleReader, today: Index
 ) -> Index | None:
     """Today's index if that serves as well; None if the run's own is gone."""
     is_packed = reader.config.packing == "full"
@@ -107,6 +108,6 @@ def _has_same_images(one: Index, other: Index) -> bool:
     return np.array_equal(one.media[IMAGES].items[in_both], other.media[IMAGES].items[in_both])
 
 
-def _digest(dataset: DatasetRecord | BlendEntry) -> str:
+def _digest(dataset: EarlierRecord | BlendEntry) -> str:
     """Of its index, without the pack margin that may follow."""
     return str(dataset.index_digest).split()[0]

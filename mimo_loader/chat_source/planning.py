@@ -1,5 +1,6 @@
 """Joins the opened datasets, and their indexes if the config uses them, to the plan."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -13,7 +14,7 @@ from ..batch.routing import routes_of
 from ..batch.sample import IndexedSample, SampleReader
 from ..config import LoaderConfig, has_holdout, order_kind, uses_index
 from ..errors import TOO_LONG, ConfigError, DataError
-from ..index.build import open_index
+from ..index.build import find_indexes, open_index
 from ..index.selection import rows_digest, select_all
 from ..index.store import Index
 from ..layout import LANGUAGE, Layout
@@ -23,6 +24,7 @@ from ..sources.dataset import Dataset
 from ..workers.pool import running
 
 logger = logging.getLogger("mimo_loader")
+_WITH_MARGIN = " with pack_margin "
 
 
 class Verdict(NamedTuple):
@@ -89,16 +91,29 @@ class Planner:
 
     def training(self) -> list[BlendEntry]:
         self._check_holdouts()
-        return self._entries([selection and selection.trained for selection in self.selections])
+        return _some([self.training_entry(number) for number in range(len(self.selections))])
+
+    def training_entry(self, number: int, truncates: bool = False, usable: np.ndarray | None = None) -> BlendEntry:
+        """`usable` takes the place of the index's rows."""
+        selection, own = self.selections[number], self._catalog.datasets[number].config
+        entry = self._entry(number, selection and selection.trained, truncates, usable)
+        if not (selection and own.holdout):
+            return entry
+        rule = f"{own.holdout} with seed {own.holdout_seed} by {own.holdout_by}"
+        return dataclasses.replace(entry, held_out=selection.held_out, holdout=rule)
 
     def evaluation(self, truncates: bool) -> list[BlendEntry]:
         """Where any dataset has a holdout, the others' rows are training data too, and are not served."""
         rows: list[np.ndarray | None]
         if has_holdout(self._config):
-            rows = [selection.held_out if selection else np.empty(0, np.int64) for selection in self.selections]
+            excluded, pairs = (
+                np.array(self._config.exclude_samples, int),
+                zip(self.selections, self._catalog.first_ids, strict=True),
+            )
+            rows = [np.setdiff1d(own.held_out, excluded - first) if own else excluded[:0] for own, first in pairs]
         else:
             rows = [selection and selection.kept for selection in self.selections]
-        return self._entries(rows, truncates)
+        return _some([self._entry(number, own, truncates) for number, own in enumerate(rows)])
 
     def lookup(self, sample_ids: Iterable[int]) -> dict[int, IndexedSample]:
         """Empty without an index."""
@@ -137,7 +152,13 @@ class Planner:
             numbers = np.searchsorted(self._catalog.first_ids, sample_ids, "right") - 1
             return np.minimum(lengths(sample_ids) + margins[numbers], self._config.seq_length)
 
-        return Costs([*loads, Load(layout.modules[LANGUAGE].dp, lengths)], with_margins if margins.any() else lengths)
+        loads.append(Load(layout.modules[LANGUAGE].dp, lengths))
+        return Costs(loads, with_margins if margins.any() else lengths, tokens=lengths, recall=self._recall)
+
+    def _recall(self, index_digest: str, rows: int, seq_length: int) -> np.ndarray | None:
+        digest, _, margin = index_digest.partition(_WITH_MARGIN)
+        index = next(find_indexes(self._catalog.cache, digest, rows), None)
+        return np.minimum(index.tokens.astype(np.int64) + int(margin or 0), seq_length) if index else None
 
     def _sum(self, columns_by_dataset: Sequence[Sequence[np.ndarray]], sample_ids: np.ndarray) -> np.ndarray:
         result, order = np.zeros_like(sample_ids), np.argsort(sample_ids)
@@ -161,13 +182,7 @@ class Planner:
         dataset, index = self._catalog.datasets[number], self.indexes[number]
         return judge_bad_rows(self._config, dataset, index, self._overlong(number, truncates))
 
-    def _entries(self, chosen: Sequence[np.ndarray | None], truncates: bool = False) -> list[BlendEntry]:
-        entries = [self.entry(number, rows, truncates) for number, rows in enumerate(chosen)]
-        if not any(map(len, entries)):
-            raise DataError("All the rows that the filter and the holdout leave are bad; see `mimo-loader check`.")
-        return entries
-
-    def entry(
+    def _entry(
         self, number: int, rows: np.ndarray | None, truncates: bool, usable: np.ndarray | None = None
     ) -> BlendEntry:
         """`rows` are the dataset's selected ones, or None for all. `usable` takes the place of the index's."""
@@ -176,9 +191,7 @@ class Planner:
         index_digest = None
         if self.indexes:
             index, margin = self.indexes[number], dataset.config.pack_margin
-            lengths = (
-                f"{index.summary.tokens_digest} with pack_margin {margin}" if margin else index.summary.tokens_digest
-            )
+            lengths = index.summary.tokens_digest + (f"{_WITH_MARGIN}{margin}" if margin else "")
             index_digest = lengths if config.packing == "full" else index.summary.usable_digest
             usable = index.usable if usable is None else usable
             is_cut = self._overlong(number, truncates) == "truncate"
@@ -187,9 +200,6 @@ class Planner:
             if len(usable) < dataset.rows:
                 rows = usable if rows is None else np.intersect1d(rows, usable, assume_unique=True)
         starts = dataset.stored.block_starts() if order_kind(config.order) == "block" else None
-        if starts is not None and rows is not None:
-            starts = np.unique(np.searchsorted(rows, starts))
-            starts = starts[starts < len(rows)]
         return self._source.entry(
             number,
             usable=rows,
@@ -198,3 +208,9 @@ class Planner:
             selection=selection,
             truncates=truncates,
         )
+
+
+def _some(entries: list[BlendEntry]) -> list[BlendEntry]:
+    if not any(map(len, entries)):
+        raise DataError("All the rows that the filter and the holdout leave are bad; see `mimo-loader check`.")
+    return entries

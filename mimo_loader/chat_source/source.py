@@ -15,10 +15,10 @@ from ..config import LoaderConfig, order_kind, users_functions, uses_index
 from ..device import BatchDevice
 from ..layout import Layout
 from ..order.blend import Draw
-from ..plan.compare import Match
+from ..plan.earlier import Match
 from ..plan.entries import BlendEntry, Costs, DatasetIdentity, Identity
-from ..plan.schedule import Stream
-from ..plan.state import StreamState
+from ..plan.history import Stream
+from ..plan.state import EarlierState
 from ..sample_source import ReadAhead, SampleLocation, SampleSource
 from ..sample_source.task import BatchTask, Checksums, Context, Progress, Task
 from ..sources.dataset import Resolution
@@ -58,14 +58,15 @@ class ChatSource(SampleSource):
                 check_transforms(self.reader, dataset, selection and selection.trained)
         return entries
 
-    def identity(self, saved: StreamState | None = None) -> Identity:
+    def identity(self, earlier: EarlierState | None = None) -> Identity:
         config, processor = self.config, self.reader.processor
-        pairs = zip(self.datasets, earlier_runs.former_fingerprints(self.datasets, saved), strict=True)
-        datasets = [DatasetIdentity(own.fingerprint, own.adapter.reading, former) for own, former in pairs]
+        datasets = [DatasetIdentity("", own.adapter.reading, own.parts, own.starts_with) for own in self.datasets]
+        if earlier:
+            datasets = earlier_runs.with_fingerprints(datasets, self.datasets, earlier)
         settings: dict[str, Any] = {"use_index": uses_index(config)}
         # Only then do the lengths of samples shape the stream.
         if config.packing == "full" or config.balance or (uses_index(config) and config.on_bad_sample == "skip"):
-            is_comparable = saved is None or not earlier_runs.had_other_digest(saved, self.reader)
+            is_comparable = earlier is None or not earlier_runs.had_other_digest(earlier, self.reader)
             settings |= {"seq_length": config.seq_length, "processor": processor.behaviour if is_comparable else None}
         return Identity(datasets, settings)
 
@@ -89,6 +90,9 @@ class ChatSource(SampleSource):
     def carry_over(self, found: Match, layout: Layout) -> Match:
         return earlier_runs.carry_over(found, self.reader, self.planner, layout)
 
+    def truncating(self, entry: BlendEntry) -> BlendEntry:
+        return self.planner.training_entry(entry.number, truncates=True)
+
     def task(self, task: BatchTask, entries: Sequence[BlendEntry]) -> ChatTask:
         if self._judged is not entries:
             self.planner.judge_overlong_rows(entries)
@@ -108,7 +112,6 @@ class ChatSource(SampleSource):
 
     def claims(self) -> dict[str, Any]:
         return {
-            "dataset": [dataset.fingerprint for dataset in self.datasets],
             "processor": self.reader.processor.settings,
             **{name: getattr(self.config, name) for name in ("seq_length", "packing", "reduced_jpeg")},
         }

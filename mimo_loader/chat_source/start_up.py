@@ -22,7 +22,7 @@ from ..layout import Layout
 from ..models.checks import check_packing, check_positions
 from ..models.model_config import check_decoder_only
 from ..order import Origin
-from ..plan.schedule import Stream
+from ..plan.history import Stream
 from ..sources.dataset import Dataset
 from ..sources.fingerprint import row_digest
 from ..sources.user_functions import ROW, SampleSeed

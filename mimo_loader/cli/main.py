@@ -52,10 +52,13 @@ def make_parser() -> argparse.ArgumentParser:
     chosen = command.add_mutually_exclusive_group()
     chosen.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
     chosen.add_argument("--step", type=int, metavar="N", help="show what iteration N, counted from 1, trains on")
-    command.add_argument("--checkpoint-dir", metavar="PATH", help="with --step: the states of a run that was resumed")
+    command.add_argument("--checkpoint-dir", metavar="PATH", help="with --step: the run's saved states")
 
-    command = add("describe", "preview:describe", "Say in which dataset, file and row each sample is stored.")
+    command = add(
+        "describe", "look_back:describe", "Say where each sample is stored, and which iterations trained on it."
+    )
     command.add_argument("--sample-ids", type=int, nargs="+", required=True, metavar="ID", help="as a log gives them")
+    command.add_argument("--checkpoint-dir", metavar="PATH", help="the run's saved states, for the iterations")
 
     command = add(
         "index",

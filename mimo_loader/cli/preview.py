@@ -1,9 +1,8 @@
-"""`preview` writes one HTML page of samples as the model sees them, and `describe` says where they are stored."""
+"""`preview` writes one HTML page of samples as the model sees them."""
 
 import argparse
 import base64
 import bisect
-import dataclasses
 import html
 import io
 import itertools
@@ -15,20 +14,17 @@ from tokenizers.decoders import DecodeStream
 
 from ..batch.sample import SampleReader
 from ..chat_source.source import ChatSource
-from ..chat_source.task import ChatTask
-from ..config import LoaderConfig, datasets_of, global_batch_size
+from ..config import LoaderConfig, datasets_of
 from ..errors import ConfigError, DataError
 from ..index.selection import select_all
-from ..loader.iteration import MimoLoader, coming_task, source_of
-from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
 from ..models.family import Playable
-from ..order.blend import Draw
-from ..plan.state import upgrade
+from ..sources.user_functions import SampleSeed
 from ..text.builder import SequenceBuilder
 from ..text.sequence import TokenSequence
 from ..workers.pool import running
-from .console import printable, table
-from .flags import TINY_OMNI, Settings, read_settings, with_demo_parts
+from .console import printable
+from .flags import read_settings
+from .look_back import Seeded, config_of_run, samples_of_step
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -60,27 +56,23 @@ sup {{ color: #b05a00 }}
 
 def run(args: argparse.Namespace) -> None:
     settings = read_settings(args)
-    config, model = settings.config, settings.train.get("hf_model")
-    if config.processor is None and model not in (None, TINY_OMNI):  # as mimo-sft has it
-        config = dataclasses.replace(config, processor=model)
-    config = dataclasses.replace(with_demo_parts(config, settings.layout), device="cpu")
+    config = config_of_run(settings)
     if args.step is not None:
-        reader, task = _work_of_step(config, settings, args)
-        draws, salts, truncating = [draw for slot in task.slots.values() for draw in slot], task.salts, task.truncating
+        reader, samples, truncating = samples_of_step(config, settings, args)
     elif args.checkpoint_dir:
         raise ConfigError("--checkpoint-dir has no effect without --step; pass that too.")
     else:
-        (reader, draws), salts = _chosen_draws(config, args), ()
+        reader, samples = _chosen_samples(config, args)
         truncating = frozenset(number for number, own in enumerate(datasets_of(config)) if own.overlong == "truncate")
-    page = _PAGE.format(sections="\n".join(_section(reader, draw, salts, truncating) for draw in draws))
+    page = _PAGE.format(sections="\n".join(_section(reader, *sample, truncating) for sample in samples))
     try:
         Path(args.output).write_text(page, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"Cannot write {args.output}: {error.strerror}; choose another --output.") from error
-    print(f"Wrote {len(draws)} samples to {args.output}.")
+    print(f"Wrote {len(samples)} samples to {args.output}.")
 
 
-def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple[SampleReader, list[Draw]]:
+def _chosen_samples(config: LoaderConfig, args: argparse.Namespace) -> tuple[SampleReader, list[Seeded]]:
     source = ChatSource(config)
     reader = source.reader
     catalog, ids = reader.catalog, args.sample_ids
@@ -95,34 +87,10 @@ def _chosen_draws(config: LoaderConfig, args: argparse.Namespace) -> tuple[Sampl
             ids.append(catalog.first_ids[number] + int(kept[number][place - starts[number]]))
     if not ids:
         raise ConfigError(f"--count {args.count} would show no sample; ask for at least one.")
-    return reader, [Draw(source.check_id(sample_id)) for sample_id in ids]
+    return reader, [(source.check_id(sample_id), None) for sample_id in ids]
 
 
-def _work_of_step(config: LoaderConfig, settings: Settings, args: argparse.Namespace) -> tuple[SampleReader, ChatTask]:
-    """Planned on from the last state before it, since a resume may have changed batch sizes or weights."""
-    if args.step < 1:
-        raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
-    given = args.checkpoint_dir or settings.train.get("checkpoint_dir")
-    saved = {i: own for own in ([given, f"{given}/{BRIDGE_SUBFOLDER}"] if given else []) for i in saved_iterations(own)}
-    if args.checkpoint_dir and not saved:
-        raise ConfigError(f"{given} holds no loader state; give the folder that the run saved its checkpoints in.")
-    start = max((iteration for iteration in saved if iteration < args.step), default=0)
-    with MimoLoader(config, settings.layout, 0) as loader:
-        if start in saved:
-            loader.restore_state(saved[start], start)
-        if (end := min((iteration for iteration in saved if iteration >= args.step), default=None)) is not None:
-            size = (upgrade(read_state(saved[end], end)).consumed - loader.consumed_samples) / (end - start)
-            if size != global_batch_size(config):
-                raise ConfigError(
-                    f"By the saved states, iterations {start + 1} to {end} had global batches of {size:g}, and the "
-                    f"config has {global_batch_size(config)}; give the config that the run had then."
-                )
-        loader.skip(args.step - 1 - start)
-        return source_of(loader).reader, coming_task(loader)
-
-
-def _section(reader: SampleReader, draw: Draw, salts: tuple[int, ...], truncating: frozenset[int]) -> str:
-    sample_id, seed = draw.sample_id, reader.seed(draw, salts)
+def _section(reader: SampleReader, sample_id: int, seed: SampleSeed | None, truncating: frozenset[int]) -> str:
     dataset, row = reader.catalog.locate(sample_id)
     title = f"Sample {sample_id} <small>{_text(dataset.describe(row))}"
     try:
@@ -179,11 +147,3 @@ def _tokens(builder: SequenceBuilder, sequence: TokenSequence) -> str:
 
 def _text(text: str) -> str:
     return html.escape(printable(text))
-
-
-def describe(args: argparse.Namespace) -> None:
-    settings = read_settings(args)
-    source = ChatSource(with_demo_parts(settings.config, settings.layout, announce=False))
-    print(
-        table(["sample", "dataset", "file", "row"], [[i, *source.locate(source.check_id(i))] for i in args.sample_ids])
-    )

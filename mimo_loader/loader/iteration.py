@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 import time
 import weakref
@@ -11,13 +10,19 @@ from typing import Any, Self, cast
 
 import torch.distributed as dist
 
+from ..common.hashing import digest
 from ..config import LoaderConfig, global_batch_size, micro_batches
 from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
 from ..layout import LANGUAGE, Layout, check_micro_batch, leads, share
-from ..plan import compare, resume
-from ..plan.schedule import EvaluationSchedule, Schedule, Step, Stream
-from ..plan.state import upgrade
+from ..plan import resume
+from ..plan.entries import Identity
+from ..plan.evaluation import EvaluationSchedule
+from ..plan.history import Stream
+from ..plan.past import Past
+from ..plan.resume import Request
+from ..plan.schedule import Schedule, Step
+from ..plan.state import EarlierState, upgrade
 from ..sample_source import SampleLocation
 from ..sample_source.task import BatchTask
 from ..workers.feed import Feed
@@ -25,7 +30,7 @@ from . import saved_states
 from .batch import Batch, finish
 from .guard import Claim, Guard
 from .opening import open_source
-from .stats import Stats
+from .stats import Stats, run_totals
 
 logger = logging.getLogger("mimo_loader")
 
@@ -90,6 +95,7 @@ class MimoLoader:
         )
         self._guard, self._stats = Guard(layout, rank, config.micro_batch_size), Stats(self._source, rank, reports)
         self._feed: Feed | None = None
+        self._claims: tuple[object, dict[str, Any]] = None, {}  # with the history that they are of
         if rank == 0:
             self._announce()
 
@@ -141,22 +147,39 @@ class MimoLoader:
         """A named tuple of the sample's `dataset`, its `file`, and its `row` in that file, counted from 0."""
         return self._source.locate(self._source.check_id(sample_id))
 
+    def iterations_of(self, sample_id: int) -> list[int]:
+        """The past iterations, counted from 1, that trained on a sample. It replays the order, and reads no row."""
+        return Past.of(self._training_schedule()).iterations_of([self._source.check_id(sample_id)])[0]
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches received so far: plain JSON, the same on every rank, valid in any layout."""
-        return resume.save(self._training_schedule(), self._source.identity()).to_dict()
+        return resume.save(self._training_schedule(), self._identity).to_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], *, restart_if_changed: bool = False) -> None:
-        """Continue a state's stream. Another stream's state is refused, or else starts the data afresh."""
-        restore(self, state, restart_if_changed=restart_if_changed)
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, accept_changes: bool = False, restart_if_changed: bool = False
+    ) -> None:
+        """Continue a state's stream. Any change to the data or its order is refused, unless an option says otherwise.
+
+        With `accept_changes`, the run goes on with changed data. With `restart_if_changed`, the data starts afresh.
+        """
+        restore(self, state, Request(accept_changes, restart_if_changed))
 
     def save_state(self, folder: saved_states.Folder, iteration: int) -> None:
         """Write the state into `folder/iter_NNNNNNN`, atomically. One rank is enough, and all may."""
         saved_states.write_state(folder, iteration, self.state_dict())
 
-    def restore_state(self, folder: saved_states.Folder, iteration: int, *, restart_if_changed: bool = False) -> None:
+    def restore_state(
+        self,
+        folder: saved_states.Folder,
+        iteration: int,
+        *,
+        accept_changes: bool = False,
+        restart_if_changed: bool = False,
+    ) -> None:
         """Load what `save_state` wrote, on every rank. Only iteration 0 may lack a state."""
         if iteration != 0 or 0 in saved_states.saved_iterations(folder):
-            restore(self, saved_states.read_state(folder, iteration), restart_if_changed=restart_if_changed)
+            request = Request(accept_changes, restart_if_changed, iteration=iteration)
+            restore(self, saved_states.read_state(folder, iteration), request)
 
     def check_alignment(self, group: Any = None) -> None:
         """A collective: every rank raises `AlignmentError` unless all agree since the last check.
@@ -166,9 +189,14 @@ class MimoLoader:
         self._guard.check(self._shared_claims(), group)
 
     def stats(self) -> dict[str, Any]:
-        """Counts, seconds by stage and skips by cause, for the batches that this rank has received."""
+        """Counts, seconds by stage and skips by cause, for the batches that this rank has received.
+
+        Its entry "run" has each dataset's samples, passes and tokens over all ranks, since the run's start.
+        """
         summary = self._stats.summary()
         summary["worker_restarts"] += self._feed.pool.restarts if self._feed else 0
+        if isinstance(self._schedule, Schedule):
+            summary["run"] = run_totals(self._schedule)
         return summary
 
     def close(self) -> None:
@@ -237,11 +265,23 @@ class MimoLoader:
         salts = self._schedule.salts if isinstance(self._schedule, Schedule) else ()
         return self._source.task(BatchTask(rank=rank, shares=shares, salts=salts), self._schedule.entries)
 
+    @functools.cached_property
+    def _identity(self) -> Identity:
+        return self._source.identity()
+
     def _shared_claims(self) -> dict[str, Any]:
-        """What all ranks of a job must have alike, beside their samples."""
+        """What all ranks of a job must have alike, beside their samples. All but the position are short and kept."""
+        history = getattr(self._schedule, "history", self._schedule)
+        if self._claims[0] is not history:
+            self._claims = history, {name: str(value) for name, value in self._lasting_claims().items()}
+        return {"position": self.consumed_samples, **self._claims[1]}
+
+    def _lasting_claims(self) -> dict[str, Any]:
         config, costs = self.config, self._stream and self._stream.costs
+        # Without names, since nodes may have their files under other paths.
+        contents = [[own.fingerprint, [part[1:] for part in own.parts]] for own in self._identity.datasets]
         claims = {
-            "position": self.consumed_samples,
+            "dataset": f"{self._source.rows} rows with the digest {digest(self._source.lengths, contents)}",
             **self._source.claims(),
             "layout": self.layout,
             "micro_batch_size": config.micro_batch_size,
@@ -251,12 +291,9 @@ class MimoLoader:
         }
         if not isinstance(self._schedule, Schedule):
             return claims
-        state = resume.save(self._schedule, self._source.identity())
-        # Nodes may have their media under other paths, which are part of a reading.
-        datasets = [list(record._replace(reading=None)) for record in state.datasets]
-        stored = state.to_dict()
-        shared = {name: stored[name] for name in ("origin", "blend", "unfinished")}
-        return state.settings | claims | shared | {"datasets": datasets}
+        state = resume.save(self._schedule, self._identity)
+        usable = digest([own.offered for own in state.datasets])
+        return state.settings | claims | {"origin": state.origin, "usable rows": usable, "blend": state.history.digest}
 
     def _announce(self) -> None:
         if self.config.workers.pin_memory and not self._device.pins:
@@ -297,25 +334,14 @@ class _Batches(Iterator[Batch]):
 # The functions below are for this project's own commands and trainers, and so are no methods of the public class.
 
 
-def restore(
-    loader: MimoLoader,
-    state: Mapping[str, Any],
-    *,
-    restart_if_changed: bool = False,
-    consumed: int | None = None,
-    remedy: str = resume.RESTART,
-) -> None:
-    """Move the loader to a state, or on from it to `consumed` slots."""
+def restore(loader: MimoLoader, state: Mapping[str, Any], request: Request) -> None:
     saved, source = upgrade(state), loader._source
     loader._training_schedule()
-    stream, identity = cast(Stream, loader._stream), source.identity(saved)
-    found = compare.match(saved, stream, identity)
-    if not compare.setting_differences(saved, stream, identity):
-        found = source.carry_over(found, loader.layout)
+    identity = source.identity(saved) if isinstance(saved, EarlierState) else loader._identity
+    carry_over = functools.partial(source.carry_over, layout=loader.layout)
     with loader._moving():
-        loader._schedule = resume.restore(
-            stream, found, identity, restart_if_changed=restart_if_changed, consumed=consumed, remedy=remedy
-        )
+        stream = cast(Stream, loader._stream)
+        loader._schedule = resume.restore(stream, saved, identity, request, carry_over, source.truncating)
         loader._guard.reset()
 
 
@@ -327,12 +353,8 @@ def truncate_like(training: MimoLoader, evaluation: MimoLoader) -> None:
         evaluation._schedule = EvaluationSchedule(entries, size, evaluation.consumed_samples)
 
 
-def coming_task(loader: MimoLoader) -> Any:
-    """The next global batch of all ranks, as one task."""
-    schedule = loader._training_schedule()
-    schedule.check_not_spent()
-    steps = itertools.islice(schedule.steps(), schedule.micro_batches)
-    return loader._task().with_slots(dict(enumerate(slot for step in steps for slot in step.slots)), loader._source)
+def schedule_of(loader: MimoLoader) -> Schedule:
+    return loader._training_schedule()
 
 
 def source_of(loader: MimoLoader) -> Any:

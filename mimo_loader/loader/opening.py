@@ -9,7 +9,7 @@ from ..dataset_source import DatasetSource
 from ..errors import ConfigError
 from ..layout import Layout
 from ..plan import resume
-from ..plan.schedule import Stream
+from ..plan.history import Stream
 from ..sample_source import SampleSource, chat_settings
 
 

@@ -5,6 +5,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from ..errors import DataError
+from ..plan.past import passes_at
+from ..plan.schedule import Schedule
 from ..sample_source import SampleSource
 from ..sample_source.task import Report
 
@@ -65,3 +67,13 @@ class Stats:
             "seconds": {stage: float(self.totals.seconds[stage]) for stage in source.stages},
             "waiting_seconds": self.waiting,
         }
+
+
+def run_totals(schedule: Schedule) -> dict[str, dict[str, float]]:
+    """By label, also for the datasets that have left the run."""
+    has_tokens, totals = bool(schedule.stream.costs and schedule.stream.costs.tokens), {}
+    found = zip(schedule.stream.entries, *schedule.place.totals, passes_at(schedule), strict=True)
+    for number, (entry, samples, tokens, passes) in enumerate(found):
+        label = f"{schedule.records[number].label} (gone)" if entry is None else entry.label
+        totals[label] = {"samples": samples, "passes": passes, **({"tokens": tokens} if has_tokens else {})}
+    return totals

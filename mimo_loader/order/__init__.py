@@ -4,6 +4,7 @@ An order is endless: positions [e*N, (e+1)*N) hold every row once. What these mo
 of the state format, so it may never change.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -39,13 +40,15 @@ class SequentialOrder:
         return positions % self.epoch_length
 
 
-def make_order(config: OrderConfig, length: int, origin: Origin, salt: int, block_starts: np.ndarray | None) -> Order:
-    """`salt` keeps the datasets of a blend from sharing one permutation."""
-    key = seed_key(config.seed, salt)
+def make_order(
+    config: OrderConfig, origin: Origin, number: int, length: int, blocks: np.ndarray | None, salt: Sequence[int]
+) -> Order:
+    """`number` keeps the datasets of a blend from sharing one permutation, and `salt` the revisions of one."""
+    key = seed_key(config.seed, number, *salt)
     if order_kind(config) == "single":
         return SequentialOrder(length)
     if order_kind(config) == "megatron":
         return MegatronOrder(length, origin.framework, origin.dp_size, origin.micro_batch_size, config.data_sharding)
-    if block_starts is not None:
-        return BlockOrder(length, block_starts, origin.micro_batch_size, origin.lane_blocks, key)
+    if blocks is not None:
+        return BlockOrder(length, blocks, origin.micro_batch_size, origin.lane_blocks, key)
     return FullOrder(length, key)

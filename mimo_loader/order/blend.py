@@ -9,13 +9,13 @@ import bisect
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from . import Order
+from .bits import Served
+from .dataset import DatasetOrder
 
 
 class Draw(NamedTuple):
@@ -31,26 +31,12 @@ class Epoch(NamedTuple):
     stop: int
 
 
-@dataclass(frozen=True)
-class DatasetOrder:
-    """One dataset of a blend. `usable` lists the rows that the order runs over, if not all."""
-
-    order: Order
-    first_id: int
-    usable: np.ndarray | None
-
-    def ids(self, positions: np.ndarray) -> np.ndarray:
-        """The sample ids at positions of its own order."""
-        rows = self.order.rows(positions)
-        return (rows if self.usable is None else self.usable[rows].astype(np.int64)) + self.first_id
-
-
 class Segment(NamedTuple):
     """A stretch of the stream with fixed weights, which covers the first `len(weights)` datasets."""
 
     start: int
     epoch: int
-    epoch_start: int
+    epoch_start: int  # after a change of data, where an epoch of the new length would have begun
     weights: list[float]
     drawn: list[int]
     counts_idle: bool = False  # in an epoch's length, as runs do that had a weight of 0 before release 0.3.0
@@ -60,21 +46,36 @@ class Blend:
     def __init__(self, datasets: Sequence[DatasetOrder], segments: Sequence[Segment]) -> None:
         self.datasets, self.segments = list(datasets), list(segments)
         self._ratios = functools.cache(lambda number: _whole(segments[number].weights))
-        self._epoch_length = functools.cache(lambda number: _epoch_length(datasets, segments[number]))
+        self._epoch_length = functools.cache(lambda number: epoch_length(datasets, segments[number]))
 
     def ids(self, positions: np.ndarray) -> np.ndarray:
         """The sample ids at ascending positions."""
         result = np.empty_like(positions)
-        for dataset, where, own_positions in self._by_dataset(positions):
-            result[where] = dataset.ids(own_positions)
+        for number, where, drawn in self._by_dataset(positions):
+            result[where] = self.datasets[number].ids(drawn)
         return result
 
     def draws(self, positions: np.ndarray) -> np.ndarray:
         """As `ids`, with a row for each position: the fields of its `Draw`."""
         ids, passes = np.empty_like(positions), np.empty_like(positions)
-        for dataset, where, own_positions in self._by_dataset(positions):
-            ids[where], passes[where] = dataset.ids(own_positions), own_positions // dataset.order.epoch_length
+        for number, where, drawn in self._by_dataset(positions):
+            ids[where], passes[where] = self.datasets[number].ids(drawn), self.datasets[number].pass_numbers(drawn)
         return np.stack([ids, passes], 1)
+
+    def drawn(self, position: int) -> list[int]:
+        """Each dataset's draws before a position."""
+        segment = self.segment_at(position)
+        since = _draws(_whole(segment.weights), position - segment.start)
+        drawn = [a + b for a, b in zip(segment.drawn, since, strict=True)]
+        return drawn + [0] * (len(self.datasets) - len(drawn))
+
+    def served_by(self, served: Served) -> list[Served]:
+        """For each dataset, the positions of its own order that have been served once these of the stream have."""
+        ahead = [[np.empty(0, np.int64)] for _ in self.datasets]
+        for number, _, drawn in self._by_dataset(served.ahead):
+            ahead[number].append(drawn)
+        found = zip(self.datasets, self.drawn(served.start), ahead, strict=True)
+        return [dataset.served_by(Served.of(start, np.concatenate(own))) for dataset, start, own in found]
 
     def epoch_at(self, position: int) -> Epoch:
         number = self._number_at(position)
@@ -84,7 +85,7 @@ class Blend:
         return Epoch(segment.epoch + passed, start, start + length)
 
     def epoch_start(self, epoch: int) -> int:
-        number = bisect.bisect_right(self.segments, epoch, key=lambda segment: segment.epoch) - 1
+        number = max(0, bisect.bisect_right(self.segments, epoch, key=lambda segment: segment.epoch) - 1)
         segment = self.segments[number]
         return segment.epoch_start + (epoch - segment.epoch) * self._epoch_length(number)
 
@@ -94,36 +95,33 @@ class Blend:
         kept = [segment for segment in self.segments if segment.start <= position]
         if _whole(before.weights) == _whole(weights):
             return Blend(self.datasets, kept)
-        since = _draws(_whole(before.weights), position - before.start)
-        drawn = [a + b for a, b in zip(before.drawn, since, strict=True)]
-        drawn += [0] * (len(weights) - len(drawn))
         epoch = self.epoch_at(position)
-        new = Segment(position, epoch.number, epoch.start, weights, drawn, before.counts_idle)
-        if position - epoch.start >= _epoch_length(self.datasets, new):  # epochs get so short that this one is over
+        new = Segment(position, epoch.number, epoch.start, weights, self.drawn(position), before.counts_idle)
+        if position - epoch.start >= epoch_length(self.datasets, new):  # epochs get so short that this one is over
             new = new._replace(epoch=epoch.number + 1, epoch_start=position)
         return Blend(self.datasets, [*(segment for segment in kept if segment.start < position), new])
 
-    def _by_dataset(self, positions: np.ndarray) -> Iterator[tuple[DatasetOrder, np.ndarray, np.ndarray]]:
-        """Each dataset, which of the positions it serves, and where those stand in its own order."""
+    def _by_dataset(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each dataset's number, which of the positions it serves, and how many draws it has had before each."""
         edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
         for number, (segment, low, high) in enumerate(zip(self.segments, edges, edges[1:], strict=False)):
             if low == high:
                 continue
             steps = positions[low:high] - segment.start
             for dataset, where, drawn in _deal(self._ratios(number), 0, np.arange(low, high), steps):
-                yield self.datasets[dataset], where, drawn + segment.drawn[dataset]
+                yield dataset, where, drawn + segment.drawn[dataset]
 
     def segment_at(self, position: int) -> Segment:
         return self.segments[self._number_at(position)]
 
     def _number_at(self, position: int) -> int:
-        return bisect.bisect_right(self.segments, position, key=lambda segment: segment.start) - 1
+        return max(0, bisect.bisect_right(self.segments, position, key=lambda segment: segment.start) - 1)
 
 
-def _epoch_length(datasets: Sequence[DatasetOrder], segment: Segment) -> int:
+def epoch_length(datasets: Sequence[DatasetOrder], segment: Segment) -> int:
     """The rows of the datasets that it draws from."""
     weighted = zip(datasets, segment.weights, strict=False)
-    return sum(dataset.order.epoch_length for dataset, weight in weighted if weight or segment.counts_idle)
+    return sum(dataset.epoch_length for dataset, weight in weighted if weight or segment.counts_idle)
 
 
 def _whole(weights: Sequence[float]) -> list[int]:

@@ -1,5 +1,6 @@
-"""Sample ids -> micro-batches, and the run's place among them. It does no I/O: a source gives it plain values.
+"""Sample ids -> micro-batches, and the run's place among them. It does no I/O of its own.
 
-A resume is four steps: `state.upgrade` parses, `compare.match` finds today's datasets in the state, the rest of
-`compare` lists what differs, and `resume.restore` builds a new schedule.
+`schedule` gives the micro-batches, from the plan that `history` holds; `past` replays earlier ones.
+A resume is four steps: `state.upgrade` parses, `compare` and `changes` list what differs in the settings and in the
+data, `revise` carries the order over, and `resume.restore` builds a new schedule.
 """

@@ -1,6 +1,6 @@
 """What the plan knows of a source: its datasets' lengths, their identity, and what a sample costs each module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from ..config import OrderConfig, order_kind, weight_at
 from ..errors import ConfigError
 from .slots import TokenCounts
 
+BY_ROW_NUMBER = "row_number"  # the holdout that is drawn anew when rows come or go
 LABELLED = "labelled "  # starts a reading that is a user's name for the data, and so outranks length and fingerprint
 
 
@@ -20,23 +21,23 @@ class BlendEntry:
     rows: int
     number: int = 0  # its place in the config
     first_id: int = 0
+    label: str = ""
     weight: float | None = None
     weight_schedule: Mapping[int, float] = field(default_factory=dict)
     usable: np.ndarray | None = None  # the rows that the stream holds, if not all
-    block_starts: np.ndarray | None = None  # among the usable rows; only under block order
+    block_starts: np.ndarray | None = None  # only under block order
+    held_out: np.ndarray | None = None
+    holdout: str = ""  # the rule that chose those
     index_digest: str | None = None  # of whatever in the index shapes the stream
     selection: str | None = None  # a digest of the rows that slices, the filter and the holdout leave
-    # What a resumed run keeps of its beginning.
-    kept_fingerprint: str | None = None  # where other settings give the same rows another one today
-    kept_index: str | None = None  # the digest of an earlier release's index, where that decides the usable rows
-    truncates: bool = False  # whether it began when overlong="error" did not exist, and so cuts such samples
+    truncates: bool = False  # whether its run began when overlong="error" did not exist, and so cuts such samples
 
     def __len__(self) -> int:
         return self.rows if self.usable is None else len(self.usable)
 
-    def weight_at(self, position: int) -> float:
+    def weight_at(self, position: int, default: int) -> float:
         weight = weight_at(position, self.weight, self.weight_schedule)
-        return float(len(self) if weight is None else weight)
+        return float(default if weight is None else weight)
 
 
 def even_blocks(order: OrderConfig, rows: int) -> np.ndarray | None:
@@ -59,8 +60,10 @@ class Part(NamedTuple):
 
 
 class DatasetIdentity(NamedTuple):
-    fingerprint: str = ""  # of its rows
+    fingerprint: str = ""  # of its rows, if it gives no parts. Earlier releases' states have only this
     reading: str | None = None  # tells it from another entry with the same rows
+    parts: Sequence[Part] = ()
+    starts_with: Callable[[int, int, str], bool] | None = None  # whether a part's first so many rows have a digest
     former: frozenset[str] = frozenset()  # those of a state's fingerprints that its rows gave under other settings
 
 
@@ -82,3 +85,6 @@ class Costs(NamedTuple):
     loads: Sequence[Load]  # for tokens, of each module that takes media, and then of the language model
     lengths: TokenCounts | None = None  # that a pack keeps free; None where the loads are no tokens, but plain work
     digest: int | None = None  # of the loads, where the identity does not cover them
+    tokens: TokenCounts | None = None  # that a run's totals count
+    # From an earlier `index_digest`, its rows and its seq_length: each row's length then, or None if that is lost.
+    recall: Callable[[str, int, int], np.ndarray | None] | None = None

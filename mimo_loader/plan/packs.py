@@ -11,7 +11,7 @@ import numpy as np
 
 from ..order.blend import Blend, Draw
 from ..order.block import BlockOrder
-from .slots import Chunks, Cursor, SampleSlots, Served, Slot, TokenCounts
+from .slots import Chunks, Cursor, Flat, SampleSlots, Slot, TokenCounts
 
 _KEPT_SAMPLES = 1 << 18  # whose packs stay in memory, which is more than the global batches that are planned ahead
 BUFFERS_PER_LANE = 8
@@ -21,6 +21,7 @@ _PATIENCE = 64  # samples that are tried for a pack's last gap
 
 class _Window(NamedTuple):
     draws: np.ndarray  # a row for each, pack after pack
+    positions: np.ndarray  # of those
     edges: np.ndarray  # where each pack starts, and where the last one ends
 
     def slots(self, start: int, stop: int) -> list[Slot]:
@@ -29,28 +30,29 @@ class _Window(NamedTuple):
 
 
 class PackSlots(SampleSlots):
-    def __init__(
-        self, blend: Blend, served: Served, lengths: TokenCounts, capacity: int, window: int, kept: int = 16
-    ) -> None:
+    def __init__(self, blend: Blend, lengths: TokenCounts, capacity: int, window: int, kept: int = 16) -> None:
         """At least `kept` planned windows stay in memory."""
 
         def with_lengths(positions: np.ndarray) -> np.ndarray:
             draws = blend.draws(positions)
             return np.column_stack([draws, lengths(draws[:, 0])])
 
-        self.blend, self.served, self._draws = blend, served, Chunks(blend, with_lengths)
+        self.blend, self._draws = blend, Chunks(blend, with_lengths)
         self._capacity, self._window = capacity, window
         self._packs = functools.lru_cache(max(kept, _KEPT_SAMPLES // self._window_at(0)))(self._plan)
         self._count = functools.lru_cache(1 << 16)(lambda start: len(self._packs(start).edges) - 1)
 
     def take(self, cursor: Cursor, count: int) -> list[Slot]:
-        slots: list[Slot] = []
-        starts, passed = self._starts(cursor.position), cursor.pack_offset
-        while len(slots) < count:
-            start = next(starts)
-            slots += self._packs(start).slots(passed, passed + count - len(slots))
-            passed = max(0, passed - self._count(start))
-        return slots
+        return [slot for window, start, stop in self._windows(cursor, count) for slot in window.slots(start, stop)]
+
+    def flat(self, cursor: Cursor, count: int) -> Flat:
+        pieces = [np.empty((3, 0), np.int64)]
+        for window, start, stop in self._windows(cursor, count):
+            own, sizes = slice(window.edges[start], window.edges[stop]), np.diff(window.edges[start : stop + 1])
+            first = pieces[-1][2, -1] + 1 if pieces[1:] else 0
+            slots = np.repeat(first + np.arange(stop - start), sizes)
+            pieces.append(np.stack([window.draws[own, 0], window.positions[own], slots]))
+        return Flat(*np.concatenate(pieces, axis=1))
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         start, offset = cursor.position, cursor.pack_offset + count
@@ -71,6 +73,15 @@ class PackSlots(SampleSlots):
     def settled_until(self, cursor: Cursor) -> int:
         return self._stop(cursor.position) if cursor.pack_offset else cursor.position
 
+    def _windows(self, cursor: Cursor, count: int) -> Iterator[tuple[_Window, int, int]]:
+        """Those that hold the next `count` packs, each with its range of them."""
+        starts, low, high = self._starts(cursor.position), cursor.pack_offset, cursor.pack_offset + count
+        while low < high:
+            packs = self._count(start := next(starts))
+            if low < packs:
+                yield self._packs(start), low, min(high, packs)
+            low, high = max(0, low - packs), high - packs
+
     def _starts(self, start: int) -> Iterator[int]:
         while True:
             yield start
@@ -88,11 +99,10 @@ class PackSlots(SampleSlots):
         return fill_packs(lengths, self._capacity)
 
     def _plan(self, start: int) -> _Window:
-        stop = self._stop(start)
-        draws = self._draws.between(start, stop)[~self.served.among(start, stop)]
-        packs: list[list[int]] = [[]] * (self.served.empty_slots if start == self.served.start else 0)
-        packs += self._fill(draws[:, 2].tolist())
-        return _Window(draws[list(itertools.chain.from_iterable(packs)), :2], np.cumsum([0, *map(len, packs)]))
+        draws = self._draws.between(start, self._stop(start))
+        packs = self._fill(draws[:, 2].tolist())
+        order = np.fromiter(itertools.chain.from_iterable(packs), np.int64)
+        return _Window(draws[order, :2], start + order, np.cumsum([0, *map(len, packs)]))
 
 
 def fill_packs(lengths: list[int], capacity: int) -> list[list[int]]:
@@ -111,16 +121,14 @@ def fill_packs(lengths: list[int], capacity: int) -> list[list[int]]:
 
 
 class LanePackSlots(PackSlots):
-    def __init__(
-        self, blend: Blend, served: Served, lengths: TokenCounts, capacity: int, window: int, lanes: int
-    ) -> None:
+    def __init__(self, blend: Blend, lengths: TokenCounts, capacity: int, window: int, lanes: int) -> None:
         self._lanes = lanes
-        super().__init__(blend, served, lengths, capacity, window, kept=3)
+        super().__init__(blend, lengths, capacity, window, kept=3)
 
     def _window_at(self, start: int) -> int:
         """From the datasets that the blend had there, so that adding one moves no window that has begun."""
-        datasets = self.blend.datasets[: len(self.blend.segment_at(start).weights)]
-        buffers = sum(own.order.buffer_rows for own in datasets if isinstance(own.order, BlockOrder))
+        orders = [own.passes.order for own in self.blend.datasets[: len(self.blend.segment_at(start).weights)]]
+        buffers = sum(order.buffer_rows for order in orders if isinstance(order, BlockOrder))
         return max(self._window, min(LARGEST_WINDOW, self._lanes * BUFFERS_PER_LANE * buffers))
 
     def _stop(self, start: int) -> int:

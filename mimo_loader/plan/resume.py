@@ -1,22 +1,38 @@
 """Starts a schedule, saves its place, and builds one that goes on from a state."""
 
+import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..config import global_batch_size, order_kind
 from ..errors import ConfigError, StateError
-from ..order.blend import Draw
-from . import compare
-from .balance import described, is_of_first_rule
-from .compare import Difference, Match
-from .entries import Identity
-from .schedule import Place, Schedule, Stream, weighted_from
-from .slots import Cursor, Served
-from .state import StreamState
+from ..order.blend import Blend
+from ..order.dataset import GONE, DatasetOrder
+from . import changes, compare, earlier, revise
+from .changes import DatasetRecord, Followed
+from .entries import BlendEntry, DatasetIdentity, Identity
+from .history import Mark, Plan, Stream, first_order
+from .past import Past, totals_at
+from .schedule import Place, Schedule
+from .slots import Cursor
+from .state import EarlierState, StreamState
 
-RESTART = "pass restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh"
+logger = logging.getLogger("mimo_loader")
+_SHOWN = 40  # lines of a refusal
+
+
+class Request(NamedTuple):
+    """What a resume is asked to do, and how its caller's users can ask for something else."""
+
+    accept_changes: bool = False
+    restart_if_changed: bool = False
+    consumed: int | None = None  # go on from the state to this count of slots
+    iteration: int | None = None  # that the checkpoint has, which an earlier release's state does not tell
+    how_to_accept: str = "pass accept_changes=True (mimo-sft: --accept-changes)"
+    how_to_restart: str = "pass restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh"
 
 
 def check_count(consumed: object) -> None:
@@ -26,7 +42,7 @@ def check_count(consumed: object) -> None:
 
 def start(stream: Stream, consumed: int = 0, *, warn: bool = False) -> Schedule:
     """At the beginning, or at a bare count of slots where that is enough to tell the stream."""
-    schedule = Schedule(stream)
+    schedule = Schedule.new(stream)
     schedule.check_size()
     check_count(consumed)
     if consumed == 0:
@@ -42,9 +58,9 @@ def start(stream: Stream, consumed: int = 0, *, warn: bool = False) -> Schedule:
             f"consumed_samples={consumed} is not enough to resume this stream: {reasons[0]}. "
             "Save the loader's state_dict() and resume with load_state_dict()."
         )
-    if kind == "single" and consumed > len(stream.entries[0]):
+    if kind == "single" and consumed > len(stream.present[0]):
         raise StateError(
-            f"consumed_samples={consumed} is past the {len(stream.entries[0])} samples of the 'single' "
+            f"consumed_samples={consumed} is past the {len(stream.present[0])} samples of the 'single' "
             "order; check the dataset, or use dataloader_type='cyclic'."
         )
     if kind == "megatron" and config.order.origin_framework is None:
@@ -61,131 +77,138 @@ def start(stream: Stream, consumed: int = 0, *, warn: bool = False) -> Schedule:
             "If they did, resume with load_state_dict().",
             stacklevel=3,
         )
-    return Schedule(stream, resumed_at=Place(Cursor(consumed, consumed)))
+    mark = Mark(Cursor(consumed, consumed))
+    schedule = Schedule.new(stream, schedule.slots.blend, mark)
+    schedule.place, schedule.resumed_at = Place(mark.start, totals=totals_at(schedule, mark)), mark.start
+    return schedule
 
 
 def save(schedule: Schedule, identity: Identity) -> StreamState:
-    (cursor, done), served = schedule.place, schedule.slots.served
-    if not schedule.arranger:
-        cursor, done = schedule.slots.advance(cursor, done * schedule.config.micro_batch_size), 0
+    if not schedule.records:  # not before they are needed, since rows in memory must be read for them
+        schedule.records = [changes.first_record(entry, identity.datasets[entry.number]) for entry in schedule.entries]
+    mark, blend = schedule.mark(), schedule.slots.blend
     return StreamState(
-        epoch=schedule.slots.blend.epoch_at(cursor.position).number,
-        start=cursor,
-        done=done,
-        geometry=_geometry(schedule, cursor == schedule.first_rule_at) if done else [],
-        served=served if cursor.position < served.stop else Served(),
+        epoch=blend.epoch_at(mark.start.position).number,
+        mark=mark,
+        totals=schedule.place.totals,
         origin=compare.origin_record(schedule.stream),
         settings=compare.settings(schedule.config, identity),
-        datasets=[compare.dataset_record(entry, identity) for entry in schedule.entries],
-        blend=schedule.slots.blend.segments,
+        datasets=schedule.records,
+        revisions=[own.passes.revisions for own in blend.datasets],
+        history=schedule.history,
     )
 
 
 def restore(
     stream: Stream,
-    found: Match,
+    state: StreamState | EarlierState,
     identity: Identity,
-    *,
-    restart_if_changed: bool = False,
-    consumed: int | None = None,
-    remedy: str = RESTART,
+    request: Request,
+    carry_over: Callable[[earlier.Match], earlier.Match] = lambda found: found,
+    truncating: Callable[[BlendEntry], BlendEntry] = lambda entry: entry,
 ) -> Schedule:
-    """At the state, or on from it at `consumed` slots. `remedy` tells this caller's users how to leave the stream."""
-    state = found.state
-    differences = compare.setting_differences(state, stream, identity) + compare.dataset_differences(found, identity)
-    if differences:
-        _refuse_or_warn(differences, restart_if_changed, ". ".join([remedy, *found.advice]))
-        return Schedule(stream)
-
-    entries = [entry for entry in found.entries if entry is not None]
-    numbers = [entry.number for entry in entries]
-    if stream.config.exclude_samples and numbers != sorted(numbers):
-        raise StateError(
-            "The blend is in another order than the run began with, so exclude_samples may now name other rows. List "
-            "the datasets in that first order with any new ones last, and give the ids as they are then."
-        )
-    stream = stream._replace(entries=entries, origin=state.origin or stream.origin)
-    place, served = _place_in_todays_plan(stream, found, consumed)
-
-    # New weights take over behind everything that the run has planned already.
-    slots = Schedule(stream, state.blend, served).slots
-    planned = slots.advance(place.start, global_batch_size(stream.config)) if place.done else place.start
-    blend = weighted_from(max(slots.settled_until(planned), served.stop), slots.blend, entries)
-    by_first_rule = place.done and is_of_first_rule(state.geometry)
-    return Schedule(stream, blend.segments, served, place, first_rule_at=place.start if by_first_rule else None)
-
-
-def _refuse_or_warn(differences: Sequence[Difference], restart: bool, remedy: str) -> None:
-    shown = [["none" if value == "" else value for value in difference] for difference in differences]
-    table = "\n".join(f"  {name}: saved {saved}, now {now}" for name, saved, now in shown)
-    if not restart:
-        raise StateError(
-            f"The saved state belongs to another stream:\n{table}\nGo back to the saved values, or {remedy}."
-        )
-    warnings.warn(f"The stream has changed, so the data starts afresh:\n{table}", stacklevel=4)
-
-
-def _place_in_todays_plan(stream: Stream, found: Match, consumed: int | None) -> tuple[Place, Served]:
-    """With the samples beyond it that the run has had, if it was planned from other lengths."""
-    state, by_first_rule = found.state, is_of_first_rule(found.state.geometry)
-    todays = Schedule(stream, state.blend, state.served)
-    if found.costs is stream.costs:
-        return _place(state, todays, consumed), state.served
-    if found.costs is None:
-        return _place_without_plan(state, todays, consumed), state.served
-    earlier = Schedule(stream._replace(costs=found.costs), state.blend, state.served)
-    place = _place(state, earlier, consumed)
-    given = _given(earlier, place, by_first_rule)
-    if given == _given(todays, place, by_first_rule):
-        return place, state.served
-    return Place(place.start._replace(pack_offset=0), place.done), given
-
-
-def _place(state: StreamState, schedule: Schedule, consumed: int | None) -> Place:
-    if consumed is not None:
-        if consumed < state.start.consumed:
-            raise StateError(
-                f"The state is at {state.start.consumed} samples, past the checkpoint's {consumed}, so it belongs to "
-                "another run. Restore the loader states that were saved with this checkpoint."
+    """The last two are a source's allowances for runs that an earlier release began."""
+    differences = compare.differences(state.settings, state.origin, stream, identity)
+    if isinstance(state, EarlierState):
+        found = earlier.match(state, stream, identity)
+        found = found if differences else carry_over(found)
+        more, advice = earlier.differences(found, identity)
+        if differences or more:
+            note = (
+                "An earlier release saved it, so accept_changes needs one resume and save on the unchanged data first"
             )
-        return Place(schedule.slots.advance(state.start, consumed - state.start.consumed))
-    if state.done and state.geometry != (now := _geometry(schedule, is_of_first_rule(state.geometry))):
+            iterations = request.iteration or state.consumed // global_batch_size(stream.config)
+            return _refuse_or_restart(stream, [*differences, *more], request, iterations, [*advice, note])
+        state = earlier.adopt(found, stream, identity, request.consumed, request.iteration)
+        request = request._replace(consumed=None)
+
+    plan, leg = state.history.plans[-1], state.history.legs[-1]
+    # A seek may have gone back before some datasets were added.
+    weights = [*plan.segments[-1].weights, *[0.0] * len(state.datasets)]
+    entries = changes.match(state.datasets, weights, stream.present, identity.datasets)
+    begun = leg.iterations(max(state.consumed, request.consumed or 0) + leg.batch_size - 1)
+    followed, lines = [], []
+    for number, (record, view) in enumerate(zip(state.datasets, plan.views, strict=True)):
+        if (entry := entries[number]) is not None and record.truncates:
+            entry = entries[number] = truncating(entry)
+        own = DatasetIdentity() if entry is None else identity.datasets[entry.number]
+        followed.append(changes.follow(record, entry, own, begun))
+        has_other_lengths = entry is not None and view.lengths and stream.packs and view.lengths != entry.index_digest
+        found_changes = followed[-1].changes or (["its samples have other lengths"] if has_other_lengths else [])
+        lines += [f"In {followed[-1].record.label}, {change}" for change in found_changes]
+
+    is_of_data = all(difference.name in compare.OF_LENGTHS for difference in differences)
+    if (differences or lines) and not (is_of_data and request.accept_changes):
+        advice = [f"If the changes are meant, {request.how_to_accept} to go on with them"] if is_of_data else []
+        return _refuse_or_restart(stream, [*differences, *lines], request, begun, advice)
+    stream = stream._replace(entries=entries, origin=state.origin or stream.origin)
+    schedule = _continued(stream, state, followed, identity, request.consumed)
+    if differences or lines:
+        logger.info("The run goes on with these changes:\n%s", _table([*differences, *lines]))
+    return schedule
+
+
+def _continued(
+    stream: Stream, state: StreamState, followed: Sequence[Followed], identity: Identity, consumed: int | None
+) -> Schedule:
+    config, history, plan, mark = stream.config, state.history, state.history.plans[-1], state.mark
+    passes = [stream.passes(number, own) for number, own in enumerate(state.revisions)]
+    numberings = [own.numbering for own in followed]
+    rows = [revise.new_rows(*each) for each in zip(stream.entries, followed, passes, strict=False)]
+    is_revised = any(own is not None for own in rows)
+    if is_revised and order_kind(config.order) == "megatron":
         raise StateError(
-            f"The state was saved {state.done} micro-batches into a balanced global batch, whose rest depends on how "
-            f"it was dealt out. Saved: {described(state.geometry)}. Now: {described(now) if now else 'balance=False'}. "
-            "Resume with the saved values, or from a state saved between global batches."
+            "Rows have come or gone, and Megatron's order is defined only for fixed data. Restore the data, or start "
+            "a new run with shuffle='full'."
         )
-    return Place(state.start, state.done)
+    crossing = []
+    for entry, record, today, order in zip(stream.entries, state.datasets, followed, passes, strict=False):
+        crossing += [] if entry is None else revise.crossing_ids(entry, record, today, order)
+    then = [view.numbering for view in plan.views]
+    revise.check_excluded(history.legs[-1].excluded, config.exclude_samples, then, numberings, crossing)
+    revise.check_holdout(crossing, config.exclude_samples)
+
+    orders = list(map(DatasetOrder, passes, numberings, [view.served for view in plan.views]))
+    records: list[DatasetRecord] = [own.record for own in followed]
+    for entry in filter(None, stream.entries[len(orders) :]):
+        orders.append(first_order(stream, len(orders), entry))
+        records.append(changes.first_record(entry, identity.datasets[entry.number]))
+    zeros = (0,) * (len(orders) - len(passes))
+    between: Iterable[np.ndarray] = ()
+    if consumed is not None and consumed != mark.consumed:
+        mark, between = Past(stream, history, passes, numberings, mark).advanced(consumed)
+
+    blend, start = Blend(orders, plan.segments), mark
+    place = None
+    if not is_revised and not (mark.done and history.legs[-1].batch_size != global_batch_size(config)):
+        trial = Schedule(stream, blend, history.turned(config, mark, mark, plan), Place(mark.start))
+        if place := trial.place_at(mark):
+            # New weights take over behind everything that the run has planned already.
+            planned = trial.slots.advance(place.start, len(place.dealt))
+            blend = stream.weighted_from(trial.slots.settled_until(planned), blend)
+    if not place:
+        blend = revise.planned_anew(stream, blend, mark, [*rows, *[None] * len(zeros)])
+        start = Mark(Cursor(mark.consumed, mark.positions.total))
+        place = Place(start.start)
+
+    schedule = Schedule(stream, blend, history.turned(config, mark, start, Plan.of(stream, blend)), place)
+    totals = state.totals[0] + zeros, state.totals[1] + zeros
+    for ids in between:
+        totals = schedule.counted(totals, ids[ids != GONE])
+    schedule.place, schedule.resumed_at, schedule.records = place._replace(totals=totals), place.start, records
+    return schedule
 
 
-def _given(schedule: Schedule, place: Place, by_first_rule: bool) -> Served:
-    """What the trainer has received of the pack window and the global batch that a place is in."""
-    (cursor, done), config, slots = place, schedule.config, schedule.slots
-    taken = slots.take(cursor._replace(pack_offset=0), cursor.pack_offset + global_batch_size(config))
-    given, batch = taken[: cursor.pack_offset], taken[cursor.pack_offset :]
-    if done and schedule.arranger:
-        given += schedule.arranger.arranged(batch, by_first_rule)[: done * config.micro_batch_size]
-    draws = {draw for slot in given for draw in slot}
-    positions = np.arange(cursor.position, slots.settled_until(slots.advance(cursor, len(batch))))
-    is_given = [Draw(*row) in draws for row in slots.blend.draws(positions).tolist()]
-    return Served.of(cursor.position, is_given, done * config.micro_batch_size)
+def _refuse_or_restart(
+    stream: Stream, lines: Sequence[object], request: Request, iterations: int, advice: Sequence[str]
+) -> Schedule:
+    if not request.restart_if_changed:
+        ways = ". ".join([f"Go back to what was saved, or {request.how_to_restart}", *advice])
+        raise StateError(f"The data or its order has changed since the state was saved:\n{_table(lines)}\n{ways}.")
+    warnings.warn(f"The stream has changed, so the data starts afresh:\n{_table(lines)}", stacklevel=4)
+    return Schedule.new(stream, iterations=iterations)
 
 
-def _place_without_plan(state: StreamState, schedule: Schedule, consumed: int | None) -> Place:
-    """Nothing tells which samples of a pack window, or of a balanced global batch, the run has had."""
-    place = _place(state, schedule, consumed)
-    harm = "If rows of its unfinished global batch have other lengths now, some take the place of others"
-    if schedule.config.packing == "full":
-        place = Place(Cursor(state.consumed if consumed is None else consumed, state.start.position))
-        harm = f"Rows have other lengths now, so its pack window starts again at position {state.start.position}"
-    if place != Place(state.start) or state.start.pack_offset or state.done:
-        warnings.warn(
-            f"An earlier release saved this state, and the index that it planned from is not in the cache. {harm}. "
-            "To serve each row once, build that index with that release's `mimo-loader index`, and resume again.",
-            stacklevel=6,
-        )
-    return place
-
-
-def _geometry(schedule: Schedule, by_first_rule: bool) -> list[int]:
-    return schedule.arranger.geometry(by_first_rule) if schedule.arranger else []
+def _table(lines: Sequence[object]) -> str:
+    more = [f"and {len(lines) - _SHOWN:,} more"] if lines[_SHOWN:] else []
+    return "\n".join(f"  {line}" for line in [*lines[:_SHOWN], *more])

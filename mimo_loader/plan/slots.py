@@ -1,11 +1,12 @@
 """The stream as a sequence of slots. A slot holds one sample, one pack, or nothing (filler)."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..order.bits import Served
 from ..order.blend import Blend, Draw
 
 Slot = tuple[Draw, ...]
@@ -19,40 +20,25 @@ class Cursor(NamedTuple):
     pack_offset: int = 0
 
 
-class Served(NamedTuple):
-    """The samples from `start` on that a run had been given when their lengths changed, and so their plan.
+class Flat(NamedTuple):
+    """Consecutive slots, with an entry in each array for each of their samples."""
 
-    They are left out of the new plan. Those of the unfinished global batch leave `empty_slots` in it.
-    """
-
-    start: int = 0
-    mask: int = 0  # a bit for each position
-    empty_slots: int = 0
-
-    @classmethod
-    def of(cls, start: int, is_served: list[bool], empty_slots: int) -> "Served":
-        return cls(start, int.from_bytes(np.packbits(is_served, bitorder="little").tobytes(), "little"), empty_slots)
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.mask.bit_length()
-
-    def among(self, start: int, stop: int) -> np.ndarray:
-        """Whether each of these positions is served."""
-        if start >= self.stop or stop <= self.start:
-            return np.zeros(stop - start, bool)
-        data = np.frombuffer(self.mask.to_bytes(self.mask.bit_length() // 8 + 1, "little"), np.uint8)
-        return np.isin(np.arange(start, stop), self.start + np.flatnonzero(np.unpackbits(data, bitorder="little")))
+    ids: np.ndarray
+    positions: np.ndarray
+    slots: np.ndarray  # counted from the first
 
 
 class Chunks:
     """A function of positions, evaluated for many at once. It pays for each dataset and epoch that a call reaches."""
 
     def __init__(self, blend: Blend, evaluate: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._size = size = min(_CHUNK * len(blend.datasets), _LARGEST_CHUNK, blend.epoch_at(0).stop)
-        self._chunk = functools.lru_cache(4)(lambda number: evaluate(np.arange(number * size, (number + 1) * size)))
+        epoch = blend.epoch_at(0)
+        self._size = size = min(_CHUNK * len(blend.datasets), _LARGEST_CHUNK, epoch.stop - epoch.start)
+        self._first = first = blend.segments[0].start
+        self._chunk = functools.lru_cache(4)(lambda number: evaluate(first + number * size + np.arange(size)))
 
     def between(self, start: int, stop: int) -> np.ndarray:
+        start, stop = start - self._first, stop - self._first
         numbers = range(start // self._size, (stop - 1) // self._size + 1)
         pieces = (self._chunk(n)[max(0, start - n * self._size) : stop - n * self._size] for n in numbers)
         return np.concatenate(list(pieces))
@@ -61,13 +47,27 @@ class Chunks:
 class SampleSlots:
     """One sample in each slot."""
 
-    def __init__(self, blend: Blend, served: Served) -> None:
-        self.blend, self.served, self._draws = blend, served, Chunks(blend, blend.draws)
+    def __init__(self, blend: Blend) -> None:
+        self.blend, self._draws = blend, Chunks(blend, blend.draws)
 
     def take(self, cursor: Cursor, count: int) -> list[Slot]:
-        span = cursor.position, cursor.position + count
-        rows = zip(self._draws.between(*span).tolist(), self.served.among(*span).tolist(), strict=True)
-        return [() if is_served else (Draw(*row),) for row, is_served in rows]
+        return [(Draw(*row),) for row in self._draws.between(cursor.position, cursor.position + count).tolist()]
+
+    def flat(self, cursor: Cursor, count: int) -> Flat:
+        slots = np.arange(count)
+        return Flat(self.blend.ids(cursor.position + slots), cursor.position + slots, slots)
+
+    def served(self, cursor: Cursor, received: Sequence[int]) -> Served:
+        """The positions of the slots before a cursor, and of those `received` of the slots from there on.
+
+        It is empty if those are just the positions before the cursor's.
+        """
+        count = cursor.pack_offset + max(received, default=-1) + 1
+        if not count:
+            return Served()
+        _, positions, slots = self.flat(cursor._replace(pack_offset=0), count)
+        slots -= cursor.pack_offset
+        return Served.of(cursor.position, positions[(slots < 0) | np.isin(slots, received)])
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         return Cursor(cursor.consumed + count, cursor.position + count)

@@ -1,30 +1,65 @@
-"""A state as a typed value, and as it is stored. Only `upgrade` knows older versions.
+"""A state as a typed value, and as it is stored. Only `upgrade` reads a stored one.
 
 Every state of every version has the same keys, and its lists hold no dicts. `torch.distributed.checkpoint` needs
 both, because it loads only the keys that the fresh state has.
 """
 
 import dataclasses
+import zlib
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, StrictBool, StrictStr, ValidationError
+import xxhash
+from pydantic import BaseModel, Field, StrictStr, ValidationError
 
 from ..common.hashing import digest
 from ..errors import StateError
 from ..order import Origin
+from ..order.bits import Bits, Served
 from ..order.blend import Segment
-from .slots import Cursor, Served
+from ..order.dataset import Revision
+from .changes import DatasetRecord
+from .history import History, Mark
+from .schedule import Totals
+from .slots import Cursor
 
 VERSION = 3
 Count = Annotated[int, Field(strict=True, ge=0)]
 Weights = Annotated[list[Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]], Field(min_length=1)]
-Hex = Annotated[StrictStr, Field(pattern="^[0-9a-f]+$")]
 
 
-class DatasetRecord(NamedTuple):
-    """A new entry goes last, with the default that gives the stream of a state without it."""
+class StreamState(NamedTuple):
+    epoch: int
+    mark: Mark
+    totals: Totals
+    origin: Origin | None
+    settings: dict[str, Any]
+    datasets: list[DatasetRecord]
+    revisions: list[list[Revision]]  # for each of those
+    history: History
 
+    @property
+    def consumed(self) -> int:
+        return self.mark.consumed
+
+    def to_dict(self) -> dict[str, Any]:
+        (start, done, served), datasets = self.mark, zip(*self.totals, self.datasets, self.revisions, strict=True)
+        values = {
+            "version": VERSION,
+            "consumed_samples": self.consumed,
+            "epoch": self.epoch,
+            "position": start.position,
+            "pack_offset": start.pack_offset,
+            "unfinished": [done, hex(served.mask)] if served.mask else None,
+            "origin": self.origin and list(dataclasses.astuple(self.origin)),
+            "stream": self.settings,
+            "datasets": [[*counts, own.packed, [r.packed for r in revisions]] for *counts, own, revisions in datasets],
+            "blend": self.history.packed,
+        }
+        return {**values, "checksum": _checksum(values)}
+
+
+class EarlierRecord(NamedTuple):
     rows: Count
     fingerprint: StrictStr
     usable_rows: Count
@@ -33,41 +68,24 @@ class DatasetRecord(NamedTuple):
     kept_index: StrictStr | None = None
     reading: StrictStr | None = None
     selection: StrictStr | None = None
-    truncates: StrictBool = True
 
 
-class StreamState(NamedTuple):
-    epoch: int
+class EarlierState(NamedTuple):
+    """Of release 0.1.0 or 0.2.0. It names its data by samples of it, so only `earlier.adopt`, which has the data, can
+    make a `StreamState` of it."""
+
     start: Cursor  # of the current global batch
     done: int  # its micro-batches that the trainer has received; 0 unless it is balanced
     geometry: list[int]  # by which they were dealt out, starting with the micro-batch size
-    served: Served
     origin: Origin | None
     settings: dict[str, Any]
-    datasets: list[DatasetRecord]
+    datasets: list[EarlierRecord]
     blend: list[Segment]
-    read_rows_otherwise: bool = False  # whether the release that saved it found other files or lengths for some data
-    had_the_days_date: bool = False  # whether that release gave chat templates the clock
+    had_the_days_date: bool  # whether that release gave chat templates the clock
 
     @property
     def consumed(self) -> int:
         return self.start.consumed + (self.done and self.done * self.geometry[0])
-
-    def to_dict(self) -> dict[str, Any]:
-        served = [self.served.start, f"{self.served.mask:x}", self.served.empty_slots]
-        values = {
-            "version": VERSION,
-            "consumed_samples": self.consumed,
-            "epoch": self.epoch,
-            "position": self.start.position,
-            "pack_offset": self.start.pack_offset,
-            "unfinished": [self.done, self.geometry, served] if self.done or self.served.mask else None,
-            "origin": self.origin and list(dataclasses.astuple(self.origin)),
-            "stream": self.settings,
-            "datasets": list(map(list, self.datasets)),
-            "blend": [[*s[:3], list(s.weights), list(s.drawn), s.counts_idle] for s in self.blend],
-        }
-        return {**values, "checksum": digest(values)}
 
 
 class _Stored(BaseModel):
@@ -77,25 +95,25 @@ class _Stored(BaseModel):
     pack_offset: Count
     origin: tuple[StrictStr, Count, Count, Count] | None
     stream: dict[StrictStr, Any]
-    datasets: list[DatasetRecord] = Field(min_length=1)
     checksum: StrictStr
 
 
 class _Version2(_Stored):
     unfinished: Annotated[list[Count], Field(min_length=4)] | None
+    datasets: list[EarlierRecord] = Field(min_length=1)
     blend: list[tuple[Count, Count, Count, Weights, list[Count]]] = Field(min_length=1)
 
 
 class _Version3(_Stored):
-    unfinished: tuple[Count, list[Count], tuple[Count, Hex, Count]] | None
-    blend: list[tuple[Count, Count, Count, Weights, list[Count], StrictBool]] = Field(min_length=1)
+    unfinished: tuple[Count, Bits] | None
+    datasets: list[tuple[Count, Count, StrictStr, list[StrictStr]]] = Field(min_length=1)
+    blend: StrictStr
 
 
 Stored = TypeVar("Stored", bound=_Stored)
 
 
-def upgrade(state: Any) -> StreamState:
-    """From a stored state of any version. Nothing else reads one."""
+def upgrade(state: Any) -> StreamState | EarlierState:
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError(f"The state is empty or not a loader's: {str(state)[:80]}. Pass what state_dict() returned.")
     version = state["version"]
@@ -104,31 +122,38 @@ def upgrade(state: Any) -> StreamState:
             f"The state has version {version!r}, and this release reads up to version {VERSION}; "
             "upgrade mimo-loader to the release that wrote it."
         )
-    stored: _Version2 | _Version3
-    if version == 3:
-        stored = _checked(_Version3, state)
-        done, geometry, (first, mask, empty_slots) = stored.unfinished or (0, [], (0, "0", 0))
-        served = Served(first, int(mask, 16), empty_slots)
-        blend = [Segment(*segment) for segment in stored.blend]
-    else:  # version 1 is stored as version 2 is
-        stored = _checked(_Version2, state)
-        done, *geometry = stored.unfinished or [0]
-        served = Served()
-        has_idle = not all(weight for segment in stored.blend for weight in segment[3])
-        blend = [Segment(*segment, counts_idle=has_idle) for segment in stored.blend]
-    if done and len(geometry) < 3:
-        raise _damaged("unfinished", state)
-    return StreamState(
-        epoch=stored.epoch,
+    if version < 3:  # version 1 is stored as version 2 is
+        return _earlier(_checked(_Version2, state), version)
+    stored = _checked(_Version3, state)
+    done, mask = stored.unfinished or (0, 0)
+    start = Cursor(stored.consumed_samples - done, stored.position, stored.pack_offset)
+    samples, tokens, records, revisions = zip(*stored.datasets, strict=True)
+    try:
+        return StreamState(
+            epoch=stored.epoch,
+            mark=Mark(start, done, Served(start.position, mask) if mask else Served()),
+            totals=(samples, tokens),
+            origin=Origin(*stored.origin) if stored.origin else None,
+            settings=stored.stream,
+            datasets=list(map(DatasetRecord.unpack, records)),
+            revisions=[list(map(Revision.unpack, own)) for own in revisions],
+            history=History.unpack(stored.blend),
+        )
+    except (ValueError, zlib.error):
+        raise _damaged("datasets", state) from None
+
+
+def _earlier(stored: _Version2, version: int) -> EarlierState:
+    done, *geometry = stored.unfinished or [0]
+    has_idle = not all(weight for segment in stored.blend for weight in segment[3])
+    return EarlierState(
         start=Cursor(stored.consumed_samples - (done and done * geometry[0]), stored.position, stored.pack_offset),
         done=done,
         geometry=geometry,
-        served=served,
         origin=Origin(*stored.origin) if stored.origin else None,
         settings=stored.stream,
         datasets=stored.datasets,
-        blend=blend,
-        read_rows_otherwise=version < 3,
+        blend=[Segment(*segment, counts_idle=has_idle) for segment in stored.blend],
         had_the_days_date=version == 1,
     )
 
@@ -138,13 +163,21 @@ def _checked(kind: type[Stored], state: Mapping[str, Any]) -> Stored:
         stored = kind.model_validate({key: state[key] for key in kind.model_fields if key in state})
     except ValidationError as error:
         raise _damaged(error.errors()[0]["loc"][0], state) from None
+    values = {key: value for key, value in state.items() if key != "checksum"}
     try:
-        is_intact = stored.checksum == digest({key: value for key, value in state.items() if key != "checksum"})
+        is_intact = stored.checksum == (digest(values) if kind is _Version2 else _checksum(values))
     except (TypeError, ValueError):  # it holds something that is no JSON
         is_intact = False
     if not is_intact:
         raise StateError("The state is damaged or was edited: its checksum is wrong. Use an earlier one.")
     return stored
+
+
+def _checksum(values: Mapping[str, Any]) -> str:
+    """The long texts get a fast hash, since trainers ask for the state at every step."""
+    texts = [values["blend"], *(text for *_, own, revisions in values["datasets"] for text in (own, *revisions))]
+    short = {**values, "blend": None, "datasets": [own[:2] for own in values["datasets"]]}
+    return digest(short, [xxhash.xxh3_64_hexdigest(text.encode()) for text in texts])
 
 
 def _damaged(key: Any, state: Mapping[str, Any]) -> StateError:

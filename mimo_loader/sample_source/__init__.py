@@ -18,10 +18,10 @@ from ..device import BatchDevice, map_tensors
 from ..errors import ConfigError
 from ..layout import Layout
 from ..order.blend import Draw
-from ..plan.compare import Match
+from ..plan.earlier import Match
 from ..plan.entries import LABELLED, BlendEntry, Costs, DatasetIdentity, Identity, even_blocks
-from ..plan.schedule import Stream
-from ..plan.state import StreamState
+from ..plan.history import Stream
+from ..plan.state import EarlierState
 from .task import BatchTask, Context, Progress, Task
 
 # The keys that apply to any source. All others are about rows, tokens or media.
@@ -83,8 +83,8 @@ class SampleSource(ABC):
         blocks = (None if evaluation else even_blocks(self.config.order, rows) for rows in self.lengths)
         return [self.entry(number, block_starts=starts) for number, starts in enumerate(blocks)]
 
-    def identity(self, saved: StreamState | None = None) -> Identity:
-        """What a resume compares beside the lengths. `saved` is the state that it will be compared with."""
+    def identity(self, earlier: EarlierState | None = None) -> Identity:
+        """What a resume compares beside the lengths. `earlier` is an earlier release's state that it will meet."""
         datasets = datasets_of(self.config)
         versions = ["" if own.version is None else f"version {own.version}" for own in datasets]
         readings = [LABELLED + own.label if own.label else str(number) for number, own in enumerate(datasets)]
@@ -124,6 +124,10 @@ class SampleSource(ABC):
         """Allow for what an earlier release made of the same data."""
         return found
 
+    def truncating(self, entry: BlendEntry) -> BlendEntry:
+        """The entry for a run that an earlier release began, which cut long samples."""
+        return entry
+
     def task(self, task: BatchTask, entries: Sequence[BlendEntry]) -> BatchTask:
         """The task of which every batch's is a copy. A subclass of it can carry more to the workers."""
         return task
@@ -136,7 +140,7 @@ class SampleSource(ABC):
 
     def claims(self) -> dict[str, Any]:
         """What the guard compares among ranks, beside the state."""
-        return {"dataset": [self.lengths, [own.fingerprint for own in self.identity().datasets]]}
+        return {}
 
     def stats(self, counts: Counter[str]) -> dict[str, Any]:
         """Its own entries in `stats()`, from the sum of the reports' counts."""
@@ -190,8 +194,8 @@ class SampleSource(ABC):
         return f"{file}, row {row}"
 
     def entry(self, number: int, **more: Any) -> BlendEntry:
-        own, first_id = datasets_of(self.config)[number], self.first_ids[number]
-        return BlendEntry(self.lengths[number], number, first_id, own.weight, own.weight_schedule or {}, **more)
+        own, first_id, label = datasets_of(self.config)[number], self.first_ids[number], self.labels[number]
+        return BlendEntry(self.lengths[number], number, first_id, label, own.weight, own.weight_schedule or {}, **more)
 
 
 def chat_settings(config: LoaderConfig) -> list[str]:

@@ -13,7 +13,7 @@ from ..errors import ConfigError, StateError
 from ..layout import Layout
 from ..loader import Batch, MimoLoader
 from ..loader.guard import sum_over_ranks
-from ..loader.iteration import restore, source_of
+from ..loader.iteration import Request, restore, source_of
 
 CHECKPOINT_KEY = "mimo_loader"
 _VERSION = 1
@@ -81,7 +81,7 @@ class TrainingBatches:
         sizes = {"micro_batch_size": config.micro_batch_size, "global_batch_size": global_batch_size(config)}
         return {"version": _VERSION, **sizes, "epoch_steps": self._length // self.accumulation, "state": state}
 
-    def restore(self, saved: Mapping[str, Any] | None) -> None:
+    def restore(self, saved: Mapping[str, Any] | None, accept_changes: bool = False) -> None:
         if saved is None:
             raise StateError(
                 "The checkpoint has no loader state, so going on from it would repeat samples. Resume from one that "
@@ -94,7 +94,12 @@ class TrainingBatches:
                 f"its epochs and its schedule would be miscounted. Set global_batch_size={size}; micro_batch_size may "
                 "be any divisor that the ranks can share."
             )
-        restore(self.loader, saved["state"], remedy="load only the checkpoint's weights and start a new run")
+        request = Request(
+            accept_changes,
+            how_to_accept="give MimoTrainer or MimoDataModule accept_changes=True",
+            how_to_restart="load only the checkpoint's weights and start a new run",
+        )
+        restore(self.loader, saved["state"], request)
         self.keep_epoch_length(saved)
 
     def keep_epoch_length(self, saved: Mapping[str, Any]) -> None:

@@ -20,15 +20,19 @@ class MimoDataModule(LightningDataModule):
         return weighted_loss(self.model(**batch).loss, batch)
 
     trainer.fit(module, MimoDataModule(config, validation=held_out), ckpt_path="last")
+
+    With `accept_changes`, a resume goes on with data that has changed since the checkpoint.
     """
 
     loader: MimoLoader
 
-    def __init__(self, config: LoaderConfig, validation: LoaderConfig | None = None) -> None:
+    def __init__(
+        self, config: LoaderConfig, validation: LoaderConfig | None = None, *, accept_changes: bool = False
+    ) -> None:
         super().__init__()
         for own in [config] if validation is None else [config, validation]:
             check_config(own)
-        self._config, self._validation = config, validation
+        self._config, self._validation, self._accepts = config, validation, accept_changes
         self._opened: dict[str, TrainingBatches | EvaluationBatches] = {}
 
     def setup(self, stage: str) -> None:
@@ -56,9 +60,9 @@ class MimoDataModule(LightningDataModule):
             self.loader = batches.loader
             for earlier in trainer.callbacks:  # a further fit() on the same data goes on in the stream
                 if isinstance(earlier, _StateKeeper) and trainer.global_step and earlier.config == self._config:
-                    batches.restore(earlier.saved(trainer))
+                    batches.restore(earlier.saved(trainer), self._accepts)
             others = [callback for callback in trainer.callbacks if not isinstance(callback, _StateKeeper)]
-            trainer.callbacks = [_StateKeeper(self._config, batches), *others]
+            trainer.callbacks = [_StateKeeper(self._config, batches, self._accepts), *others]
 
     def train_dataloader(self) -> Any:
         return self._checked(self._opened["training"])
@@ -89,8 +93,8 @@ class MimoDataModule(LightningDataModule):
 class _StateKeeper(Callback):
     """Puts the loader's state into checkpoints, and keeps Lightning's count of batches true to it."""
 
-    def __init__(self, config: LoaderConfig, batches: TrainingBatches) -> None:
-        self.config, self._batches = config, batches
+    def __init__(self, config: LoaderConfig, batches: TrainingBatches, accept_changes: bool) -> None:
+        self.config, self._batches, self._accepts = config, batches, accept_changes
         self._first = 0  # Lightning's count of batches at the launch
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -123,7 +127,7 @@ class _StateKeeper(Callback):
         if trainer.state.fn != "fit":
             return
         planned, each = len(self._batches), self._batches.accumulation
-        self._batches.restore(checkpoint.get(CHECKPOINT_KEY))
+        self._batches.restore(checkpoint.get(CHECKPOINT_KEY), self._accepts)
         # Under FSDP and DeepSpeed, Lightning may have counted the run's steps before it loads the checkpoint.
         if planned != len(self._batches) and trainer.train_dataloader is not None and trainer.max_steps < 0:
             raise StateError(

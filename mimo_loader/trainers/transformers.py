@@ -42,7 +42,7 @@ class MimoTrainer(Trainer):
         trainer.train(resume_from_checkpoint=True)
 
     For a subclass of `Trainer`, put this one first: `class Mine(MimoTrainer, trl.SFTTrainer)`. Once training has
-    begun, `loader` has the stats.
+    begun, `loader` has the stats. With `accept_changes`, a resume goes on with data that has changed.
     """
 
     loader: MimoLoader
@@ -54,6 +54,7 @@ class MimoTrainer(Trainer):
         *,
         train_dataset: LoaderConfig | None = None,
         eval_dataset: LoaderConfig | dict[str, LoaderConfig] | None = None,
+        accept_changes: bool = False,
         **options: Any,
     ) -> None:
         args = args or TrainingArguments()
@@ -83,7 +84,7 @@ class MimoTrainer(Trainer):
         self._check_model([] if first is None else [first])
         self._evaluations: dict[int, tuple[LoaderConfig, EvaluationBatches]] = {}
         self._evaluated: list[torch.Tensor] | None = None  # each batch's summed loss, its tokens and its rows
-        self._keeper = _StateKeeper()
+        self._keeper = _StateKeeper(accept_changes)
         self.add_callback(self._keeper)
         if self.compute_loss_func is None:
             self.loss_is_scaled_for_ga = False
@@ -193,9 +194,12 @@ class _StateKeeper(TrainerCallback):
     batches: TrainingBatches
     resumed: dict[str, Any] | None = None
 
+    def __init__(self, accept_changes: bool) -> None:
+        self._accepts = accept_changes
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step:
-            self.batches.restore(state.stateful_callbacks.get(CHECKPOINT_KEY))
+            self.batches.restore(state.stateful_callbacks.get(CHECKPOINT_KEY), self._accepts)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.stateful_callbacks[CHECKPOINT_KEY] = self.batches.saved()

@@ -14,34 +14,43 @@ from typing import Any
 from mimo_loader import Batch, Layout, LoaderConfig, MimoLoader, StateError
 from mimo_loader.config import datasets_of, global_batch_size
 from mimo_loader.config.secrets import hide
-from mimo_loader.loader.iteration import restore, truncate_like
+from mimo_loader.loader.iteration import Request, restore, truncate_like
 from mimo_loader.loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
 
 
 class Batches(Iterator[Batch]):
     """The `data_iterator` that a forward step receives. Its `loader` has the stats and the state."""
 
-    def __init__(self, loader: MimoLoader, on_move: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, loader: MimoLoader, on_move: Callable[[bool], None] = lambda skipped: None) -> None:
         self.loader, self._on_move = loader, on_move
         self._stream = loader.stream()
 
     def __next__(self) -> Batch:
         batch = next(self._stream)
-        self._on_move()
+        self._on_move(False)
         return batch
 
     def skip(self) -> None:
         """One global batch."""
         self.loader.skip(1)
-        self._on_move()
+        self._on_move(True)
 
 
 def open_batches(
-    cfg: Any, layout: Layout, train_state: Any, config: LoaderConfig, validation: LoaderConfig | None
+    cfg: Any,
+    layout: Layout,
+    train_state: Any,
+    config: LoaderConfig,
+    validation: LoaderConfig | None,
+    accept_changes: bool = False,
 ) -> tuple[Batches, Batches | None]:
     """The training and validation batches, from where `train_state` says that each of them was."""
     step = train_state.step if train_state else 0
-    loader = _resumed_loader(config, layout, cfg.checkpoint, train_state) if step else MimoLoader(config, layout)
+    loader = (
+        _resumed_loader(config, layout, cfg.checkpoint, train_state, accept_changes)
+        if step
+        else MimoLoader(config, layout)
+    )
     states = _StateWriter(loader, cfg.checkpoint, step)
     states.write_if_due()
     training = Batches(loader, states.write_if_due)
@@ -63,25 +72,33 @@ class _StateWriter:
         # An abandoned run may have left later states, which must not outlive the steps that replace it.
         self._rewritten = {first_step, *(saved_iterations(self._folder) if self._folder else ())}
 
-    def write_if_due(self) -> None:
-        """Call it whenever the loader has moved."""
+    def write_if_due(self, skipped: bool = False) -> None:
+        """Call it whenever the loader has moved. A count would not tell of a skip, so that is always written."""
         served = self._loader.consumed_samples - self._first_sample
         steps, partial = divmod(served, global_batch_size(self._loader.config))
         step = self._first_step + steps
-        due = step in self._rewritten or (self._interval and step % self._interval == 0)
+        due = skipped or step in self._rewritten or (self._interval and step % self._interval == 0)
         if self._folder and due and not partial:
             self._loader.save_state(self._folder, step)
 
 
-def _resumed_loader(config: LoaderConfig, layout: Layout, settings: Any, train_state: Any) -> MimoLoader:
+def _resumed_loader(
+    config: LoaderConfig, layout: Layout, settings: Any, train_state: Any, accept_changes: bool
+) -> MimoLoader:
     """A loader that stands where the checkpoint behind `train_state` was saved."""
     step, consumed = train_state.step, train_state.consumed_train_samples
     folder = _states_folder(_run_folder(settings.load or settings.save or "."))
     earlier = [iteration for iteration in saved_iterations(folder) if iteration <= step]
     if earlier:
         state, loader = read_state(folder, earlier[-1]), MimoLoader(config, layout)
-        remedy = "give the checkpoint as cfg.checkpoint.pretrained_checkpoint to start a new run from its weights"
-        restore(loader, state, consumed=consumed, remedy=remedy)
+        request = Request(
+            accept_changes,
+            consumed=consumed,
+            iteration=step,
+            how_to_accept="give pretrain() accept_changes=True",
+            how_to_restart="give the checkpoint as cfg.checkpoint.pretrained_checkpoint to start a new run from it",
+        )
+        restore(loader, state, request)
         return loader
     if len(datasets_of(config)) > 1:
         raise StateError(

@@ -20,7 +20,12 @@ from .iterators import Batches, open_batches
 
 
 def pretrain(
-    cfg: Any, forward_step_func: Callable[..., Any], config: LoaderConfig, validation: LoaderConfig | None = None
+    cfg: Any,
+    forward_step_func: Callable[..., Any],
+    config: LoaderConfig,
+    validation: LoaderConfig | None = None,
+    *,
+    accept_changes: bool = False,
 ) -> MimoLoader:
     """Train with Megatron-Bridge's own loop, on the stream of `config`. Call it on every rank.
 
@@ -29,8 +34,9 @@ def pretrain(
         print(loader.stats())
 
     `cfg` is Bridge's `ConfigContainer`, with a `MegatronMIMOProvider` as its model; its `dataset` may be None.
-    A run resumes from `cfg.checkpoint.load` under any layout, and so does `validation`. During the run, a
-    forward step finds the loader at `data_iterator.loader`. Afterwards Bridge and `cfg` have none of our hooks.
+    A run resumes from `cfg.checkpoint.load` under any layout, and so does `validation`; with `accept_changes`, also
+    on data that has changed. During the run, a forward step finds the loader at `data_iterator.loader`. Afterwards
+    Bridge and `cfg` have none of our hooks.
     """
     for each in [config] if validation is None else [config, validation]:
         if not isinstance(each, LoaderConfig):
@@ -47,7 +53,7 @@ def pretrain(
     with contextlib.ExitStack() as stack:
         stack.enter_context(_batches_taken_as_they_are(cfg, config))
         check_config(cfg, config, validation, layout)
-        run = _GuardedRun(config, validation, stack)
+        run = _GuardedRun(config, validation, accept_changes, stack)
         stack.enter_context(_canonical_routing(cfg.model))
         stack.enter_context(groups_with_timeout(group_timeout(config)))
         stack.enter_context(_exact_mean())
@@ -66,12 +72,16 @@ class _GuardedRun:
     training: Batches
     held_out: Batches | None
 
-    def __init__(self, config: LoaderConfig, validation: LoaderConfig | None, stack: contextlib.ExitStack) -> None:
-        self._config, self._validation, self._stack = config, validation, stack
+    def __init__(
+        self, config: LoaderConfig, validation: LoaderConfig | None, accept_changes: bool, stack: contextlib.ExitStack
+    ) -> None:
+        self._config, self._validation, self._accepts, self._stack = config, validation, accept_changes, stack
 
     def build_data_iterators(self, cfg: Any, infra: Any, train_state: Any = None) -> tuple[Batches, Batches | None]:
         layout = Layout.from_grids(infra.module_to_grid_map)
-        self.training, self.held_out = open_batches(cfg, layout, train_state, self._config, self._validation)
+        self.training, self.held_out = open_batches(
+            cfg, layout, train_state, self._config, self._validation, self._accepts
+        )
         for batches in filter(None, (self.training, self.held_out)):
             self._stack.enter_context(batches.loader)
             batches.loader.check_alignment()

@@ -113,7 +113,12 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loade
         )
     if source and (summary := read_summary(source)):
         checkpoints.load(source, summary, options, trainer.chunks, optimizer.state)
-        loader.restore_state(source, summary.iteration, restart_if_changed=options.restart_if_changed)
+        loader.restore_state(
+            source,
+            summary.iteration,
+            accept_changes=options.accept_changes,
+            restart_if_changed=options.restart_if_changed,
+        )
         return summary.iteration
     if isinstance(options.load_checkpoint, str):
         raise StateError(f"{source} holds no checkpoint; pass the folder that --checkpoint-dir named.")

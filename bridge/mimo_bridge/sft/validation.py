@@ -18,7 +18,10 @@ class Validation:
 
     def __init__(self, training: MimoLoader, options: TrainOptions, stack: contextlib.ExitStack) -> None:
         config, datasets = training.config, _held_out(training.config, options)
-        configs = [dataclasses.replace(config, dataset=_alone(dataset)) for dataset in datasets]
+        configs = [
+            dataclasses.replace(config, dataset=_alone(own), exclude_samples=_excluded(training, own))
+            for own in datasets
+        ]
         self._loaders = [stack.enter_context(MimoLoader(own, training.layout, evaluation=True)) for own in configs]
         self._training = training
         self._labels = distinct_labels([loader.describe(0).dataset for loader in self._loaders])
@@ -57,6 +60,13 @@ def _held_out(config: LoaderConfig, options: TrainOptions) -> list[DatasetConfig
 
 def _alone(dataset: DatasetConfig) -> DatasetConfig:
     return dataclasses.replace(dataset, weight=None, weight_schedule=None)
+
+
+def _excluded(training: MimoLoader, dataset: DatasetConfig) -> tuple[int, ...]:
+    """By the ids that its rows have when it stands alone."""
+    source, datasets = source_of(training), datasets_of(training.config)
+    numbers = {own: source.number_of(own) for own in training.config.exclude_samples}
+    return tuple(own - source.first_ids[number] for own, number in numbers.items() if datasets[number] is dataset)
 
 
 def _files_of(loader: MimoLoader) -> set[str]:

@@ -1,0 +1,200 @@
+"""All that a run's order follows from, now and at each point of its past.
+
+A **plan** says which sample stands at each position. A **leg** is a stretch of the run that followed one plan with one
+global batch size. A run has one of each until it skips, seeks, or resumes with a change.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..common.packed import Packed
+from ..config import LoaderConfig, global_batch_size, packs_in_lanes
+from ..order import Origin, make_order
+from ..order.bits import RowSet, Served, all_below
+from ..order.blend import Blend, Segment
+from ..order.block import blocks_per_lane
+from ..order.dataset import DatasetOrder, Numbering, Passes, Revision
+from .entries import BlendEntry, Costs
+from .packs import LanePackSlots, PackSlots
+from .slots import Cursor, SampleSlots, TokenCounts
+
+
+class Stream(NamedTuple):
+    """All that a run's micro-batches follow from, but for its past."""
+
+    config: LoaderConfig
+    entries: Sequence[BlendEntry | None]  # in the order in which they joined the run; None for one that has gone
+    costs: Costs | None
+    origin: Origin
+
+    @classmethod
+    def of(
+        cls, config: LoaderConfig, entries: Sequence[BlendEntry], dp_sizes: Sequence[int], costs: Costs | None = None
+    ) -> Self:
+        """Of a new run. `dp_sizes` are those of all modules."""
+        origin = Origin(
+            config.order.origin_framework or "megatron-bridge-scalable",
+            config.order.origin_dp_size or math.lcm(*dp_sizes),
+            config.order.origin_micro_batch_size or config.micro_batch_size,
+            blocks_per_lane(config.order.buffer_blocks, config.micro_batch_size),
+        )
+        return cls(config, entries, costs, origin)
+
+    @property
+    def present(self) -> list[BlendEntry]:
+        return [entry for entry in self.entries if entry is not None]
+
+    @property
+    def packs(self) -> bool:
+        return self.config.packing == "full"
+
+    def passes(self, number: int, revisions: Sequence[Revision], before: Passes | None = None) -> Passes:
+        """The order of a dataset's last revision."""
+        origin = self.origin
+        if packs_in_lanes(self.config):  # then the packs are cut into lanes, and not the samples
+            origin = dataclasses.replace(origin, micro_batch_size=1)
+        make = functools.partial(make_order, self.config.order, origin, number)
+        for revision in revisions[:-1]:
+            before = Passes(make, revision, before)
+        return Passes(make, revisions[-1], before)
+
+    def slots(self, blend: Blend, lengths: TokenCounts | None, capacity: int) -> SampleSlots:
+        if not (self.packs and lengths):
+            return SampleSlots(blend)
+        if packs_in_lanes(self.config):
+            return LanePackSlots(blend, lengths, capacity, self.config.pack_window, self.origin.micro_batch_size)
+        return PackSlots(blend, lengths, capacity, self.config.pack_window)
+
+    def weights(self, position: int, orders: Sequence[DatasetOrder]) -> list[float]:
+        pairs = zip(self.entries, orders, strict=True)
+        return [0.0 if entry is None else entry.weight_at(position, len(own.passes.rows)) for entry, own in pairs]
+
+    def weighted_from(self, position: int, blend: Blend) -> Blend:
+        """The blend with the weights that the config gives from a position on, and all their later changes."""
+        marks = {mark for entry in self.present for mark in entry.weight_schedule if mark > position}
+        for mark in [position, *sorted(marks)]:
+            blend = blend.reweighted(mark, self.weights(mark, blend.datasets))
+        return blend
+
+    def new_blend(self, orders: Sequence[DatasetOrder]) -> Blend:
+        return self.weighted_from(0, Blend(orders, [Segment(0, 0, 0, self.weights(0, orders), [0] * len(orders))]))
+
+
+class View(NamedTuple):
+    """One dataset under a plan."""
+
+    revisions: int  # how many of its revisions there were
+    numbering: Numbering
+    served: Served  # the positions of its order that earlier plans served out of turn
+    lengths: str | None  # the digest of its index, under full packing
+
+
+class Plan(NamedTuple):
+    views: list[View]
+    segments: list[Segment]
+    seq_length: int  # under full packing
+
+    @classmethod
+    def of(cls, stream: Stream, blend: Blend) -> Self:
+        lengths = [entry.index_digest if entry is not None and stream.packs else None for entry in stream.entries]
+        pairs = zip(blend.datasets, lengths, strict=True)
+        views = [View(len(own.passes.revisions), own.numbering, own.served, digest) for own, digest in pairs]
+        return cls(views, blend.segments, stream.config.seq_length if stream.packs else 0)
+
+
+class Mark(NamedTuple):
+    """A place in a plan, which does not depend on the layout."""
+
+    start: Cursor  # of a global batch, or of what is left of one
+    done: int = 0  # its slots that the trainer has received; 0 unless balancing has taken them out of turn
+    served: Served = Served()  # the positions of those and of its window's earlier packs, if there are any
+
+    @property
+    def consumed(self) -> int:
+        return self.start.consumed + self.done
+
+    @property
+    def positions(self) -> Served:
+        return self.served._replace(start=self.start.position)
+
+
+class Leg(NamedTuple):
+    plan: int
+    batch_size: int
+    offset: int  # from `consumed` to the count of slots that this batch size divides into iterations
+    excluded: tuple[int, ...]
+    trains: bool  # and does not skip
+    start: Mark
+    stop: Mark | None = None  # the last leg has none
+
+    def iterations(self, consumed: int) -> int:
+        """That are complete at a count of slots."""
+        return (consumed + self.offset) // self.batch_size
+
+
+@dataclass(frozen=True)
+class History(Packed):
+    plans: list[Plan]
+    legs: list[Leg]  # the first need not start at the run's start, which is then unknown
+
+    @classmethod
+    def new(cls, stream: Stream, plan: Plan, start: Mark, iterations: int | None = None) -> Self:
+        """`iterations` are complete at `start`. By default, all had today's size."""
+        size = global_batch_size(stream.config)
+        offset = (start.start.consumed // size if iterations is None else iterations) * size - start.start.consumed
+        leg = Leg(0, size, offset, stream.config.exclude_samples, True, start)
+        return cls([plan], [leg])
+
+    def turned(self, config: LoaderConfig, stop: Mark, start: Mark, plan: Plan, trains: bool = True) -> Self:
+        """The run leaves its leg at `stop`, and goes on at `start`."""
+        *plans, current = self.plans
+        *legs, last = self.legs
+        # New weights begin behind all that has been served, unless a seek has gone back.
+        is_furthest = all(
+            own.stop.start.position <= stop.start.position for own in legs if own.stop and own.plan == len(plans)
+        )
+        is_reweighted = start == stop and is_furthest and plan._replace(segments=current.segments) == current
+        if plan != current and not is_reweighted:
+            plans.append(current)
+        size, offset = global_batch_size(config), last.offset
+        if size != last.batch_size or start.consumed != stop.consumed:
+            offset = last.iterations(stop.consumed) * size - start.start.consumed
+        leg = _aligned(Leg(len(plans), size, offset, config.exclude_samples, trains, start), config)
+        if start == stop and leg._replace(start=last.start) == last:
+            return type(self)([*plans, plan], self.legs)
+        if stop.consumed != last.start.consumed:
+            legs.append(last._replace(stop=stop))
+        return type(self)([*plans, plan], [*legs, leg])
+
+
+def _aligned(leg: Leg, config: LoaderConfig) -> Leg:
+    """An unfinished iteration starts again if today's micro-batches cannot finish it."""
+    done = (leg.start.start.consumed + leg.offset) % leg.batch_size
+    return leg._replace(offset=leg.offset - done) if done % config.micro_batch_size else leg
+
+
+def rows_of(entry: BlendEntry | None, numbering: Numbering, size: int) -> RowSet:
+    """The run rows that an entry offers."""
+    if entry is not None and len(entry) == size:
+        return RowSet(size)
+    return RowSet(size, all_below(size) ^ (0 if entry is None else numbering.bits(entry.usable)))
+
+
+def blocks_of(entry: BlendEntry | None, numbering: Numbering) -> list[int] | None:
+    if entry is None or entry.block_starts is None:
+        return None
+    starts = np.union1d(numbering.run_rows(entry.block_starts + entry.first_id), [own[0] for own in numbering.spans])
+    return np.diff(starts, prepend=0).tolist()
+
+
+def first_order(stream: Stream, number: int, entry: BlendEntry) -> DatasetOrder:
+    """Of a dataset that joins the run."""
+    numbering = Numbering(entry.first_id, [(0, entry.rows)])
+    revision = Revision(entry.rows, rows_of(entry, numbering, entry.rows).absent, blocks_of(entry, numbering))
+    return DatasetOrder(stream.passes(number, [revision]), numbering, Served())
