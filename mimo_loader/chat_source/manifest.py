@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import socket
 from typing import Any, NamedTuple, Self
 
 from ..batch.sample import SampleReader
@@ -19,11 +18,9 @@ class Manifest(NamedTuple):
     resolution: Resolution
     processor: str  # the digest of its settings
     functions: list[str]  # a digest for each dataset
-    host: str
-    fingerprints: list[str] | None  # for workers on other hosts, whose copies of the files have other times
 
     @classmethod
-    def of(cls, reader: SampleReader, rows: Any, *, for_other_hosts: bool = False) -> Self:
+    def of(cls, reader: SampleReader, rows: Any) -> Self:
         config, catalog, processor = reader.config, reader.catalog, reader.config.processor
         if isinstance(processor, str):
             folder = os.path.join(catalog.resolution.here, os.path.expanduser(processor))
@@ -35,26 +32,22 @@ class Manifest(NamedTuple):
             resolution=catalog.resolution,
             processor=reader.processor.settings,
             functions=[dataset.functions for dataset in catalog.datasets],
-            host=socket.gethostname(),
-            fingerprints=[dataset.fingerprint for dataset in catalog.datasets] if for_other_hosts else None,
         )
 
     def check(self, reader: SampleReader) -> bool:
         """Refuse a worker's reader if it could give other batches than the trainer's.
 
-        Tells whether its files only look like the trainer's. A shared file that has since been rewritten may do that.
+        Tells whether its files only look like the trainer's. A shared file whose media were since rewritten does that.
         """
-        fingerprints, is_copy = self.fingerprints if self.host != socket.gethostname() else None, False
+        is_copy = False
         for number, dataset in enumerate(reader.catalog.datasets):
             for found, wanted in zip(dataset.resolved.versions, self.resolution.datasets[number].versions, strict=True):
-                may_be_a_copy = fingerprints and found._replace(mark="") == wanted._replace(mark="")
-                if found != wanted and not may_be_a_copy:
-                    raise _differs(f"data in {found.name}", _shown(found), _shown(wanted))
-                is_copy |= found != wanted
+                if found != wanted:
+                    if _shown(found) != _shown(wanted):
+                        raise _differs(f"data in {found.name}", _shown(found), _shown(wanted))
+                    is_copy = True
             if dataset.functions != self.functions[number]:
                 raise _differs(f"function for {dataset.name}", dataset.functions, self.functions[number])
-            if fingerprints and dataset.fingerprint != fingerprints[number]:
-                raise _differs(f"data in {dataset.name}", dataset.fingerprint, fingerprints[number])
         if reader.processor.settings != self.processor:
             raise _differs("processor", reader.processor.settings, self.processor)
         return is_copy
@@ -85,4 +78,4 @@ def _differs(name: str, found: object, expected: object) -> WorkerError:
 
 
 def _shown(version: ShardVersion) -> str:
-    return f"{version.rows} rows ({version.size:,} bytes, version {version.mark})"
+    return f"{version.rows} rows ({version.stamp.size:,} bytes, digest {version.digest})"

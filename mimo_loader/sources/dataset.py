@@ -4,13 +4,14 @@ import bisect
 import dataclasses
 import functools
 import itertools
-import json
 import logging
 import os
+import socket
 import threading
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from ..common import spread
 from ..common.hashing import digest
@@ -19,10 +20,12 @@ from ..config.secrets import bare, reveal
 from ..errors import ConfigError, DataError, EveryRankFault
 from ..media import default_modality, modality_of
 from ..media.files import EncodedMedia, MediaFinder, MediaItem
+from ..plan.entries import Part
 from ..storage.arrow import open_rows
 from ..storage.cache import Cache
-from ..storage.files import ByteCount, Storage
-from ..storage.locate import Location, locate, open_shards
+from ..storage.file_set import open_files
+from ..storage.files import ByteCount, Stamp, Storage, for_each, is_remote
+from ..storage.locate import Location, locate, open_with_datasets
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.splits import sliced_rows, split_named_in
@@ -42,15 +45,15 @@ class Resolved(NamedTuple):
 
     config: DatasetConfig  # with its preset filled in
     location: Location
-    versions: list["ShardVersion"]
+    versions: list["ShardVersion"]  # none for rows in memory, which travel with the manifest
     roots: dict[str, str]  # of its storage, so that a worker reads the same commit
 
 
 class ShardVersion(NamedTuple):
     name: str
     rows: int
-    size: int
-    mark: str  # a time, an ETag or a digest
+    digest: str
+    stamp: Stamp
 
 
 class Dataset:
@@ -62,19 +65,25 @@ class Dataset:
     def __init__(self, config: DatasetConfig, source: Any, catalog: "Catalog", resolved: Resolved | None) -> None:
         self.config = config = resolved.config if resolved else with_preset(config)
         self.name = "the source" if source is not None else bare(str(config.path))
-        self._timeout = catalog.config.workers.timeout
+        self._timeout, self._cache = catalog.config.workers.timeout, catalog.cache
         storage = Storage(config.storage_options, catalog.bytes_read.add, self._timeout)
         storage.roots.update(resolved.roots if resolved else {})
         for key in ("image_root", "path") if source is None else ("image_root",):
             if url := getattr(config, key):
                 reveal(url, key)
                 storage.add_root(url)
-        if source is None:
-            location = resolved.location if resolved else locate(config, storage)
-            shards = open_shards(location, config, storage, catalog.cache)
+        if source is not None:
+            location, shards = Location(), [open_rows(source, self.name, storage, catalog.cache, config.version)]
+        elif (location := resolved.location if resolved else locate(config, storage)).files:
+            remote = is_remote(location.files[0])
+            if resolved and (remote or catalog.is_on_trainers_host):  # each read checks them
+                stamps = [own.stamp for own in resolved.versions]
+            else:
+                stamps = for_each(storage.stamp, location.files, remote)
+            shards = open_files(location, stamps, config, storage, catalog.cache)
         else:
-            location, shards = Location(), [open_rows(source, self.name, storage)]
-        self.resolved = Resolved(config, location, list(map(_version, shards)), storage.roots)
+            shards = [open_with_datasets(location, config, storage, catalog.cache)]
+        self.resolved = Resolved(config, location, list(map(_version, shards)) if source is None else [], storage.roots)
         if not any(shard.rows for shard in shards):
             raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
         self.stored = StoredRows([shard for shard in shards if shard.rows], catalog.config.order, catalog.blocks)
@@ -114,7 +123,35 @@ class Dataset:
         return f"{shard.name}, row {local}"
 
     @functools.cached_property
+    def parts(self) -> list[Part]:
+        """One for each of its stored shards. Rows in memory are read for it."""
+        parts, seen, top = [], Counter[str](), f"{self.resolved.location.top}/"
+        for shard in self.stored.shards:
+            name = shard.name.removeprefix(top) if shard.file else "rows"
+            seen[name] += 1  # braces may name a file twice, and URLs may differ in their queries alone
+            parts.append(Part(name if seen[name] == 1 else f"{name} ({seen[name]})", shard.rows, shard.digest))
+        return parts
+
+    def starts_with(self, part_number: int, rows: int, digest: str) -> bool:
+        """Whether the first `rows` rows of a part are those that once had `digest`."""
+        shard = self.stored.shards[part_number]
+        if (rows, digest) == (shard.rows, shard.digest):
+            return True
+        if not 0 < rows <= shard.rows:
+            return False
+        compare = functools.partial(shard.starts_with, rows, digest)
+        if shard.file or shard.version:
+            return self._cache.remembered("starts", [shard.key, rows, digest], compare)
+        return compare()
+
+    def part_key(self, number: int) -> str:
+        """For what is derived from a part on this machine. It changes when the part may have, or its embedded media."""
+        shard = self.stored.shards[number]
+        return digest(shard.key, self._finder.identity(_folder(shard)))
+
+    @functools.cached_property
     def fingerprint(self) -> str:
+        """Only for the states of releases up to 0.2.0, as it reads rows."""
         default = default_modality().name
         in_files = self.stored.shards[0].file and not self.adapter.function
         # Of other modalities only those that it has, so that the columns of a new modality change no old fingerprint.
@@ -141,24 +178,18 @@ class Dataset:
         return needed and f"Releases up to 0.2.0 read {self.name} otherwise. To continue such a run, set {needed}"
 
     def identity(self) -> list[Any]:
-        """Stricter than the fingerprint, and tied to this machine: the key of anything derived from it."""
+        """Tied to this machine: the key of anything derived from it."""
         if not (function := self.adapter.function):
             return self.stored_identity()
         return [*self.stored_identity(), function.cache_key(self.config.version) or self._digest_results(function)]
 
     def stored_identity(self) -> list[Any]:
         """As `identity`, but without the schema function, for which that may have to read every row."""
-        roots = [self._finder.identity(folder) for folder in dict.fromkeys(map(_folder, self.stored.shards))]
-        return [self.fingerprint, self.versions(), self.adapter.identity(), roots]
+        return [list(map(self.part_key, range(len(self.stored.shards)))), self.adapter.identity()]
 
     def versions(self) -> list[Any]:
         """Of the stored rows alone."""
-        versions: list[Any] = [
-            [s.file.key + s.version, s.file.original.stamp] if s.file else s.version for s in self.stored.shards
-        ]
-        if "" in versions:  # rows in memory have no stamp, so all of them are looked at
-            return [row_digest(self.stored.peek, number, (), whole_paths=True) for number in range(self.rows)]
-        return versions
+        return [shard.key for shard in self.stored.shards]
 
     @property
     def functions(self) -> str:
@@ -215,8 +246,7 @@ class Dataset:
 
 
 def _version(shard: Shard) -> ShardVersion:
-    size, mark = shard.file.original.stamp if shard.file else (0, shard.version)
-    return ShardVersion(shard.name, shard.rows, size, mark)
+    return ShardVersion(shard.name, shard.rows, shard.digest, shard.file.stamp if shard.file else Stamp(0, ""))
 
 
 def _folder(shard: Shard) -> str | None:
@@ -228,6 +258,7 @@ def _folder(shard: Shard) -> str | None:
 class Resolution(NamedTuple):
     """All that opening a run's data has looked up."""
 
+    host: str
     here: str  # the working directory
     datasets: Sequence[Resolved]
 
@@ -244,10 +275,11 @@ class Catalog:
         self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
         self.config, self.bytes_read = config, ByteCount()
         self.here = resolution.here if resolution else os.getcwd()
+        self.is_on_trainers_host = not resolution or resolution.host == socket.gethostname()
         resolved: Sequence[Resolved | None] = resolution.datasets if resolution else [None] * len(datasets_of(config))
         pairs = zip(datasets_of(config), resolved, strict=True)
         self.datasets = [Dataset(dataset, source, self, found) for dataset, found in pairs]
-        self.resolution = Resolution(self.here, [dataset.resolved for dataset in self.datasets])
+        self.resolution = Resolution(socket.gethostname(), self.here, [dataset.resolved for dataset in self.datasets])
         *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
 
     @functools.cached_property
@@ -268,14 +300,12 @@ class Catalog:
 def check_one_split(stored: StoredRows, cache: Cache) -> None:
     """Refuses a metadata file that names the media of several splits, which `datasets` would keep apart."""
 
-    def write(out: BinaryIO) -> None:
-        read, marks = stored.reader(), set()
-        for number in range(stored.count):
-            marks.update(_split_marks(read, number))
-        out.write(json.dumps(sorted(marks)).encode())
+    def find() -> list[str]:
+        read = stored.reader()
+        return sorted({mark for number in range(stored.count) for mark in _split_marks(read, number)})
 
-    file: Any = stored.shards[0].file
-    marks = json.loads(cache.derived(file, "splits", write).read_bytes())
+    file = stored.shards[0]
+    marks = cache.remembered("splits", file.key, find)
     if len({*marks} - {""}) > 1 or marks in (["test"], ["validation"]):
         raise DataError(
             f"{file.name} names media of the splits {[mark for mark in marks if mark]}, and only 'train' is asked "

@@ -1,7 +1,7 @@
 """A dataset's fingerprint: its row count, its shards' sizes and a fixed sample of rows. Never paths or file times.
 
-States hold it, so this rule is frozen. It looks at a row's own values, and has its own idea of an archive's row,
-so that no new schema, column or modality changes an old dataset's.
+States of releases up to 0.2.0 hold it, so this rule is frozen. It looks at a row's own values, and has its own idea of
+an archive's row, so that no new schema, column or modality changes an old dataset's.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ _NAMED_ONLY = {
 
 def fingerprint(shards: Sequence[Shard], read: Callable[[int], Any], omitted: Collection[str]) -> str:
     """`read` gives a stored row by number. A file's size stands for the images in its `omitted` columns."""
-    sizes = [[shard.rows, shard.file and shard.file.size] for shard in shards]
+    sizes = [[shard.rows, shard.file and shard.size] for shard in shards]
     numbers = spread(sum(shard.rows for shard in shards), _SAMPLED_ROWS)
     return digest(sizes, [row_digest(read, number, omitted) for number in numbers])
 

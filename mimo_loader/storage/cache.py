@@ -5,20 +5,22 @@ Each has a seal beside it, with its size, time and checksum. One whose seal is a
 
 import contextlib
 import itertools
+import json
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from filelock import FileLock
 
 from ..common.atomic import atomic_write
-from ..common.hashing import digest, digest_file
+from ..common.hashing import digest, digest_bytes, digest_file
 from ..errors import ConfigError, DataError
 from .files import File
 
-_VERSION = 2  # raise it if a derived file would change. Other versions' files stay, since a job may be reading them
+_VERSION = 3  # raise it if a derived file would change. Other versions' files stay, since a job may be reading them
+KeepRanges = Callable[[Iterable[tuple[int, int]]], None]
 
 
 class Cache:
@@ -33,6 +35,26 @@ class Cache:
     def rewritten(self, file: File, kind: str, write: Callable[[BinaryIO], object]) -> File:
         """A copy in another encoding, which is read in the file's place and under its name."""
         return File(str(self.derived(file, kind, write, bulky=True)), file.storage, shown_as=file)
+
+    def remembered(self, kind: str, key: object, find: Callable[[], Any]) -> Any:
+        """What `find` gives, as JSON."""
+        path = self.kept(kind, digest(_VERSION, key), lambda out: out.write(json.dumps(find()).encode()))
+        return json.loads(path.read_bytes())
+
+    def table(
+        self, kind: str, key: str, lacking: Callable[[dict[str, Any]], Any], make: Callable[[Any], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Entries that gather over many starts. One rank adds those that `make` gives for what is `lacking`."""
+        path = self.folder / kind / digest(_VERSION, key)
+        if not lacking(table := _read_table(path)):
+            return table
+        with self.lock(path):
+            if wanted := lacking(table := _read_table(path)):
+                table |= make(wanted)
+                with atomic_write(path) as out:
+                    data = json.dumps(table).encode()
+                    out.write(digest_bytes(data).encode() + b" " + data)
+        return table
 
     def kept(
         self, kind: str, key: str, write: Callable[[BinaryIO], object], *, bulky: bool = False, anew: bool = False
@@ -80,22 +102,33 @@ def _is_sealed(path: Path, seal: Path, mark: Callable[[Path], str]) -> bool:
         return False
 
 
+def _read_table(path: Path) -> dict[str, Any]:
+    """It is replaced while others read it, so its seal is inside it."""
+    try:
+        seal, _, data = path.read_bytes().partition(b" ")
+    except OSError:  # as in `_is_sealed`
+        return {}
+    return json.loads(data) if digest_bytes(data).encode() == seal else {}
+
+
 def _size_and_time(path: Path) -> str:
     status = path.stat()
     return f"{status.st_size}@{status.st_mtime_ns}"
 
 
 class RowTable:
-    """Each row's byte range in a data file. It stays on disk, and holds no descriptor."""
+    """Each row's byte range in a data file, and then the rows' digest. It stays on disk, and holds no descriptor."""
 
-    _ENTRY = struct.Struct("<QQ")
+    _ENTRY = struct.Struct("<QQ")  # as long as the digest
 
-    def __init__(self, cache: Cache, file: File, kind: str, scan: Callable[[], Iterable[tuple[int, int]]]) -> None:
+    def __init__(self, cache: Cache, file: File, kind: str, find_rows: Callable[[KeepRanges], str]) -> None:
         def write(out: BinaryIO) -> None:
-            out.writelines(itertools.starmap(self._ENTRY.pack, scan()))
+            out.write(find_rows(lambda ranges: out.writelines(itertools.starmap(self._ENTRY.pack, ranges))).encode())
 
         self._path, self._retry = str(cache.derived(file, kind, write)), file.storage.retry
-        self.rows = os.stat(self._path).st_size // self._ENTRY.size
+        with open(self._path, "rb") as table:
+            self.rows = table.seek(-self._ENTRY.size, os.SEEK_END) // self._ENTRY.size
+            self.digest = table.read().decode()
 
     def ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         size = (stop - start) * self._ENTRY.size

@@ -7,8 +7,9 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from ..common.hashing import digest
@@ -26,6 +27,28 @@ _LEAST_AHEAD, _MOST_AHEAD = 128 << 10, 8 << 20
 
 class MissingFile(DataError):
     """A file that is not there, which may be so on this machine only."""
+
+
+class Stamp(NamedTuple):
+    """By which a file is known to be the same without reading it."""
+
+    size: int
+    version: str  # a time or an ETag; empty if a server tells neither
+    changed: str = ""  # the ctime, which unlike the mtime cannot be set back
+    inode: int = 0  # tells apart the targets of a link
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, str(status.st_mtime_ns), str(status.st_ctime_ns), status.st_ino)
+
+
+def for_each(action: Callable[[Any], T], items: Sequence[Any], remote: bool) -> list[T]:
+    """Remote ones are waited for together, in batches so that an error ends it soon."""
+    if not remote:
+        return list(map(action, items))
+    with ThreadPoolExecutor(16) as pool:
+        batches = (items[at : at + 1024] for at in range(0, len(items), 1024))
+        return [result for batch in batches for result in pool.map(action, batch)]
 
 
 def is_remote(path: str) -> bool:
@@ -65,6 +88,14 @@ class Storage:
         if method == "info" and url.startswith("hf://buckets/"):  # which have no commits, and whose listing is cached
             arguments["refresh"] = True
         return self.retry(url, lambda: getattr(filesystem, method)(path, **arguments))
+
+    def stamp(self, url: str) -> Stamp:
+        if not is_remote(url):
+            return Stamp.of(self.retry(url, lambda: os.stat(url)))
+        info = self.call(url, "info")
+        if info.get("size") is None:
+            raise DataError(f"The server of {bare(url)} does not tell its size; copy the file to a disk.")
+        return Stamp(info["size"], _version_in(info))
 
     def list_files(self, url: str, method: str) -> list[str]:
         """What `find` or `glob` gives, sorted."""
@@ -147,15 +178,17 @@ class Storage:
 class File:
     """One file as it was when opened. Reading it after a change is an error."""
 
-    def __init__(self, url: str, storage: Storage, shown_as: "File | None" = None) -> None:
+    # Asked with the file as it is now, if just its ctime or inode is another: as after chmod, or a disguised rewrite.
+    has_same_rows: "Callable[[File], bool] | None" = None
+
+    def __init__(self, url: str, storage: Storage, stamp: Stamp | None = None, shown_as: "File | None" = None) -> None:
         self.url, self.storage, self.remote = hide(url), storage, is_remote(url)
         self.name: str = shown_as.name if shown_as else bare(self.url)
         self.folder: str = shown_as.folder if shown_as else self.name.rpartition("/")[0]
-        self._made_from = shown_as
-        self.stamp = self._stamp()
-        self.size: int = self.stamp[0]
+        self.stamp = self._accepted = stamp or storage.stamp(self.url)
+        self.size = self.stamp.size
         # Two URLs may differ in their queries alone. Those with an ETag need none, so a new signature changes nothing.
-        has_etag = not self.remote or self.stamp[1].endswith('"')
+        has_etag = not self.remote or self.stamp.version.endswith('"')
         query = reveal(self.url).partition("?")[2] if isinstance(self.url, Secret) and not has_etag else ""
         self.key: str = shown_as.key if shown_as else self.name + (query and digest(query))
 
@@ -175,13 +208,8 @@ class File:
         self.storage.on_read(len(data))
         return data
 
-    @property
-    def original(self) -> "File":
-        """The user's own file, where this one is a copy in the cache."""
-        return self._made_from.original if self._made_from else self
-
     def check_unchanged(self) -> None:
-        self._check_unchanged(self._stamp())
+        self._check_unchanged(self.storage.stamp(self.url))
 
     def chunks(self, start: int = 0, size: int = 8 << 20) -> Iterator[bytes]:
         return (self.read(offset, offset + size) for offset in range(start, self.size, size))
@@ -191,11 +219,11 @@ class File:
         try:
             data, info = self.storage.read_range(self.url, start, stop)
             if info.get("size") is not None and _version_in(info):
-                stamp = info["size"], _version_in(info)
+                stamp = Stamp(info["size"], _version_in(info))
             elif repository_of(self.url) in self.storage.roots:  # a commit cannot change
                 stamp = self.stamp
         finally:  # from the response, or else asked for after it, so that no byte of a newer file gets through
-            self._check_unchanged(stamp or self._stamp())
+            self._check_unchanged(stamp or self.storage.stamp(self.url))
         return data
 
     def _read_local(self, start: int, stop: int) -> bytes:
@@ -205,24 +233,23 @@ class File:
             status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
-        self._check_unchanged((status.st_size, str(status.st_mtime_ns)))
+        self._check_unchanged(Stamp.of(status))
         return data
 
-    def _stamp(self) -> tuple[int, str]:
-        if not self.remote:
-            status = self.storage.retry(self.url, lambda: os.stat(self.url))
-            return status.st_size, str(status.st_mtime_ns)
-        info = self.storage.call(self.url, "info")
-        if info.get("size") is None:
-            raise DataError(f"The server of {self.name} does not tell its size; copy the file to a disk.")
-        return info["size"], _version_in(info)
-
-    def _check_unchanged(self, stamp: tuple[int, str]) -> None:
-        if stamp != self.stamp:
-            raise DataError(
-                f"{self.name} changed during the run (size and version {self.stamp}, now {stamp}). Data must "
-                "stay fixed while it is read; restore the file, or start again."
-            )
+    def _check_unchanged(self, stamp: Stamp) -> None:
+        if stamp == self._accepted:
+            return
+        if stamp[:2] != self.stamp[:2]:
+            change = f"size and version {self.stamp[:2]}, now {stamp[:2]}"
+        elif self.remote or not self.has_same_rows or self.has_same_rows(File(self.url, self.storage, stamp)):
+            self._accepted = stamp
+            return
+        else:
+            change = "it has other rows, with the same size and time"
+        raise DataError(
+            f"{self.name} changed during the run ({change}). Data must stay fixed while it is read; restore the file, "
+            "or start the job again, with accept_changes if it resumes."
+        )
 
 
 class FileRange:

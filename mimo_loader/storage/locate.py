@@ -1,11 +1,11 @@
-"""A dataset's path -> its shards, in one fixed order on every machine."""
+"""A dataset's path -> its files, in one fixed order on every machine."""
 
 import dataclasses
+import functools
 import glob
 import os
 import re
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from ..common import discover
@@ -19,10 +19,9 @@ from .files import File, MissingFile, Storage, is_remote
 from .patterns import check_complete, expand_braces, fixed_folder, is_pattern, matcher
 from .shard import Shard
 from .splits import card_subset, files_of_split, files_on_card, holds_several_splits, split_name, split_named_in
-from .unpack import split_suffix, unpacked
+from .unpack import split_suffix
 
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "/metadata.json")
-_OPENED_AT_ONCE = 1024
 
 
 class Location(NamedTuple):
@@ -30,6 +29,7 @@ class Location(NamedTuple):
 
     files: tuple[str, ...] = ()
     path: str = ""
+    top: str = ""  # the folder that the files are named from
     saved: bool = False  # by save_to_disk
     whole_folder: bool = False  # one metadata file stands for the folder, whatever splits that holds
     excluded: Mapping[str, tuple[str, ...]] = {}  # the keys that are left out of a tar
@@ -47,41 +47,21 @@ def locate(config: DatasetConfig, storage: Storage) -> Location:
     given, config = config.path, dataclasses.replace(config, split=split_name(config.split))
     path = hide(reveal(given).rstrip("/")) if is_remote(given) else local_path(given)
     if is_pattern(path):
-        return _locate_by_pattern(path, config.split, storage)
-    if _format(path) and not os.path.isdir(path):
+        return _locate_by_pattern(path, config.split, storage)._replace(top=fixed_folder(path))
+    if format_of(path) and not os.path.isdir(path):
         if config.split not in (None, "train") or config.subset:
             raise ConfigError(
                 f"{given} is one file, so it has no split or subset but 'train'; leave them unset, or take a "
                 "part of it, as in split='train[90%:]'."
             )
-        return Location((path,))
+        return Location((path,), top=bare(path).rpartition("/")[0])
     if is_remote(path) or os.path.isdir(path):
-        return _locate_in_folder(bare(path), config, storage)
+        return _locate_in_folder(bare(path), config, storage)._replace(top=bare(path))
     if os.path.exists(path):
-        raise DataError(f"The format of {given} is not known by its name. Use one of: {', '.join(_formats())}.")
+        raise DataError(f"The format of {given} is not known by its name. Use one of: {', '.join(formats())}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given) or os.path.isdir(given.partition("/")[0]):
         raise MissingFile(f"There is no file or folder {path}; check the dataset's path.")
     return Location(path=given)
-
-
-def open_shards(location: Location, config: DatasetConfig, storage: Storage, cache: Cache) -> list[Shard]:
-    def open_file(path: str) -> Shard:
-        if _format(path) is None:
-            raise DataError(f"{path} is no data file; narrow the pattern to {', '.join(_formats())}.")
-        options: dict[str, Any] = {"excluded": location.excluded[path]} if path in location.excluded else {}
-        if config.quoted is not None:
-            if split_suffix(bare(path))[0] not in (".csv", ".tsv"):
-                raise ConfigError(f"quoted={config.quoted} is for TSV and CSV files, and {path} is none; remove it.")
-            options["quoted"] = config.quoted
-        return _format(path).open_shard(unpacked(File(path, storage), cache), cache, **options)
-
-    if not location.files:
-        return [_open_with_datasets(location, config, storage)]
-    if not is_remote(location.files[0]):
-        return [open_file(path) for path in location.files]
-    with ThreadPoolExecutor(16) as pool:
-        batches = (location.files[at : at + _OPENED_AT_ONCE] for at in range(0, len(location.files), _OPENED_AT_ONCE))
-        return [shard for batch in batches for shard in pool.map(open_file, batch)]
 
 
 def local_path(path: str) -> str:
@@ -163,7 +143,7 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage) -> L
         return files_of_split(_of_one_format(files, folder), folder, split, folder)
 
     # Looking for a metadata file first saves walking a folder of a million images.
-    top = [f"{folder}/metadata{suffix}" for suffix in _formats() if suffix != ".json"]
+    top = [f"{folder}/metadata{suffix}" for suffix in formats() if suffix != ".json"]
     files = [path for path in top if os.path.isfile(path)] or _prefer_metadata(_data_files(folder, storage))
     location = _of_split(_some(files, folder), folder, config.split, by_name, is_wanted, storage)
     _of_one_format(list(location.files), folder)
@@ -180,7 +160,7 @@ def _card(folder: str, storage: Storage) -> bytes:
 def _data_files(folder: str, storage: Storage) -> list[str]:
     found = storage.list_files(folder, "find")
     return [
-        path for path in found if _format(path) and not path.endswith(_NOT_DATA) and "/." not in path[len(folder) :]
+        path for path in found if format_of(path) and not path.endswith(_NOT_DATA) and "/." not in path[len(folder) :]
     ]
 
 
@@ -192,13 +172,13 @@ def _some(files: list[str], shown: str) -> list[str]:
     if not files:
         raise DataError(
             f"{shown} has 0 data files, and at least 1 is needed. Data files end in "
-            f"{', '.join(_formats())}; a folder of media needs a metadata.jsonl or metadata.csv."
+            f"{', '.join(formats())}; a folder of media needs a metadata.jsonl or metadata.csv."
         )
     return files
 
 
 def _of_one_format(files: list[str], folder: str) -> list[str]:
-    if len({_format(path) for path in files}) > 1:
+    if len({format_of(path) for path in files}) > 1:
         suffixes = sorted({split_suffix(path)[0] for path in files})
         raise DataError(
             f"{folder} holds {' and '.join(suffixes)} files, and it is not clear which are the data. "
@@ -207,7 +187,7 @@ def _of_one_format(files: list[str], folder: str) -> list[str]:
     return files
 
 
-def _open_with_datasets(location: Location, config: DatasetConfig, storage: Storage) -> Shard:
+def open_with_datasets(location: Location, config: DatasetConfig, storage: Storage, cache: Cache) -> Shard:
     import datasets
     from pyarrow.dataset import ParquetFragmentScanOptions
 
@@ -218,7 +198,7 @@ def _open_with_datasets(location: Location, config: DatasetConfig, storage: Stor
             # Set afterwards, since as an argument it would name another cache, and fetch all the data again.
             builder.config.fragment_scan_options = ParquetFragmentScanOptions(page_checksum_verification=True)
             builder.download_and_prepare()
-            return open_rows(builder.as_dataset(split), path, storage)
+            return open_rows(builder.as_dataset(split), path, storage, cache)
         rows, split = datasets.load_from_disk(path), str(split_name(split))
     except Exception as error:  # the hub client and each builder have their own kinds
         raise DataError(
@@ -228,12 +208,13 @@ def _open_with_datasets(location: Location, config: DatasetConfig, storage: Stor
     splits = rows if isinstance(rows, dict) else {str(rows.split or "train"): rows, "train": rows}
     if split not in splits:
         raise DataError(f"{path} has no split {split!r}. {suggest(split, splits)}")
-    return open_rows(splits[split], path, storage)
+    return open_rows(splits[split], path, storage, cache)
 
 
-def _formats() -> dict[str, Any]:
+@functools.cache
+def formats() -> dict[str, Any]:
     return {s: module for module in discover(f"{__package__}.formats").values() for s in module.SUFFIXES}
 
 
-def _format(path: str) -> Any:
-    return _formats().get(split_suffix(bare(path))[0])
+def format_of(path: str) -> Any:
+    return formats().get(split_suffix(bare(path))[0])

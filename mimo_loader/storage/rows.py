@@ -98,7 +98,7 @@ class StoredRows:
     def check_unchanged(self) -> None:
         for shard in self.shards:
             if shard.file:
-                shard.file.original.check_unchanged()
+                shard.file.check_unchanged()
 
     def block_starts(self) -> np.ndarray:
         """Of the blocks that the block order shuffles."""

@@ -1,10 +1,13 @@
 """What every storage format provides: rows by number, one at a time or a block at a time."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from .cache import Cache, RowTable
+from ..common import patched
+from .cache import Cache, KeepRanges, RowTable
+from .digests import HashedFile
 from .files import File, FileRange
 from .limits import MAX_ROW_BYTES, check_bytes
 
@@ -45,7 +48,9 @@ class Block(NamedTuple):
 class Shard(ABC):
     name: str
     rows: int
+    digest: str  # of its rows
     file: File | None = None
+    size = 0  # of that file, once unpacked
     # Without a file: of the content, or empty if there is no cheap one. With one: of how it is read, if not as usual.
     version = ""
     whole_blocks = False  # whether fetching one row costs its whole block
@@ -54,14 +59,27 @@ class Shard(ABC):
     def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
         """Rows `start` to `stop`. The columns in `omit` hold media, and may be given as `Unread()`."""
 
+    @abstractmethod
+    def digest_of(self, rows: int) -> str:
+        """The digest that it would have if it ended after that many rows."""
+
+    def starts_with(self, rows: int, digest: str) -> bool:
+        """Whether its first rows are those that had `digest`, which may be of another kind than its own."""
+        return self.digest_of(rows) == digest
+
+    @property
+    def key(self) -> str:
+        """For what is derived from it on this machine. Unlike the digest, it also changes when its media may have."""
+        return self.version
+
     def block_starts(self) -> Sequence[int]:
         """The format's own blocks. They shape the block order, so this rule may never change."""
-        fitting = _BLOCK_BYTES * self.rows // max(self.file.size, 1) if self.file else _BLOCK_ROWS
+        fitting = _BLOCK_BYTES * self.rows // max(self.size, 1) if self.file else _BLOCK_ROWS
         return range(0, self.rows, max(1, min(_BLOCK_ROWS, fitting)))
 
     def stored_bytes(self) -> int:
         """About how much memory all of its blocks take."""
-        return self.file.size if self.file else 0
+        return self.size
 
 
 class RangeShard(Shard):
@@ -70,9 +88,28 @@ class RangeShard(Shard):
     file: File
 
     def __init__(self, file: File, cache: Cache, kind: str = "rows") -> None:
-        self.file, self.name = file, file.name
-        self.table = RowTable(cache, file, f"{kind}-{self.version}" if self.version else kind, self.scan)
-        self.rows = self.table.rows
+        self.file, self.name, self.size = file, file.name, file.size
+        self.table = RowTable(cache, file, f"{kind}-{self.version}" if self.version else kind, self.find_rows)
+        self.rows, self.digest = self.table.rows, self.table.digest
+
+    def find_rows(self, keep: KeepRanges) -> str:
+        """Hands their ranges to `keep`, and gives their digest."""
+        hashed, starts, stop = HashedFile(self.file), [], 0
+        with patched(self, "file", hashed):
+            rows = self.scan()
+            while ranges := list(itertools.islice(rows, 1024)):
+                keep(ranges)
+                starts.append(ranges[0][0])
+                stop = ranges[-1][1]
+        return hashed.digest(stop, self.reading(min(starts, default=0), stop))
+
+    def digest_of(self, rows: int) -> str:
+        start, stop = self.table.ranges(0, 1)[0][0], self.table.ranges(rows - 1, rows)[0][1]
+        return HashedFile(self.file).digest(stop, self.reading(start, stop))
+
+    def reading(self, start: int, stop: int) -> str:
+        """What shapes the rows from `start` to `stop` besides their bytes. Later rows may have a say in it."""
+        return str(start)
 
     @abstractmethod
     def scan(self) -> Any:

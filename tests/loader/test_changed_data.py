@@ -35,7 +35,7 @@ def test_new_workers_keep_to_the_shards_that_the_trainer_found(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["train.jsonl", "train.jsonl.gz"])
-def test_new_workers_refuse_a_rewritten_file(tmp_path, name):
+def test_new_workers_never_serve_a_rewritten_file(tmp_path, name):
     def write(answer):
         lines = (json.dumps({"question": "Q", "answer": answer}) + "\n").encode() * 6
         (tmp_path / name).write_bytes(gzip.compress(lines) if name.endswith("gz") else lines)
@@ -43,10 +43,13 @@ def test_new_workers_refuse_a_rewritten_file(tmp_path, name):
 
     write("A")
     with MimoLoader(config(tmp_path / name, workers=RENEWED), ONE) as loader:
-        list(loader)
+        first = list(loader)
         write("B")
-        with pytest.raises(WorkerError, match=f"worker's data in .*{name} is 6 rows"):
-            list(loader)
+        if name.endswith("gz"):  # they read the copy that the trainer unpacked
+            assert next(iter(loader))["input_ids"].equal(first[0]["input_ids"])
+        else:
+            with pytest.raises(DataError, match=f"{name} changed during the run"):
+                list(loader)
 
 
 @pytest.mark.parametrize("workers", [RENEWED, WorkerConfig(persistent_workers=False)], ids=["process", "thread"])
@@ -98,7 +101,7 @@ def test_another_host_may_hold_copies_of_the_files_but_no_others(tmp_path, monke
     path = Path(write_jsonl(tmp_path, rows(6)))
     open_in_worker = ChatSource(config(path)).opener(for_service=True)
     os.utime(path, (0, 0))
-    with pytest.raises(WorkerError, match=r"A worker's .*train\.jsonl"):
+    with pytest.raises(DataError, match=r"train\.jsonl changed during the run"):
         open_in_worker()
     monkeypatch.setattr(socket, "gethostname", lambda: "another")
     assert open_in_worker().is_copy

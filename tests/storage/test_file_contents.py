@@ -18,6 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, DataError
+from mimo_loader.storage.files import Stamp
 from support.formats import tar_bytes
 from support.loading import config, encoded, picture, read
 from support.stored import answers, qa, stored_rows, write
@@ -144,7 +145,8 @@ def test_a_zip_and_a_zstd_file_are_checked(tmp_path):
                 answers(write(tmp_path / f"{number}{name[-3:]}", {name: damaged}))
 
 
-def test_a_tar_header_that_rots_after_the_scan_is_an_error(tmp_path):
+def test_a_tar_header_that_rots_after_the_scan_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stamp, "of", lambda status: Stamp(status.st_size, "rot changes no time"))
     path, data = tmp_path / "a.tar", tar_bytes([("k.json", qa("A").encode()), ("k.context.txt", b"Read this.")])
     assert stored_rows(write(tmp_path, {"a.tar": data}))[0]["context"] == "Read this."
     time = path.stat().st_mtime_ns

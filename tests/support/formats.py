@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 
-def tar_bytes(members):
+def tar_bytes(members, time=0):
     out = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w") as archive:
         for name, data in members:
             member = tarfile.TarInfo(name)
-            member.size = len(data)
+            member.size, member.mtime = len(data), time
             archive.addfile(member, io.BytesIO(data))
     return out.getvalue()
 

@@ -18,9 +18,14 @@ def write(folder, files):
     return str(folder)
 
 
+def opened(path=None, source=None, **options):
+    settings = LoaderConfig(dataset=DatasetConfig(path=path and str(path), **options), micro_batch_size=1)
+    (dataset,) = Catalog(settings, source).datasets
+    return dataset
+
+
 def stored_rows(path, **options):
-    settings = LoaderConfig(dataset=DatasetConfig(path=path, **options), micro_batch_size=1)
-    (dataset,) = Catalog(settings, None).datasets
+    dataset = opened(path, **options)
     return [dataset.columns_of(dataset.peek(number)) for number in range(dataset.rows)]
 
 

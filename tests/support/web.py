@@ -15,7 +15,7 @@ from huggingface_hub import constants, hf_api
 
 
 @contextlib.contextmanager
-def serving(answer):
+def serving(answer, versions=True):
     """`answer(request)` gives a file's bytes, a value to send as JSON, or a status."""
     seen = SimpleNamespace(sent=0, paths=[])
 
@@ -30,6 +30,7 @@ def serving(answer):
             elif wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 part = found[int(wanted[1]) : int(wanted[2]) + 1]
                 headers = {"Content-Range": f"bytes {wanted[1]}-{int(wanted[1]) + len(part) - 1}/{len(found)}"}
+                headers |= {"ETag": f'"{hashlib.md5(found).hexdigest()}"'} if versions else {}
                 found, status = part, 206
             seen.sent += len(found)
             seen.paths.append(self.path)

@@ -49,7 +49,7 @@ class CsvShard(RangeShard):
         self._spaced = self._delimiter + " " in header
         self.file, self._quoted = file, True
         if quoted is None and self._delimiter == "\t" and not header.startswith('"'):
-            quoted = cache.derived(file, "quoting", lambda out: out.write(b"%d" % self._is_quoted())).read_text() == "1"
+            quoted = cache.remembered("quoting", [file.key, file.stamp], self._is_quoted)
         self._quoted = quoted is not False
         self.version = "" if self._quoted else "literal"
         super().__init__(file, cache)
@@ -66,6 +66,12 @@ class CsvShard(RangeShard):
             raise DataError(
                 f"{self.name} is not valid CSV from byte {start:,} on: {error}. Look for an unpaired quote."
             ) from None
+
+    def reading(self, start: int, stop: int) -> str:
+        step = 1 << 20
+        chunks = (self.file.read(at, min(at + step, stop)) for at in range(start, stop, step))
+        has_literal_quotes = not self._quoted and any(b'"' in chunk for chunk in chunks)
+        return f"{start} literal" if has_literal_quotes else str(start)
 
     def _records(self) -> Iterator[tuple[list[str], list[str]]]:
         """Each one's cells and lines. Latin-1 keeps a line's length equal to its bytes'."""

@@ -1,18 +1,25 @@
 """Parquet, read in place, a row group at a time."""
 
 import functools
+import hashlib
 import itertools
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
+from ...common.hashing import digest
 from ...errors import DataError, MimoLoaderError, is_the_machines
 from ..arrow import arrow_row, class_labels, unread_columns
 from ..cache import Cache
+from ..digests import digest_tables
 from ..files import File, open_stream
 from ..shard import Block, Shard
 
 SUFFIXES = (".parquet",)
+_BY_FOOTER = "footer-"  # starts a digest of a remote file, whose rows would cost a request for each column and group
+_MD5 = "-md5-"
+_BATCH_ROWS = 8192
 
 
 class ParquetShard(Shard):
@@ -22,18 +29,64 @@ class ParquetShard(Shard):
     def __init__(self, file: File, cache: Cache) -> None:
         import pyarrow.parquet as pq
 
-        self.file, self.name = file, file.name
+        def write(out: BinaryIO) -> None:
+            metadata = pq.read_metadata(open_stream(file))
+            is_versioned = file.remote and file.stamp.version
+            own = self._by_footer(file.stamp.version) if is_versioned else self._by_values(metadata, metadata.num_rows)
+            out.write(own.encode() + b"\n")  # a footer is read from its end
+            metadata.write_metadata_file(out)
+
+        self.file, self.name, self.size = file, file.name, file.size
         with self._reading("its footer"):
-            footer = cache.derived(
-                file, "parquet", lambda out: pq.read_metadata(open_stream(file)).write_metadata_file(out)
-            )
-            self._metadata = pq.read_metadata(footer)
+            path = cache.derived(file, "parquet", write)
+            with path.open("rb") as kept:
+                self.digest = kept.readline().decode().strip()
+            self._metadata = pq.read_metadata(path)
             self._schema = self._metadata.schema.to_arrow_schema()
             self._labels = class_labels(self._schema)
         counts = [self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)]
         starts = itertools.accumulate(counts, initial=0)
         self._groups = {start: i for i, (start, count) in enumerate(zip(starts, counts, strict=False)) if count}
         self.rows = sum(counts)
+
+    def digest_of(self, rows: int) -> str:
+        return self._by_values(self._metadata, rows)
+
+    def starts_with(self, rows: int, digest: str) -> bool:
+        if not digest.startswith(_BY_FOOTER):
+            return super().starts_with(rows, digest)
+        # It may be a copy. What was uploaded in one piece has its MD5 as its version, in most stores.
+        if rows < self.rows or not digest.startswith(self._footer_digest() + _MD5):
+            return False
+        content = hashlib.md5(usedforsecurity=False)
+        for chunk in self.file.chunks():
+            content.update(chunk)
+        return digest == self._by_footer(content.hexdigest())
+
+    def _by_footer(self, version: str) -> str:
+        version = version.strip('"')
+        return self._footer_digest() + (_MD5 if re.fullmatch("[0-9a-f]{32}", version) else "-") + digest(version)
+
+    def _footer_digest(self) -> str:
+        length = int.from_bytes(self.file.read(self.size - 8, self.size - 4), "little")
+        return _BY_FOOTER + digest(self.file.read(max(self.size - 8 - length, 0), self.size))[:8]
+
+    def _by_values(self, metadata: Any, rows: int) -> str:
+        schema = metadata.schema.to_arrow_schema()
+        leaves = map(metadata.schema.column, range(metadata.num_columns))
+        paths = [own.path for own in leaves if (own.physical_type, own.logical_type.type) != ("BYTE_ARRAY", "NONE")]
+        # Arrow reads these only whole.
+        paths += [field.name for field in schema if "extension<" in str(field.type) or "map<" in str(field.type)]
+        with self._reading("its rows"):
+            batches = self._reader(metadata).iter_batches(_BATCH_ROWS, columns=paths, use_threads=False)
+            return digest_tables(batches if paths and rows else (), rows, class_labels(schema))
+
+    def _reader(self, metadata: Any) -> Any:
+        import pyarrow.parquet as pq
+
+        return pq.ParquetFile(
+            open_stream(self.file), metadata=metadata, pre_buffer=False, page_checksum_verification=True
+        )
 
     def block_starts(self) -> Sequence[int]:
         return list(self._groups)
@@ -42,15 +95,10 @@ class ParquetShard(Shard):
         return sum(self._metadata.row_group(group).total_byte_size for group in self._groups.values())
 
     def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
-        import pyarrow.parquet as pq
-
         unread = unread_columns(self._schema, omit)
         with self._reading(f"rows {start} to {stop - 1}"):
-            reader = pq.ParquetFile(
-                open_stream(self.file), metadata=self._metadata, pre_buffer=False, page_checksum_verification=True
-            )
             columns = [name for name in self._schema.names if name not in unread]
-            table = reader.read_row_group(self._groups[start], columns, use_threads=False)
+            table = self._reader(self._metadata).read_row_group(self._groups[start], columns, use_threads=False)
         return Block(table.nbytes, functools.partial(arrow_row, table, unread=unread, labels=self._labels))
 
     @contextmanager

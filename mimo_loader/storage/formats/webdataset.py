@@ -1,14 +1,19 @@
 """WebDataset tar shards: consecutive files whose names agree up to the first dot are one row."""
 
+import collections
 import io
+import itertools
 import posixpath
 import tarfile
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import xxhash
+
 from ...common.hashing import digest
 from ...errors import DataError, EveryRankFault
-from ..cache import Cache
+from ..cache import Cache, KeepRanges
+from ..digests import MEDIA_SUFFIXES
 from ..files import File, FileRange, open_stream
 from ..shard import Block, Member, Members, RangeShard
 
@@ -22,19 +27,24 @@ class TarShard(RangeShard):
         self._excluded, self.version = set(excluded), digest(excluded) if excluded else ""
         super().__init__(file, cache)
 
-    def scan(self) -> Iterator[tuple[int, int]]:
-        rows = self._keyed_ranges()
-        return ((start, stop) for key, start, stop in rows if posixpath.normpath(f"./{key}") not in self._excluded)
+    def find_rows(self, keep: KeepRanges) -> str:
+        keep(self.scan(hashed := xxhash.xxh3_64()))
+        return hashed.hexdigest()
 
-    def _keyed_ranges(self) -> Iterator[tuple[str, int, int]]:
-        key, start, stop, seen = None, 0, 0, set()
+    def digest_of(self, rows: int) -> str:
+        collections.deque(itertools.islice(self.scan(hashed := xxhash.xxh3_64()), rows), 0)
+        return hashed.hexdigest()
+
+    def scan(self, hashed: Any = None) -> Iterator[tuple[int, int]]:
+        """Whenever it yields, `hashed` has had the rows so far."""
+        key, start, stop, seen, is_kept = None, 0, 0, set(), False
         stream = open_stream(self.file, 8 << 20 if self.file.remote else 1 << 13)
         try:
             archive = tarfile.TarFile(fileobj=stream)
             for member, (member_key, _) in _members(archive):
                 if member_key != key:
-                    if key is not None:
-                        yield key, start, stop
+                    if is_kept:
+                        yield start, stop
                     if member_key in seen:
                         raise DataError(
                             f"In {self.name}, the files of {member_key!r} are not next to each other, so they "
@@ -42,14 +52,17 @@ class TarShard(RangeShard):
                         )
                     key, start = member_key, member.offset
                     seen.add(key)
+                    is_kept = not self._excluded or posixpath.normpath(f"./{key}") not in self._excluded
+                if is_kept:
+                    _hash_member(hashed, member, stream)
                 stop = member.offset_data + -(-member.size // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
             # tarfile takes a damaged header for the end of the archive.
             if archive.offset >= self.file.size or any(c.strip(b"\0") for c in self.file.chunks(archive.offset)):
                 raise tarfile.ReadError(f"no header and no end mark at byte {archive.offset:,}")
         except (tarfile.TarError, ValueError) as error:
             raise DataError(f"{self.name} is damaged or cut short: {error}. Replace the file.") from None
-        if key is not None:
-            yield key, start, stop
+        if is_kept:
+            yield start, stop
 
     def parse(self, data: bytes) -> Members:
         return self._row(io.BytesIO(data), len(data), lambda start, size: data[start : start + size])
@@ -81,6 +94,18 @@ class TarShard(RangeShard):
         except tarfile.TarError as error:
             raise DataError(f"{self.name} is damaged: {error}. Replace the file.") from None
         return row
+
+
+def _hash_member(hashed: Any, member: tarfile.TarInfo, stream: Any) -> None:
+    """Frozen, as all in `digests`. Times and owners are left out, and so is the content of media."""
+    name = member.name.removeprefix("./")
+    hashed.update(f"{name}\0{member.size}\0".encode(errors="surrogateescape"))
+    if member.isreg() and not name.lower().endswith(MEDIA_SUFFIXES):
+        stream.seek(member.offset_data)
+        left = member.size
+        while left and (data := stream.read(min(left, 8 << 20))):
+            hashed.update(data)
+            left -= len(data)
 
 
 def _members(archive: tarfile.TarFile, stop: int | None = None) -> Iterator[tuple[Any, tuple[str, str]]]:
