@@ -93,9 +93,7 @@ def _past_with(step: int, loader: MimoLoader, saved: dict[int, str]) -> Past:
     """From the first state that has the step behind it; later ones may be left from a run that was given up."""
     before = max((iteration for iteration in saved if iteration < step), default=0)
     if (after := min((iteration for iteration in saved if iteration >= step), default=None)) is None:
-        print(
-            f"No saved state has iteration {step} behind it, so this config plans on from iteration {before}."
-        )
+        print(f"No saved state has iteration {step} behind it, so this config plans on from iteration {before}.")
         if before in saved:
             _past_at(loader, saved, before)
         loader.skip(step - before)

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, OrderConfig, StateError, WorkerConfig
 from mimo_loader.plan.entries import BlendEntry, Costs, Load
+from mimo_loader.plan.history import Stream
 from mimo_loader.plan.packs import fill_in_order
-from mimo_loader.plan.schedule import Schedule, Stream
+from mimo_loader.plan.schedule import Schedule
 from support import loading, workload
 from support.loading import TEXT, config, flat, ids, joined, layout, read, rows, state_after
 
@@ -33,7 +34,9 @@ def epoch(dp, datasets=1, **options):
     size = count // datasets
     entries = [BlendEntry(size, n, n * size, block_starts=np.arange(0, size, block)) for n in range(datasets)]
     settings = LoaderConfig(micro_batch_size=12, global_batch_size=96, seq_length=8192, **options)
-    schedule = Schedule(Stream.of(settings, entries, [dp], Costs([Load(dp, lengths.__getitem__)], lengths.__getitem__)))
+    schedule = Schedule.new(
+        Stream.of(settings, entries, [dp], Costs([Load(dp, lengths.__getitem__)], lengths.__getitem__))
+    )
     slots = flat(step.slots for step, _ in zip(schedule.steps(), range(len(schedule)), strict=False))
     reads = {(number % 12 * dp // 12, draw.sample_id // block) for number, slot in enumerate(slots) for draw in slot}
     return len(reads) / (count / block), sum(lengths[draw.sample_id] for draw in flat(slots)) / (8192 * len(slots))

@@ -10,11 +10,14 @@ from hypothesis import strategies as st
 
 from mimo_loader import DatasetConfig, LoaderConfig, MimoLoader, StateError, probe_horizon
 from mimo_loader.order import SequentialOrder
-from mimo_loader.order.blend import Blend, DatasetOrder, Segment
-from mimo_loader.plan import compare, resume
+from mimo_loader.order.bits import Served
+from mimo_loader.order.blend import Blend, Segment
+from mimo_loader.order.dataset import DatasetOrder, Numbering, Passes, Revision
+from mimo_loader.plan import resume
 from mimo_loader.plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, Load
+from mimo_loader.plan.history import Stream
 from mimo_loader.plan.packs import fill_packs
-from mimo_loader.plan.schedule import Schedule, Stream
+from mimo_loader.plan.schedule import Schedule
 from mimo_loader.plan.state import upgrade
 from support import loading, workload
 from support.loading import ONE, TEXT, config, flat, ids, joined, layout, read, rows, state_after, take, write_jsonl
@@ -52,7 +55,8 @@ def test_a_packed_resume_plans_one_window():
     st.integers(0, 10**13),
 )
 def test_a_blend_keeps_its_ratio_over_any_stretch_and_serves_each_dataset_in_turn(weights, start):
-    parts = [DatasetOrder(SequentialOrder(10**15), number * 10**15, None) for number in range(len(weights))]
+    passes = Passes(lambda length, *_: SequentialOrder(length), Revision(10**15, 0, None))
+    parts = [DatasetOrder(passes, Numbering(n * 10**15, [(0, 10**15)]), Served()) for n in range(len(weights))]
     drawn = Blend(parts, [Segment(0, 0, 0, weights, [0] * len(weights))]).ids(np.arange(start, start + 300))
     for number, weight in enumerate(weights):
         own = drawn // 10**15 == number
@@ -92,7 +96,7 @@ def test_a_run_whose_lengths_change_draws_each_sample_once_through_further_resum
 
     def stream(seed):
         lengths = np.random.default_rng(seed).integers(1, 21, 40).__getitem__
-        return Stream.of(own, [BlendEntry(40)], [2], Costs([Load(2, lengths)], lengths))
+        return Stream.of(own, [BlendEntry(40, index_digest=str(seed))], [2], Costs([Load(2, lengths)], lengths))
 
     def run(schedule, count):
         for step in itertools.islice(schedule.steps(), count):
@@ -102,11 +106,9 @@ def test_a_run_whose_lengths_change_draws_each_sample_once_through_further_resum
         return upgrade(resume.save(schedule, identity).to_dict())
 
     drawn, counts = [], data.draw(st.lists(st.integers(0, 9), min_size=3, max_size=3))
-    old, today, identity = stream(0), stream(1), Identity([DatasetIdentity()])
-    found = compare.match(run(Schedule(old), counts[0]), today, identity)
-    new = resume.restore(today, found._replace(costs=old.costs), identity)
-    for count in (*counts[1:], 60):
-        new = resume.restore(today, compare.match(run(new, count), today, identity), identity)
+    new, identity = Schedule.new(stream(0)), Identity([DatasetIdentity()])
+    for seed, count in enumerate((*counts, 60), 1):
+        new = resume.restore(stream(seed), run(new, count), identity, resume.Request(accept_changes=True))
     assert len(drawn) == len(set(drawn)) and new.consumed == 2 * (sum(counts) + 60)
     assert set(itertools.product(range(40), range(2))) <= set(drawn)
 

@@ -1,6 +1,5 @@
 """What users have stored opens whole and continues the same stream. Never rewrite a fixture: add one."""
 
-import functools
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import torch
 from mimo_loader import CanonicalGroupBatchSampler, MimoLoader, OrderConfig
 from mimo_loader.index.store import Index
 from mimo_loader.plan.balance import Arranger
+from mimo_loader.plan.first_balance import first_balance
 from mimo_loader.trainers.batches import TrainingBatches
 from support.loading import config, ids, layout, take
 from support.ranks import needs_megatron
@@ -35,15 +35,15 @@ def test_orders_are_pinned(case):
     assert [next(iter(sampler)) for _ in case["batches"]] == case["batches"]
 
 
-def _by_first_rule(arranger, arranged, slots, by_first_rule):
-    return arranged(arranger, slots, True)
+def _by_first_rule(arranger, slots):
+    return first_balance(*zip(*arranger.works(slots)[0], strict=True), 6)
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("name", STATES)
 def test_a_state_of_each_version_continues_its_stream(name, version, monkeypatch):
     # These ids were dealt out by the first rule. test_release_0_1.py has the same global batches under today's.
-    monkeypatch.setattr(Arranger, "arranged", functools.partialmethod(_by_first_rule, Arranger.arranged))
+    monkeypatch.setattr(Arranger, "order", _by_first_rule)
     case = json.loads((FIXTURES / f"states_v{version}.json").read_text())[name]
     with fixture_loader(case["config"]) as loader:
         loader.load_state_dict(case["state"])

@@ -1,5 +1,6 @@
 """Small datasets, and short ways to read them on every rank."""
 
+import functools
 import io
 import itertools
 import json
@@ -122,10 +123,15 @@ def one(row, **options):
 
 
 def text(batch, processor=None, supervised=False):
+    tokens = batch["labels"][batch["loss_mask"].bool()] if supervised else batch["input_ids"].flatten()
+    return _tokenizer(processor or demo.processor(None)).decode(tokens)
+
+
+@functools.cache
+def _tokenizer(folder):
     from transformers import AutoTokenizer
 
-    tokens = batch["labels"][batch["loss_mask"].bool()] if supervised else batch["input_ids"].flatten()
-    return AutoTokenizer.from_pretrained(processor or demo.processor(None)).decode(tokens)
+    return AutoTokenizer.from_pretrained(folder)
 
 
 def pixels(batch):

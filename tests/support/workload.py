@@ -35,5 +35,5 @@ def balanced(costs, micro_batch, whole, dp_sizes, packing="in_batch", keep_lanes
     config = LoaderConfig(micro_batch_size=micro_batch, global_batch_size=whole, packing=packing, order=order)
     loads = [Load(dp, cost.__getitem__) for cost, dp in zip(costs, dp_sizes, strict=True)]
     arranger = Arranger(config, Costs(loads, loads[-1].tokens))
-    batches = ([(Draw(i),) for i in range(start, start + whole)] for start in range(0, len(costs[0]), whole))
-    return np.array([draw.sample_id for slots in batches for (draw,) in arranger.arranged(slots, False)])
+    batches = (np.arange(start, start + whole) for start in range(0, len(costs[0]), whole))
+    return np.concatenate([ids[arranger.order([(Draw(i),) for i in ids.tolist()])] for ids in batches])
