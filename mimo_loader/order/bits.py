@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 from pydantic import BeforeValidator, PlainSerializer
 
-Bits = Annotated[int, PlainSerializer(hex), BeforeValidator(functools.partial(int, base=16))]
+Bits = Annotated[int, PlainSerializer(hex), BeforeValidator(lambda text: int(str(text), 16))]
 _BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _ZEROS = (8 - _BYTES.sum(axis=1)).astype(np.uint8)  # in each byte
 _NTH_ZERO = np.argsort(_BYTES, axis=1, kind="stable")

@@ -46,7 +46,7 @@ class Followed(NamedTuple):
 
 
 def parts_of(entry: BlendEntry, identity: DatasetIdentity) -> Sequence[Part]:
-    return identity.parts or [Part("the source", entry.rows, identity.fingerprint)]
+    return identity.parts or [Part("its data", entry.rows, identity.fingerprint)]
 
 
 def first_record(entry: BlendEntry, identity: DatasetIdentity) -> DatasetRecord:
@@ -107,7 +107,7 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
     size = max((sum(span) for own in olds for span in own.spans), default=0)
     if entry is None:
         changes = (
-            [f"the dataset is gone, with its {sum(own.rows for own in saved.parts):,} rows"] if saved.parts else []
+            [f"the dataset is gone, with its {_rows(sum(own.rows for own in saved.parts))}"] if saved.parts else []
         )
         return Followed(dataclasses.replace(saved, parts=[], gone=olds), Numbering(0, []), size, changes, False)
 
@@ -133,21 +133,21 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
         old = None if place is None else olds[place]
         if old and goes_on(old, number):
             added, found = new.rows - old.rows, PartRecord(*new, old.spans, old.edited)
-            change = f"has {added:,} more rows at its end" if added else "is back" * (place >= len(saved.parts))  # type: ignore[operator]
+            change = f"has grown by {_rows(added)} at its end" if added else "is back" * (place >= len(saved.parts))  # type: ignore[operator]
         elif old and old.rows == new.rows:
             added, found, change = 0, PartRecord(*new, old.spans, iterations), "is edited, and has as many rows"
         else:
             added, found, place = new.rows, PartRecord(*new, []), None
-            change = f"is new, with {new.rows:,} rows"
+            change = f"is new, with {_rows(new.rows)}"
             if old:
-                change = f"is rewritten, from {old.rows:,} rows to {new.rows:,}, and so counts as a new file"
+                change = f"is rewritten, from {_rows(old.rows)} to {new.rows:,}, and so counts as a new file"
         parts.append(found._replace(spans=[*found.spans, (size, added)]) if added else found)
         changes += [f"{new.name} {change}"] if change else []
         kept += [] if place is None else [place]
         size += added
     left = sorted({*range(len(olds))} - {*kept})
     lost = [olds[place] for place in left if place < len(saved.parts) and place not in pairing.new_of]
-    changes += [f"{old.name} is gone, with its {old.rows:,} rows" for old in lost]
+    changes += [f"{old.name} is gone, with its {_rows(old.rows)}" for old in lost]
     stayed = [place for place in kept if place < len(saved.parts)]
     if stayed != sorted(stayed):
         changes.append("its files are in another order")
@@ -161,6 +161,10 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
         entry.label, identity.reading, parts, gone, offered, held_out, entry.holdout, saved.truncates
     )
     return Followed(record, numbering, size, changes, len(stayed) < len(saved.parts) and len(kept) < len(news))
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row" + "s" * (count != 1)
 
 
 def _offered(entry: BlendEntry) -> str:

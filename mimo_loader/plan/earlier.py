@@ -99,8 +99,11 @@ def _blocks(entry: BlendEntry) -> str | None:
 
 def adopt(
     found: Match, stream: Stream, identity: Identity, consumed: int | None, iterations: int | None
-) -> StreamState:
-    """At the state, or on from it at `consumed` slots. `iterations` are complete there, if that is known."""
+) -> tuple[StreamState, Sequence[int]]:
+    """At the state, or on from it at `consumed` slots. `iterations` are complete there, if that is known.
+
+    Also how the release dealt out the global batch that it left unfinished.
+    """
     state, entries = found.state, [entry for entry in found.entries if entry is not None]
     numbers = [entry.number for entry in entries]
     if stream.config.exclude_samples and numbers != list(range(len(numbers))):
@@ -110,11 +113,13 @@ def adopt(
         )
     then = Stream(stream.config, found.served, found.costs or stream.costs, state.origin or stream.origin)
     blend = Blend([first_order(then, *pair) for pair in enumerate(then.present)], state.blend)
-    mark = _mark(state, Schedule.new(then, blend, Mark(state.start)), consumed)
+    planned = Schedule.new(then, blend, Mark(state.start))
+    planned.place = _place(state, planned, consumed)
+    mark = planned.mark()
     if stream.costs and not found.costs:
         mark = _without_plan(mark, stream)
     schedule = Schedule.new(then._replace(entries=entries, costs=stream.costs), blend, mark, iterations)
-    return StreamState(
+    adopted = StreamState(
         epoch=blend.epoch_at(mark.start.position).number,
         mark=mark,
         totals=totals_at(schedule, mark),
@@ -124,15 +129,16 @@ def adopt(
         revisions=[own.passes.revisions for own in blend.datasets],
         history=schedule.history,
     )
+    has_same_slots = found.costs is stream.costs or not stream.packs
+    return adopted, planned.place.dealt if mark.done and has_same_slots else ()
 
 
-def _mark(state: EarlierState, schedule: Schedule, consumed: int | None) -> Mark:
+def _place(state: EarlierState, schedule: Schedule, consumed: int | None) -> Place:
     """Of a schedule that has the lengths which the run was planned from."""
-    schedule.place = Place(state.start)
     if consumed is not None:
         check_not_past(state.start.consumed, consumed)
-        schedule.place = Place(schedule.slots.advance(state.start, consumed - state.start.consumed))
-    elif state.done:
+        return Place(schedule.slots.advance(state.start, consumed - state.start.consumed))
+    if state.done:
         config, arranger, by_first_rule = schedule.config, schedule.arranger, _RULE_FOLLOWS not in state.geometry
         slots = schedule.slots.take(state.start, global_batch_size(config))
         works = arranger.works(slots)[0] if arranger else []
@@ -148,8 +154,8 @@ def _mark(state: EarlierState, schedule: Schedule, consumed: int | None) -> Mark
             )
         costs, ranks = [work.costs for work in works], [work.ranks for work in works]
         dealt = first_balance(costs, ranks, config.micro_batch_size) if by_first_rule else arranger.order(slots)
-        schedule.place = Place(state.start, state.done, dealt)
-    return schedule.mark()
+        return Place(state.start, state.done, dealt)
+    return Place(state.start)
 
 
 def _without_plan(mark: Mark, stream: Stream) -> Mark:

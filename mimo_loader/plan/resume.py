@@ -109,6 +109,7 @@ def restore(
 ) -> Schedule:
     """The last two are a source's allowances for runs that an earlier release began."""
     differences = compare.differences(state.settings, state.origin, stream, identity)
+    dealt: Sequence[int] = ()
     if isinstance(state, EarlierState):
         found = earlier.match(state, stream, identity)
         found = found if differences else carry_over(found)
@@ -119,7 +120,7 @@ def restore(
             )
             iterations = request.iteration or state.consumed // global_batch_size(stream.config)
             return _refuse_or_restart(stream, [*differences, *more], request, iterations, [*advice, note])
-        state = earlier.adopt(found, stream, identity, request.consumed, request.iteration)
+        state, dealt = earlier.adopt(found, stream, identity, request.consumed, request.iteration)
         request = request._replace(consumed=None)
 
     plan, leg = state.history.plans[-1], state.history.legs[-1]
@@ -135,7 +136,7 @@ def restore(
         followed.append(changes.follow(record, entry, own, begun))
         has_other_lengths = entry is not None and view.lengths and stream.packs and view.lengths != entry.index_digest
         found_changes = followed[-1].changes or (["its samples have other lengths"] if has_other_lengths else [])
-        lines += [f"In {followed[-1].record.label}, {change}" for change in found_changes]
+        lines += [f"{followed[-1].record.label}: {change}" for change in found_changes]
 
     is_of_data = all(difference.name in compare.OF_LENGTHS for difference in differences)
     if (differences or lines) and not (is_of_data and request.accept_changes):
@@ -143,6 +144,7 @@ def restore(
         return _refuse_or_restart(stream, [*differences, *lines], request, begun, advice)
     stream = stream._replace(entries=entries, origin=state.origin or stream.origin)
     schedule = _continued(stream, state, followed, identity, request.consumed)
+    schedule.place = schedule.place._replace(dealt=dealt or schedule.place.dealt)
     if differences or lines:
         logger.info("The run goes on with these changes:\n%s", _table([*differences, *lines]))
     return schedule

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mimo_loader import AlignmentError, ConfigError, DataError, MimoLoader
+from mimo_loader import AlignmentError, DataError, MimoLoader
 from mimo_loader.cli.flags import read_settings
 from mimo_loader.cli.main import make_parser
 from mimo_loader.models.families.qwen_vl import TunedQwenImages
@@ -189,8 +189,6 @@ def test_preview_of_a_step_shows_what_it_trained_on_and_reads_nothing_else(comma
     shown, view = [], TunedQwenImages.view
     monkeypatch.setattr(TunedQwenImages, "view", lambda *given: shown.append(given[1]) or view(*given))
 
-    with pytest.raises(ConfigError, match="iterations 1 to 3 had global batches of 6"):
-        command(f"preview --config {tmp_path}/a.yaml --step 2 --checkpoint-dir {tmp_path}/run")
     command(f"preview --config {tmp_path}/a.yaml --step 9 --checkpoint-dir {tmp_path}/run --output {tmp_path}/p.html")
     page = re.sub("<[^>]*>", "", (tmp_path / "p.html").read_text())
     assert list(map(int, re.findall(r"Sample (\d+)", page))) == loading.ids(batches)

@@ -207,8 +207,8 @@ def test_balancing_evens_out_the_costs_and_resumes_inside_a_global_batch():
         assert now < 0.85 * was
     state = state_after(3, balanced, layout(), **options)
     assert by_module(balanced, layout(), 5, state=state, **options)["images"] == after["images"][18:]
-    with pytest.raises(StateError, match=r"into a balanced global batch.*costs"):
-        read(balanced, layout(), state=state, **own(Numbers(96), costs={**costs, "images": lengths[1]}))
+    other = by_module(balanced, layout(), 5, state=state, **own(Numbers(96), costs={**costs, "images": lengths[1]}))
+    assert other["images"] != after["images"][18:] and sorted(other["images"]) == sorted(after["images"][18:])
 
 
 def test_datasets_of_one_length_keep_their_places_when_their_weights_swap():
@@ -222,7 +222,7 @@ def test_datasets_of_one_length_keep_their_places_when_their_weights_swap():
 
 @pytest.mark.parametrize(
     ("changed", "source", "words"),
-    [({}, Numbers(25), "rows: saved 24, now 25"), ({"dataset": {"version": 2}}, Numbers(24), "now version 2")],
+    [({}, Numbers(25), "grown by 1 row"), ({"dataset": {"version": 2}}, Numbers(24), "is edited")],
 )
 def test_a_resume_refuses_another_length_or_version(changed, source, words):
     with pytest.raises(StateError, match=words):
@@ -230,7 +230,8 @@ def test_a_resume_refuses_another_length_or_version(changed, source, words):
 
 
 @pytest.mark.parametrize(
-    ("labels", "lengths", "words"), [("ab", (30, 24), "rows: saved 24, now 30"), ("ac", (24, 30), "absent")]
+    ("labels", "lengths", "words"),
+    [("ab", (30, 24), "a: its data has grown by 6 rows"), ("ac", (24, 30), "b: the dataset is gone")],
 )
 def test_a_label_tells_which_dataset_is_which_whatever_their_lengths(labels, lengths, words):
     def blend(labels):

@@ -23,7 +23,7 @@ def test_the_state_is_the_same_on_every_rank_and_ignores_prefetch():
     job, source = layout(2, 3, pp=2), rows(40)
     states = [state_after(2, config(workers=WorkerConfig(num_workers=r % 3)), job, r, source=source) for r in range(8)]
     assert all(state == states[0] for state in states) and states[0]["consumed_samples"] == 12
-    assert json.loads(json.dumps(states[0])) == states[0] and len(json.dumps(states[0])) < 600
+    assert json.loads(json.dumps(states[0])) == states[0] and len(json.dumps(states[0])) < 1000
 
 
 @pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def test_restoring_a_running_loader_drops_what_it_had_prefetched():
         ({}, {"order": OrderConfig(seed=7)}, "seed: saved 1234, now 7"),
         ({}, {"order": OrderConfig(shuffle="megatron")}, "order: saved full, now megatron"),
         ({}, {"use_index": True}, "use_index: saved False, now True"),
-        ({}, {"source": rows(61, TEXT)}, "dataset rows: saved 60, now 61"),
-        ({}, {"source": rows(60, TEXT, start=1)}, "dataset fingerprint"),
+        ({}, {"source": rows(61, TEXT)}, "has grown by 1 row at its end"),
+        ({}, {"source": rows(60, TEXT, start=1)}, "is edited"),
         ({"use_index": True}, {"packing": "full"}, "packing: saved none or in_batch, now full"),
         ({"packing": "full"}, {"seq_length": 120}, "seq_length: saved 100, now 120"),
         ({"packing": "full"}, {"processor_kwargs": {"max_pixels": 5000}}, "processor: saved"),

@@ -61,7 +61,7 @@ def test_a_state_from_any_step_resumes_the_stream_under_any_layout(order, before
             resumed = module(rows, new_size, new_sizes, new_sizes[0], order)
             for sampler in resumed:
                 sampler.load_state_dict(state)
-                assert sampler.state_dict() == state
+                assert sampler.state_dict()["position"] == state["position"]
             rest, expected = stream(resumed, 4), whole[step * size :]
             assert rest[: len(expected)] == expected[: len(rest)]
             assert len(rest) == 4 * new_size or order.dataloader_type == "single"

@@ -1,16 +1,16 @@
 """Balancing: what it gains, what it never makes worse, and what a resume makes of it."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mimo_loader import StateError
 from mimo_loader.plan.balance import Work, balance, with_attention
 from support import records, workload
-from support.loading import config, flat, joined, layout, read, rows, state_after, take
+from support.loading import ONE, config, flat, joined, layout, read, rows, state_after, take
 from support.records import RECORDS
 
 
@@ -71,29 +71,27 @@ def test_a_balanced_global_batch_keeps_its_samples_under_any_layout():
     assert sorted(flat(balanced[:4] + resized)) == list(range(60))
 
 
-def test_in_the_middle_of_a_balanced_global_batch_a_resume_is_exact_or_refused():
+def test_in_the_middle_of_a_balanced_global_batch_a_resume_finishes_it_under_any_layout():
     source, settings = rows(60), config(global_batch_size=24, balance=True)
     state = state_after(5, settings, layout(), source=source)
     whole = joined(settings, layout(), 11, source=source)
     assert joined(settings, layout(pp=2), 6, state=state, source=source) == whole[5:]
-    for job, changes in [
-        (layout(3, 2), {}),
-        (layout(), {"global_batch_size": 12}),
-        (layout(), {"packing": "in_batch"}),
-        (layout(), {"balance": False, "use_index": True}),
-    ]:
-        with pytest.raises(StateError, match="1 micro-batches into a balanced global batch"):
-            read(dataclasses.replace(settings, **changes), job, state=state, source=source)
+    others = [(layout(3, 2), {}), (layout(), {"packing": "in_batch"}), (ONE, {"balance": False, "use_index": True})]
+    for job, changes in others:
+        found = joined(dataclasses.replace(settings, **changes), job, 7, state=state, source=source)
+        assert global_batches(whole[:5] + found, 4)[:2] == global_batches(whole[:8], 4) and found != whole[5:]
+    resized = joined(dataclasses.replace(settings, global_batch_size=18), layout(), 3, state=state, source=source)
+    assert sorted(flat(whole[:5] + resized)) == sorted(flat(whole[:8]))
 
 
 @pytest.mark.filterwarnings("ignore:An earlier release saved this state")
-def test_a_released_state_that_is_saved_again_inside_its_global_batch_still_finishes_it_by_the_old_rule():
-    processor = config().processor
+def test_a_released_state_that_is_saved_again_inside_its_global_batch_finishes_it_with_the_same_samples():
+    processor, found = config().processor, []
     with records.open_loader("balance", processor, 0) as loader:
         loader.load_state_dict(RECORDS["balance"]["state"])
         again = loader.state_dict()
-    with records.open_loader("balance", processor, 0) as loader:
-        loader.load_state_dict(again)
-        assert records.summarise(loader, 1) == RECORDS["balance"]["ranks"][0][records.BEFORE :][:1]
-        take(loader, 1)
-        assert loader.state_dict()["unfinished"] != again["unfinished"]
+    for state, rank in itertools.product((RECORDS["balance"]["state"], again), (0, 1)):
+        with records.open_loader("balance", processor, rank) as loader:
+            loader.load_state_dict(state)
+            found.append(take(loader, 1)[0].sample_ids)
+    assert again["unfinished"] and sorted(flat(found[:2])) == sorted(flat(found[2:]))

@@ -129,13 +129,13 @@ def test_a_seek_back_keeps_todays_weights(blend):
         assert max(ids(take(loader, 3))) < 30
 
 
-def test_datasets_are_matched_by_fingerprint_when_one_is_added_and_none_may_vanish(blend):
+def test_datasets_are_matched_by_their_rows_when_one_is_added_and_none_may_vanish(blend):
     before = config(dataset=blend(a=1), micro_batch_size=5)
     state, grown = state_after(2, before), dataclasses.replace(before, dataset=blend(c=1, a=1))
     after = ids(read(grown, count=4, state=state))
     assert [i - 10 for i in after if i >= 10] == ids(read(before))[10:20]
     assert sorted(i for i in after if i < 10) == list(range(10))
-    with pytest.raises(StateError, match="absent"):
+    with pytest.raises(StateError, match="the dataset is gone, with its 10 rows"):
         read(before, state=state_after(1, grown))
     with pytest.warns(UserWarning, match="never changed"):
         assert ids(read(grown, count=1, consumed_samples=10)) == ids(read(grown, count=3))[10:]

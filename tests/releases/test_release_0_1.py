@@ -7,7 +7,6 @@ import pytest
 
 from mimo_loader.cli import demo
 from mimo_loader.index.store import Index
-from mimo_loader.plan.state import upgrade
 from support import records
 from support.records import RECORDS
 
@@ -23,13 +22,7 @@ def global_batches(by_rank):
 
 
 def what_it_says(stored):
-    state = upgrade(stored)
-    return state._replace(
-        read_rows_otherwise=True,
-        had_the_days_date=True,
-        geometry=state.geometry[:4],
-        datasets=[own[:5] for own in state.datasets],
-    )
+    return {name: stored[name] for name in ("consumed_samples", "epoch", "position", "pack_offset", "origin", "stream")}
 
 
 @pytest.mark.parametrize("case", records.CASES)
