@@ -82,7 +82,7 @@ def indexing(folder, datasets):
 def warm_start(folder, rows):
     """The index is written from made-up measures, since measuring ten million rows takes most of an hour."""
 
-    def write(pipeline, number, run, index, kept):
+    def write(reader, scanner, kept, settings, keys, index):
         text, media = np.zeros(rows // 10, scan.TEXT_MEASURES), np.zeros(rows // 10, scan.MEDIA_MEASURES)
         text["tokens"] = one({"question": "Q", "answer": "A"}).num_tokens
         store.write_index(index, [scan.Measures(text, {"images": media})] * 10, [])

@@ -1,7 +1,6 @@
 """Joins the opened datasets, and their indexes if the config uses them, to the plan."""
 
 import functools
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,8 +11,9 @@ import numpy as np
 from ..batch.routing import routes_of
 from ..batch.sample import IndexedSample, SampleReader
 from ..config import LoaderConfig, has_holdout, order_kind, uses_index
-from ..errors import TOO_LONG, ConfigError, DataError
+from ..errors import TOO_LONG, DataError
 from ..index.build import open_index
+from ..index.leaks import check_blend
 from ..index.selection import rows_digest, select_all
 from ..index.store import Index
 from ..layout import LANGUAGE, Layout
@@ -88,7 +88,7 @@ class Planner:
         return frozenset(own.number for own in entries if self._overlong(own.number, own.truncates) == "truncate")
 
     def training(self) -> list[BlendEntry]:
-        self._check_holdouts()
+        check_blend(self._catalog.datasets, self.selections, self._source.labels)
         return self._entries([selection and selection.trained for selection in self.selections])
 
     def evaluation(self, truncates: bool) -> list[BlendEntry]:
@@ -108,22 +108,6 @@ class Planner:
                 number = self._catalog.number_of(sample_id)
                 found[sample_id] = self.indexes[number].lookup(sample_id - self._catalog.first_ids[number])
         return found
-
-    def _check_holdouts(self) -> None:
-        """A blend may name the same files twice, to give some of their rows more weight."""
-        if not has_holdout(self._config):
-            return
-        by_files: dict[tuple[object, ...], list[int]] = {}
-        for number, dataset in enumerate(self._catalog.datasets):
-            by_files.setdefault(tuple(dataset.resolved.versions), []).append(number)
-        for first, second in (pair for own in by_files.values() for pair in itertools.permutations(own, 2)):
-            holding, other = self.selections[first], self.selections[second]
-            if holding and len(holding.held_out) and (not other or np.isin(holding.held_out, other.trained).any()):
-                raise ConfigError(
-                    f"Rows that {self._source.labels[first]} holds out would be trained on through "
-                    f"{self._source.labels[second]}, which has the same files; give both the same holdout, "
-                    "holdout_by and holdout_seed."
-                )
 
     def costs(self, layout: Layout, indexes: Sequence[Index]) -> Costs:
         lengths = functools.partial(self._sum, [[index.tokens] for index in indexes])

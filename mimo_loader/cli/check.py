@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +13,10 @@ from ..chat_source.source import ChatSource
 from ..config import LoaderConfig
 from ..errors import TOO_LONG
 from ..index.build import open_index
-from ..index.scan import Measures, ScanTask, chunks
+from ..index.chunks import chunks
+from ..index.scan import Measures, ScanTask
 from ..index.selection import select_all, select_rows
-from ..workers.pool import running
+from ..workers.pool import most_workers, running
 from .console import printable, table
 from .flags import read_settings, with_demo_parts
 
@@ -35,7 +35,7 @@ def _scanning_config(args: argparse.Namespace) -> LoaderConfig:
     config = with_demo_parts(settings.config, settings.layout)
     if "workers.num_workers" in settings.given:
         return config
-    workers = dataclasses.replace(config.workers, num_workers=min(os.cpu_count() or 1, 32))
+    workers = dataclasses.replace(config.workers, num_workers=most_workers(config.workers))
     return dataclasses.replace(config, workers=workers)
 
 
@@ -93,9 +93,9 @@ def _scan(source: ChatSource) -> Iterator[Measures]:
     with running(source) as run_tasks:
         selections = select_all(source.reader, run_tasks)
         tasks = (
-            ScanTask.among(ids, True, first_id, selection and selection.kept)
-            for dataset, first_id, selection in zip(catalog.datasets, catalog.first_ids, selections, strict=True)
-            for ids in chunks(first_id, dataset.rows)
+            ScanTask(chunk.sample_ids, True, chunk.kept)
+            for number, selection in enumerate(selections)
+            for chunk in chunks(catalog, number, selection and selection.kept)
         )
         yield from run_tasks(tasks, "Checking", catalog.rows)
 

@@ -1,22 +1,28 @@
-"""Builds a dataset's index once, in chunks that survive an interruption."""
+"""Builds a dataset's index once, from the measures of its parts."""
 
+import functools
+import itertools
 import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..batch.sample import SampleReader
-from ..common.atomic import atomic_write
+from ..batch.sample import FILLER, SampleReader
 from ..common.hashing import digest
 from ..errors import DataError
+from ..sources.dataset import Dataset
+from ..sources.fingerprint import row_digest
+from ..sources.user_functions import HOW_TO_CACHE, UserFunction, copy_of
 from ..storage.cache import Cache
 from ..workers.pool import RunTasks
-from .scan import BadRow, Measures, ScanTask, chunks
-from .selection import Selection, rows_digest
+from .chunks import Chunk, Fields, Scanner, joined
+from .scan import MEDIA_MEASURES, TEXT_MEASURES, BadRow, Measures, ScanTask
+from .selection import Selection, rows_key
 from .store import REVISION, SUMMARY, VERSION, Index, write_index
 
 logger = logging.getLogger("mimo_loader")
@@ -27,10 +33,12 @@ def open_index(
 ) -> Index:
     """The index of the reader's dataset `number`. Of all who ask at once, one builds it."""
     config, cache, dataset = reader.config, reader.catalog.cache, reader.catalog.datasets[number]
-    settings = reader.processor.settings, config.seq_length, config.verify_index
-    key = digest(VERSION, REVISION, dataset.identity(), *settings)
+    function = dataset.adapter.function
+    reading = [dataset.adapter.identity(), function and function.cache_key(dataset.config.version)]
+    settings = [VERSION, REVISION, reading, reader.processor.settings, config.seq_length, config.verify_index]
+    part_keys = _part_keys(dataset)
     kept = selection.kept if selection and len(selection.kept) < dataset.rows else None
-    folder = cache.folder / "index" / (key if kept is None else digest(key, rows_digest(kept)))
+    folder = cache.folder / "index" / digest(settings, part_keys, kept is not None and rows_key(kept))
     if rebuild or not (folder / SUMMARY).exists():
         with cache.lock(folder):
             if rebuild and folder.exists():
@@ -38,7 +46,7 @@ def open_index(
                 shutil.rmtree(folder)
             if not (folder / SUMMARY).exists():
                 logger.info("Indexing the %d rows of %s into %s.", dataset.rows, dataset.name, folder)
-                _build(reader, number, run, folder, kept)
+                _build(reader, Scanner(reader.catalog, number, run, rebuild), kept, settings, part_keys, folder)
     index = Index(folder)
     # Not rebuilt unasked: the file may be on this node only, and other ranks may hold the index already.
     if found := next(filter(os.path.exists, index.summary.missing), None):
@@ -55,39 +63,61 @@ def find_indexes(cache: Cache, wanted: str, rows: int) -> Iterator[Index]:
                 yield index
 
 
-def _build(reader: SampleReader, number: int, run: RunTasks, folder: Path, kept: np.ndarray | None) -> None:
-    first_id, rows = reader.catalog.first_ids[number], reader.catalog.datasets[number].rows
-    paths = {ids: folder / "parts" / f"{ids.start - first_id}-{len(ids)}.npz" for ids in chunks(first_id, rows)}
-    missing = [ids for ids, path in paths.items() if not _is_whole(path)]
-    tasks = (ScanTask.among(ids, reader.config.verify_index, first_id, kept) for ids in missing)
-    for measures, ids in zip(run(tasks, "Indexing", sum(map(len, missing))), missing, strict=True):
-        _write_chunk(paths[ids], measures)
-    held = {name for path in paths.values() for name, shapes in _read_chunk(path).shapes.items() if len(shapes)}
-    write_index(folder, map(_read_chunk, paths.values()), held)
-    shutil.rmtree(folder / "parts")
+def _part_keys(dataset: Dataset) -> list[str]:
+    keys = list(map(dataset.part_key, range(len(dataset.stored.shards))))
+    function = dataset.adapter.function
+    if function and not function.cache_key(dataset.config.version):
+        return list(itertools.starmap(digest, zip(keys, _digest_results(dataset, function), strict=True)))
+    return keys
 
 
-def _is_whole(chunk: Path) -> bool:
-    try:
-        _read_chunk(chunk)
-    except Exception as error:  # a chunk is a zip with checksums, and damage shows in many kinds of error
-        if not isinstance(error, FileNotFoundError):
-            logger.warning("The index chunk %s is damaged (%r), so its rows are measured again.", chunk, error)
-        return False
-    return True
+def _digest_results(dataset: Dataset, function: UserFunction) -> Iterator[str]:
+    """Of each part's every row, since an edit may mend just those that an index has as bad, which no batch shows."""
+    if dataset.stored.shards[0].file:
+        logger.warning("The schema function of %s reads every row at each start. %s", dataset.name, HOW_TO_CACHE)
+    read, numbers = dataset.stored.reader(), itertools.count()
+
+    def result(number: int) -> Any:
+        row = copy_of(dataset.columns_of(read(number)))
+        try:
+            return function(row)
+        except DataError as error:  # reported when its turn comes, unless the filter leaves the row out
+            return str(error)
+
+    for shard in dataset.stored.shards:
+        rows = (row_digest(result, number, (), whole_paths=True) for number in itertools.islice(numbers, shard.rows))
+        yield functools.reduce(digest, rows, "")
 
 
-def _write_chunk(path: Path, measures: Measures) -> None:
-    arrays = {f"media.{name}": array for name, array in measures.media.items()}
-    arrays |= {f"shapes.{name}": array for name, array in measures.shapes.items()}
-    notes = json.dumps([list(measures.media), measures.faults, measures.overlong, measures.missing])
-    with atomic_write(path) as out:
-        np.savez(out, text=measures.text, notes=notes, **arrays)  # type: ignore[arg-type]
+def _build(
+    reader: SampleReader, scanner: Scanner, kept: np.ndarray | None, settings: Any, keys: Sequence[str], folder: Path
+) -> None:
+    def task(chunk: Chunk) -> ScanTask:
+        return ScanTask(chunk.sample_ids, reader.config.verify_index, chunk.kept)
+
+    widths = {name: len(reader.modalities[name].dimensions) for name in sorted(reader.processor.modalities)}
+    results = scanner.scan("Indexing", kept, task, [settings, widths], keys, _as_fields)
+    measures = functools.partial(_as_measures, widths)
+    held = {name for own in map(measures, joined(results)) for name, shapes in own.shapes.items() if len(shapes)}
+    write_index(folder, map(measures, joined(results)), held)
 
 
-def _read_chunk(path: Path) -> Measures:
-    with np.load(path) as chunk:
-        names, faults, overlong, missing = json.loads(chunk["notes"].item())
-        media, shapes = ({name: chunk[f"{kind}.{name}"] for name in names} for kind in ("media", "shapes"))
-        faults, overlong = ([BadRow(*row) for row in rows] for rows in (faults, overlong))
-        return Measures(chunk["text"], media, shapes, faults, overlong, missing)
+def _as_fields(found: Measures) -> Fields:
+    """Without sample ids, which change with the parts before. A message names the file, and the row in that."""
+    notes = [[row[1:] for row in found.faults], [row[1:] for row in found.overlong[:1]], found.missing]
+    arrays = (own[name].tobytes() for name in sorted(found.media) for own in (found.media, found.shapes))
+    return [json.dumps(notes).encode() + b"\n" if any(notes) else b"", found.text.tobytes(), *arrays]
+
+
+def _as_measures(widths: Mapping[str, int], fields: Fields) -> Measures:
+    """`widths` has the length of a shape, by modality."""
+    notes, text, *arrays = fields
+    found = Measures(np.frombuffer(text, TEXT_MEASURES), {})
+    for (name, width), (media, shapes) in zip(widths.items(), itertools.batched(arrays, 2), strict=True):
+        found.media[name] = np.frombuffer(media, MEDIA_MEASURES)
+        found.shapes[name] = np.frombuffer(shapes, "<u4").reshape(-1, width)
+    for faults, overlong, missing in map(json.loads, notes.splitlines()):
+        found.faults += (BadRow(FILLER, *row) for row in faults)
+        found.overlong += (BadRow(FILLER, *row) for row in overlong)
+        found.missing += missing
+    return found

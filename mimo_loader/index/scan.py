@@ -17,7 +17,6 @@ from ..sample_source.task import Progress
 TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated", "u1")])  # no tokens: not usable
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
-_CHUNK_ROWS = 256
 
 
 class BadRow(NamedTuple):
@@ -47,13 +46,6 @@ class ScanTask:
     sample_ids: range
     verify: bool  # whether to decode too
     kept: frozenset[int] | None = None  # the ids to measure, if not all; the others are neither usable nor bad
-
-    @staticmethod
-    def among(ids: range, verify: bool, first_id: int, kept_rows: np.ndarray | None) -> "ScanTask":
-        if kept_rows is None:
-            return ScanTask(ids, verify)
-        start, stop = np.searchsorted(kept_rows, [ids.start - first_id, ids.stop - first_id])
-        return ScanTask(ids, verify, frozenset((kept_rows[start:stop] + first_id).tolist()))
 
     def only(self, sample_id: int) -> "ScanTask":
         return dataclasses.replace(self, sample_ids=range(sample_id, sample_id + 1))
@@ -95,9 +87,3 @@ class ScanTask:
         for name, own in shapes.items():
             found.shapes[name] = np.array(own, "<u4").reshape(-1, len(reader.modalities[name].dimensions))
         return found
-
-
-def chunks(first_id: int, rows: int) -> list[range]:
-    """Small enough to spread over workers and to beat the timeout; few enough to keep as files."""
-    size = max(_CHUNK_ROWS, min(16 * _CHUNK_ROWS, rows // 4096))
-    return [range(first_id + start, first_id + min(start + size, rows)) for start in range(0, rows, size)]

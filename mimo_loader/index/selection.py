@@ -1,37 +1,41 @@
 """The rows that a dataset's slices, filter and holdout leave for training and for evaluation.
 
-Each list of rows is made once, and kept in the cache as little-endian int64. One that is absent is made again.
+Each list of rows is joined once from the parts' results, and kept in the cache as little-endian int64. One that is
+absent is joined again.
 """
 
 import dataclasses
 import difflib
 import functools
 import itertools
+import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 import pyarrow
+import xxhash
 
 from ..batch.sample import SampleReader
 from ..common.generators import with_moved_generators
 from ..common.hashing import digest, digest_bytes
 from ..errors import ConfigError, DataError, EveryRankFault, suggest
-from ..order.permutation import permute, seed_key
 from ..sample_source.task import Progress
 from ..sources.dataset import Dataset
-from ..sources.selector import Selector, texts_in
+from ..sources.selector import UNREADABLE, Selector, content_group, texts_in
 from ..sources.user_functions import HOW_TO_CACHE
 from ..workers.pool import RunTasks
-from .scan import chunks
+from . import holdout
+from .chunks import Fields, Scanner, joined
 
 logger = logging.getLogger("mimo_loader")
-_VERSION = 1
-_PERMUTED_AT_ONCE = 1 << 20
+_VERSION = 2
 _EXAMPLES = 100  # values of a column, of fewer characters than that
-Question = Literal["filter", "holdout_by"]
+_MOST_COLUMNS = 1024
+Question = Literal["filter", "holdout_by", "holdout"]
+Examples = dict[str, set[str]]  # by column; of the filter's, the values that it names and a few more
 
 
 class Selection(NamedTuple):
@@ -42,52 +46,51 @@ class Selection(NamedTuple):
     held_out: np.ndarray
 
 
-class Answers(NamedTuple):
-    is_so: list[bool]
-    values: dict[Any, set[str]]  # by column; of the filter's, those that it names and a few more
-
-
 @dataclass(frozen=True)
 class SelectTask:
-    """Asks of some rows of one dataset whether the filter keeps them, or whether their group is held out."""
+    """Asks of some rows of one dataset whether the filter keeps them, or to which group of a holdout they belong."""
 
-    sample_ids: Sequence[int]
     question: Question
+    sample_ids: range
+    kept: frozenset[int] | None  # the ids to ask of, if not all
 
     def only(self, sample_id: int) -> "SelectTask":
-        return dataclasses.replace(self, sample_ids=[sample_id])
+        return dataclasses.replace(self, sample_ids=range(sample_id, sample_id + 1))
 
-    def run(self, source: Any, progress: Progress) -> Answers:
-        catalog = source.reader.catalog
-        dataset, answers = catalog.locate(self.sample_ids[0])[0], Answers([], {})
+    def run(self, source: Any, progress: Progress) -> Fields:
+        """A uint64 for each row, and the `Examples` as a line of JSON."""
+        dataset, first = source.reader.catalog.locate(self.sample_ids.start)
         selector, named, filters = dataset.selector, _columns(dataset, self.question), self.question == "filter"
-        unneeded = () if filters and selector.function else {*dataset.unneeded_columns(())} - {*named}
-        read = dataset.stored.reader(sorted(unneeded))
-        for sample_id in self.sample_ids:
+        unneeded = {*dataset.unneeded_columns(())} - {*named} if named else ()
+        read, answers, examples = dataset.stored.reader(sorted(unneeded)), list[int](), Examples()
+        for number, sample_id in enumerate(self.sample_ids, first):
+            if self.kept is not None and sample_id not in self.kept:
+                continue
             progress(sample_id)
-            number = catalog.locate(sample_id)[1]
             try:
                 row = dataset.columns_of(read(number))
             except EveryRankFault:  # it stays in, to be judged like any bad row
-                answers.is_so.append(filters)
+                answers.append(True if filters else UNREADABLE)
                 continue
             try:
-                keeps = selector.keeps if answers.is_so else functools.partial(_keeps_without_chance, selector)
-                answers.is_so.append(keeps(row) if filters else selector.holds_out(row, number))
+                if filters:
+                    answers.append(selector.keeps(row) if answers else _keeps_without_chance(selector, row))
+                else:
+                    answers.append(selector.group_of(row) if named else content_group(row, dataset.adapter))
             except DataError as error:
                 raise DataError(f"{dataset.describe(number)}: {error}.") from error.__cause__
-            if named and isinstance(row, dict):
-                for column in row:
-                    values = answers.values.setdefault(column, set())
-                    if filters and column in named:
-                        _note_values(values, selector, row, column)
-        return answers
+            for column in row if named and isinstance(row, dict) else ():
+                values = examples.setdefault(str(column), set())
+                if filters and column in named:
+                    _note_values(values, texts_in(row, column), selector.values_of(column))
+        noted = dict(itertools.islice(examples.items(), _MOST_COLUMNS))
+        return np.array(answers, "<u8").tobytes(), json.dumps(noted, default=sorted).encode() + b"\n"
 
 
-def _note_values(values: set[str], selector: Selector, row: dict[str, Any], column: str) -> None:
+def _note_values(values: set[str], texts: Sequence[str], named: Collection[str]) -> None:
     """Those that the filter asks for, and some others for a message."""
-    for text in texts_in(row, column):
-        if text in selector.values_of(column) or (len(values) < _EXAMPLES and len(text) < _EXAMPLES):
+    for text in texts:
+        if text in named or (len(values) < _EXAMPLES and len(text) < _EXAMPLES):
             values.add(text)
 
 
@@ -108,98 +111,106 @@ def select_all(reader: SampleReader, run: RunTasks) -> list[Selection | None]:
 def select_rows(reader: SampleReader, number: int, run: RunTasks, *, rebuild: bool = False) -> Selection | None:
     """Of the reader's dataset `number`; or None if all its rows are trained on."""
     dataset = reader.catalog.datasets[number]
-    config, selector = dataset.config, dataset.selector
-    if dataset.slices is None and not selector.filters and config.holdout is None:
+    if dataset.slices is None and not dataset.selector.filters and dataset.config.holdout is None:
         return None
-    is_stored = all(shard.file or shard.version for shard in dataset.stored.shards)
-    key = [
-        _VERSION,
-        is_stored and dataset.versions(),
-        dataset.rows,
-        config.ignore,
-        dataset.slices,
-        selector.filter_identity(),
-    ]
-    scan = functools.partial(_scan, reader, number, run)
+    return _Selecting(Scanner(reader.catalog, number, run, rebuild)).selection()
 
-    def cached(make: Callable[[], np.ndarray], *more: Any) -> np.ndarray:
-        if not is_stored:  # nothing tells whether rows in memory are those of an earlier start
+
+def rows_digest(rows: np.ndarray) -> str:
+    """States hold it."""
+    return digest_bytes(rows.data)
+
+
+def rows_key(rows: np.ndarray) -> str:
+    """For the cache, with a hash that a warm start does not feel."""
+    return xxhash.xxh3_128_hexdigest(rows.data)
+
+
+class _Selecting:
+    """`settings` are all that a result depends on but the rows, or None if that is not known."""
+
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner, self._dataset = scanner, scanner.dataset
+        shards = self._dataset.stored.shards
+        # Nothing tells whether rows in memory are those of an earlier start.
+        is_stored = all(shard.file or shard.version for shard in shards)
+        self._part_keys = list(map(self._dataset.part_key, range(len(shards)))) if is_stored else []
+        self._key = digest(self._part_keys)
+
+    def selection(self) -> Selection:
+        dataset, config = self._dataset, self._dataset.config
+        settings = self._settings(dataset.selector.filter_identity(), "filter")
+        kept = self._cached(functools.partial(self._kept, settings), settings, dataset.slices)
+        if config.holdout is None:
+            return Selection(kept, kept, kept[:0])
+        settings = self._settings(holdout.identity(dataset), "schema")
+        key = rows_key(kept), config.holdout, config.holdout_seed
+        held_out = self._cached(functools.partial(self._held_out, kept, settings), settings, key)
+        trained = self._cached(lambda: np.setdiff1d(kept, held_out, True), settings, key, "trained")
+        return Selection(kept, trained, held_out)
+
+    def _settings(self, identity: Any, function: str) -> Any:
+        if self._part_keys and identity is None:
+            message = "The %s function of %s reads every row at each start. %s"
+            logger.warning(message, function, self._dataset.name, HOW_TO_CACHE)
+        is_known = self._part_keys and identity is not None
+        return [_VERSION, sorted(self._dataset.config.ignore), identity] if is_known else None
+
+    def _cached(self, make: Callable[[], np.ndarray], settings: Any, *more: Any) -> np.ndarray:
+        if settings is None:
             return make().astype("<i8")
 
         def write(out: BinaryIO) -> None:
             out.write(make().astype("<i8").data)
 
-        path = reader.catalog.cache.kept("selection", digest(key, more), write, anew=rebuild)
+        scanner = self._scanner
+        path = scanner.cache.kept("selection", digest(self._key, settings, more), write, anew=scanner.rebuild)
         with pyarrow.memory_map(str(path)) as file:  # which holds no descriptor. A node's ranks share its pages
             return np.frombuffer(file.read_buffer(), "<i8")
 
-    def kept_rows() -> np.ndarray:
+    def _kept(self, settings: Any) -> np.ndarray:
+        dataset = self._dataset
         if dataset.slices == []:
             raise ConfigError(
-                f"split={config.split!r} takes none of the {dataset.rows} rows of {dataset.name}; widen it."
+                f"split={dataset.config.split!r} takes none of the {dataset.rows} rows of {dataset.name}; widen it."
             )
         rows = np.concatenate([np.arange(*span) for span in dataset.slices or [(0, dataset.rows)]])
-        return scan(rows, "filter") if selector.filters else rows
-
-    def held_out_rows() -> np.ndarray:
-        rows = scan(kept, "holdout_by") if config.holdout_by else _share_of(kept, dataset)
-        if not 0 < len(rows) < len(kept):
-            by = f" by {config.holdout_by!r}" if config.holdout_by else ""
-            raise ConfigError(
-                f"holdout={config.holdout}{by} holds out {len(rows)} of the {len(kept)} rows of {dataset.name}, and "
-                "both sides need some; choose another share, holdout_seed or column."
-            )
-        return rows
-
-    if is_stored and selector.filter_identity() is None:
-        logger.warning("The filter function of %s reads every row at each start. %s", dataset.name, HOW_TO_CACHE)
-        kept = kept_rows().astype("<i8")
-    else:
-        kept = cached(kept_rows)
-    if config.holdout is None:
-        return Selection(kept, kept, kept[:0])
-    holdout = rows_digest(kept), config.holdout, config.holdout_by, config.holdout_seed
-    held_out = cached(held_out_rows, holdout)
-    return Selection(kept, cached(lambda: np.setdiff1d(kept, held_out, True), holdout, "trained"), held_out)
-
-
-def rows_digest(rows: np.ndarray) -> str:
-    return digest_bytes(rows.data)
-
-
-def _share_of(kept: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """Drawn among all stored rows, so that another filter moves none across. States depend on this rule."""
-    count, key = round(dataset.rows * (dataset.config.holdout or 0)), seed_key(dataset.config.holdout_seed, -1)
-    pieces = np.split(kept, range(_PERMUTED_AT_ONCE, len(kept), _PERMUTED_AT_ONCE))
-    return np.concatenate([rows[permute(rows, dataset.rows, key) < count] for rows in pieces])
-
-
-def _scan(reader: SampleReader, number: int, run: RunTasks, rows: np.ndarray, question: Question) -> np.ndarray:
-    """Those of the rows for which the answer is yes."""
-    dataset, first_id = reader.catalog.datasets[number], reader.catalog.first_ids[number]
-    pieces = [rows[own.start : own.stop] for own in chunks(0, len(rows))]
-    found, examples = [], dict[Any, set[str]]()
-    title = "Filtering" if question == "filter" else "Grouping"
-    tasks = (SelectTask((piece + first_id).tolist(), question) for piece in pieces)
-    for piece, answers in zip(pieces, run(tasks, title, len(rows)), strict=True):
-        found.append(piece[answers.is_so])
-        for column, values in itertools.islice(answers.values.items(), 1024):
-            seen = examples.setdefault(column, set())
-            seen |= values if len(seen) < _EXAMPLES else values & dataset.selector.values_of(column)
-    for column in _columns(dataset, question):
-        if column not in examples:
-            raise ConfigError(
-                f"{question} names the column {column!r}, which no row of {dataset.name} has. "
-                f"{suggest(column, map(str, examples))}"
-            )
-    if question == "filter":
+        if not dataset.selector.filters:
+            return rows
+        answers, examples = self._ask("filter", rows, settings)
         for column in dataset.selector.columns:
             _check_values(dataset, column, examples[column])
-    if question == "filter" and not any(map(len, found)):
-        shown = [f"{name!r} has values such as {sorted(examples[name])[:8]}." for name in dataset.selector.columns]
-        hint = " ".join(shown) or "It must return true for those to keep."
-        raise ConfigError(f"The filter keeps none of the {len(rows)} rows of {dataset.name}. {hint}")
-    return np.concatenate(found)
+        if not answers.any():
+            shown = [f"{name!r} has values such as {sorted(examples[name])[:8]}." for name in dataset.selector.columns]
+            hint = " ".join(shown) or "It must return true for those to keep."
+            raise ConfigError(f"The filter keeps none of the {len(rows)} rows of {dataset.name}. {hint}")
+        return rows[answers > 0]
+
+    def _held_out(self, kept: np.ndarray, settings: Any) -> np.ndarray:
+        question: Question = "holdout_by" if self._dataset.config.holdout_by else "holdout"
+        return holdout.held_out_rows(self._dataset, kept, lambda: self._ask(question, kept, settings)[0])
+
+    def _ask(self, question: Question, rows: np.ndarray, settings: Any) -> tuple[np.ndarray, Examples]:
+        """An answer for each of the rows."""
+        dataset, title = self._dataset, "Filtering" if question == "filter" else "Grouping"
+        results = self._scanner.scan(
+            title, rows, lambda chunk: SelectTask(question, chunk.sample_ids, chunk.kept), settings, self._part_keys
+        )
+        found, examples = [], Examples()
+        for answers, notes in joined(results):
+            found.append(np.frombuffer(answers, "<u8"))
+            for line in dict.fromkeys(notes.splitlines()):
+                for column, texts in json.loads(line).items():
+                    values = examples.setdefault(column, set())
+                    if texts:
+                        _note_values(values, texts, dataset.selector.values_of(column))
+        for column in _columns(dataset, question):
+            if column not in examples:
+                raise ConfigError(
+                    f"{question} names the column {column!r}, which no row of {dataset.name} has. "
+                    f"{suggest(column, examples)}"
+                )
+        return np.concatenate(found), examples
 
 
 def _check_values(dataset: Dataset, column: str, seen: set[str]) -> None:
@@ -219,4 +230,7 @@ def _check_values(dataset: Dataset, column: str, seen: set[str]) -> None:
 
 
 def _columns(dataset: Dataset, question: Question) -> Sequence[str]:
-    return dataset.selector.columns if question == "filter" else [str(dataset.config.holdout_by)]
+    """Those that answer it. None if it may take the whole row."""
+    if question == "filter":
+        return dataset.selector.columns
+    return [str(dataset.config.holdout_by)] if question == "holdout_by" else []

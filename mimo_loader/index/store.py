@@ -193,7 +193,7 @@ def _media_records(chunk: Measures, modality: str, items_before: int) -> np.ndar
     if modality in chunk.media:
         result["tokens"], result["items"] = chunk.media[modality]["tokens"], chunk.media[modality]["items"]
     firsts = items_before + np.cumsum(result["items"], dtype=np.uint64) - result["items"]
-    result["first"] = np.where(chunk.text["tokens"], firsts, items_before)
+    result["first"] = np.where(chunk.text["tokens"], firsts, 0)
     return result
 
 

@@ -67,6 +67,10 @@ class Adapter:
         conversation.schema = DOCUMENT if conversation.is_document else schemas.name_of(schema)
         return conversation
 
+    def listed_media(self, stored: Any) -> list[Any]:
+        """The items in a row's columns, whatever is wrong with its turns."""
+        return [item for items in self._open(stored, None)[0].media.values() for item in items]
+
     def _open(self, stored: Any, counts: Mapping[str, int] | None) -> tuple[Row, Schema]:
         """The row with its media found, and the schema that reads it."""
         values = _apply(self.function, stored) if self.function else stored

@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import multiprocessing
+import os
 import sys
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..config import WorkerConfig
 from ..errors import ConfigError, WorkerError
 from ..sample_source import SampleSource
 from ..sample_source.task import Task
@@ -25,6 +27,7 @@ from .threads import Threads
 logger = logging.getLogger("mimo_loader")
 RunTasks = Callable[[Iterable[Task], str, int], Iterator[Any]]  # with the bar's title, and the rows in all
 _TRIES = 4
+_MOST_LOCAL_WORKERS = 32
 START_UP_SECONDS = 600.0  # that a worker may take to start, on top of the timeout
 _WARN_AFTER = 120.0  # seconds; well within the 600 after which NCCL ends a job whose ranks wait for this one
 
@@ -140,6 +143,19 @@ def running(source: SampleSource, rank: int = 0) -> Iterator[RunTasks]:
                     waiting.extend(itertools.islice(jobs, 1))
 
         yield run
+
+
+def most_workers(workers: WorkerConfig) -> int:
+    """One for each core: of this machine, of the named pool, or of the cluster."""
+    if workers.service in (None, "local"):
+        return min(os.cpu_count() or 1, _MOST_LOCAL_WORKERS)
+    ray = connect(str(workers.service), workers.timeout)
+    from .service import find_pool
+
+    if workers.pool:
+        return len(find_pool(workers.pool))
+    # A worker for a CPU that another job holds would never start.
+    return int(ray.available_resources().get("CPU", 0)) or workers.num_workers
 
 
 def uses_threads(source: SampleSource) -> bool:

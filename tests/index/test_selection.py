@@ -135,14 +135,6 @@ def test_a_value_that_no_row_has_is_reported(caplog):
     assert "names ['zh'], which no row" in caplog.text
 
 
-def test_a_file_that_is_blended_twice_must_hold_out_the_same_rows(tmp_path):
-    whole = {"path": write_jsonl(tmp_path, labelled(40)), "holdout": 0.3}
-    assert read(config(dataset=[whole, {**whole, "filter": {"lang": "en"}}]))
-    for change in ({"holdout": None}, {"holdout_seed": 1}):
-        with pytest.raises(ConfigError, match="would be trained on through"):
-            read(config(dataset=[whole, {**whole, **change}]))
-
-
 def test_a_resume_refuses_other_rows_but_not_another_comment(tmp_path, module):
     module("row['lang'] != 'de'")
     dataset = {"path": write_jsonl(tmp_path, labelled(60)), "filter": "rules:keep", "holdout": 0.2}
@@ -159,8 +151,8 @@ def test_a_resume_refuses_other_rows_but_not_another_comment(tmp_path, module):
 
 @settings(max_examples=20)
 @given(st.integers(20, 90), st.floats(0.05, 0.7), st.integers(0, 9))
-def test_a_holdout_is_its_share_and_no_filter_moves_a_row_across(count, share, seed):
-    source, dataset = labelled(count), {"holdout": share, "holdout_seed": seed}
+def test_a_holdout_by_row_number_is_its_share_and_no_filter_moves_a_row_across(count, share, seed):
+    source, dataset = labelled(count), {"holdout": share, "holdout_seed": seed, "holdout_by": "row_number"}
     held = evaluated(source, **dataset)
     assert len(held) == round(count * share) and sorted(held + trained(source, **dataset)) == list(range(count))
     rule = {"case": {"not": [n // 4 for n in range(count) if n // 4 % 2 and n // 4 != held[0] // 4]}}
@@ -168,10 +160,10 @@ def test_a_holdout_is_its_share_and_no_filter_moves_a_row_across(count, share, s
 
 
 def test_a_holdout_is_the_same_under_any_layout_and_seed_and_is_pinned():
-    source, dataset = labelled(40), {"holdout": 0.2}
+    source, dataset = labelled(40), {"holdout": 0.2, "holdout_by": "row_number"}
     held = loading.joined(config(dataset=dataset, order={"seed": 5}), layout(), source=source, evaluation=True)
     assert held[0] + held[1] == evaluated(source, **dataset) == [3, 8, 23, 24, 28, 31, 34, 37]
-    assert evaluated(source, holdout_by="case", **dataset) == [0, 1, 2, 3, 4, 5, 6, 7, 20, 21, 22, 23, 28, 29, 30, 31]
+    assert evaluated(source, holdout=0.2, holdout_by="case") == [*range(8), *range(20, 24), *range(28, 32)]
 
 
 @pytest.mark.parametrize("write", [write_tar, write_parquet])
@@ -185,7 +177,8 @@ def test_an_images_questions_stay_on_one_side(tmp_path, write):
 
 def test_only_holdouts_are_evaluated_in_a_blend(tmp_path, caplog):
     paths = [write_jsonl(tmp_path, labelled(20), f"{name}.jsonl") for name in "ab"]
-    served = ids(read(config(dataset=[{"path": paths[0]}, {"path": paths[1], "holdout": 0.25}]), evaluation=True))
+    blend = [{"path": paths[0]}, {"path": paths[1], "holdout": 0.25, "holdout_by": "row_number"}]
+    served = ids(read(config(dataset=blend), evaluation=True))
     assert len(served) == 5 and min(served) >= 20 and "a.jsonl has no holdout" in caplog.text
 
 

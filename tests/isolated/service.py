@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import json
 import os
 import pickle
 import re
@@ -59,6 +60,62 @@ with MimoLoader(config(workers=WorkerConfig(service="local", num_workers=1)), ON
         print(result.returncode == 0, b"uthenticat" in result.stderr)
     print(bool(ray._private.worker.get_dashboard_url()))"""
     assert python("-c", code).stdout.split() == ["True", "False", "False", "True", "False"]
+
+
+NOTING = """import os, time
+def read(row):
+    number = int(row["question"].split()[1].rstrip("?"))
+    with open("{folder}/log", "a") as log:
+        log.write(f"{{os.getppid()}} {{number}}\\n")
+    while number == 100 and os.path.exists("{folder}/hold"):
+        time.sleep(0.05)
+    return row"""
+
+
+def test_an_index_is_spread_over_two_nodes_goes_on_after_a_kill_and_is_the_local_one(tmp_path):
+    for number in range(16):
+        source = rows(10, start=10 * number)
+        source[3]["answer"] = ""
+        write_jsonl(tmp_path / "data", source, f"{number:02}.jsonl")
+    (tmp_path / "noting.py").write_text(NOTING.format(folder=tmp_path))
+    dataset = {"path": "data/*.jsonl", "schema": "noting:read", "version": 1}
+    dataset["filter"] = {"answer": {"not": "Answer 0."}}
+    (tmp_path / "job.yaml").write_text(json.dumps({"dataset": dataset, "processor": config().processor}))
+
+    def index(cache, *flags):
+        command = [sys.executable, "-m", "mimo_loader.cli.main", "index", "--config", "job.yaml", *flags]
+        return subprocess.Popen([*command, "--set", f"cache_dir={cache}"], cwd=tmp_path, env=os.environ | ENVIRONMENT)
+
+    def noted():
+        """For each row that has been read, the parent of its worker, and its number."""
+        return [tuple(map(int, line.split())) for line in (tmp_path / "log").read_text().splitlines()]
+
+    (tmp_path / "hold").touch()
+    nodes = servers.RayCluster(2, 1)
+    try:
+        with index("spread", "--service", ADDRESS) as job:
+            try:
+                wait_until(lambda: len(list(tmp_path.glob("spread/parts/*/*"))) == 16 + 10, 300)  # filtered, measured
+                wait_until(lambda: len({parent for parent, _ in noted()}) == 2)
+                workers = [nodes.workers(node) for node in nodes.nodes]
+                raylets = {own[0].ppid() for own in workers if own}
+            finally:
+                job.kill()
+        assert list(map(len, workers)) == [0, 2, 1] and {parent for parent, _ in noted()} == raylets
+        assert not list(tmp_path.glob("spread/index/*/index.json"))
+        wait_until(lambda: not any(map(nodes.workers, nodes.nodes)), 60)
+        (tmp_path / "hold").unlink()
+        (tmp_path / "log").unlink()
+        assert index("spread", "--service", ADDRESS).wait(300) == 0
+        assert sorted(number for _, number in noted()) == list(range(100, 160))
+    finally:
+        nodes.stop()
+    assert index("local", "--num-workers", "0").wait(300) == 0
+    spread, local = (
+        {path.relative_to(tmp_path / cache): path.read_bytes() for path in (tmp_path / cache).glob("index/*/*")}
+        for cache in ("spread", "local")
+    )
+    assert spread == local and len(local) == 4
 
 
 @pytest.fixture(scope="module")

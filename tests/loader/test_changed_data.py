@@ -14,7 +14,6 @@ import pytest
 from mimo_loader import ConfigError, DataError, DatasetConfig, MimoLoader, WorkerConfig, WorkerError
 from mimo_loader.chat_source.source import ChatSource
 from mimo_loader.cli import demo
-from mimo_loader.index import build
 from mimo_loader.index.store import Index
 from mimo_loader.storage import cache
 from support import records
@@ -158,18 +157,6 @@ def test_a_damaged_index_of_release_0_1_is_an_error_too(tmp_path, name):
     zero_the_tail(folder / name)
     with pytest.raises(DataError, match="damaged"):
         Index(folder)
-
-
-def test_a_damaged_part_of_an_unfinished_index_is_measured_again(tmp_path, monkeypatch):
-    settings = config(write_jsonl(tmp_path, rows(600, [0])), cache_dir=tmp_path / "cache", use_index=True)
-    with monkeypatch.context() as patch, pytest.raises(TypeError, match="not callable"):
-        patch.setattr(build, "write_index", None)
-        read(settings)
-    first, second, _ = sorted((tmp_path / "cache").glob("index/*/parts/*"))
-    cut(first)
-    data = second.read_bytes()
-    second.write_bytes(data[:400] + bytes(800) + data[1200:])
-    assert MimoLoader(settings, ONE)._source.planner.indexes[0].tokens.all()
 
 
 def test_a_damaged_parquet_footer_blames_the_file(tmp_path):

@@ -57,8 +57,8 @@ def test_a_data_file_that_is_away_while_it_is_indexed_is_an_error(tmp_path, monk
     path, run = Path(write_tar(tmp_path / "a.tar", rows(6))), ScanTask.run
     monkeypatch.setattr(ScanTask, "run", lambda *given: path.rename(tmp_path / "away") and run(*given))
     with pytest.raises(DataError, match="There is no file"):
-        read(config(path, use_index=True, on_bad_sample="skip"))
-    assert not list(Path(os.environ["MIMO_LOADER_CACHE"]).glob("index/*/parts/0-6.npz"))
+        read(config(path, use_index=True, on_bad_sample="skip", cache_dir=tmp_path / "cache"))
+    assert not list(tmp_path.glob("cache/parts/*/*"))
 
 
 def test_a_header_reader_that_fails_is_blamed(monkeypatch):
