@@ -126,11 +126,11 @@ def epoch_length(datasets: Sequence[DatasetOrder], segment: Segment) -> int:
 
 def _whole(weights: Sequence[float]) -> list[int]:
     """The smallest whole numbers in the ratio of the weights as they were written."""
-    exact = [Fraction(str(weight)) for weight in weights]
-    scale = math.lcm(*(weight.denominator for weight in exact))
-    whole = [int(weight * scale) for weight in exact]
-    divisor = math.gcd(*whole)
-    return [weight // divisor for weight in whole]
+    exact = {weight: Fraction(str(weight)) for weight in set(weights)}
+    scale = math.lcm(*(weight.denominator for weight in exact.values()))
+    divisor = math.gcd(*(int(weight * scale) for weight in exact.values()))
+    whole = {given: int(weight * scale) // divisor for given, weight in exact.items()}
+    return [whole[weight] for weight in weights]
 
 
 def _left_share(weights: list[int], steps: "np.ndarray | int") -> "np.ndarray | int":

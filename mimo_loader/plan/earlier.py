@@ -129,8 +129,7 @@ def adopt(
         revisions=[own.passes.revisions for own in blend.datasets],
         history=schedule.history,
     )
-    has_same_slots = found.costs is stream.costs or not stream.packs
-    return adopted, planned.place.dealt if mark.done and has_same_slots else ()
+    return adopted, planned.place.dealt if mark.done and then.costs is stream.costs else ()
 
 
 def _place(state: EarlierState, schedule: Schedule, consumed: int | None) -> Place:

@@ -271,3 +271,15 @@ def test_transforms_a_filter_and_a_skipped_iteration_hold_across_layouts_and_a_r
         run("images=dp=2 language=dp=1", f"{flags} --train-iters 2", change=with_controls), expected, stop=1
     )
     assert_same_run(run(ONE_ONE, f"{flags} --train-iters 4", change=with_controls), expected, start=1)
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_appended_rows_once_they_are_accepted(tmp_path):
+    def data(count):
+        return {"dataset": DatasetConfig(path=loading.write_jsonl(tmp_path, loading.rows(count, [1])))}
+
+    flags = f"--checkpoint-dir {tmp_path}/run --checkpoint-interval 2"  # step 3 is off the interval
+    assert run(ONE_ONE, flags, data(48))[0].error is None
+    assert "give pretrain() accept_changes=True" in str(run(ONE_ONE, f"{flags} --train-iters 6", data(72))[0].error)
+    ranks = run("images=dp=2 language=dp=1", f"{flags} --train-iters 6", data(72), accept_changes=True)
+    assert sorted(ranks[-1].note["iterations"]) == [[1 + number // 12] for number in range(72)]

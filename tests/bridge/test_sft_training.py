@@ -153,3 +153,13 @@ def test_a_resume_keeps_the_global_batch_size_unless_a_flag_changes_it(tmp_path,
 def test_training_flags_that_cannot_work_are_refused(flags, message):
     with pytest.raises(ConfigError, match=message):
         read_run(flags.split())
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_with_appended_rows_once_they_are_accepted(tmp_path):
+    path = loading.write_jsonl(tmp_path, loading.rows(24, [1]))
+    flags = f"{SMALL} --dataset-path {path} --micro-batch-size 6 --checkpoint-dir {tmp_path}/run --load-checkpoint"
+    served = sft(f"{flags} --train-iters 2")
+    loading.write_jsonl(tmp_path, loading.rows(36, [1]))
+    served += sft(f"{flags} --train-iters 3 --accept-changes") + sft(f"{flags} --train-iters 6")
+    assert sorted(loading.flat(column(served, "sample_ids"))) == list(range(36))

@@ -133,6 +133,7 @@ def test_a_checkpoint_past_its_state_is_reached_on_the_data_of_then(files, plan)
 
 def test_an_earlier_releases_run_has_its_totals_and_says_what_it_cannot_tell(tmp_path, preview):
     case = json.loads((FIXTURES / "states_v2.json").read_text())["full"]
+    shutil.copy(FIXTURES / "picture.jpg", tmp_path)
     settings = config(shutil.copy(FIXTURES / "b.jsonl", tmp_path))
     write_state(tmp_path / "run", 3, case["state"])
     assert list(map(int, re.findall(r"Sample (\d+)", preview(settings, 2)))) == read(settings, count=2)[1].sample_ids

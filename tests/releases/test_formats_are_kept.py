@@ -13,6 +13,7 @@ from mimo_loader.index.store import Index
 from mimo_loader.plan.balance import Arranger
 from mimo_loader.plan.first_balance import first_balance
 from mimo_loader.trainers.batches import TrainingBatches
+from support.changing import Files
 from support.loading import config, ids, layout, take
 from support.ranks import needs_megatron
 
@@ -57,6 +58,30 @@ def test_a_state_from_inside_a_global_batch_of_todays_balancing_continues_its_st
     with fixture_loader(case["config"]) as loader:
         loader.load_state_dict(case["state"])
         assert case["state"]["unfinished"] and ids(take(loader, 8)) == case["next_ids"]
+
+
+CHANGED_RUNS = {
+    "full": {"dataset": {"holdout": 0.2}},
+    "block": {"order": {"shuffle": "block", "block_size": 3}},
+    "packed": {"packing": "full", "seq_length": 120, "pack_window": 20, "micro_batch_size": 2},
+}
+
+
+def changed_run(folder, options):
+    """Its data and its state, after two changes in one pass."""
+    files = Files(folder, a=[20, 20], b=[30])
+    _, state = files.launch(2, **options)
+    files.rows["a"]["10.jsonl"] += files.new(9)
+    _, state = files.launch(1, state, accept_changes=True, **options)
+    del files.rows["a"]["20.jsonl"]
+    return files, files.launch(1, state, accept_changes=True, **options)[1]
+
+
+@pytest.mark.parametrize("name", CHANGED_RUNS)
+def test_a_version_3_state_with_accepted_changes_continues_its_stream(name, tmp_path):
+    case = json.loads((FIXTURES / "states_v3_changed.json").read_text())[name]
+    files, _ = changed_run(tmp_path, CHANGED_RUNS[name])
+    assert files.launch(12, case["state"], **CHANGED_RUNS[name])[0] == case["next"]
 
 
 def test_what_the_trainers_checkpoints_hold_in_version_1_continues_its_stream():

@@ -42,13 +42,13 @@ def job(components, flags=""):
     return example.bridge_config(parsed, provider), config, validation
 
 
-def run(components, flags="", options=None, change=None):
+def run(components, flags="", options=None, change=None, accept_changes=False):
     """Each rank's `Outcome`. `change(rank, cfg, config)` may alter `cfg`, and return another loader config."""
     size = Layout.parse(components.split()).world_size
-    return on_ranks(size, _rank, components, flags, options or {}, change)
+    return on_ranks(size, _rank, components, flags, options or {}, change, accept_changes)
 
 
-def _rank(rank, components, flags, options, change):
+def _rank(rank, components, flags, options, change, accept_changes):
     cfg, config, validation = job(components, flags)
     from megatron.bridge.training import eval as evaluation
     from megatron.bridge.training import train_megatron_mimo as training
@@ -69,9 +69,11 @@ def _rank(rank, components, flags, options, change):
     with mimo_bridge.cpu_mode(), contextlib.redirect_stdout(io.StringIO()):
         before = _hooks(cfg)
         try:
-            loader = mimo_bridge.pretrain(cfg, forward, config, validation)
+            loader = mimo_bridge.pretrain(cfg, forward, config, validation, accept_changes=accept_changes)
             assert seen[0][0] is loader
             note = {"stats": loader.stats(), "classes": [kind.__name__ for kind in seen[0][1].__mro__]}
+            if accept_changes:
+                note["iterations"] = list(map(loader.iterations_of, range(loader._source.rows)))
         except MimoLoaderError as raised:
             error = raised
         assert _hooks(cfg) == before

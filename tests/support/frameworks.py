@@ -37,14 +37,14 @@ def flat(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
-def run(rank, framework, *arguments):
+def run(rank, framework, *arguments, **options):
     as_under_torchrun(rank)
     warnings.simplefilter("ignore")
     with contextlib.redirect_stdout(io.StringIO()):
-        return (lightning if framework == "lightning" else trainer)(framework, *arguments)
+        return (lightning if framework == "lightning" else trainer)(framework, *arguments, **options)
 
 
-def trainer(framework, config, folder, stop=None, resume=False):
+def trainer(framework, config, folder, stop=None, resume=False, **given):
     from mimo_loader.trainers.transformers import MimoTrainer
 
     ids, steps, kind, base = [], [], TrainingArguments, ()
@@ -66,13 +66,13 @@ def trainer(framework, config, folder, stop=None, resume=False):
     options = {"num_train_epochs": EPOCHS, "learning_rate": RATE, "optim": "sgd", "max_grad_norm": 0, "bf16": False}
     args = kind(folder, **options, logging_steps=1, save_steps=1, use_cpu=True, report_to=[], disable_tqdm=True)
     model = AutoModelForImageTextToText.from_pretrained(config.processor)
-    own = Watching(model, args, train_dataset=config, eval_dataset=config, callbacks=[Stopping()])
+    own = Watching(model, args, train_dataset=config, eval_dataset=config, callbacks=[Stopping()], **given)
     own.train(resume_from_checkpoint=resume)
     losses = [record["loss"] for record in own.state.log_history if "loss" in record]
     return Outcome(ids, steps, losses[len(losses) - len(steps) :], own.evaluate()["eval_loss"], flat(model))
 
 
-def lightning(framework, config, folder, stop=None, resume=False, saving=None):
+def lightning(framework, config, folder, stop=None, resume=False, saving=None, **given):
     """`stop` counts steps, and a fraction ends the run inside one."""
     import lightning as pl
     from torchmetrics import MeanMetric
@@ -120,7 +120,7 @@ def lightning(framework, config, folder, stop=None, resume=False, saving=None):
     ranks, module = dist.get_world_size(), Module()
     own = pl.Trainer(max_epochs=EPOCHS, accelerator="cpu", devices=ranks, callbacks=[kinds[saving]], **quiet)
     with contextlib.suppress(Stopped):
-        own.fit(module, MimoDataModule(config, config), ckpt_path=f"{folder}/last.ckpt" if resume else None)
+        own.fit(module, MimoDataModule(config, config, **given), ckpt_path=f"{folder}/last.ckpt" if resume else None)
     each = own.accumulate_grad_batches
     losses = [sum(parts[at : at + each]).item() / (each * ranks) for at in range(0, len(steps) * each, each)]
     held_out = own.callback_metrics.get("val_loss")

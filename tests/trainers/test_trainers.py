@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import importlib.util
 import pickle
 
@@ -266,3 +267,21 @@ def test_settings_that_the_loader_would_pass_over_are_named(settings, tmp_path, 
         trainer_for(settings, tmp_path, {"processing_class": AutoProcessor.from_pretrained(settings.processor)}, trl)
     with pytest.warns(UserWarning, match="dataloader_num_workers=2 has no effect"):
         trainer_for(settings, tmp_path, trl=trl, dataloader_num_workers=2, data_seed=settings.order.seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_run_goes_on_with_appended_rows_once_they_are_accepted(framework, tmp_path):
+    def settings(count):
+        dataset = DatasetConfig(path=loading.write_jsonl(tmp_path, rows(count, [0])), holdout=0.15)
+        return config(dataset=dataset, processor=saved_model("bytes"), global_batch_size=12)
+
+    (first,) = on_ranks(1, frameworks.run, framework, settings(48), str(tmp_path / "run"), 2)
+    grown = settings(70)
+    with pytest.raises(Exception, match=r"has grown by 22 rows(.|\n)*MimoDataModule accept_changes=True"):
+        on_ranks(1, frameworks.run, framework, grown, str(tmp_path / "run"), 3, True)
+    accepting = functools.partial(frameworks.run, accept_changes=True)
+    (second,) = on_ranks(1, accepting, framework, grown, str(tmp_path / "run"), 3, True)
+    (rest,) = on_ranks(1, frameworks.run, framework, grown, str(tmp_path / "run"), 6, True)
+    trained = sorted({*range(70)} - {*loading.ids(read(grown, evaluation=True))})
+    assert sorted(loading.flat(first.ids + second.ids + rest.ids)[: len(trained)]) == trained
