@@ -152,4 +152,4 @@ def test_an_earlier_releases_run_has_its_totals_and_says_what_it_cannot_tell(tmp
         with pytest.raises(StateError, match="one resume and save on the unchanged data"):
             loader.load_state_dict(case["state"], accept_changes=True)
         loader.load_state_dict(state, accept_changes=True)
-        assert sorted(ids(loader)) == sorted([*case["next_ids"][6:8], 13, 14, 15, 16])
+        assert sorted(ids(loader)) == sorted([*case["next_ids"][3:5], 13, 14, 15, 16])
