@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ import numpy as np
 
 from ..common.generators import SeededTorch
 from ..config import LoaderConfig
-from ..errors import TOO_LONG, EveryRankFault
+from ..errors import TOO_LONG, DataError, EveryRankFault
 from ..media import Header, Modality, Shape, modalities
 from ..media.files import EncodedMedia, MediaItem
 from ..models.processor import Processor, load_processor
 from ..order.blend import Draw
-from ..sample_source.task import Report
+from ..sample_source.task import Progress, Report
 from ..sources.clips import check_not_extracted, without_listed_tracks
 from ..sources.conversation import Conversation
 from ..sources.dataset import Catalog, Dataset, Resolution
@@ -24,6 +25,7 @@ from ..sources.user_functions import SampleSeed, UserFunction
 from ..text.sequence import ItemShape, Span, TokenSequence
 
 FILLER = -1  # in place of a sample id
+_OPENING_SECONDS = 0.01  # for the rows that are read together; some 30 small ones
 
 
 class IndexedSample(NamedTuple):
@@ -123,18 +125,70 @@ class SampleReader:
         report: Report | None = None,
     ) -> Sample:
         """With an index, only the media of the `opened` modalities are looked at, and only those can be decoded."""
+        sample = next(filter(None, self._steps(sample_id, row, seed, indexed, opened, report)))
+        if sample.overlong and not truncate:
+            raise EveryRankFault(TOO_LONG, sample.overlong)
+        return sample
+
+    def read_many(self, sample_ids: Iterable[int], progress: Progress) -> Iterator[tuple[int, Sample | DataError]]:
+        """Each stored row's sample, truncated, or its error; in order.
+
+        Several rows take each step in turn, which is faster since the step's code stays in the CPU's cache. They are
+        as many as open in a moment, so large rows, which open slowly, do not fill the memory together.
+        """
+        rows_of = functools.cache(lambda dataset: dataset.stored.reader())
+        outcomes: dict[int, Any] = {}
+
+        def steps(sample_id: int) -> Iterator[None]:
+            progress(sample_id)
+            dataset, row = self.catalog.locate(sample_id)
+            try:
+                for sample in self._steps(sample_id, rows_of(dataset)(row)):
+                    outcomes[sample_id] = sample
+                    yield
+                    progress(sample_id)
+            except DataError as error:
+                outcomes[sample_id] = error
+
+        waiting = iter(sample_ids)
+        while True:
+            begun, deadline = {}, time.monotonic() + _OPENING_SECONDS
+            for sample_id in waiting:
+                begun[sample_id] = steps(sample_id)
+                next(begun[sample_id], None)
+                if time.monotonic() > deadline:
+                    break
+            if not begun:
+                return
+            for _ in itertools.zip_longest(*begun.values()):  # a step of each, until all are done
+                pass
+            for sample_id in begun:
+                progress(sample_id)
+                yield sample_id, outcomes.pop(sample_id)
+
+    def _steps(
+        self,
+        sample_id: int,
+        row: Any,
+        seed: SampleSeed | None = None,
+        indexed: IndexedSample | None = None,
+        opened: Collection[str] = (),
+        report: Report | None = None,
+    ) -> Iterator[Sample | None]:
+        """Yields None where `read_many` turns to other rows, and at last the sample, cut to seq_length."""
         # 1. The row, once transformed, becomes a conversation, whose media are still encoded.
         conversation = self._conversation(sample_id, row, indexed, seed)
         # 2. The media are measured.
         media = self._measure(sample_id, conversation, indexed, opened)
         if report:
             report.lap("read")
-        # 3. The conversation is tokenised, with placeholders for media of those shapes.
+        yield None
+        # 3. The conversation is written out and tokenised, with placeholders for media of those shapes.
         shapes = [ItemShape(item.modality, item.shape, item.is_carried) for item in media]
-        sequence = self.processor.builder.build(conversation, shapes, self.config.seq_length)
-        if sequence.overlong and not truncate:
-            raise EveryRankFault(TOO_LONG, sequence.overlong)
-        return Sample(sample_id, [sequence], media, conversation.schema, conversation.unread, seed)
+        written = self.processor.builder.write(conversation, shapes)
+        yield None
+        sequence = self.processor.builder.tokenize(conversation, shapes, written, self.config.seq_length)
+        yield Sample(sample_id, [sequence], media, conversation.schema, conversation.unread, seed)
 
     def decode(self, sample: Sample, number: int, *, transform: bool = True) -> np.ndarray:
         """4. Whoever needs the content of one of its media decodes that, and transforms it."""

@@ -1,7 +1,6 @@
 """Measures rows, for the index and for `mimo-loader check`."""
 
 import dataclasses
-import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -63,14 +62,12 @@ class ScanTask:
         catalog, names, count = reader.catalog, reader.processor.modalities, len(self.sample_ids)
         found = Measures(np.zeros(count, TEXT_MEASURES), {name: np.zeros(count, MEDIA_MEASURES) for name in names})
         shapes: dict[str, list[Shape]] = {name: [] for name in names}
-        rows_of = functools.cache(lambda dataset: dataset.stored.reader())
-        for number, sample_id in enumerate(self.sample_ids):
-            if self.kept is not None and sample_id not in self.kept:
-                continue
-            progress(sample_id)
-            dataset, row = catalog.locate(sample_id)
+        wanted = (sample_id for sample_id in self.sample_ids if self.kept is None or sample_id in self.kept)
+        for sample_id, sample in reader.read_many(wanted, progress):
+            number, (dataset, row) = sample_id - self.sample_ids.start, catalog.locate(sample_id)
             try:
-                sample = reader.read(sample_id, rows_of(dataset)(row), truncate=True)
+                if isinstance(sample, DataError):
+                    raise sample
                 for item in range(len(sample.media) if self.verify else 0):
                     reader.decode(sample, item)
             except (SampleFault, MissingMedia) as fault:

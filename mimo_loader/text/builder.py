@@ -39,6 +39,9 @@ class _Placed(NamedTuple):
     expansion: Expansion
 
 
+_Written = tuple[str, list[_Placed]]
+
+
 class SequenceBuilder:
     """`placeholder_ids` has, for each modality, the token that its embeddings replace."""
 
@@ -76,12 +79,22 @@ class SequenceBuilder:
 
     def build(self, conversation: Conversation, media: Sequence[ItemShape], limit: int = UNLIMITED) -> TokenSequence:
         """`media` has the conversation's, each followed by any that it carries. The sample is cut to `limit` tokens."""
+        return self.tokenize(conversation, media, self.write(conversation, media), limit)
+
+    def write(self, conversation: Conversation, media: Sequence[ItemShape]) -> _Written:
+        """The first half of `build`: the text, and where the media stand in it."""
         expansions = self._expand(media)
         if conversation.is_document:
             text = self._document_start + self.template.render_document(conversation) + self._eos
         else:
             text = self.template.render(conversation)
-        text, placed = self._place(text, expansions)
+        return self._place(text, expansions)
+
+    def tokenize(
+        self, conversation: Conversation, media: Sequence[ItemShape], written: _Written, limit: int
+    ) -> TokenSequence:
+        """The second half."""
+        text, placed = written
         has_start = conversation.is_document or (self._bos and text.startswith(self._bos))
         tokens, seen = self._tokenize_enough(text, placed, limit, add_special_tokens=not has_start)
         learnt = self._learnt(conversation, text)
@@ -162,7 +175,7 @@ class SequenceBuilder:
             Span(placed.item + 1, carried.modality, carried.shape, theirs),
         ]
 
-    def _place(self, text: str, expansions: dict[str, list[tuple[int, Expansion]]]) -> tuple[str, list[_Placed]]:
+    def _place(self, text: str, expansions: dict[str, list[tuple[int, Expansion]]]) -> _Written:
         """Swap each marker for its item's expansion."""
         pieces = self._markers.split(text)  # texts, with a marker between each two
         for marker, name in self._modality_of.items():

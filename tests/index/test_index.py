@@ -94,7 +94,7 @@ def test_an_image_that_changed_after_indexing_is_an_error_even_when_skipping(tmp
 
 
 def test_an_interrupted_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
-    seen, measure = [], SampleReader.read
+    seen, measure = [], SampleReader._conversation
 
     def interrupted(*arguments, **options):
         seen.append(arguments[1])
@@ -102,7 +102,7 @@ def test_an_interrupted_build_goes_on_from_where_it_stopped(tmp_path, monkeypatc
             raise KeyboardInterrupt
         return measure(*arguments, **options)
 
-    monkeypatch.setattr(SampleReader, "read", interrupted)
+    monkeypatch.setattr(SampleReader, "_conversation", interrupted)
     settings = config(write_jsonl(tmp_path, rows(700, [0])), use_index=True)
     with pytest.raises(KeyboardInterrupt):
         index_of(settings)
