@@ -54,11 +54,12 @@ class MissingMedia(MissingFile):
 class EncodedMedia:
     """An item in a file or in bytes, or else one that the row holds in memory (`decoded`)."""
 
+    clip = Clip(None)  # its times and rate; where it is a list of frames, those are its `decoded`
+
     def __init__(self, name: str, content: File | FileRange | bytes = b"", decoded: Any = None) -> None:
         self.name, self.content, self.decoded = name, content, decoded
         self.size = len(content) if isinstance(content, bytes) else content.size
         self.version = (content.url, content.stamp) if isinstance(content, File) else None
-        self.clip = Clip(None)  # its times and rate; where it is a list of frames, those are its `decoded`
         self.is_carried = False  # whether it is wanted as a part of another item, as a video's sound is
 
     def read(self, limit: int | None = None) -> bytes:

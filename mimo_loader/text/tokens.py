@@ -7,6 +7,7 @@ protected token that a row has spelt is then spelt out in ordinary tokens.
 import bisect
 import functools
 import json
+import operator
 import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from .turn_marks import Range
 
 ESCAPED = re.compile("[\ud800-\udfff]")
 _FIRST_ESCAPE = 0xD800
+_START, _STOP = operator.itemgetter(0), operator.itemgetter(1)
 
 
 class Escaper:
@@ -68,8 +70,8 @@ class Tokens(NamedTuple):
         while count and offsets[count - 1] == (0, 0):  # tokens that the tokenizer appends have no characters
             count -= 1
         return (
-            bisect.bisect_right(offsets, characters[0], hi=count, key=lambda offset: offset[1]),
-            bisect.bisect_left(offsets, characters[1], hi=count, key=lambda offset: offset[0]),
+            bisect.bisect_right(offsets, characters[0], hi=count, key=_STOP),
+            bisect.bisect_left(offsets, characters[1], hi=count, key=_START),
         )
 
 

@@ -94,7 +94,7 @@ class TunedIdefics3Images(ImageAdapter):
         from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
         if self._settings.do_resize:
-            size = get_resize_output_image_size(np.broadcast_to(0, size), self._settings.size["longest_edge"])
+            size = get_resize_output_image_size(np.empty((0, *size)), self._settings.size["longest_edge"])
         if not self._settings.do_image_splitting:
             return size, (1, 1)
         (height, width), tile = size, self._tile
