@@ -74,6 +74,8 @@ def make_inputs(count, vqa_rad):
     makers = {"Qwen-VL": processors.qwen, "SmolVLM": processors.smolvlm}
     for name, make in makers.items():
         make().save_pretrained(name)
+    for file in Path().glob("*.jpg"):  # the first read sets its access time, which one checkout would pay for
+        file.read_bytes()
     return datasets, list(makers)
 
 
