@@ -47,7 +47,7 @@ def change(files, data, removed):
             del files.rows[dataset]
         case "join":
             rows = files.new(24)
-            files.rows = {f"new{name_of(rows[0])}": {f"of-{name_of(rows[0])}.jsonl": rows}, **files.rows}
+            files.rows = {f"new{name_of(rows[0])}": {f"n{name_of(rows[0])}.jsonl": rows}, **files.rows}
 
 
 class Run:
