@@ -25,27 +25,25 @@ def planned_anew(stream: Stream, before: Blend, mark: Mark, rows: Sequence[RowSe
     served, position = before.served_by(mark.positions), mark.positions.total
     single, segment = order_kind(stream.config.order) == "single", before.segment_at(mark.start.position)
     epoch, _, stop = (0, 0, before.epoch_start(1)) if single else before.epoch_at(mark.start.position)
-    orders = []
+    orders, rest = [], stop - position  # of the epoch
     for number, (order, own, new) in enumerate(zip(before.datasets, served, rows, strict=True)):
         was_drawn = number < len(segment.weights) and (segment.weights[number] or segment.counts_idle)
         if new is None:
             orders.append(DatasetOrder(order.passes, order.numbering, own))
-            stop += order.epoch_length if number >= len(segment.weights) else 0
+            rest += order.epoch_length if number >= len(segment.weights) else 0
             continue
         revision = order.passes.revised(own, new, blocks_of(stream.entries[number], order.numbering), single)
         passes = stream.passes(number, [revision], order.passes)
         orders.append(DatasetOrder(passes, order.numbering, Served()))
-        # The epoch grows or shrinks as the current pass does.
-        whole, later = revision.first_pass + len(revision.remaining), len(revision.remaining) - 1
-        ends = [each.start_of(whole) - later * each.order.epoch_length for each in (order.passes, passes)]
-        stop += ends[1] - ends[0] if was_drawn else 0
+        if was_drawn:  # the epoch grows or shrinks as its pass does, so that a lone dataset's stay one and the same
+            ends = [each.start_of(revision.first_pass + len(revision.remaining)) for each in (order.passes, passes)]
+            later = max(0, (ends[0] - own.total - (stop - position)) // (order.epoch_length or 1))
+            rest += ends[1] - ends[0] - later * (passes.order.epoch_length - order.epoch_length)
     first = Segment(
         position, epoch, 0, stream.weights(position, orders), [own.total for own in served], segment.counts_idle
     )
     length = epoch_length(orders, first)
-    if stop <= position:
-        epoch, stop = epoch + 1, stop + length if stop + length > position else position + length
-    first = first._replace(epoch=epoch, epoch_start=min(position, stop - length))
+    first = first._replace(epoch=epoch + (rest <= 0), epoch_start=position - (-rest) % length)
     return stream.weighted_from(position, Blend(orders, [first]))
 
 

@@ -14,7 +14,7 @@ from mimo_loader.order.bits import Served
 from mimo_loader.order.blend import Blend, Segment
 from mimo_loader.order.dataset import DatasetOrder, Numbering, Passes, Revision
 from mimo_loader.plan import resume
-from mimo_loader.plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, Load
+from mimo_loader.plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, Load, Part
 from mimo_loader.plan.history import Stream
 from mimo_loader.plan.packs import fill_packs
 from mimo_loader.plan.schedule import Schedule
@@ -154,3 +154,29 @@ def test_a_blend_that_changes_inside_a_pack_window_loses_and_repeats_nothing(ble
             seen += ids(take(loader, 1))
     counts = np.bincount(seen, minlength=60)
     assert all(np.ptp(counts[low:high]) <= 1 for low, high in itertools.pairwise([0, 30, 50, 60]))
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_a_lone_datasets_epochs_stay_its_passes_while_files_come_and_go(data):
+    plan = data.draw(
+        st.sampled_from([{}, {"packing": "full"}, {"balance": True}, {"packing": "full", "balance": True}])
+    )
+    own = LoaderConfig(
+        micro_batch_size=2, global_batch_size=6, seq_length=20, pack_window=data.draw(st.integers(1, 30)), **plan
+    )
+    sizes, state, drawn = data.draw(st.lists(st.integers(1, 9), min_size=5, max_size=5)), None, []
+    for _ in range(data.draw(st.integers(2, 6))):
+        parts = [Part(str(n), sizes[n], str(n)) for n in data.draw(st.sets(st.integers(0, 4), min_size=2))]
+        names = [(part.name, row) for part in parts for row in range(part.rows)]
+        lengths = np.array([1 + (7 * row + 5 * int(name)) % 20 for name, row in names]).__getitem__
+        stream = Stream.of(own, [BlendEntry(len(names))], [2], Costs([Load(2, lengths)], lengths))
+        identity, request = Identity([DatasetIdentity(parts=parts)]), resume.Request(accept_changes=True)
+        schedule = resume.restore(stream, state, identity, request) if state else Schedule.new(stream)
+        for step in itertools.islice(schedule.steps(), data.draw(st.integers(0, 7))):
+            drawn += [(names[draw.sample_id], draw.pass_number) for slot in step.slots for draw in slot]
+            schedule.place = step.after
+        state = upgrade(resume.save(schedule, identity).to_dict())
+    blend = schedule.slots.blend
+    ids, passes = blend.draws(blend.epoch_start(schedule.epoch + 40) + np.arange(len(names))).T
+    assert len(drawn) == len(set(drawn)) and len(set(passes)) == 1 and sorted(ids) == list(range(len(names)))
