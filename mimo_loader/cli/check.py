@@ -30,7 +30,7 @@ _SHOWN, _LISTED = 3, 1000  # bad rows of each cause, as text and in JSON
 
 
 def _scanning_config(args: argparse.Namespace) -> LoaderConfig:
-    """A scan has no trainer beside it, so it takes a worker for each core unless told otherwise."""
+    """A scan has no trainer beside it, so it takes a worker for each core, also of a cluster, unless told otherwise."""
     settings = read_settings(args)
     config = with_demo_parts(settings.config, settings.layout)
     if "workers.num_workers" in settings.given:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..batch.sample import FILLER, SampleReader
-from ..common.hashing import digest
+from ..common.hashing import digest, digest_file
 from ..errors import DataError
 from ..sources.dataset import Dataset
 from ..sources.fingerprint import row_digest
@@ -42,11 +42,12 @@ def open_index(
     if rebuild or not (folder / SUMMARY).exists():
         with cache.lock(folder):
             if rebuild and folder.exists():
-                (folder / SUMMARY).unlink(missing_ok=True)
-                shutil.rmtree(folder)
+                _set_aside(folder)
             if not (folder / SUMMARY).exists():
                 logger.info("Indexing the %d rows of %s into %s.", dataset.rows, dataset.name, folder)
                 _build(reader, Scanner(reader.catalog, number, run, rebuild), kept, settings, part_keys, folder)
+                if (same := _place_aside(folder)).exists():
+                    _remove(same)
     index = Index(folder)
     # Not rebuilt unasked: the file may be on this node only, and other ranks may hold the index already.
     if found := next(filter(os.path.exists, index.summary.missing), None):
@@ -61,6 +62,27 @@ def find_indexes(cache: Cache, wanted: str, rows: int) -> Iterator[Index]:
             index = Index(summary.parent)
             if wanted in (index.summary.tokens_digest, index.summary.usable_digest) and len(index.records) == rows:
                 yield index
+
+
+def _set_aside(folder: Path) -> None:
+    """A run's past is replayed from the index that it had, so one that is whole stays for `find_indexes`."""
+    try:
+        Index(folder)
+    except DataError:
+        _remove(folder)
+        return
+    if (aside := _place_aside(folder)).exists():
+        _remove(aside)
+    folder.rename(aside)
+
+
+def _place_aside(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}-{digest_file(folder / SUMMARY)}")
+
+
+def _remove(folder: Path) -> None:
+    (folder / SUMMARY).unlink(missing_ok=True)  # first, since it says that the rest is whole
+    shutil.rmtree(folder)
 
 
 def _part_keys(dataset: Dataset) -> list[str]:

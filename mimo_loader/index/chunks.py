@@ -62,7 +62,7 @@ class Scanner:
 
     def __init__(self, catalog: Catalog, number: int, run: RunTasks, rebuild: bool) -> None:
         self._catalog, self._number, self._run, self.rebuild = catalog, number, run, rebuild
-        self.dataset, self.cache = catalog.datasets[number], catalog.cache
+        self.dataset, self.cache, self.config = catalog.datasets[number], catalog.cache, catalog.config
 
     def scan(
         self,
@@ -72,6 +72,7 @@ class Scanner:
         settings: Any,
         part_keys: Sequence[str],
         as_fields: Callable[[Any], Fields] = tuple,
+        inline: bool = False,
     ) -> list[bytes]:
         """Each chunk's result, for `joined`. Call it under a lock of the cache.
 
@@ -90,7 +91,7 @@ class Scanner:
             folder.mkdir(parents=True, exist_ok=True)
         count = sum(len(chunk.sample_ids) for chunk in missing.values())
         logger.debug("%s %d of the %d rows of %s.", title, count, self.dataset.rows, self.dataset.name)
-        made = self._run(map(task, missing.values()), title, count)
+        made = self._run(map(task, missing.values()), title, count, inline)
         for result, (place, chunk) in zip(made, missing.items(), strict=True):
             results[place] = _packed(as_fields(result))
             if paths:

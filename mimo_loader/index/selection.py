@@ -28,7 +28,7 @@ from ..sources.selector import UNREADABLE, Selector, content_group, texts_in
 from ..sources.user_functions import HOW_TO_CACHE
 from ..workers.pool import RunTasks
 from . import holdout
-from .chunks import Fields, Scanner, joined
+from .chunks import Chunk, Fields, Scanner, joined
 
 logger = logging.getLogger("mimo_loader")
 _VERSION = 2
@@ -193,9 +193,13 @@ class _Selecting:
     def _ask(self, question: Question, rows: np.ndarray, settings: Any) -> tuple[np.ndarray, Examples]:
         """An answer for each of the rows."""
         dataset, title = self._dataset, "Filtering" if question == "filter" else "Grouping"
-        results = self._scanner.scan(
-            title, rows, lambda chunk: SelectTask(question, chunk.sample_ids, chunk.kept), settings, self._part_keys
-        )
+
+        def task(chunk: Chunk) -> SelectTask:
+            return SelectTask(question, chunk.sample_ids, chunk.kept)
+
+        # A named pool's workers outlive jobs, and may have imported the function with an older blocklist.
+        inline = question == "filter" and bool(dataset.selector.function and self._scanner.config.workers.pool)
+        results = self._scanner.scan(title, rows, task, settings, self._part_keys, inline=inline)
         found, examples = [], Examples()
         for answers, notes in joined(results):
             found.append(np.frombuffer(answers, "<u8"))
@@ -230,7 +234,7 @@ def _check_values(dataset: Dataset, column: str, seen: set[str]) -> None:
 
 
 def _columns(dataset: Dataset, question: Question) -> Sequence[str]:
-    """Those that answer it. None if it may take the whole row."""
+    """Those that answer it. Empty if that takes the whole row."""
     if question == "filter":
         return dataset.selector.columns
     return [str(dataset.config.holdout_by)] if question == "holdout_by" else []

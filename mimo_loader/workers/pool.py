@@ -9,9 +9,9 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, Protocol
 
 from tqdm import tqdm
 
@@ -25,11 +25,15 @@ from .runner import NO_SAMPLE, Runner, Stopped, WorkerLost
 from .threads import Threads
 
 logger = logging.getLogger("mimo_loader")
-RunTasks = Callable[[Iterable[Task], str, int], Iterator[Any]]  # with the bar's title, and the rows in all
 _TRIES = 4
 _MOST_LOCAL_WORKERS = 32
 START_UP_SECONDS = 600.0  # that a worker may take to start, on top of the timeout
 _WARN_AFTER = 120.0  # seconds; well within the 600 after which NCCL ends a job whose ranks wait for this one
+
+
+class RunTasks(Protocol):
+    def __call__(self, tasks: Iterable[Task], title: str, rows: int, inline: bool = False) -> Iterator[Any]:
+        """`title` and `rows` are for the progress bar."""
 
 
 class Job:
@@ -43,9 +47,9 @@ class Job:
 class Pool:
     """No workers means inline."""
 
-    def __init__(self, source: SampleSource, rank: int) -> None:
+    def __init__(self, source: SampleSource, rank: int, inline: bool = False) -> None:
         self._source, self._rank = source, rank
-        self._runners, self._threads = _make_runners(source, rank), Threads()
+        self._runners, self._threads = [] if inline else _make_runners(source, rank), Threads()
         self._stuck: Runner | None = None
         self.restarts = 0
         try:
@@ -130,15 +134,15 @@ def running(source: SampleSource, rank: int = 0) -> Iterator[RunTasks]:
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def pool() -> Pool:
-            return stack.enter_context(contextlib.closing(Pool(source, rank)))
+        def pool(inline: bool) -> Pool:
+            return stack.enter_context(contextlib.closing(Pool(source, rank, inline)))
 
-        def run(tasks: Iterable[Task], title: str, rows: int) -> Iterator[Any]:
-            jobs = map(pool().submit, tasks)
+        def run(tasks: Iterable[Task], title: str, rows: int, inline: bool = False) -> Iterator[Any]:
+            jobs = map(pool(inline).submit, tasks)
             waiting = deque(itertools.islice(jobs, 2 * source.config.workers.num_workers + 1))
             with tqdm(total=rows, unit="row", desc=title, disable=None, leave=False) as bar:
                 while waiting:
-                    yield pool().result(job := waiting.popleft())
+                    yield pool(inline).result(job := waiting.popleft())
                     bar.update(len(job.task.sample_ids))
                     waiting.extend(itertools.islice(jobs, 1))
 

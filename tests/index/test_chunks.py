@@ -12,9 +12,11 @@ from mimo_loader import ConfigError, DataError
 from mimo_loader.chat_source.source import ChatSource
 from mimo_loader.cli.main import main
 from mimo_loader.index import chunks
+from mimo_loader.index.build import find_indexes
 from mimo_loader.index.scan import ScanTask
 from mimo_loader.index.selection import SelectTask
-from support.loading import config, rows, write_jsonl
+from mimo_loader.index.store import Index
+from support.loading import config, picture, rows, write_jsonl
 
 CHOSEN = {"filter": {"lang": {"not": "fr"}}, "holdout": 0.3}
 
@@ -177,6 +179,25 @@ def test_rebuild_uses_no_earlier_result_and_leaves_none(tmp_path, scanned):
     assert not main([*command, "--rebuild"]) and scanned == of_all_three("a", 12)
     shard(tmp_path, "b", 20)
     assert built(settings_in(tmp_path, **CHOSEN)) == built(settings_in(tmp_path, "cold", **CHOSEN))
+
+
+def test_rebuild_keeps_the_index_that_it_replaces_if_that_is_whole_and_differs(tmp_path):
+    shard(tmp_path, "a", 0)
+    settings_in(tmp_path).to_yaml(tmp_path / "a.yaml")
+    source = ChatSource(settings_in(tmp_path))
+    earlier = source.planner.indexes[0]
+
+    def indexes_after_rebuilding():
+        assert not main(["index", "--rebuild", "--config", str(tmp_path / "a.yaml")])
+        return len(list(tmp_path.glob("cache/index/*/index.json")))
+
+    assert indexes_after_rebuilding() == 1
+    picture(0, 400, 400).save(tmp_path / "data" / "a.jsonl-0-0.png")
+    assert indexes_after_rebuilding() == 2
+    [found] = find_indexes(source.reader.catalog.cache, earlier.summary.tokens_digest, 12)
+    assert found.tokens.tolist() == earlier.tokens.tolist() != Index(earlier.folder).tokens.tolist()
+    (earlier.folder / "index.json").write_text("{")
+    assert indexes_after_rebuilding() == 2
 
 
 def test_a_file_that_is_rewritten_with_its_size_and_time_gets_the_new_result(tmp_path):

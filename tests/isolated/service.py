@@ -20,7 +20,7 @@ from mimo_loader.trainers.batches import TrainingBatches
 from mimo_loader.workers import service
 from support import clips, servers
 from support.functions import EVERY_TRANSFORM
-from support.loading import ONE, assert_same, colocated, config, read, rows, take, write_jsonl
+from support.loading import ONE, assert_same, colocated, config, ids, read, rows, take, write_jsonl
 from support.ranks import ENVIRONMENT, column, needs_megatron, python, read_log, sft, wait_until
 
 ADDRESS = servers.RayCluster.address
@@ -154,6 +154,20 @@ for _ in loader.stream(): pass"""
     assert (
         len(pids) == 2 and pool_pids() == pids and re.findall(r"ready +\d+ +\S+ +(\d+)", serve("status")) == ["2", "2"]
     )
+
+
+def test_a_new_run_filters_by_the_grown_blocklist_though_the_pool_has_imported_the_old_one(cluster, tmp_path):
+    (tmp_path / "blocking.py").write_text(
+        f"BLOCKED = open({str(tmp_path / 'blocked')!r}).read().split()\n"
+        "def keep(row):\n    return row['question'].split()[1] not in BLOCKED\n"
+    )
+    dataset = {"path": write_jsonl(tmp_path, rows(4, [0])), "filter": "blocking:keep"}
+    for blocked, version, kept in (("0?", None, [1, 2, 3]), ("0? 1?", None, [2, 3]), ("0? 1? 2?", 1, [3])):
+        (tmp_path / "blocked").write_text(blocked)
+        sys.modules.pop("blocking", None)
+        settings = config(dataset={**dataset, "version": version}, workers=POOLED, micro_batch_size=1)
+        with contextlib.chdir(tmp_path):  # enough batches for both workers to import it
+            assert sorted({*ids(read(settings, count=12))}) == kept
 
 
 def test_video_and_sound_come_from_the_service_as_they_do_inline(cluster, tmp_path):
