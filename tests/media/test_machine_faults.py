@@ -2,7 +2,6 @@
 
 import gzip
 import http.server
-import os
 import re
 import threading
 import time
