@@ -6,7 +6,6 @@ import functools
 import itertools
 import logging
 import os
-import socket
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -23,9 +22,10 @@ from ..media.files import EncodedMedia, MediaFinder, MediaItem
 from ..plan.entries import Part
 from ..storage.arrow import open_rows
 from ..storage.cache import Cache
-from ..storage.file_set import open_files
-from ..storage.files import ByteCount, Stamp, Storage, for_each, is_remote
-from ..storage.locate import Location, locate, open_with_datasets
+from ..storage.file_set import open_files, stamps_of
+from ..storage.files import ByteCount, Stamp, Storage, is_remote
+from ..storage.first_look import this_host
+from ..storage.locate import Location, local_path, locate, open_with_datasets
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.splits import sliced_rows, split_named_in
@@ -68,21 +68,15 @@ class Dataset:
         self._timeout, self._cache = catalog.config.workers.timeout, catalog.cache
         storage = Storage(config.storage_options, catalog.bytes_read.add, self._timeout)
         storage.roots.update(resolved.roots if resolved else {})
-        for key in ("image_root", "path") if source is None else ("image_root",):
-            if url := getattr(config, key):
-                reveal(url, key)
-                storage.add_root(url)
         if source is not None:
+            _add_roots(config, storage, "image_root")
             location, shards = Location(), [open_rows(source, self.name, storage, catalog.cache, config.version)]
-        elif (location := resolved.location if resolved else locate(config, storage)).files:
-            remote = is_remote(location.files[0])
-            if resolved and (remote or catalog.is_on_trainers_host):  # each read checks them
-                stamps = [own.stamp for own in resolved.versions]
-            else:
-                stamps = for_each(storage.stamp, location.files, remote)
-            shards = open_files(location, stamps, config, storage, catalog.cache)
         else:
-            shards = [open_with_datasets(location, config, storage, catalog.cache)]
+            location, stamps = _find_again(resolved, storage, catalog) if resolved else _find(config, storage, catalog)
+            if location.files:
+                shards = open_files(location, stamps, config, storage, catalog.cache)
+            else:
+                shards = [open_with_datasets(location, config, storage, catalog.cache)]
         self.resolved = Resolved(config, location, list(map(_version, shards)) if source is None else [], storage.roots)
         if not any(shard.rows for shard in shards):
             raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
@@ -245,6 +239,30 @@ class Dataset:
             raise DataError(f"None of the rows tried can be read. {faults[0]}")
 
 
+def _add_roots(config: DatasetConfig, storage: Storage, *keys: str) -> None:
+    for key in keys:
+        if url := getattr(config, key):
+            reveal(url, key)
+            storage.add_root(url)
+
+
+def _find(config: DatasetConfig, storage: Storage, catalog: "Catalog") -> tuple[Location, list[Stamp]]:
+    path = reveal(config.path or "", "path")
+    place = path if is_remote(path) else [catalog.host, local_path(path)]  # each node may have its own copy
+    with storage.looking([place, config.split, config.subset]):
+        _add_roots(config, storage, "image_root", "path")
+        location = locate(config, storage, catalog.cache)
+        return location, stamps_of(location, config, storage)
+
+
+def _find_again(resolved: Resolved, storage: Storage, catalog: "Catalog") -> tuple[Location, list[Stamp]]:
+    """The trainer's stamps hold wherever the files are the very same, and every read checks them."""
+    location = resolved.location
+    if catalog.is_on_trainers_host or any(map(is_remote, location.files[:1])):
+        return location, [own.stamp for own in resolved.versions]
+    return location, stamps_of(location, resolved.config, storage)
+
+
 def _version(shard: Shard) -> ShardVersion:
     return ShardVersion(shard.name, shard.rows, shard.digest, shard.file.stamp if shard.file else Stamp(0, ""))
 
@@ -275,11 +293,12 @@ class Catalog:
         self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
         self.config, self.bytes_read = config, ByteCount()
         self.here = resolution.here if resolution else os.getcwd()
-        self.is_on_trainers_host = not resolution or resolution.host == socket.gethostname()
+        self.host = this_host()
+        self.is_on_trainers_host = not resolution or resolution.host == self.host
         resolved: Sequence[Resolved | None] = resolution.datasets if resolution else [None] * len(datasets_of(config))
         pairs = zip(datasets_of(config), resolved, strict=True)
         self.datasets = [Dataset(dataset, source, self, found) for dataset, found in pairs]
-        self.resolution = Resolution(socket.gethostname(), self.here, [dataset.resolved for dataset in self.datasets])
+        self.resolution = Resolution(self.host, self.here, [dataset.resolved for dataset in self.datasets])
         *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
 
     @functools.cached_property

@@ -1,7 +1,9 @@
 """A dataset's files as shards. A start needs only one cached table of them all; each is opened when first read."""
 
 import functools
+import logging
 import os
+import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +12,12 @@ from ..config import DatasetConfig
 from ..config.secrets import bare
 from ..errors import ConfigError, DataError
 from .cache import Cache
-from .files import File, Stamp, Storage, for_each
+from .files import File, Stamp, Storage, for_each, is_remote
 from .locate import Location, format_of, formats
 from .shard import Block, Shard
 from .unpack import split_suffix, unpacked
+
+logger = logging.getLogger("mimo_loader")
 
 
 class Summary(NamedTuple):
@@ -76,6 +80,23 @@ def _has_rows(summary: Summary, open_file: Callable[[File], Shard], file: File) 
     return Summary.of(open_file(file)) == summary
 
 
+def stamps_of(location: Location, config: DatasetConfig, storage: Storage) -> list[Stamp]:
+    stamps = for_each(storage.stamp, location.files, any(map(is_remote, location.files[:1])))
+    if not (unversioned := [number for number, stamp in enumerate(stamps) if stamp.size and not stamp.version]):
+        return stamps
+
+    def for_this_start() -> str:
+        logger.warning(
+            "The server of %s tells no ETag or time, so its files are read anew at each start. To skip that, set the "
+            "dataset's version, and change it whenever the files change.",
+            location.files[unversioned[0]],
+        )
+        return uuid.uuid4().hex
+
+    mark = storage.once("start", "", for_this_start) if config.version is None else str(config.version)
+    return [stamp if stamp.version else stamp._replace(changed=mark) for stamp in stamps]
+
+
 def open_files(
     location: Location, stamps: Sequence[Stamp], config: DatasetConfig, storage: Storage, cache: Cache
 ) -> list[Shard]:
@@ -103,7 +124,8 @@ def open_files(
         entries = for_each(lambda file: [[*file.stamp], Summary.of(open_file(file))], [*new.values()], files[0].remote)
         return dict(zip(new, entries, strict=True))
 
-    # Named by what the paths have in common, so that it is still the same table with one file more.
+    # It is still the same table with one file more, and another for each node's own copy of the files.
+    oldest = min((stamp.changed, stamp.inode) for stamp in stamps)
     common = os.path.commonprefix([bare(path) for path in location.files]).rstrip("0123456789")  # noqa: RUF071
-    table = cache.table("files", digest(common, config.quoted), unknown, summarise)
+    table = cache.table("files", digest(common, oldest, config.quoted), unknown, summarise)
     return [FileShard(file, Summary(*table[name][1]), open_file) for name, file in zip(names, files, strict=True)]

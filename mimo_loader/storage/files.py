@@ -1,5 +1,6 @@
 """Ranged reads of local files and fsspec URLs, with retries."""
 
+import contextlib
 import errno
 import functools
 import io
@@ -15,6 +16,7 @@ from urllib.parse import quote
 from ..common.hashing import digest
 from ..config.secrets import Secret, bare, hide, login_of, reveal, scrub
 from ..errors import ConfigError, DataError, MimoLoaderError
+from .first_look import shared_answers
 from .stores import at_newest_commit, read_hub_range, read_s3_range, repository_of
 
 T = TypeVar("T")
@@ -22,11 +24,16 @@ _WAITS = (0.1, 0.4, 1.5, 3, 5, 5, 5, 10, 10, 10, 10)  # between tries; a minute 
 _REQUEST_TIMEOUT = 120
 _HOST = re.compile(r"\w+://[^/]*")
 _NOT_THERE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+_LISTED_VERSIONS = ("ETag", "generation", "blob_id")  # which S3, GCS and the hub list as they give them for one file
 _LEAST_AHEAD, _MOST_AHEAD = 128 << 10, 8 << 20
 
 
 class MissingFile(DataError):
     """A file that is not there, which may be so on this machine only."""
+
+
+def _missing(url: str) -> MissingFile:
+    return MissingFile(f"There is no file {url}; check the path.")
 
 
 class Stamp(NamedTuple):
@@ -71,12 +78,35 @@ class Storage:
         """`timeout` bounds each operation, with all its tries."""
         self.options, self.on_read, self.timeout = dict(options or {}), on_read, timeout
         self.roots: dict[str, str] = {}
+        self._answers: dict[str, Any] | None = None
+
+    @contextlib.contextmanager
+    def looking(self, subject: object) -> Iterator[None]:
+        """Meanwhile, listings, stamps and commits are asked for once among all ranks with the same `subject`."""
+        with shared_answers([subject, reveal(self.options, "storage_options")], self.timeout) as self._answers:
+            yield
+        self._answers = None
+
+    def once(self, question: str, url: str, ask: Callable[[], Any]) -> Any:
+        """What `ask` gives, or gave while `looking`."""
+        if self._answers is None:
+            return ask()
+        key = f"{question} {digest(reveal(url)) if isinstance(url, Secret) else url}"
+        if key not in self._answers:
+            try:
+                self._answers[key] = ask()
+            except MissingFile:
+                self._answers[key] = None
+        if self._answers[key] is None:
+            raise _missing(url)
+        return self._answers[key]
 
     def add_root(self, url: str) -> None:
         """From now on, URLs that start as this one does get its login, and the commit that its branch is at now."""
         if (repository := repository_of(url)) and repository not in self.roots:
             filesystem = self._open(repository)[0]
-            self.roots[repository] = self.retry(url, lambda: at_newest_commit(filesystem, repository))
+            newest = functools.partial(self.retry, url, lambda: at_newest_commit(filesystem, repository))
+            self.roots[repository] = self.once("commit", url, newest)
         elif (login := login_of(reveal(url))) and (host := _HOST.match(bare(url))):
             self.roots[host[0]] = hide(host[0].replace("://", f"://{login}"))
 
@@ -90,6 +120,9 @@ class Storage:
         return self.retry(url, lambda: getattr(filesystem, method)(path, **arguments))
 
     def stamp(self, url: str) -> Stamp:
+        return Stamp(*self.once("stamp", url, lambda: self._stamp(url)))
+
+    def _stamp(self, url: str) -> Stamp:
         if not is_remote(url):
             return Stamp.of(self.retry(url, lambda: os.stat(url)))
         info = self.call(url, "info")
@@ -99,11 +132,18 @@ class Storage:
 
     def list_files(self, url: str, method: str) -> list[str]:
         """What `find` or `glob` gives, sorted."""
-        found = self.call(url, method)
+        names = self.once(method, url, lambda: self._list_files(url, method))
+        return list(map(hide, names)) if is_remote(url) else names
+
+    def _list_files(self, url: str, method: str) -> list[str]:
         if not is_remote(url):
-            return sorted(found)
-        root, urls = self._root_of(url), map(self._open(url)[0].unstrip_protocol, found)
-        return sorted((hide(own.replace(reveal(self.roots.get(root, root)), root, 1)) for own in urls), key=reveal)
+            return sorted(self.call(url, method))
+        root, whole, names = self._root_of(url), self._open(url)[0].unstrip_protocol, []
+        for path, info in self.call(url, method, detail=True).items():
+            names.append(name := whole(path).replace(reveal(self.roots.get(root, root)), root, 1))
+            if info.get("size") is not None and any(map(info.get, _LISTED_VERSIONS)):
+                self.once("stamp", hide(name), functools.partial(Stamp, info["size"], _version_in(info)))
+        return sorted(names)
 
     def read_range(self, url: str, start: int, stop: int) -> tuple[bytes, dict[str, Any]]:
         """Also what the response tells of the whole file, as `info` would. HTTP and S3 tell its size and version."""
@@ -160,7 +200,7 @@ class Storage:
                 raise
             except Exception as error:  # network libraries raise many kinds that are no OSError
                 if isinstance(error, _NOT_THERE) or getattr(error, "errno", None) == errno.ENAMETOOLONG:
-                    raise MissingFile(f"There is no file {url}; check the path.") from None
+                    raise _missing(url) from None
                 if not isinstance(error, OSError) and not is_remote(url):  # such as from a signal's handler
                     raise
                 wait = None if isinstance(error, PermissionError) else next(waits, None)

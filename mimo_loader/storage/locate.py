@@ -41,13 +41,13 @@ class Location(NamedTuple):
         return bool(self.path) and not self.saved
 
 
-def locate(config: DatasetConfig, storage: Storage) -> Location:
+def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
     if config.path is None:
         raise ConfigError("No data is named. Set the dataset's path or name, or pass source=rows.")
     given, config = config.path, dataclasses.replace(config, split=split_name(config.split))
     path = hide(reveal(given).rstrip("/")) if is_remote(given) else local_path(given)
     if is_pattern(path):
-        return _locate_by_pattern(path, config.split, storage)._replace(top=fixed_folder(path))
+        return _locate_by_pattern(path, config.split, storage, cache)._replace(top=fixed_folder(path))
     if format_of(path) and not os.path.isdir(path):
         if config.split not in (None, "train") or config.subset:
             raise ConfigError(
@@ -56,7 +56,7 @@ def locate(config: DatasetConfig, storage: Storage) -> Location:
             )
         return Location((path,), top=bare(path).rpartition("/")[0])
     if is_remote(path) or os.path.isdir(path):
-        return _locate_in_folder(bare(path), config, storage)._replace(top=bare(path))
+        return _locate_in_folder(bare(path), config, storage, cache)._replace(top=bare(path))
     if os.path.exists(path):
         raise DataError(f"The format of {given} is not known by its name. Use one of: {', '.join(formats())}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given) or os.path.isdir(given.partition("/")[0]):
@@ -68,7 +68,7 @@ def local_path(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
 
-def _locate_by_pattern(pattern: str, split: str | None, storage: Storage) -> Location:
+def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache: Cache) -> Location:
     """Braces name files that must exist, in their order. Wildcards keep splits apart, as a folder does."""
     names = expand_braces(pattern)
     if not is_pattern(names[-1]):
@@ -78,12 +78,13 @@ def _locate_by_pattern(pattern: str, split: str | None, storage: Storage) -> Loc
 
     def by_name(files: list[str]) -> list[str]:
         if split:
-            return files_of_split(files, top, split, pattern)
+            return files_of_split(files, top, split, pattern, cache)
         left_out: set[str] = set()
         for name, own in found.items():
             if holds_several_splits(own, fixed_folder(name)):
-                left_out |= set(own) - set(files_of_split(own, fixed_folder(name), "train", name))
-        return [path for path in files if path not in left_out.difference(names)] if left_out else files
+                left_out |= set(own) - set(files_of_split(own, fixed_folder(name), "train", name, cache))
+        left_out.difference_update(names)
+        return [path for path in files if path not in left_out]
 
     files = _some([path for name in names for path in found.get(name, [name])], pattern)
     # A store that was not listed may refuse to say whether it has a split file.
@@ -120,7 +121,7 @@ def _of_split(
     return Location(tuple(filter(chosen.__contains__, files)), excluded=excluded, narrowed=True)
 
 
-def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage) -> Location:
+def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
     split, subset = config.split or "train", config.subset
     names = set() if is_remote(folder) else set(os.listdir(folder))
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
@@ -134,13 +135,13 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage) -> L
     is_wanted = matcher([f"{glob.escape(folder)}/**"])
     if on_card.get("data_files"):
         files = _some(_data_files(folder, storage), folder)
-        files, is_wanted = files_on_card(files, folder, on_card["data_files"], split)
+        files, is_wanted = files_on_card(files, folder, on_card["data_files"], split, cache)
         files = _of_one_format(_some(_prefer_metadata(files), folder), folder)
         check_complete(files, is_wanted)
         return Location(tuple(files))
 
     def by_name(files: list[str]) -> list[str]:
-        return files_of_split(_of_one_format(files, folder), folder, split, folder)
+        return files_of_split(_of_one_format(files, folder), folder, split, folder, cache)
 
     # Looking for a metadata file first saves walking a folder of a million images.
     top = [f"{folder}/metadata{suffix}" for suffix in formats() if suffix != ".json"]

@@ -5,7 +5,9 @@ Its rule is narrowed in one way: a file whose own name marks another split stays
 """
 
 import contextlib
+import functools
 import glob
+import importlib.metadata
 import itertools
 import logging
 import os
@@ -17,8 +19,10 @@ from typing import Any
 
 import yaml
 
+from ..common.hashing import digest
 from ..config.secrets import hide
 from ..errors import ConfigError, DataError, suggest
+from .cache import Cache
 from .files import MissingFile
 from .patterns import matcher
 
@@ -28,18 +32,21 @@ _SPLITS = {
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
 }
+_SPLIT_OF_SHARD = re.compile(r"data/.*(?=-\d{5}-of-\d{5})|")
+_HASH = re.compile(r"(?<![^-_./])(?=\d*[a-f])[0-9a-f]{4,}(?![^-_./])", re.ASCII)
+_AS_ZEROS, _AS_ONES = (str.maketrans("0123456789", digit * 10) for digit in "01")
 _CARD_HEADER = re.compile(r"\s*---\r?\n(.*?)\r?\n---", re.DOTALL)
 
 
-def files_of_split(files: list[str], folder: str, split: str, shown: str) -> list[str]:
+def files_of_split(files: list[str], folder: str, split: str, shown: str, cache: Cache) -> list[str]:
     """Those of `files`, which lie under `folder`, that make `split`."""
     names = {path: path[len(folder) :].lstrip("/") for path in files}
     marks = {path: split_named_in(name, split) for path, name in names.items()}
-    wanted, found = split_named_in(split, split), _splits_by_name(list(names.values()))
+    wanted, found = split_named_in(split, split), _splits_by_name(list(names.values()), cache)
     own = found.get(split) or found.get(str(wanted), set())
     placed = set().union(*found.values())
     chosen = [path for path in files if names[path] in own and (marks[path] in (wanted, None) or split not in _SPLITS)]
-    if left_out := [path for path in files if names[path] in own and path not in chosen]:
+    if left_out := sorted({path for path in files if names[path] in own}.difference(chosen)):
         logger.warning(
             "%d files such as %s are left out of the split %r, since their own names mark another. To use them, set "
             "split='all'.",
@@ -78,13 +85,16 @@ def usual_name(split: str) -> str:
 
 def split_named_in(path: str, wanted: str) -> str | None:
     """The split that a path's deepest marked name speaks of."""
+    marks = _marks(wanted)
+    return next((split for name in reversed(path.split("/")) for split, mark in marks if mark.search(name)), None)
+
+
+@functools.cache
+def _marks(wanted: str) -> list[tuple[str, re.Pattern[str]]]:
     known = any(re.fullmatch(words, wanted) for words in _SPLITS.values())
     splits = _SPLITS if known else {wanted: re.escape(wanted), **_SPLITS}
-    for name in reversed(path.split("/")):
-        for split, words in sorted(splits.items(), key=lambda item: item[0] == "train"):
-            if re.search(rf"(?<![a-z])({words})(?![a-z])", name, re.IGNORECASE):
-                return split
-    return None
+    in_turn = sorted(splits.items(), key=lambda item: item[0] == "train")
+    return [(split, re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)) for split, words in in_turn]
 
 
 def split_name(split: str | None) -> str | None:
@@ -132,20 +142,29 @@ def card_subset(card: bytes, subset: str | None, shown: str) -> dict[str, Any] |
 
 
 def files_on_card(
-    files: list[str], folder: str, patterns: Any, split: str
+    files: list[str], folder: str, patterns: Any, split: str, cache: Cache
 ) -> tuple[list[str], Callable[[str], object]]:
     """Those of `files` that a card's `data_files` give to `split`, and a test of whether it would give another."""
-    from datasets.data_files import sanitize_patterns
 
-    try:
-        by_split = sanitize_patterns(patterns)
-    except (ValueError, TypeError) as error:
-        raise DataError(f"The card in {folder} has wrong data_files: {error}. Mend it.") from None
+    def sanitized() -> dict[str, list[str]]:
+        from datasets.data_files import sanitize_patterns
+
+        try:
+            return sanitize_patterns(patterns)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"The card in {folder} has wrong data_files: {error}. Mend it.") from None
+
+    def match(new: set[str]) -> dict[str, bool]:
+        with _mirror(list(new)) as mirror:
+            found = _matching(by_split[split], mirror)
+        return {name: name in found for name in new}
+
+    by_split = cache.remembered("splits", [_rule(), repr(patterns)], sanitized)
     if split not in by_split:
         raise DataError(f"The card in {folder} lists no split {split!r}. {suggest(split, by_split)}")
     names = {path: path[len(folder) :].lstrip("/") for path in files}
-    with _mirror(list(names.values())) as mirror:
-        matched = _matching(by_split[split], mirror)
+    table = cache.table("splits", digest(_rule(), folder, by_split[split]), set(names.values()).difference, match)
+    matched = set(filter(table.get, names.values()))
     suffixes = {os.path.splitext(name)[1] for name in matched}
     for name in (os.path.normpath(name) for name in by_split[split] if not glob.has_magic(name)):
         if name not in matched and os.path.splitext(name)[1] in suffixes:
@@ -157,8 +176,29 @@ def files_on_card(
     return [path for path in files if names[path] in matched], matcher(wildcards)
 
 
-def _splits_by_name(names: list[str]) -> dict[str, set[str]]:
+@functools.cache
+def _rule() -> str:
+    """Its answers are cached, since importing and asking it takes seconds."""
+    return importlib.metadata.version("datasets")
+
+
+def _splits_by_name(names: list[str], cache: Cache) -> dict[str, set[str]]:
     """The splits that `datasets` finds, or none where it would take all files for one."""
+    likes = {name: _like(name) for name in names}
+    asked = sorted(set(likes.values()))
+    found = cache.remembered("splits", [_rule(), asked], lambda: _ask_for_splits(asked))
+    splits = {split: set(own) for split, own in found.items()}
+    return {split: {name for name in names if likes[name] in own} for split, own in splits.items()}
+
+
+def _like(name: str) -> str:
+    """A name that `datasets` treats alike. Numbers and hashes mean nothing to it, so one shard stands for a series."""
+    split = _SPLIT_OF_SHARD.match(name)[0]  # type: ignore[index]
+    folder, slash, base = _HASH.sub("aaaa", name[len(split) :]).rpartition("/")
+    return split + folder.translate(_AS_ONES) + slash + base.translate(_AS_ZEROS)  # so that no file is also a folder
+
+
+def _ask_for_splits(names: list[str]) -> dict[str, list[str]]:
     from datasets.data_files import DEFAULT_PATTERNS_ALL, EmptyDatasetError, get_data_patterns
 
     with _mirror(names) as mirror:
@@ -170,7 +210,7 @@ def _splits_by_name(names: list[str]) -> dict[str, set[str]]:
             raise DataError(f"The files' names give no valid splits: {error} Set split='all' for every file.") from None
         if patterns == DEFAULT_PATTERNS_ALL:
             return {}
-        return {str(split): _matching(own, mirror) for split, own in patterns.items()}
+        return {str(split): sorted(_matching(own, mirror)) for split, own in patterns.items()}
 
 
 @contextlib.contextmanager

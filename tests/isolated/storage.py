@@ -9,10 +9,11 @@ import pytest
 from mimo_loader import DataError, DatasetConfig, MimoLoader, OrderConfig, WorkerConfig
 from mimo_loader.storage import files
 from mimo_loader.trainers.batches import TrainingBatches
-from support import clips, servers
+from support import clips, servers, stored
 from support.formats import write_parquet, write_tar
 from support.functions import EVERY_TRANSFORM
 from support.loading import ONE, assert_same, colocated, config, layout, read, rows, take, write_jsonl
+from support.ranks import on_ranks
 
 BLOCKS = OrderConfig(shuffle="block", block_size=4, buffer_blocks=6)
 
@@ -51,6 +52,17 @@ def test_batches_and_states_equal_those_of_local_files(s3, local, path, options)
         batches += read(config(local / path, **options), layout(), rank, 2, state)
         assert_same(batches, read(config(local / path, **options), layout(), rank, 5))
         assert servers.SECRET not in json.dumps(state)
+
+
+@pytest.mark.parametrize(("path", "heads"), [("", 0), ("/*.jsonl", 0), ("/{00..39}.jsonl", 40)])
+def test_a_jobs_warm_start_lists_once_and_asks_for_no_file_that_was_listed(s3, path, heads):
+    s3.files.pipe({f"data/many/{number:02}.jsonl": stored.qa(number).encode() * 2 for number in range(40)})
+    url = f"s3://data/many{path}"
+    parts = stored.opened(url, storage_options=s3.options).parts
+    found, calls = zip(*on_ranks(3, stored.count_s3_calls, url, s3.options), strict=True)
+    assert found == (parts,) * 3
+    looks = sorted(own.total() - own["get_object"] for own in calls)
+    assert looks[:2] == [0, 0] and 0 < looks[2] <= heads + 4 and all(own["get_object"] <= 3 for own in calls)
 
 
 def test_a_restart_of_the_server_in_mid_epoch_changes_nothing(s3, local):

@@ -1,6 +1,8 @@
 """Small files of question-answer rows, and the rows that a path gives, with no processor."""
 
 import json
+from collections import Counter
+from unittest import mock
 
 from mimo_loader import DatasetConfig, LoaderConfig
 from mimo_loader.sources.dataset import Catalog
@@ -22,6 +24,17 @@ def opened(path=None, source=None, **options):
     settings = LoaderConfig(dataset=DatasetConfig(path=path and str(path), **options), micro_batch_size=1)
     (dataset,) = Catalog(settings, source).datasets
     return dataset
+
+
+def count_s3_calls(rank, url, options):
+    """A dataset's parts, and the requests that opening it took."""
+    from s3fs import S3FileSystem
+
+    calls, call = Counter(), S3FileSystem._call_s3
+    with mock.patch.object(
+        S3FileSystem, "_call_s3", lambda *given, **more: calls.update([given[1]]) or call(*given, **more)
+    ):
+        return opened(url, storage_options=options).parts, calls
 
 
 def stored_rows(path, **options):
