@@ -86,8 +86,7 @@ def _remove(folder: Path) -> None:
 
 
 def _part_keys(dataset: Dataset) -> list[str]:
-    keys = list(map(dataset.part_key, range(len(dataset.stored.shards))))
-    function = dataset.adapter.function
+    keys, function = dataset.part_keys, dataset.adapter.function
     if function and not function.cache_key(dataset.config.version):
         return list(itertools.starmap(digest, zip(keys, _digest_results(dataset, function), strict=True)))
     return keys

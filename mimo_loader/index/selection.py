@@ -131,10 +131,9 @@ class _Selecting:
 
     def __init__(self, scanner: Scanner) -> None:
         self._scanner, self._dataset = scanner, scanner.dataset
-        shards = self._dataset.stored.shards
         # Nothing tells whether rows in memory are those of an earlier start.
-        is_stored = all(shard.file or shard.version for shard in shards)
-        self._part_keys = list(map(self._dataset.part_key, range(len(shards)))) if is_stored else []
+        is_stored = all(shard.file or shard.version for shard in self._dataset.stored.shards)
+        self._part_keys = self._dataset.part_keys if is_stored else []
         self._key = digest(self._part_keys)
 
     def selection(self) -> Selection:

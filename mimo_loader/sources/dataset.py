@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import functools
 import itertools
-import logging
 import os
 import threading
 from collections import Counter
@@ -32,11 +31,10 @@ from ..storage.splits import sliced_rows, split_named_in
 from .adapter import Adapter, with_preset
 from .archive_rows import columns_of
 from .conversation import Conversation
-from .fingerprint import fingerprint, other_fingerprints, row_digest
+from .fingerprint import fingerprint, other_fingerprints
 from .selector import Selector
-from .user_functions import HOW_TO_CACHE, SampleSeed, Transforms, UserFunction, copy_of
+from .user_functions import SampleSeed, Transforms
 
-logger = logging.getLogger("mimo_loader")
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
 
 
@@ -171,19 +169,13 @@ class Dataset:
         needed = " and ".join(way for way, applies in ways.items() if applies)
         return needed and f"Releases up to 0.2.0 read {self.name} otherwise. To continue such a run, set {needed}"
 
-    def identity(self) -> list[Any]:
-        """Tied to this machine: the key of anything derived from it."""
-        if not (function := self.adapter.function):
-            return self.stored_identity()
-        return [*self.stored_identity(), function.cache_key(self.config.version) or self._digest_results(function)]
+    @functools.cached_property
+    def part_keys(self) -> list[str]:
+        return list(map(self.part_key, range(len(self.stored.shards))))
 
     def stored_identity(self) -> list[Any]:
-        """As `identity`, but without the schema function, for which that may have to read every row."""
-        return [list(map(self.part_key, range(len(self.stored.shards)))), self.adapter.identity()]
-
-    def versions(self) -> list[Any]:
-        """Of the stored rows alone."""
-        return [shard.key for shard in self.stored.shards]
+        """Tied to this machine: all that shapes its conversations, but for a schema function."""
+        return [self.part_keys, self.adapter.identity()]
 
     @property
     def functions(self) -> str:
@@ -208,24 +200,6 @@ class Dataset:
                 "raise WorkerConfig's timeout."
             )
         return row.result()
-
-    def _digest_results(self, function: UserFunction) -> str:
-        """Of every row, since an edit may mend just those that an index has as bad, which no batch would show."""
-        if self.stored.shards[0].file:
-            logger.warning("The schema function of %s reads every row at each start. %s", self.name, HOW_TO_CACHE)
-        read = self.stored.reader()
-
-        def result(number: int) -> Any:
-            row = copy_of(self.columns_of(read(number)))
-            try:
-                return function(row)
-            except DataError as error:  # reported when its turn comes, unless the filter leaves the row out
-                return str(error)
-
-        running = ""
-        for number in range(self.rows):
-            running = digest(running, row_digest(result, number, (), whole_paths=True))
-        return running
 
     def _examples(self) -> Iterator[Any]:
         numbers = dict.fromkeys([*range(min(self.rows, _FIRST_EXAMPLES)), *spread(self.rows, _SPREAD_EXAMPLES)])
