@@ -1,12 +1,14 @@
-"""The CPU time of making a MimoLoader on many shards, beside another checkout.
+"""The CPU time of making a MimoLoader on many shards, or a job's requests over HTTP, beside another checkout.
 
 python benchmarks/start.py ../other-checkout
 python benchmarks/start.py main --shards 4 --rows 100000 --paths folder
+python benchmarks/start.py main --shards 200 --requests 1 2 8
 
 Each start is a new process that already has torch, transformers and the processor. The data is in the page cache.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -36,6 +38,8 @@ def warm_up():
     from support.loading import ONE, config, rows
 
     MimoLoader(config(), ONE, source=rows(6)).close()
+    gc.collect()
+    gc.freeze()  # a full collection, which may fall into any start, would cost more than a warm one
 
 
 def write_shards(folder, suffix, numbers, rows):
@@ -75,6 +79,35 @@ def time_start(path, cache, options):
     return seconds, in_fork(worker)
 
 
+def count_requests(folder, name, ranks):
+    """Of a cold start and then a warm one, by that many ranks that share a cache."""
+    import torch.distributed as dist
+
+    from mimo_loader import MimoLoader
+    from support import web
+    from support.loading import ONE
+
+    def start(rank, store):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+        MimoLoader(settings_for(f"http://{server.host}/{name}", cache), ONE)
+        dist.barrier()
+
+    counts = []
+    with tempfile.TemporaryDirectory() as cache, web.serving(web.folder_behind(folder, queries=[""])) as server:
+        for store in (f"{cache}/cold", f"{cache}/warm"):
+            job = [multiprocessing.get_context("fork").Process(target=start, args=(n, store)) for n in range(ranks)]
+            for process in job:
+                process.start()
+            for process in job:
+                process.join()
+                if process.exitcode:
+                    raise RuntimeError("A rank failed; see its traceback above.")
+            counts.append(len(server.paths))
+            server.paths.clear()
+    return counts
+
+
 def in_fork(function):
     context = multiprocessing.get_context("fork")
     here, there = context.Pipe(duplex=False)
@@ -89,13 +122,17 @@ def in_fork(function):
 # The rest runs in the first process.
 
 
+def in_braces(shards, suffix):
+    return f"train-{{00000..{shards - 1:05}}}.{suffix}"
+
+
 def measure(side, folder, suffix, path, args):
     """CPU seconds by the kind of start."""
     cache, last = folder.with_name("cache"), folder / f"train-{args.shards:05}.{suffix}"
     options = {"use_index": True} if args.index else {}
 
     def start(shards):
-        name = {"folder": "", "wildcard": f"*.{suffix}", "braces": f"train-{{00000..{shards - 1:05}}}.{suffix}"}[path]
+        name = {"folder": "", "wildcard": f"*.{suffix}", "braces": in_braces(shards, suffix)}[path]
         return side.call(time_start, str(folder / name), str(cache), options)
 
     shutil.rmtree(cache, ignore_errors=True)
@@ -107,6 +144,22 @@ def measure(side, folder, suffix, path, args):
     return times
 
 
+def compare_cpu(sides, folder, suffix, args):
+    for path in args.paths:
+        rounds = [[measure(side, folder, suffix, path, args) for side in sides] for _ in range(args.repeats)]
+        cells = []
+        for kind in rounds[0][0]:
+            was, now = (statistics.median(times[kind] for times in own) for own in zip(*rounds, strict=True))
+            cells.append(f"{was:.2f} -> {now:.2f} ({now / was:.2f})")
+        yield [path, *cells]
+
+
+def compare_requests(sides, folder, suffix, args):
+    for ranks in args.requests:
+        counts = [side.call(count_requests, folder, in_braces(args.shards, suffix), ranks) for side in sides]
+        yield [str(ranks), *(f"{was:,} -> {now:,}" for was, now in zip(*counts, strict=True))]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", help="a checkout's folder, or a commit")
@@ -116,28 +169,23 @@ def main():
     parser.add_argument("--paths", nargs="+", default=["folder", "wildcard", "braces"])
     parser.add_argument("--index", action="store_true", help="also build the index")
     parser.add_argument("--repeats", type=int, default=3, help="whose median is shown")
+    parser.add_argument("--requests", type=int, nargs="+", metavar="RANKS", help="count requests instead")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         os.environ.update(ENVIRONMENT, MIMO_LOADER_CACHE=temporary)
         with Checkout(unpacked(args.other, scratch), scratch) as other, Checkout(ROOT, scratch) as this:
             other.call(warm_up), this.call(warm_up)
-            print(f"{args.shards:,} shards of {args.rows:,} rows. CPU seconds: other -> this (ratio).\n")
-            print("| format | path | cold | warm | a worker | one more shard |\n" + "| --- " * 6 + "|")
+            unit = "Requests" if args.requests else "CPU seconds (ratio)"
+            columns = (
+                ["ranks", "cold", "warm"] if args.requests else ["path", "cold", "warm", "a worker", "one more shard"]
+            )
+            print(f"{args.shards:,} shards of {args.rows:,} rows. {unit}: other -> this.\n")
+            print("| " + " | ".join(["format", *columns]) + " |\n" + "| --- " * (len(columns) + 1) + "|")
             for suffix in args.formats:
                 this.call(write_shards, folder := scratch / suffix, suffix, range(args.shards), args.rows)
-                for path in args.paths:
-                    rounds = [
-                        [measure(side, folder, suffix, path, args) for side in (other, this)]
-                        for _ in range(args.repeats)
-                    ]
-                    cells = []
-                    for kind in rounds[0][0]:
-                        was, now = (
-                            statistics.median(times[kind] for times in own) for own in zip(*rounds, strict=True)
-                        )
-                        cells.append(f"{was:.2f} -> {now:.2f} ({now / was:.2f})")
-                    print("| " + " | ".join([suffix, path, *cells]) + " |", flush=True)
+                for cells in (compare_requests if args.requests else compare_cpu)((other, this), folder, suffix, args):
+                    print("| " + " | ".join([suffix, *cells]) + " |", flush=True)
                 shutil.rmtree(folder)
 
 

@@ -15,6 +15,7 @@ from ..sources.dataset import Resolution, ShardVersion
 class Manifest(NamedTuple):
     config: LoaderConfig  # its processor and cache do not depend on the working directory
     rows: Any  # in memory
+    digest: str | None  # of those
     resolution: Resolution
     processor: str  # the digest of its settings
     functions: list[str]  # a digest for each dataset
@@ -29,6 +30,7 @@ class Manifest(NamedTuple):
         return cls(
             config=dataclasses.replace(config, processor=processor, cache_dir=cache_dir),
             rows=rows,
+            digest=None if rows is None else catalog.datasets[0].parts[0].digest,
             resolution=catalog.resolution,
             processor=reader.processor.settings,
             functions=[dataset.functions for dataset in catalog.datasets],
@@ -48,6 +50,11 @@ class Manifest(NamedTuple):
                     is_copy = True
             if dataset.functions != self.functions[number]:
                 raise _differs(f"function for {dataset.name}", dataset.functions, self.functions[number])
+        # Rows in memory may be a view of files, which were opened again here.
+        first = reader.catalog.datasets[0]
+        may_differ = self.digest and (first.stored.shards[0].version or not reader.catalog.is_on_trainers_host)
+        if may_differ and first.parts[0].digest != self.digest:
+            raise _differs(f"digest of {first.name}", first.parts[0].digest, self.digest)
         if reader.processor.settings != self.processor:
             raise _differs("processor", reader.processor.settings, self.processor)
         return is_copy

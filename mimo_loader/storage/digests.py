@@ -107,13 +107,12 @@ def _streams(path: tuple[str, ...], array: Any, with_bytes: bool) -> Iterator[tu
     elif types.is_map(kind):
         yield from _streams(path, array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))), with_bytes)
     else:
-        valid = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else np.ones(len(array), bool)
-        yield (*path, "nulls"), valid
+        yield (*path, "nulls"), _values(array.is_valid(), pa.uint8()) if array.null_count else b"\1" * len(array)
         if types.is_struct(kind):
             for field, child in zip(kind, array.flatten(), strict=True):
                 yield from _streams((*path, "field", field.name), child, with_bytes)
         elif hasattr(kind, "value_type") and hasattr(array, "flatten"):
-            yield (*path, "counts"), pc.list_value_length(array).drop_null().to_numpy().astype("<i8")
+            yield (*path, "counts"), _values(pc.list_value_length(array), pa.int64())
             yield from _streams((*path, "item"), array.flatten(), with_bytes)
         elif array.null_count < len(array):
             yield from (((*path, name), data) for name, data in _leaf_streams(array))
@@ -129,15 +128,19 @@ def _leaf_streams(array: Any) -> Iterator[tuple[str, Any]]:
         yield "lengths", np.diff(offsets).astype("<i8")
         yield "text", memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
     elif pa.types.is_floating(kind):
-        yield "floats", array.drop_null().to_numpy().astype("<f8")
+        yield "floats", _values(array, pa.float64())
     elif pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        name = "truths" if pa.types.is_boolean(kind) else "integers"
-        yield name, array.drop_null().to_numpy(zero_copy_only=False).astype("<i8")
+        yield "truths" if pa.types.is_boolean(kind) else "integers", _values(array, pa.int64())
     elif pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
-        array, width = array.drop_null(), kind.bit_width // 8
-        yield str(kind), memoryview(array.buffers()[1])[width * array.offset : width * (array.offset + len(array))]
+        yield str(kind), _values(array, kind)
     else:
         yield "others", "".join(f"{value!r}\n" for value in array.to_pylist()).encode()
+
+
+def _values(array: Any, kind: Any) -> memoryview:
+    """Those that are not null, in a type of fixed width. `to_numpy` would import pandas."""
+    array, width = array.drop_null().cast(kind, safe=False), kind.bit_width // 8
+    return memoryview(array.buffers()[1] or b"")[width * array.offset : width * (array.offset + len(array))]
 
 
 def digest_values(rows: Iterable[Any]) -> tuple[str, str]:

@@ -130,17 +130,20 @@ class Storage:
             raise DataError(f"The server of {bare(url)} does not tell its size; copy the file to a disk.")
         return Stamp(info["size"], _version_in(info))
 
-    def list_files(self, url: str, method: str) -> list[str]:
+    def list_files(self, url: str, method: str, is_wanted: Callable[[str], object] = bool) -> list[str]:
         """What `find` or `glob` gives, sorted."""
-        names = self.once(method, url, lambda: self._list_files(url, method))
+        names = self.once(method, url, lambda: self._list_files(url, method, is_wanted))
         return list(map(hide, names)) if is_remote(url) else names
 
-    def _list_files(self, url: str, method: str) -> list[str]:
+    def _list_files(self, url: str, method: str, is_wanted: Callable[[str], object]) -> list[str]:
         if not is_remote(url):
-            return sorted(self.call(url, method))
+            return sorted(filter(is_wanted, self.call(url, method)))
         root, whole, names = self._root_of(url), self._open(url)[0].unstrip_protocol, []
         for path, info in self.call(url, method, detail=True).items():
-            names.append(name := whole(path).replace(reveal(self.roots.get(root, root)), root, 1))
+            name = whole(path).replace(reveal(self.roots.get(root, root)), root, 1)
+            if not is_wanted(hide(name)):
+                continue
+            names.append(name)
             if info.get("size") is not None and any(map(info.get, _LISTED_VERSIONS)):
                 self.once("stamp", hide(name), functools.partial(Stamp, info["size"], _version_in(info)))
         return sorted(names)

@@ -159,10 +159,10 @@ def _card(folder: str, storage: Storage) -> bytes:
 
 
 def _data_files(folder: str, storage: Storage) -> list[str]:
-    found = storage.list_files(folder, "find")
-    return [
-        path for path in found if format_of(path) and not path.endswith(_NOT_DATA) and "/." not in path[len(folder) :]
-    ]
+    def is_data(path: str) -> bool:
+        return bool(format_of(path)) and not path.endswith(_NOT_DATA) and "/." not in path[len(folder) :]
+
+    return storage.list_files(folder, "find", is_data)
 
 
 def _prefer_metadata(files: list[str]) -> list[str]:

@@ -17,11 +17,12 @@ from .files import MissingFile
 
 _MAX_FILES = 1 << 20
 _BRACE_TOKEN = re.compile(r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?\}|[{},]")
+_MARK = re.compile(r"[*[{?]")
 _NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>\d+)(?P<of>[-_]of[-_](?P<total>\d+))(?P<rest>.*)")
 
 
 def is_pattern(path: str) -> bool:
-    return any(mark in bare(path).rpartition("]:")[2] for mark in "*[{?") and not os.path.exists(path)
+    return bool(_MARK.search(bare(path).rpartition("]:")[2])) and not os.path.exists(path)
 
 
 def fixed_folder(pattern: str) -> str:

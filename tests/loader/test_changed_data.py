@@ -4,11 +4,13 @@ import errno
 import gzip
 import json
 import os
+import pickle
 import shutil
 import socket
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 
 from mimo_loader import ConfigError, DataError, DatasetConfig, MimoLoader, WorkerConfig, WorkerError
@@ -108,6 +110,19 @@ def test_another_host_may_hold_copies_of_the_files_but_no_others(tmp_path, monke
     path.write_text(path.read_text().replace("Answer", "answer"))
     with pytest.raises(WorkerError, match=r"A worker's .*train\.jsonl"):
         open_in_worker()
+
+
+def test_a_worker_refuses_rows_in_memory_whose_files_were_replaced(tmp_path):
+    def save(answer):
+        shutil.rmtree(tmp_path)
+        datasets.Dataset.from_list([{"question": "Q", "answer": answer}] * 6).save_to_disk(tmp_path)
+
+    save("A")
+    sent = pickle.dumps(ChatSource(config(), datasets.load_from_disk(tmp_path)).opener(for_service=False))
+    pickle.loads(sent)()
+    save("B")
+    with pytest.raises(WorkerError, match="worker's digest of the source"):
+        pickle.loads(sent)()
 
 
 def cut(path):

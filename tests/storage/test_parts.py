@@ -241,6 +241,26 @@ def test_values_that_differ_only_in_their_borders_nulls_or_names_have_other_dige
     assert digest_values(first)[0] != digest_values(second)[0]
 
 
+TYPES = [
+    *(pa.array([n, None, 3], kind) for n in (1, 2) for kind in (pa.uint64(), pa.timestamp("ms"), pa.decimal128(5))),
+    *(pa.array([n, None, "c"], kind) for n in "12" for kind in (pa.string_view(), pa.json_())),
+    *(pa.array([[n], None, [3]], kind) for n in (1, 2) for kind in (pa.large_list(pa.float32()),)),
+    *(pa.array(np.array([n, 0, 3], np.float16)) for n in (1.5, 2.5)),
+    *(pa.array([[(key, b"x")], None, []], pa.map_(pa.string(), pa.binary())) for key in "ab"),
+    pa.nulls(3),
+]
+
+
+def test_parquet_gives_rare_types_the_digests_that_they_have_in_memory(tmp_path):
+    found = set()
+    for number, array in enumerate(TYPES):
+        whole = pa.table({"question": ["Q"] * 3, "answer": ["A"] * 3, f"{array.type}": array})
+        pq.write_table(whole, path := tmp_path / f"{number}.parquet", row_group_size=2)
+        found.add(digest := opened(path, ignore=[f"{array.type}"]).parts[0].digest)
+        assert digest == digest_tables([whole], 3, {}), array.type
+    assert len(found) == len(TYPES)
+
+
 def test_the_names_of_classes_are_text():
     def parts(names):
         rows = datasets.Dataset.from_list([{"question": "Q", "answer": 0}])

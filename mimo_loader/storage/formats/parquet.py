@@ -19,7 +19,7 @@ from ..shard import Block, Shard
 SUFFIXES = (".parquet",)
 _BY_FOOTER = "footer-"  # starts a digest of a remote file, whose rows would cost a request for each column and group
 _MD5 = "-md5-"
-_BATCH_ROWS = 8192
+_BATCH_ROWS, _BATCH_BYTES = 4096, 32 << 20
 
 
 class ParquetShard(Shard):
@@ -77,8 +77,10 @@ class ParquetShard(Shard):
         paths = [own.path for own in leaves if (own.physical_type, own.logical_type.type) != ("BYTE_ARRAY", "NONE")]
         # Arrow reads these only whole.
         paths += [field.name for field in schema if "extension<" in str(field.type) or "map<" in str(field.type)]
+        size = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
+        at_once = max(1, min(_BATCH_ROWS, _BATCH_BYTES * metadata.num_rows // max(size, 1)))
         with self._reading("its rows"):
-            batches = self._reader(metadata).iter_batches(_BATCH_ROWS, columns=paths, use_threads=False)
+            batches = self._reader(metadata).iter_batches(at_once, columns=paths, use_threads=False)
             return digest_tables(batches if paths and rows else (), rows, class_labels(schema))
 
     def _reader(self, metadata: Any) -> Any:
@@ -99,7 +101,8 @@ class ParquetShard(Shard):
         with self._reading(f"rows {start} to {stop - 1}"):
             columns = [name for name in self._schema.names if name not in unread]
             table = self._reader(self._metadata).read_row_group(self._groups[start], columns, use_threads=False)
-        return Block(table.nbytes, functools.partial(arrow_row, table, unread=unread, labels=self._labels))
+        size = table.get_total_buffer_size()  # `nbytes` fails on string views in pyarrow 21
+        return Block(size, functools.partial(arrow_row, table, unread=unread, labels=self._labels))
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[Any]:
