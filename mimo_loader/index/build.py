@@ -134,7 +134,7 @@ def _as_measures(widths: Mapping[str, int], fields: Fields) -> Measures:
     """`widths` has the length of a shape, by modality."""
     notes, text, *arrays = fields
     found = Measures(np.frombuffer(text, TEXT_MEASURES), {})
-    for (name, width), (media, shapes) in zip(widths.items(), itertools.batched(arrays, 2), strict=True):
+    for (name, width), media, shapes in zip(widths.items(), arrays[::2], arrays[1::2], strict=True):
         found.media[name] = np.frombuffer(media, MEDIA_MEASURES)
         found.shapes[name] = np.frombuffer(shapes, "<u4").reshape(-1, width)
     for faults, overlong, missing in map(json.loads, notes.splitlines()):

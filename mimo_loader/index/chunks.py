@@ -101,7 +101,8 @@ class Scanner:
 
 def joined(results: Sequence[bytes]) -> Iterator[list[bytes]]:
     """The fields of many chunks at a time, in order. NumPy is slow on thousands of small arrays."""
-    for some in itertools.batched(results, _JOINED_AT_ONCE):
+    for start in range(0, len(results), _JOINED_AT_ONCE):
+        some = results[start : start + _JOINED_AT_ONCE]
         yield [b"".join(field) for field in zip(*map(_unpacked, some), strict=True)]
 
 
