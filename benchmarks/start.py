@@ -90,7 +90,7 @@ def count_requests(folder, name, ranks):
     def start(rank, store):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-        MimoLoader(settings_for(f"http://{server.host}/{name}", cache), ONE)
+        MimoLoader(settings_for(f"http://{server.host}/{name}", cache), ONE, rank=0)
         dist.barrier()
 
     counts = []

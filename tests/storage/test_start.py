@@ -90,8 +90,8 @@ def test_a_server_that_tells_no_version_is_read_at_each_start_unless_the_dataset
         assert answers(url) == answers(url, version=2) == ["bbb", "a"]
 
 
-def parts_on_rank(rank, path, options=None):
-    return opened(path, **options or {}).parts
+def parts_on_rank(rank, path):
+    return opened(path).parts
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
@@ -110,15 +110,14 @@ def test_a_jobs_requests_over_http_grow_with_files_plus_ranks(tmp_path, is_warm)
     assert not is_warm or counts[1] == 30 + 3
 
 
-def test_the_hubs_listing_gives_every_files_version():
-    with web.as_the_hub(web.Hub({f"data/{number}.jsonl": qa(number).encode() for number in range(30)})) as server:
-        arguments = (
-            "hf://datasets/team/rows",
-            {"storage_options": {"endpoint": f"http://{server.host}", "token": False}},
-        )
-        parts = parts_on_rank(0, *arguments)
-        server.paths.clear()
-        assert parts_on_rank(0, *arguments) == parts and len(server.paths) < 12
+def test_the_hubs_listing_gives_every_files_version(monkeypatch):
+    hub = web.Hub({f"data/{number}.jsonl": qa(number).encode() for number in range(3)})
+    with web.as_the_hub(hub) as server:
+        url, access = "hf://datasets/team/rows/data/*.jsonl", {"endpoint": f"http://{server.host}", "token": False}
+        monkeypatch.setattr(files.Storage, "_stamp", None)  # which asks for one file
+        assert answers(url, storage_options=access) == [0, 1, 2]
+        hub.commit(hub.commits[hub.newest] | {"data/1.jsonl": qa(7).encode()})
+        assert answers(url, storage_options=access) == [0, 7, 2]
 
 
 def open_in_turns(rank, folder):
