@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import gzip
+import hashlib
 import io
 import json
 import lzma
@@ -17,6 +18,7 @@ import pytest
 
 from mimo_loader import DataError
 from mimo_loader.storage.digests import digest_tables, digest_values
+from mimo_loader.storage.formats.parquet import _by_footer
 from support import web
 from support.formats import tar_bytes
 from support.stored import answers, energon_folder, opened, qa, write
@@ -309,6 +311,16 @@ def test_chmod_and_a_hard_link_do_not_end_a_run(tmp_path, kind):
     (tmp_path / kind).chmod(0o400)
     os.link(tmp_path / kind, tmp_path / "link")
     assert dataset.columns_of(dataset.peek(39))["answer"] == "A039"
+
+
+def test_a_remote_parquet_file_counts_by_its_whole_footer_and_its_version():
+    assert _by_footer(b"footer", '"' + "a" * 32 + '"') == "footer-a2242ad3-md5-d9f4c25aedc66427"
+    assert _by_footer(b"footer", "Monday") == "footer-a2242ad3-d50853b3e7b82de8"
+    data = parquet(source(600), row_group_size=1)
+    footer = data[-8 - int.from_bytes(data[-8:-4], "little") :]
+    with web.serving(lambda request: data) as server:
+        (part,) = opened(f"http://{server.host}/a.parquet").parts
+    assert len(footer) > 64 << 10 and part[1:] == (600, _by_footer(footer, hashlib.md5(data).hexdigest()))
 
 
 def test_parquet_is_the_same_after_an_upload_or_a_download_and_not_after_an_edit(tmp_path):

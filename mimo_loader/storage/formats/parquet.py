@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -30,11 +31,12 @@ class ParquetShard(Shard):
         import pyarrow.parquet as pq
 
         def write(out: BinaryIO) -> None:
-            metadata = pq.read_metadata(open_stream(file))
-            is_versioned = file.remote and file.stamp.version
-            own = self._by_footer(file.stamp.version) if is_versioned else self._by_values(metadata, metadata.num_rows)
-            out.write(own.encode() + b"\n")  # a footer is read from its end
-            metadata.write_metadata_file(out)
+            metadata = pq.read_metadata(io.BytesIO(footer := _footer(file)))
+            if file.remote and file.stamp.version:
+                own = _by_footer(footer, file.stamp.version)
+            else:
+                own = self._by_values(metadata, metadata.num_rows)
+            out.write(own.encode() + b"\n" + footer)  # which is read from its end
 
         self.file, self.name, self.size = file, file.name, file.size
         with self._reading("its footer"):
@@ -56,20 +58,12 @@ class ParquetShard(Shard):
         if not digest.startswith(_BY_FOOTER):
             return super().starts_with(rows, digest)
         # It may be a copy. What was uploaded in one piece has its MD5 as its version, in most stores.
-        if rows < self.rows or not digest.startswith(self._footer_digest() + _MD5):
+        if rows < self.rows or not digest.startswith(_footer_digest(footer := _footer(self.file)) + _MD5):
             return False
         content = hashlib.md5(usedforsecurity=False)
         for chunk in self.file.chunks():
             content.update(chunk)
-        return digest == self._by_footer(content.hexdigest())
-
-    def _by_footer(self, version: str) -> str:
-        version = version.strip('"')
-        return self._footer_digest() + (_MD5 if re.fullmatch("[0-9a-f]{32}", version) else "-") + digest(version)
-
-    def _footer_digest(self) -> str:
-        length = int.from_bytes(self.file.read(self.size - 8, self.size - 4), "little")
-        return _BY_FOOTER + digest(self.file.read(max(self.size - 8 - length, 0), self.size))[:8]
+        return digest == _by_footer(footer, content.hexdigest())
 
     def _by_values(self, metadata: Any, rows: int) -> str:
         schema = metadata.schema.to_arrow_schema()
@@ -112,6 +106,23 @@ class ParquetShard(Shard):
             if isinstance(error, MimoLoaderError) or is_the_machines(error):
                 raise
             raise DataError(f"{self.name} is damaged in {what}: {error}. Replace the file.") from error
+
+
+def _footer(file: File) -> bytes:
+    """Mostly in one request. Of a file that is no Parquet it gives the end, which pyarrow then refuses."""
+    tail = file.read(max(file.size - (64 << 10), 0), file.size)
+    length = int.from_bytes(tail[-8:-4], "little") + 8 if tail.endswith(b"PAR1") else len(tail)
+    return file.read(max(file.size - length, 0), file.size - len(tail)) + tail[-length:]
+
+
+def _by_footer(footer: bytes, version: str) -> str:
+    """Frozen, as all in `digests`."""
+    version = version.strip('"')
+    return _footer_digest(footer) + (_MD5 if re.fullmatch("[0-9a-f]{32}", version) else "-") + digest(version)
+
+
+def _footer_digest(footer: bytes) -> str:
+    return _BY_FOOTER + digest(footer)[:8]
 
 
 open_shard = ParquetShard
