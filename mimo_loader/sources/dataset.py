@@ -4,9 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-import logging
 import os
-import socket
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -23,20 +21,20 @@ from ..media.files import EncodedMedia, MediaFinder, MediaItem
 from ..plan.entries import Part
 from ..storage.arrow import open_rows
 from ..storage.cache import Cache
-from ..storage.file_set import open_files
-from ..storage.files import ByteCount, Stamp, Storage, for_each, is_remote
-from ..storage.locate import Location, locate, open_with_datasets
+from ..storage.file_set import open_files, stamps_of
+from ..storage.files import ByteCount, Stamp, Storage, is_remote
+from ..storage.first_look import this_host
+from ..storage.locate import Location, local_path, locate, open_with_datasets
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.splits import sliced_rows, split_named_in
 from .adapter import Adapter, with_preset
 from .archive_rows import columns_of
 from .conversation import Conversation
-from .fingerprint import fingerprint, other_fingerprints, row_digest
+from .fingerprint import fingerprint, other_fingerprints
 from .selector import Selector
-from .user_functions import HOW_TO_CACHE, SampleSeed, Transforms, UserFunction, copy_of
+from .user_functions import SampleSeed, Transforms
 
-logger = logging.getLogger("mimo_loader")
 _FIRST_EXAMPLES, _SPREAD_EXAMPLES = 4, 64  # rows that a schema may be detected from
 
 
@@ -68,21 +66,15 @@ class Dataset:
         self._timeout, self._cache = catalog.config.workers.timeout, catalog.cache
         storage = Storage(config.storage_options, catalog.bytes_read.add, self._timeout)
         storage.roots.update(resolved.roots if resolved else {})
-        for key in ("image_root", "path") if source is None else ("image_root",):
-            if url := getattr(config, key):
-                reveal(url, key)
-                storage.add_root(url)
         if source is not None:
+            _add_roots(config, storage, "image_root")
             location, shards = Location(), [open_rows(source, self.name, storage, catalog.cache, config.version)]
-        elif (location := resolved.location if resolved else locate(config, storage)).files:
-            remote = is_remote(location.files[0])
-            if resolved and (remote or catalog.is_on_trainers_host):  # each read checks them
-                stamps = [own.stamp for own in resolved.versions]
-            else:
-                stamps = for_each(storage.stamp, location.files, remote)
-            shards = open_files(location, stamps, config, storage, catalog.cache)
         else:
-            shards = [open_with_datasets(location, config, storage, catalog.cache)]
+            location, stamps = _find_again(resolved, storage, catalog) if resolved else _find(config, storage, catalog)
+            if location.files:
+                shards = open_files(location, stamps, config, storage, catalog.cache)
+            else:
+                shards = [open_with_datasets(location, config, storage, catalog.cache)]
         self.resolved = Resolved(config, location, list(map(_version, shards)) if source is None else [], storage.roots)
         if not any(shard.rows for shard in shards):
             raise DataError(f"{self.name} has 0 rows, and at least 1 is needed; check that it is the right data.")
@@ -177,19 +169,13 @@ class Dataset:
         needed = " and ".join(way for way, applies in ways.items() if applies)
         return needed and f"Releases up to 0.2.0 read {self.name} otherwise. To continue such a run, set {needed}"
 
-    def identity(self) -> list[Any]:
-        """Tied to this machine: the key of anything derived from it."""
-        if not (function := self.adapter.function):
-            return self.stored_identity()
-        return [*self.stored_identity(), function.cache_key(self.config.version) or self._digest_results(function)]
+    @functools.cached_property
+    def part_keys(self) -> list[str]:
+        return list(map(self.part_key, range(len(self.stored.shards))))
 
     def stored_identity(self) -> list[Any]:
-        """As `identity`, but without the schema function, for which that may have to read every row."""
-        return [list(map(self.part_key, range(len(self.stored.shards)))), self.adapter.identity()]
-
-    def versions(self) -> list[Any]:
-        """Of the stored rows alone."""
-        return [shard.key for shard in self.stored.shards]
+        """Tied to this machine: all that shapes its conversations, but for a schema function."""
+        return [self.part_keys, self.adapter.identity()]
 
     @property
     def functions(self) -> str:
@@ -215,24 +201,6 @@ class Dataset:
             )
         return row.result()
 
-    def _digest_results(self, function: UserFunction) -> str:
-        """Of every row, since an edit may mend just those that an index has as bad, which no batch would show."""
-        if self.stored.shards[0].file:
-            logger.warning("The schema function of %s reads every row at each start. %s", self.name, HOW_TO_CACHE)
-        read = self.stored.reader()
-
-        def result(number: int) -> Any:
-            row = copy_of(self.columns_of(read(number)))
-            try:
-                return function(row)
-            except DataError as error:  # reported when its turn comes, unless the filter leaves the row out
-                return str(error)
-
-        running = ""
-        for number in range(self.rows):
-            running = digest(running, row_digest(result, number, (), whole_paths=True))
-        return running
-
     def _examples(self) -> Iterator[Any]:
         numbers = dict.fromkeys([*range(min(self.rows, _FIRST_EXAMPLES)), *spread(self.rows, _SPREAD_EXAMPLES)])
         faults, omit = [], self.unneeded_columns(())
@@ -243,6 +211,30 @@ class Dataset:
                 faults.append(f"{self.describe(number)}: {fault}.")
         if len(faults) == len(numbers):
             raise DataError(f"None of the rows tried can be read. {faults[0]}")
+
+
+def _add_roots(config: DatasetConfig, storage: Storage, *keys: str) -> None:
+    for key in keys:
+        if url := getattr(config, key):
+            reveal(url, key)
+            storage.add_root(url)
+
+
+def _find(config: DatasetConfig, storage: Storage, catalog: "Catalog") -> tuple[Location, list[Stamp]]:
+    path = reveal(config.path or "", "path")
+    place = path if is_remote(path) else [catalog.host, local_path(path)]  # each node may have its own copy
+    with storage.looking([place, config.split, config.subset]):
+        _add_roots(config, storage, "image_root", "path")
+        location = locate(config, storage, catalog.cache)
+        return location, stamps_of(location, config, storage)
+
+
+def _find_again(resolved: Resolved, storage: Storage, catalog: "Catalog") -> tuple[Location, list[Stamp]]:
+    """The trainer's stamps hold wherever the files are the very same, and every read checks them."""
+    location = resolved.location
+    if catalog.is_on_trainers_host or any(map(is_remote, location.files[:1])):
+        return location, [own.stamp for own in resolved.versions]
+    return location, stamps_of(location, resolved.config, storage)
 
 
 def _version(shard: Shard) -> ShardVersion:
@@ -275,11 +267,12 @@ class Catalog:
         self.cache, self.blocks = Cache(config.cache_dir), BlockCache(config.workers.block_cache_bytes)
         self.config, self.bytes_read = config, ByteCount()
         self.here = resolution.here if resolution else os.getcwd()
-        self.is_on_trainers_host = not resolution or resolution.host == socket.gethostname()
+        self.host = this_host()
+        self.is_on_trainers_host = not resolution or resolution.host == self.host
         resolved: Sequence[Resolved | None] = resolution.datasets if resolution else [None] * len(datasets_of(config))
         pairs = zip(datasets_of(config), resolved, strict=True)
         self.datasets = [Dataset(dataset, source, self, found) for dataset, found in pairs]
-        self.resolution = Resolution(socket.gethostname(), self.here, [dataset.resolved for dataset in self.datasets])
+        self.resolution = Resolution(self.host, self.here, [dataset.resolved for dataset in self.datasets])
         *self.first_ids, self.rows = itertools.accumulate((dataset.rows for dataset in self.datasets), initial=0)
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -19,7 +20,7 @@ from ..shard import Block, Shard
 SUFFIXES = (".parquet",)
 _BY_FOOTER = "footer-"  # starts a digest of a remote file, whose rows would cost a request for each column and group
 _MD5 = "-md5-"
-_BATCH_ROWS = 8192
+_BATCH_ROWS, _BATCH_BYTES = 4096, 32 << 20
 
 
 class ParquetShard(Shard):
@@ -30,11 +31,12 @@ class ParquetShard(Shard):
         import pyarrow.parquet as pq
 
         def write(out: BinaryIO) -> None:
-            metadata = pq.read_metadata(open_stream(file))
-            is_versioned = file.remote and file.stamp.version
-            own = self._by_footer(file.stamp.version) if is_versioned else self._by_values(metadata, metadata.num_rows)
-            out.write(own.encode() + b"\n")  # a footer is read from its end
-            metadata.write_metadata_file(out)
+            metadata = pq.read_metadata(io.BytesIO(footer := _footer(file)))
+            if file.remote and file.stamp.version:
+                own = _by_footer(footer, file.stamp.version)
+            else:
+                own = self._by_values(metadata, metadata.num_rows)
+            out.write(own.encode() + b"\n" + footer)  # which is read from its end
 
         self.file, self.name, self.size = file, file.name, file.size
         with self._reading("its footer"):
@@ -56,20 +58,12 @@ class ParquetShard(Shard):
         if not digest.startswith(_BY_FOOTER):
             return super().starts_with(rows, digest)
         # It may be a copy. What was uploaded in one piece has its MD5 as its version, in most stores.
-        if rows < self.rows or not digest.startswith(self._footer_digest() + _MD5):
+        if rows < self.rows or not digest.startswith(_footer_digest(footer := _footer(self.file)) + _MD5):
             return False
         content = hashlib.md5(usedforsecurity=False)
         for chunk in self.file.chunks():
             content.update(chunk)
-        return digest == self._by_footer(content.hexdigest())
-
-    def _by_footer(self, version: str) -> str:
-        version = version.strip('"')
-        return self._footer_digest() + (_MD5 if re.fullmatch("[0-9a-f]{32}", version) else "-") + digest(version)
-
-    def _footer_digest(self) -> str:
-        length = int.from_bytes(self.file.read(self.size - 8, self.size - 4), "little")
-        return _BY_FOOTER + digest(self.file.read(max(self.size - 8 - length, 0), self.size))[:8]
+        return digest == _by_footer(footer, content.hexdigest())
 
     def _by_values(self, metadata: Any, rows: int) -> str:
         schema = metadata.schema.to_arrow_schema()
@@ -77,8 +71,10 @@ class ParquetShard(Shard):
         paths = [own.path for own in leaves if (own.physical_type, own.logical_type.type) != ("BYTE_ARRAY", "NONE")]
         # Arrow reads these only whole.
         paths += [field.name for field in schema if "extension<" in str(field.type) or "map<" in str(field.type)]
+        size = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
+        at_once = max(1, min(_BATCH_ROWS, _BATCH_BYTES * metadata.num_rows // max(size, 1)))
         with self._reading("its rows"):
-            batches = self._reader(metadata).iter_batches(_BATCH_ROWS, columns=paths, use_threads=False)
+            batches = self._reader(metadata).iter_batches(at_once, columns=paths, use_threads=False)
             return digest_tables(batches if paths and rows else (), rows, class_labels(schema))
 
     def _reader(self, metadata: Any) -> Any:
@@ -99,7 +95,8 @@ class ParquetShard(Shard):
         with self._reading(f"rows {start} to {stop - 1}"):
             columns = [name for name in self._schema.names if name not in unread]
             table = self._reader(self._metadata).read_row_group(self._groups[start], columns, use_threads=False)
-        return Block(table.nbytes, functools.partial(arrow_row, table, unread=unread, labels=self._labels))
+        size = table.get_total_buffer_size()  # `nbytes` fails on string views in pyarrow 21
+        return Block(size, functools.partial(arrow_row, table, unread=unread, labels=self._labels))
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[Any]:
@@ -109,6 +106,23 @@ class ParquetShard(Shard):
             if isinstance(error, MimoLoaderError) or is_the_machines(error):
                 raise
             raise DataError(f"{self.name} is damaged in {what}: {error}. Replace the file.") from error
+
+
+def _footer(file: File) -> bytes:
+    """Mostly in one request. Of a file that is no Parquet it gives the end, which pyarrow then refuses."""
+    tail = file.read(max(file.size - (64 << 10), 0), file.size)
+    length = int.from_bytes(tail[-8:-4], "little") + 8 if tail.endswith(b"PAR1") else len(tail)
+    return file.read(max(file.size - length, 0), file.size - len(tail)) + tail[-length:]
+
+
+def _by_footer(footer: bytes, version: str) -> str:
+    """Frozen, as all in `digests`."""
+    version = version.strip('"')
+    return _footer_digest(footer) + (_MD5 if re.fullmatch("[0-9a-f]{32}", version) else "-") + digest(version)
+
+
+def _footer_digest(footer: bytes) -> str:
+    return _BY_FOOTER + digest(footer)[:8]
 
 
 open_shard = ParquetShard
