@@ -15,22 +15,24 @@ from ..sources.dataset import Resolution, ShardVersion
 class Manifest(NamedTuple):
     config: LoaderConfig  # its processor and cache do not depend on the working directory
     rows: Any  # in memory
-    digest: str | None  # of those
+    digest: str | None  # of those, where a worker may find others: they may be a view of files
     resolution: Resolution
     processor: str  # the digest of its settings
     functions: list[str]  # a digest for each dataset
 
     @classmethod
-    def of(cls, reader: SampleReader, rows: Any) -> Self:
+    def of(cls, reader: SampleReader, rows: Any, *, for_other_hosts: bool = False) -> Self:
         config, catalog, processor = reader.config, reader.catalog, reader.config.processor
         if isinstance(processor, str):
             folder = os.path.join(catalog.resolution.here, os.path.expanduser(processor))
             processor = folder if os.path.isdir(folder) else processor
         cache_dir = config.cache_dir and str(catalog.cache.folder)
+        first = catalog.datasets[0]
+        may_differ = rows is not None and (for_other_hosts or first.stored.shards[0].version)
         return cls(
             config=dataclasses.replace(config, processor=processor, cache_dir=cache_dir),
             rows=rows,
-            digest=None if rows is None else catalog.datasets[0].parts[0].digest,
+            digest=first.parts[0].digest if may_differ else None,
             resolution=catalog.resolution,
             processor=reader.processor.settings,
             functions=[dataset.functions for dataset in catalog.datasets],
@@ -50,10 +52,7 @@ class Manifest(NamedTuple):
                     is_copy = True
             if dataset.functions != self.functions[number]:
                 raise _differs(f"function for {dataset.name}", dataset.functions, self.functions[number])
-        # Rows in memory may be a view of files, which were opened again here.
-        first = reader.catalog.datasets[0]
-        may_differ = self.digest and (first.stored.shards[0].version or not reader.catalog.is_on_trainers_host)
-        if may_differ and first.parts[0].digest != self.digest:
+        if self.digest and (first := reader.catalog.datasets[0]).parts[0].digest != self.digest:
             raise _differs(f"digest of {first.name}", first.parts[0].digest, self.digest)
         if reader.processor.settings != self.processor:
             raise _differs("processor", reader.processor.settings, self.processor)

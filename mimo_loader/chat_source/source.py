@@ -141,7 +141,7 @@ class ChatSource(SampleSource):
         return task.checksums(samples)
 
     def opener(self, for_service: bool) -> Callable[[], "ChatSource"]:
-        return functools.partial(_open, Manifest.of(self.reader, self._rows))
+        return functools.partial(_open, Manifest.of(self.reader, self._rows, for_other_hosts=for_service))
 
     def service_key(self) -> str:
         return Manifest.of(self.reader, self._rows).key(self.reader) or super().service_key()

@@ -6,10 +6,8 @@ import functools
 import itertools
 import logging
 import os
-import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from ..common import spread
@@ -25,6 +23,7 @@ from ..storage.cache import Cache
 from ..storage.file_set import open_files, stamps_of
 from ..storage.files import ByteCount, Stamp, Storage, is_remote
 from ..storage.first_look import this_host
+from ..storage.limits import in_time
 from ..storage.locate import Location, local_path, locate, open_with_datasets
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
@@ -192,22 +191,8 @@ class Dataset:
         return digest([function.imported for function in own if function])
 
     def peek(self, number: int, omit: Collection[str] = ()) -> Any:
-        """A stored row for the trainer's own thread, which no worker's timeout covers. A stuck read is left behind."""
-        row: Future[Any] = Future()
-
-        def read() -> None:
-            try:
-                row.set_result(self.stored.peek(number, omit))
-            except BaseException as error:  # raised below
-                row.set_exception(error)
-
-        threading.Thread(target=read, daemon=True).start()
-        if not wait([row], self._timeout).done:
-            raise DataError(
-                f"Reading {self.describe(number)} took over {self._timeout:g} s. Check the storage behind it, or "
-                "raise WorkerConfig's timeout."
-            )
-        return row.result()
+        """A stored row for the trainer's own thread."""
+        return in_time(lambda: self.stored.peek(number, omit), lambda: self.describe(number), self._timeout)
 
     def _digest_results(self, function: UserFunction) -> str:
         """Of every row, since an edit may mend just those that an index has as bad, which no batch would show."""

@@ -14,7 +14,7 @@ from ..errors import ConfigError, DataError, EveryRankFault
 from .cache import Cache
 from .digests import digest_tables, digest_values
 from .files import Stamp, Storage
-from .limits import parse_json
+from .limits import in_time, parse_json
 from .shard import Block, Shard, Unread
 
 logger = logging.getLogger("mimo_loader")
@@ -66,12 +66,12 @@ def open_rows(rows: Any, name: str, storage: Storage, cache: Cache, version: obj
             f"The source is a {type(rows).__name__}, but rows are fetched by number. Pass a list of rows or a "
             "datasets.Dataset: one split, and not streaming."
         )
-    return SequenceShard(rows, name, version)
+    return SequenceShard(rows, name, version, storage.timeout)
 
 
 class SequenceShard(Shard):
-    def __init__(self, rows: Any, name: str, version: object) -> None:
-        self.name, self.rows, self._rows = name, len(rows), rows
+    def __init__(self, rows: Any, name: str, version: object, timeout: float) -> None:
+        self.name, self.rows, self._rows, self._timeout = name, len(rows), rows, timeout
         self._is_list = type(rows) in (list, tuple)  # any other object may do work for each row
         self._named = "" if self._is_list or version is None else _BY_VERSION + digest(str(version), self.rows)
 
@@ -102,13 +102,17 @@ class SequenceShard(Shard):
         return self._read_digests(range(self.rows))
 
     def _read_digests(self, numbers: Iterable[int]) -> tuple[str, str]:
+        current = 0
+
         def row(number: int) -> Any:
+            nonlocal current
+            current = number
             try:
                 return self._fetch(number)
             except DataError:  # reported when its turn comes
                 return None
 
-        return digest_values(map(row, numbers))
+        return in_time(lambda: digest_values(map(row, numbers)), lambda: f"{self.name}, row {current}", self._timeout)
 
     def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
         return Block(0, lambda number: self._fetch(start + number))

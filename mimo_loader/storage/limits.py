@@ -2,10 +2,13 @@
 
 import json
 import re
+import threading
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
 
-from ..errors import EveryRankFault
+from ..errors import DataError, EveryRankFault
 
 MAX_ROW_BYTES = 256 << 20  # also for a file that is read whole
 MAX_TEXT_CHARACTERS = 4 << 20
@@ -29,6 +32,26 @@ def check_values(text: str, what: str, most: int = MAX_VALUES, marks: str = ",[{
 
     if is_over(text) and is_over(_STRING.sub("", text, most)):
         raise EveryRankFault("too large", f"{what} has over {most:,} values, which is the limit; shrink or remove it")
+
+
+def in_time(read: Callable[[], Any], current_row: Callable[[], str], timeout: float) -> Any:
+    """For reads that no worker's timeout covers. One that stays at a row for `timeout` seconds is left behind."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(read())
+        except BaseException as error:  # raised below
+            result.set_exception(error)
+
+    row = current_row()
+    threading.Thread(target=run, daemon=True).start()
+    while not wait([result], timeout).done:
+        if row == (row := current_row()):
+            raise DataError(
+                f"Reading {row} took over {timeout:g} s. Check the storage behind it, or raise WorkerConfig's timeout."
+            )
+    return result.result()
 
 
 def too_deep() -> EveryRankFault:

@@ -174,7 +174,7 @@ def test_a_worker_with_another_version_or_other_data_is_refused(cluster, tmp_pat
     with MimoLoader(settings, ONE) as loader:
         loader.state_dict()  # the trainer has seen the data as it is now
         write_jsonl(tmp_path, rows(12, start=1))
-        with pytest.raises(WorkerError, match="worker's data in"):
+        with pytest.raises(DataError, match="changed during the run"):
             list(loader)
 
 

@@ -9,6 +9,7 @@ import json
 import lzma
 import os
 import shutil
+import threading
 
 import datasets
 import numpy as np
@@ -16,7 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from mimo_loader import DataError
+from mimo_loader import DataError, LoaderConfig, WorkerConfig
+from mimo_loader.sources.dataset import Catalog
 from mimo_loader.storage.digests import digest_tables, digest_values
 from mimo_loader.storage.formats.parquet import _by_footer
 from support import web
@@ -287,6 +289,18 @@ def test_an_object_is_read_whole_only_when_asked_and_only_without_a_version(capl
     assert len(rows.fetched) < 100
     assert named.starts_with(0, 400, unnamed.parts[0].digest) and "set the dataset's version" in caplog.text
     assert not opened(source=Lazy(source(401)), version=1).starts_with(0, 400, named.parts[0].digest)
+
+
+def test_an_object_that_hangs_while_it_is_read_whole_names_the_row():
+    class Stuck(Lazy):
+        def __getitem__(self, number):
+            return released.wait() if number == 77 else self.rows[number]
+
+    released, settings = threading.Event(), LoaderConfig(micro_batch_size=1, workers=WorkerConfig(timeout=1))
+    (dataset,) = Catalog(settings, Stuck(source(400))).datasets
+    with pytest.raises(DataError, match="Reading the source, row 77 took over 1 s"):
+        dataset.part_key(0)
+    released.set()
 
 
 def rewrite_in_disguise(path, data):
