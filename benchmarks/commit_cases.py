@@ -146,7 +146,7 @@ def controls():
     controls = {
         "filter": data("qa", filter={"answer": {"not": ["Answer 0.", "Answer 11."]}}),
         "filter-function": data("qa", filter="commit_cases:is_even"),
-        "holdout": data("qa", holdout=0.3),
+        "holdout": data("qa", holdout=0.3, holdout_by="answer"),
         "holdout-by": data("qa", holdout=0.3, holdout_by="question", holdout_seed=3),
         "slice": data("qa", split="train[10%:80%]"),
         "transform": data("qa", pack_margin=8, **TRANSFORMS),
@@ -164,7 +164,10 @@ def controls():
         for control in ("holdout", "filter", "transform", "bad-rows"):
             case = Case(controls[control] | plan, "uneven", arguments={"evaluation": True})
             yield f"evaluation/{control}/{name}", case
-    yield "evaluation/blend", Case({"dataset": [JSONL | {"holdout": 0.3}, TAR]}, arguments={"evaluation": True})
+    yield (
+        "evaluation/blend",
+        Case({"dataset": [JSONL | {"holdout": 0.3, "holdout_by": "answer"}, TAR]}, arguments={"evaluation": True}),
+    )
     yield "control/in-memory", Case({"dataset": {"image_root": "data/qa"}}, arguments={"source": JSONL["path"]})
 
 

@@ -1,19 +1,14 @@
-"""Balancing beside Megatron-Bridge's, the fill of packs, and the speed of planning and indexing."""
+"""Balancing beside Megatron-Bridge's, the fill of packs, and the speed of planning."""
 
 import argparse
-import tempfile
 import time
 
 import numpy as np
 
 import common
-from mimo_loader import DatasetConfig, LoaderConfig, WorkerConfig
-from mimo_loader.chat_source.source import ChatSource
-from mimo_loader.index.build import open_index
 from mimo_loader.plan.packs import fill_in_order, fill_packs
-from mimo_loader.workers.pool import running
 from pipeline import step_time
-from support import oracles, processors, workload
+from support import oracles, workload
 
 SAMPLES = 24_000
 
@@ -96,25 +91,8 @@ def packing():
     print(f"Padded batches of 4 are {rows.sum() / (4 * rows.max(axis=1).sum()):.1%} full.\n")
 
 
-def indexing(path):
-    with tempfile.TemporaryDirectory() as folder:
-        processors.qwen().save_pretrained(folder)
-        options = {"processor": folder, "cache_dir": f"{folder}/cache", "workers": WorkerConfig(num_workers=0)}
-        source, rates = ChatSource(LoaderConfig(dataset=DatasetConfig(path=path), micro_batch_size=1, **options)), []
-        with running(source) as run:
-            open_index(source.reader, 0, run, None)
-            for _ in range(5):
-                began = time.process_time()
-                index = open_index(source.reader, 0, run, None, rebuild=True)
-                rates.append(len(index.records) / (time.process_time() - began))
-    print(f"Indexing {path} with Qwen-VL: {common.spread(rates, 0)} samples a second on one core.")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a dataset to index")
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(common.hardware())
     balancing()
     packing()
-    if data := parser.parse_args().data:
-        indexing(data)

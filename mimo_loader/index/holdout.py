@@ -10,11 +10,11 @@ import numpy as np
 from ..common import spread
 from ..errors import ConfigError, EveryRankFault
 from ..order.permutation import derive, permute, seed_key
+from ..plan.entries import BY_ROW_NUMBER
 from ..sources.dataset import Dataset
 from ..sources.selector import NO_VALUE, UNREADABLE
 
 logger = logging.getLogger("mimo_loader")
-ROW_NUMBER = "row_number"
 _PERMUTED_AT_ONCE = 1 << 20
 _ROWS_WITH_COLUMNS = 16  # that are searched for a real column of that name
 _DEVIATIONS = 10  # of a draw of single rows. Groups of ten rows stray a third as far
@@ -32,7 +32,7 @@ def identity(dataset: Dataset) -> Any:
 def held_out_rows(dataset: Dataset, kept: np.ndarray, groups: Callable[[], np.ndarray]) -> np.ndarray:
     """`groups` gives each kept row's, as `sources/selector.py` has them."""
     share, by = dataset.config.holdout or 0, dataset.config.holdout_by
-    if by == ROW_NUMBER and not _has_such_a_column(dataset):
+    if by == BY_ROW_NUMBER and not _has_such_a_column(dataset):
         rows = _by_row_number(dataset, kept)
     else:
         rows = _by_group(dataset, kept, groups())
@@ -47,7 +47,7 @@ def held_out_rows(dataset: Dataset, kept: np.ndarray, groups: Callable[[], np.nd
         raise ConfigError(
             f"holdout={share} {found}, and both sides need about their share. Rows with the same first media item, "
             "or with none and the same text, stay on one side, so a few large groups can cause that. Choose another "
-            f"share or holdout_seed, or a column as holdout_by. holdout_by={ROW_NUMBER!r} draws the exact share, and "
+            f"share or holdout_seed, or a column as holdout_by. holdout_by={BY_ROW_NUMBER!r} draws the exact share, and "
             "lets rows about one image fall on both sides."
         )
     return rows
@@ -78,13 +78,13 @@ def _by_row_number(dataset: Dataset, kept: np.ndarray) -> np.ndarray:
 
 def _has_such_a_column(dataset: Dataset) -> bool:
     """A real column outranks the keyword, unless it is ignored."""
-    for number in () if ROW_NUMBER in dataset.config.ignore else spread(dataset.rows, _ROWS_WITH_COLUMNS):
+    for number in () if BY_ROW_NUMBER in dataset.config.ignore else spread(dataset.rows, _ROWS_WITH_COLUMNS):
         try:
             row = dataset.columns_of(dataset.peek(number, dataset.unneeded_columns(())))
         except EveryRankFault:  # judged when its turn comes
             continue
-        if isinstance(row, Mapping) and ROW_NUMBER in row:
+        if isinstance(row, Mapping) and BY_ROW_NUMBER in row:
             message = "%s has a column %r, so its holdout goes by that. To draw by place, list it under ignore."
-            logger.warning(message, dataset.name, ROW_NUMBER)
+            logger.warning(message, dataset.name, BY_ROW_NUMBER)
             return True
     return False

@@ -84,7 +84,8 @@ def differences(found: Match, identity: Identity) -> tuple[list[Difference], lis
             )
             if entry.holdout.endswith("None"):
                 advice.append(
-                    f"Earlier releases drew a holdout by rows' numbers. To keep it, set holdout_by={BY_ROW_NUMBER!r}"
+                    f"Earlier releases drew a holdout by rows' numbers. To keep it, set holdout_by={BY_ROW_NUMBER!r}, "
+                    "and list any real column of that name under ignore"
                 )
     return result, list(dict.fromkeys(advice))
 

@@ -5,10 +5,10 @@ import re
 import tempfile
 from collections import Counter, defaultdict
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from mimo_loader import MimoLoader, StateError
+from mimo_loader import ConfigError, MimoLoader, StateError
 from mimo_loader.loader.iteration import schedule_of
 from support.changing import Files, name_of, names_in
 from support.loading import ONE, layout
@@ -68,6 +68,9 @@ class Run:
     def resume(self, job, rank):
         try:
             return self.open(job, rank, accept_changes=True)
+        except ConfigError as error:
+            assume("fewer than one global batch" not in str(error))
+            raise
         except StateError as error:  # an edit has given a row the other side's hash
             crossing = json.loads(re.search(r"across the holdout.*(\[.*\])", str(error))[1])
             self.excluded |= {name_of(self.files.by_id()[i][1]) for i in crossing}
