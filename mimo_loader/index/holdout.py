@@ -47,8 +47,8 @@ def held_out_rows(dataset: Dataset, kept: np.ndarray, groups: Callable[[], np.nd
         raise ConfigError(
             f"holdout={share} {found}, and both sides need about their share. Rows with the same first media item, "
             "or with none and the same text, stay on one side, so a few large groups can cause that. Choose another "
-            f"share or holdout_seed, or a column as holdout_by. holdout_by={BY_ROW_NUMBER!r} draws the exact share, and "
-            "lets rows about one image fall on both sides."
+            f"share or holdout_seed, or a column as holdout_by. holdout_by={BY_ROW_NUMBER!r} draws the exact share, "
+            "and lets rows about one image fall on both sides."
         )
     return rows
 
