@@ -145,7 +145,7 @@ def test_a_resume_refuses_other_rows_but_not_another_comment(tmp_path, module):
     assert ids(read(config(dataset=dataset), count=8, state=state)) == expected
     module("row['lang'] != 'fr'")  # as many rows
     for change in ({}, {"filter": None}, {"filter": {"lang": ["en", "fr"]}, "holdout_seed": 1}):
-        with pytest.raises(StateError, match="filter, holdout or slice: saved"):
+        with pytest.raises(StateError, match="leave other rows"):
             read(config(dataset={**dataset, **change}), state=state)
 
 
