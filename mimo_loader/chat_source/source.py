@@ -60,7 +60,10 @@ class ChatSource(SampleSource):
 
     def identity(self, earlier: EarlierState | None = None) -> Identity:
         config, processor = self.config, self.reader.processor
-        datasets = [DatasetIdentity("", own.adapter.reading, own.parts, own.starts_with) for own in self.datasets]
+        datasets = [
+            DatasetIdentity("", own.adapter.reading, own.parts, own.starts_with, own.row_digests, own.selector.rule)
+            for own in self.datasets
+        ]
         if earlier:
             datasets = earlier_runs.with_fingerprints(datasets, self.datasets, earlier)
         settings: dict[str, Any] = {"use_index": uses_index(config)}

@@ -115,7 +115,8 @@ class Settings:
     given: frozenset[str]  # the config's keys that the user gave in any way, such as "workers.num_workers"
 
 
-def read_settings(args: argparse.Namespace, own_flags: Flags | None = None) -> Settings:
+def read_settings(args: argparse.Namespace, own_flags: Flags | None = None, any_layout: bool = False) -> Settings:
+    """With `any_layout`, one rank stands in where no layout is given and the default cannot take the batch sizes."""
     values = read_yaml(args.config) if args.config else {}
     if args.scalable_dp is not None or any(item.startswith("scalable_dp=") for item in args.set):
         values.pop("megatron_mimo_scalable_dp", None)
@@ -127,7 +128,15 @@ def read_settings(args: argparse.Namespace, own_flags: Flags | None = None) -> S
             raise ConfigError(f"--set {hide(item)} has no value; write KEY=VALUE.")
         _assign(values, key, parse_yaml(text, f"--set {key}"))
     _apply(values, args, own_flags or {})
-    modules, train = values.pop("layout", _DEFAULT_LAYOUT), values.pop("train", None) or {}
+    sizes, grid = (
+        [values.get(f"{kind}_batch_size") for kind in ("micro", "global")],
+        Layout.parse(_DEFAULT_LAYOUT).grid_size,
+    )
+    is_alone = any_layout and any(isinstance(size, int) and size % grid for size in sizes)
+    modules, train = (
+        values.pop("layout", ["language=dp=1"] if is_alone else _DEFAULT_LAYOUT),
+        values.pop("train", None) or {},
+    )
     modules = args.component or modules
     if not isinstance(modules, dict | list) or not isinstance(train, dict):
         raise ConfigError("The sections `layout` and `train` must hold keys, as in `language: {dp: 3}`.")

@@ -7,7 +7,7 @@ from ..batch.sample import SampleReader
 from ..chat_source.source import ChatSource
 from ..config import LoaderConfig, global_batch_size
 from ..errors import ConfigError, StateError
-from ..loader.iteration import MimoLoader, schedule_of, source_of
+from ..loader.iteration import MimoLoader, Request, restore, schedule_of, source_of
 from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
 from ..order.dataset import GONE
 from ..plan.past import Past, PastDraw
@@ -29,7 +29,7 @@ def config_of_run(settings: Settings, announce: bool = True) -> LoaderConfig:
 
 
 def describe(args: argparse.Namespace) -> None:
-    settings = read_settings(args)
+    settings = read_settings(args, any_layout=True)
     config, saved = config_of_run(settings, announce=False), _saved_states(settings, args)
     source = ChatSource(config)
     titles, rows = (
@@ -80,7 +80,7 @@ def _saved_states(settings: Settings, args: argparse.Namespace) -> dict[int, str
 
 def _past_at(loader: MimoLoader, saved: dict[int, str], iteration: int) -> Past:
     """Whatever has changed since that state, its history is as it was."""
-    loader.restore_state(saved[iteration], iteration, accept_changes=True)
+    restore(loader, read_state(saved[iteration], iteration), Request(True, iteration=iteration, looks_back=True))
     if (counted := schedule_of(loader).history.legs[-1].iterations(loader.consumed_samples)) != iteration:
         raise StateError(
             f"The state that was saved as iteration {iteration} has had {counted} global batches, so the run counts "

@@ -55,7 +55,7 @@ sup {{ color: #b05a00 }}
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = read_settings(args)
+    settings = read_settings(args, any_layout=True)
     config = config_of_run(settings)
     if args.step is not None:
         reader, samples, truncating = samples_of_step(config, settings, args)

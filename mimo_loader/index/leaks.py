@@ -39,6 +39,6 @@ def check_blend(datasets: Sequence[Dataset], selections: Sequence[Selection | No
                 raise ConfigError(
                     f"{len(leaked)} rows that {labels[first]} holds out would be trained on through {labels[second]}, "
                     f"which has them too; the first is {datasets[first].describe(int(leaked[0]))}. Give both the same "
-                    f"holdout, holdout_seed and holdout_by, and not {BY_ROW_NUMBER!r}. If they read other columns, name "
-                    "one as holdout_by."
+                    f"holdout, holdout_seed and holdout_by, and not {BY_ROW_NUMBER!r}. If they read other columns, "
+                    "name one as holdout_by."
                 )

@@ -74,6 +74,9 @@ def run_totals(schedule: Schedule) -> dict[str, dict[str, float]]:
     has_tokens, totals = bool(schedule.stream.costs and schedule.stream.costs.tokens), {}
     found = zip(schedule.stream.entries, *schedule.place.totals, passes_at(schedule), strict=True)
     for number, (entry, samples, tokens, passes) in enumerate(found):
-        label = f"{schedule.records[number].label} (gone)" if entry is None else entry.label
-        totals[label] = {"samples": samples, "passes": passes, **({"tokens": tokens} if has_tokens else {})}
+        own: dict[str, float] = {"samples": samples, "tokens": tokens} if has_tokens else {"samples": samples}
+        if entry is None:
+            totals[f"{schedule.records[number].label} (gone)"] = own
+        else:
+            totals[entry.label] = {**own, "passes": passes}
     return totals

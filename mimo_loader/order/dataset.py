@@ -44,6 +44,7 @@ class Passes:
         # Where each pass that was under way goes on, and then where the first whole one starts.
         self._edges = list(itertools.accumulate(revision.remaining, initial=revision.served.total))
         self._first_whole = revision.first_pass + len(revision.remaining)
+        self._earlier: dict[int, int] = {}  # the rows that each of those had served by then
         self._under_way = functools.lru_cache(2)(self._rest_of)
 
     def as_of(self, revisions: int) -> "Passes":
@@ -99,13 +100,15 @@ class Passes:
         return from_flags(flags) | self._had_before(number)
 
     def _had_before(self, number: int) -> int:
-        is_under_way = self._revision.first_pass <= number < self._first_whole
-        return self._earlier[number - self._revision.first_pass] if is_under_way else 0
-
-    @functools.cached_property
-    def _earlier(self) -> list[int]:
-        numbers = range(self._revision.first_pass, self._first_whole)
-        return [self._before._had(number, self._revision.served) for number in numbers] if self._before else []
+        if not self._revision.first_pass <= number < self._first_whole:
+            return 0
+        waiting, own = [], self  # oldest first, since a pass may have had more revisions than Python has frames
+        while own._before and number not in own._earlier and own._revision.first_pass <= number < own._first_whole:
+            waiting.append((own, own._before))
+            own = own._before
+        for own, before in reversed(waiting):
+            own._earlier[number] = before._had(number, own._revision.served)
+        return self._earlier[number]
 
     def _rest_of(self, number: int) -> tuple[RowSet, Order]:
         rows = RowSet(self.rows.size, self.rows.absent | self._had_before(number))

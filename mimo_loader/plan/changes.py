@@ -1,7 +1,8 @@
 """What a state records of each dataset, and what has become of that in today's data."""
 
 import dataclasses
-from collections import defaultdict, deque
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -27,12 +28,14 @@ class PartRecord(NamedTuple):
 class DatasetRecord(Packed):
     label: str
     reading: str | None
+    choosing: str
     parts: list[PartRecord]
     gone: list[PartRecord]  # kept, so that a file which comes back takes up its rows
     offered: str  # a digest of the rows that the filter, the holdout and the index leave
     held_out: Bits  # the run rows that ever were
     holdout: str
     truncates: bool
+    excluded: list[str]  # the digests of the rows in exclude_samples
 
 
 class Followed(NamedTuple):
@@ -42,7 +45,6 @@ class Followed(NamedTuple):
     numbering: Numbering
     size: int  # of run rows
     changes: list[str]  # a sentence for each
-    has_replaced: bool  # whether a file has gone and another has come, which may hold the same rows
 
 
 def parts_of(entry: BlendEntry, identity: DatasetIdentity) -> Sequence[Part]:
@@ -50,8 +52,38 @@ def parts_of(entry: BlendEntry, identity: DatasetIdentity) -> Sequence[Part]:
 
 
 def first_record(entry: BlendEntry, identity: DatasetIdentity) -> DatasetRecord:
-    nothing = DatasetRecord(entry.label, None, [], [], "", 0, "", entry.truncates)
+    nothing = DatasetRecord(entry.label, None, "", [], [], "", 0, "", entry.truncates, [])
     return follow(nothing, entry, identity, 0).record
+
+
+def with_excluded(record: DatasetRecord, entry: BlendEntry, own: DatasetIdentity, ids: Sequence[int]) -> DatasetRecord:
+    return dataclasses.replace(record, excluded=list(excluded_digests(entry, own, ids).values()))
+
+
+def excluded_digests(entry: BlendEntry, identity: DatasetIdentity, ids: Sequence[int]) -> dict[int, str]:
+    """By sample id, for those of this dataset. Empty if its source has no digests of rows."""
+    own = sorted({each for each in ids if 0 <= each - entry.first_id < entry.rows})
+    if not (own and identity.row_digests):
+        return {}
+    return dict(zip(own, identity.row_digests([each - entry.first_id for each in own]), strict=True))
+
+
+class _Likeness(NamedTuple):
+    """By which a saved dataset is found in today's config."""
+
+    name: str | None  # that a user has given to samples of their own, and that outranks all else
+    content: tuple[tuple[int, str], ...]
+    path: str  # or its label
+    rule: tuple[str, str | None]  # how its rows are chosen and read
+    offered: str
+    weight: float
+
+    @classmethod
+    def of(
+        cls, label: str, own: DatasetRecord | DatasetIdentity, parts: Sequence[Any], offered: str, weight: float
+    ) -> "_Likeness":
+        name, content = own.reading if str(own.reading).startswith(LABELLED) else None, tuple(p[1:3] for p in parts)
+        return cls(name, content, re.sub(r" \(\d+\)$", "", label), (own.choosing, own.reading), offered, weight)
 
 
 def match(
@@ -61,44 +93,44 @@ def match(
     now: Sequence[DatasetIdentity],
 ) -> list[BlendEntry | None]:
     """For each record its entry, or None; and after those, the new entries. The most alike are paired first."""
-
-    def facts(label: str, reading: str | None, parts: Sequence[Any], offered: str, weight: float) -> dict[str, Any]:
-        name = reading if str(reading).startswith(LABELLED) else None
-        content = tuple((own.rows, own.digest) for own in parts)
-        return {
-            "name": name,
-            "content": content,
-            "offered": offered,
-            "reading": reading,
-            "weight": weight,
-            "label": label,
-        }
-
-    olds = [facts(r.label, r.reading, r.parts or r.gone, r.offered, w) for r, w in zip(records, weights, strict=False)]
     today = [parts_of(entry, own) for entry, own in zip(entries, now, strict=True)]
+    olds = [_Likeness.of(r.label, r, r.parts or r.gone, r.offered, w) for r, w in zip(records, weights, strict=False)]
     news = [
-        facts(entry.label, own.reading, parts, _offered(entry), entry.weight_at(1 << 63, len(entry)))
+        _Likeness.of(entry.label, own, parts, _offered(entry), entry.weight_at(1 << 63, len(entry)))
         for entry, own, parts in zip(entries, now, today, strict=True)
     ]
+
+    def score(old: int, new: int) -> tuple[bool, ...]:
+        """Any of the first four shows that they may be one dataset, and the others break ties."""
+        then, own, first = olds[old], news[new], (records[old].parts or records[old].gone)[0]
+        names = [part.name for part in today[new]]
+        has_grown = _goes_on(first, names.index(first.name) if first.name in names else 0, today[new], now[new])
+        shares_rows = has_grown or not {*then.content}.isdisjoint(own.content)
+        ties = (a == b for a, b in zip((*then.rule, *then[4:]), (*own.rule, *own[4:]), strict=True))
+        return then.content == own.content, shares_rows, then.path == own.path, first.name in names, *ties
+
+    # Keys settle most, so that a large blend is not compared pair by pair.
     pairing = _Pairing(olds, news)
-    pairing.by(lambda own: own["name"])
-    alike = ("content", "offered", "reading", "weight")
-    for names in (alike, alike[:3], alike[:2], ("content", "reading"), alike[:1], ("label", "reading"), ("label",)):
-        pairing.by(lambda own, names=names: tuple(own[name] for name in names), _may_be_one)  # type: ignore[misc]
-    for field in ("digest", "name"):  # what is left may have both moved and changed
-        for old, new in ((old, new) for old in pairing.olds_left() for new in pairing.news_left()):
-            shared = {getattr(own, field) for own in records[old].parts} & {getattr(own, field) for own in today[new]}
-            if shared and _may_be_one(olds[old], news[new]):
-                pairing.add(old, new)
-    lone = [old for old in pairing.olds_left() if records[old].parts], pairing.news_left()
-    if len(lone[0]) == len(lone[1]) == 1 and _may_be_one(olds[lone[0][0]], news[lone[1][0]]):
-        pairing.add(lone[0][0], lone[1][0])
+    pairing.by(lambda own: own.name)
+    pairing.by(lambda own: own._replace(path=""))
+    elsewhere = {(own.content, own.path) for own in olds} ^ {(own.content, own.path) for own in news}
+    moved = {content for content, count in Counter(content for content, _ in elsewhere).items() if count > 1}
+    pairing.by(lambda own: None if own.content in moved else (own.name, own.path, own.rule))
+    left = [(old, new) for old in pairing.olds_left() for new in pairing.news_left()]
+    scores = {(old, new): score(old, new) for old, new in left if not (olds[old].name and news[new].name)}
+    for pair in sorted(scores, key=scores.__getitem__, reverse=True):
+        if any(scores[pair][:4]):
+            pairing.add(*pair)
     matched = [entries[pairing.new_of[old]] if old in pairing.new_of else None for old in range(len(records))]
     return [*matched, *(entries[new] for new in pairing.news_left())]
 
 
-def _may_be_one(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    return not (old["name"] and new["name"])
+def _goes_on(old: PartRecord, number: int, parts: Sequence[Part], identity: DatasetIdentity) -> bool:
+    """Whether one of today's parts starts with the rows of an old one."""
+    if old.rows > parts[number].rows:
+        return False
+    is_same = old.digest == parts[number].digest
+    return is_same or bool(identity.starts_with and identity.starts_with(number, old.rows, old.digest))
 
 
 def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIdentity, iterations: int) -> Followed:
@@ -109,7 +141,7 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
         changes = (
             [f"the dataset is gone, with its {_rows(sum(own.rows for own in saved.parts))}"] if saved.parts else []
         )
-        return Followed(dataclasses.replace(saved, parts=[], gone=olds), Numbering(0, []), size, changes, False)
+        return Followed(dataclasses.replace(saved, parts=[], gone=olds), Numbering(0, []), size, changes)
 
     news = parts_of(entry, identity)
     pairing = _Pairing(olds, news)
@@ -117,30 +149,29 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
     pairing.by(lambda own: own[1:3])
     pairing.by(lambda own: own.name, among=len(saved.parts))
 
-    def goes_on(old: PartRecord, number: int) -> bool:
-        if old.rows > news[number].rows:
-            return False
-        if identity.starts_with is None or old.digest == news[number].digest:
-            return old.digest == news[number].digest
-        return identity.starts_with(number, old.rows, old.digest)
-
-    if len(saved.parts) == len(news) == 1 and not pairing.new_of and goes_on(olds[0], 0):  # it has another name too
-        pairing.add(0, 0)
+    renamed = [old for old in pairing.olds_left() if old < len(saved.parts)], pairing.news_left()
+    for before, number in zip(*renamed, strict=False):
+        if _goes_on(olds[before], number, news, identity):
+            pairing.add(before, number)
 
     parts, changes, kept = [], [], []
     for number, new in enumerate(news):
         place = pairing.old_of.get(number)
         old = None if place is None else olds[place]
-        if old and goes_on(old, number):
+        if old and _goes_on(old, number, news, identity):
             added, found = new.rows - old.rows, PartRecord(*new, old.spans, old.edited)
             change = f"has grown by {_rows(added)} at its end" if added else "is back" * (place >= len(saved.parts))  # type: ignore[operator]
         elif old and old.rows == new.rows:
-            added, found, change = 0, PartRecord(*new, old.spans, iterations), "is edited, and has as many rows"
+            added, found, change = (
+                0,
+                PartRecord(*new, old.spans, iterations),
+                "is edited, and has as many rows, which are taken to be in their old places",
+            )
         else:
             added, found, place = new.rows, PartRecord(*new, []), None
             change = f"is new, with {_rows(new.rows)}"
             if old:
-                change = f"is rewritten, from {_rows(old.rows)} to {new.rows:,}, and so counts as a new file"
+                change = f"is rewritten, from {_rows(old.rows)} to {new.rows:,}, so the pass may serve its rows again"
         parts.append(found._replace(spans=[*found.spans, (size, added)]) if added else found)
         changes += [f"{new.name} {change}"] if change else []
         kept += [] if place is None else [place]
@@ -151,6 +182,8 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
     stayed = [place for place in kept if place < len(saved.parts)]
     if stayed != sorted(stayed):
         changes.append("its files are in another order")
+    if entry.holdout and len(kept) < min(len(olds), len(news)):
+        changes.append("an old row in a new or rewritten file may cross the holdout, if its image or text differs")
     if (offered := _offered(entry)) != saved.offered and not changes:
         changes.append("its filter, holdout, slice or bad rows leave other rows")
 
@@ -158,9 +191,18 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
     held_out = saved.held_out | (0 if entry.held_out is None else numbering.bits(entry.held_out))
     gone = [olds[place] for place in left]
     record = DatasetRecord(
-        entry.label, identity.reading, parts, gone, offered, held_out, entry.holdout, saved.truncates
+        entry.label,
+        identity.reading,
+        identity.choosing,
+        parts,
+        gone,
+        offered,
+        held_out,
+        entry.holdout,
+        saved.truncates,
+        saved.excluded,
     )
-    return Followed(record, numbering, size, changes, len(stayed) < len(saved.parts) and len(kept) < len(news))
+    return Followed(record, numbering, size, changes)
 
 
 def _rows(count: int) -> str:
@@ -189,9 +231,7 @@ class _Pairing:
         if old not in self.new_of and new not in self.old_of:
             self.new_of[old], self.old_of[new] = new, old
 
-    def by(
-        self, key: Callable[[Any], Hashable], may: Callable[[Any, Any], bool] | None = None, among: int | None = None
-    ) -> None:
+    def by(self, key: Callable[[Any], Hashable], among: int | None = None) -> None:
         """Pair those that have one key, in their order. A key of None pairs nothing."""
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         for new in self.news_left():
@@ -199,5 +239,5 @@ class _Pairing:
         waiting.pop(None, None)
         for old in self.olds_left():
             found = waiting.get(key(self._olds[old])) if among is None or old < among else None
-            if found and (may is None or may(self._olds[old], self._news[found[0]])):
+            if found:
                 self.add(old, found.popleft())

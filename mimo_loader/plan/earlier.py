@@ -122,6 +122,7 @@ def adopt(
     schedule = Schedule.new(then._replace(entries=entries, costs=stream.costs), blend, mark, iterations)
     adopted = StreamState(
         epoch=blend.epoch_at(mark.start.position).number,
+        next_epoch=schedule.epoch,
         mark=mark,
         totals=totals_at(schedule, mark),
         origin=state.origin,

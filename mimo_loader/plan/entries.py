@@ -64,6 +64,8 @@ class DatasetIdentity(NamedTuple):
     reading: str | None = None  # tells it from another entry with the same rows
     parts: Sequence[Part] = ()
     starts_with: Callable[[int, int, str], bool] | None = None  # whether a part's first so many rows have a digest
+    row_digests: Callable[[Sequence[int]], list[str]] | None = None
+    choosing: str = ""  # a digest of its filter and slice
     former: frozenset[str] = frozenset()  # those of a state's fingerprints that its rows gave under other settings
 
 

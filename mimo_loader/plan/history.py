@@ -128,7 +128,7 @@ class Leg(NamedTuple):
     plan: int
     batch_size: int
     offset: int  # from `consumed` to the count of slots that this batch size divides into iterations
-    excluded: tuple[int, ...]
+    excluded: int  # which of the history's lists of exclude_samples
     trains: bool  # and does not skip
     start: Mark
     stop: Mark | None = None  # the last leg has none
@@ -142,14 +142,15 @@ class Leg(NamedTuple):
 class History(Packed):
     plans: list[Plan]
     legs: list[Leg]  # the first need not start at the run's start, which is then unknown
+    exclusions: list[tuple[int, ...]]
 
     @classmethod
     def new(cls, stream: Stream, plan: Plan, start: Mark, iterations: int | None = None) -> Self:
         """`iterations` are complete at `start`. By default, all had today's size."""
         size = global_batch_size(stream.config)
         offset = (start.start.consumed // size if iterations is None else iterations) * size - start.start.consumed
-        leg = Leg(0, size, offset, stream.config.exclude_samples, True, start)
-        return cls([plan], [leg])
+        leg = Leg(0, size, offset, 0, True, start)
+        return cls([plan], [leg], [stream.config.exclude_samples])
 
     def turned(self, config: LoaderConfig, stop: Mark, start: Mark, plan: Plan, trains: bool = True) -> Self:
         """The run leaves its leg at `stop`, and goes on at `start`."""
@@ -165,12 +166,13 @@ class History(Packed):
         size, offset = global_batch_size(config), last.offset
         if size != last.batch_size or start.consumed != stop.consumed:
             offset = last.iterations(stop.consumed) * size - start.start.consumed
-        leg = _aligned(Leg(len(plans), size, offset, config.exclude_samples, trains, start), config)
+        exclusions = self.exclusions + [config.exclude_samples] * (config.exclude_samples != self.exclusions[-1])
+        leg = _aligned(Leg(len(plans), size, offset, len(exclusions) - 1, trains, start), config)
         if start == stop and leg._replace(start=last.start) == last:
-            return type(self)([*plans, plan], self.legs)
+            return type(self)([*plans, plan], self.legs, exclusions)
         if stop.consumed != last.start.consumed:
             legs.append(last._replace(stop=stop))
-        return type(self)([*plans, plan], [*legs, leg])
+        return type(self)([*plans, plan], [*legs, leg], exclusions)
 
 
 def _aligned(leg: Leg, config: LoaderConfig) -> Leg:

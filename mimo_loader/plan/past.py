@@ -34,6 +34,7 @@ class Past:
     ) -> None:
         self._stream, self._plans, self._passes, self._today = stream, history.plans, passes, today
         self._legs = [leg._replace(stop=leg.stop or stop) for leg in history.legs]
+        self._exclusions = history.exclusions
         self._slots = functools.lru_cache(1)(self._make_slots)
         self.unknown = self._legs[0].iterations(self._legs[0].start.consumed)  # the iterations before its first leg
 
@@ -61,7 +62,7 @@ class Past:
         found: list[list[int]] = [[] for _ in sample_ids]
         for leg in (leg for leg in self._legs if leg.trains):
             then = translated(np.array(sample_ids), self._today, self._numberings(leg))
-            then[np.isin(then, leg.excluded)] = GONE
+            then[np.isin(then, self._exclusions[leg.excluded])] = GONE
             for ids, consumed in self._received(leg) if (then != GONE).any() else ():
                 for own, sample_id in zip(found, then, strict=True):
                     own += (leg.iterations(consumed[ids == sample_id]) + 1).tolist()  # type: ignore[attr-defined]
@@ -82,15 +83,20 @@ class Past:
                 found += [[self._draw(leg, draw) for draw in taken[number]] for number in received]
         return found
 
-    def advanced(self, consumed: int) -> tuple[Mark, Iterator[np.ndarray]]:
-        """Where the run stood at a count of slots beyond its stop. Also the samples in between, by today's ids."""
+    def advanced(self, consumed: int) -> tuple[Mark, list[tuple[np.ndarray, np.ndarray]]]:
+        """Where the run stood at a count of slots beyond its stop. Also the datasets and today's ids on the way."""
         leg = self._legs[-1]
         stop, slots = leg.stop or leg.start, self._slots(leg.plan)
         check_not_past(stop.start.consumed, consumed)
         start = slots.advance(stop.start, consumed - stop.start.consumed)
         mark = Mark(start, 0, slots.served(start, ()))
-        pieces = (ids[~np.isin(ids, leg.excluded)] for ids, _ in self._received(leg._replace(start=stop, stop=mark)))
-        return mark, (translated(ids, self._numberings(leg), self._today) for ids in pieces)
+        between = []
+        for ids, _ in self._received(leg._replace(start=stop, stop=mark)):
+            trained = ids[~np.isin(ids, self._exclusions[leg.excluded])]
+            for number, then in enumerate(self._numberings(leg)):
+                own = trained[(then.ids.start <= trained) & (trained < then.ids.stop)]
+                between.append((np.full(len(own), number), self._today[number].sample_ids(then.run_rows(own))))
+        return mark, between
 
     def _received(self, leg: Leg) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Sample ids as they were then, each with the count of slots before its own."""
@@ -111,7 +117,13 @@ class Past:
         number, then = next(pair for pair in enumerate(self._numberings(leg)) if draw.sample_id in pair[1].ids)
         run_row = then.run_rows(np.array([draw.sample_id]))
         today = draw._replace(sample_id=self._today[number].sample_ids(run_row).item())
-        return PastDraw(today, number, run_row.item(), draw.sample_id - then.first_id, draw.sample_id in leg.excluded)
+        return PastDraw(
+            today,
+            number,
+            run_row.item(),
+            draw.sample_id - then.first_id,
+            draw.sample_id in self._exclusions[leg.excluded],
+        )
 
     def _numberings(self, leg: Leg) -> list[Numbering]:
         return [view.numbering for view in self._plans[leg.plan].views]
@@ -187,10 +199,6 @@ def passes_at(schedule: Schedule) -> list[float]:
     """Over each dataset, with the share of the current one."""
     blend, found = schedule.slots.blend, []
     for order, served in zip(blend.datasets, blend.served_by(schedule.mark().positions), strict=True):
-        last = order.passes.revisions[-1]
-        if not order.epoch_length:
-            found.append(float(last.first_pass))
-            continue
         number = int(order.passes.passes(np.array([served.total]))[0])
-        found.append(number + 1 - (order.passes.start_of(number + 1) - served.total) / order.epoch_length)
+        found.append(number + 1 - (order.passes.start_of(number + 1) - served.total) / (order.epoch_length or 1))
     return found

@@ -10,7 +10,7 @@ import numpy as np
 from ..config import global_batch_size, order_kind
 from ..errors import ConfigError, StateError
 from ..order.blend import Blend
-from ..order.dataset import GONE, DatasetOrder
+from ..order.dataset import DatasetOrder, Passes
 from . import changes, compare, earlier, revise
 from .changes import DatasetRecord, Followed
 from .entries import BlendEntry, DatasetIdentity, Identity
@@ -31,6 +31,8 @@ class Request(NamedTuple):
     restart_if_changed: bool = False
     consumed: int | None = None  # go on from the state to this count of slots
     iteration: int | None = None  # that the checkpoint has, which an earlier release's state does not tell
+    looks_back: bool = False  # and will not train, so no change can do harm
+    speaks: bool = True  # as one rank does
     how_to_accept: str = "pass accept_changes=True (mimo-sft: --accept-changes)"
     how_to_restart: str = "pass restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh"
 
@@ -85,10 +87,12 @@ def start(stream: Stream, consumed: int = 0, *, warn: bool = False) -> Schedule:
 
 def save(schedule: Schedule, identity: Identity) -> StreamState:
     if not schedule.records:  # not before they are needed, since rows in memory must be read for them
-        schedule.records = [changes.first_record(entry, identity.datasets[entry.number]) for entry in schedule.entries]
+        records = [changes.first_record(entry, identity.datasets[entry.number]) for entry in schedule.entries]
+        schedule.records = _with_excluded(records, schedule.stream, identity)
     mark, blend = schedule.mark(), schedule.slots.blend
     return StreamState(
         epoch=blend.epoch_at(mark.start.position).number,
+        next_epoch=schedule.epoch,
         mark=mark,
         totals=schedule.place.totals,
         origin=compare.origin_record(schedule.stream),
@@ -143,42 +147,32 @@ def restore(
         advice = [f"If the changes are meant, {request.how_to_accept} to go on with them"] if is_of_data else []
         return _refuse_or_restart(stream, [*differences, *lines], request, begun, advice)
     stream = stream._replace(entries=entries, origin=state.origin or stream.origin)
-    schedule = _continued(stream, state, followed, identity, request.consumed)
+    schedule = _continued(stream, state, followed, identity, request)
     schedule.place = schedule.place._replace(dealt=dealt or schedule.place.dealt)
-    if differences or lines:
+    if (differences or lines) and request.speaks:
         logger.info("The run goes on with these changes:\n%s", _table([*differences, *lines]))
     return schedule
 
 
 def _continued(
-    stream: Stream, state: StreamState, followed: Sequence[Followed], identity: Identity, consumed: int | None
+    stream: Stream, state: StreamState, followed: Sequence[Followed], identity: Identity, request: Request
 ) -> Schedule:
     config, history, plan, mark = stream.config, state.history, state.history.plans[-1], state.mark
     passes = [stream.passes(number, own) for number, own in enumerate(state.revisions)]
     numberings = [own.numbering for own in followed]
     rows = [revise.new_rows(*each) for each in zip(stream.entries, followed, passes, strict=False)]
     is_revised = any(own is not None for own in rows)
-    if is_revised and order_kind(config.order) == "megatron":
-        raise StateError(
-            "Rows have come or gone, and Megatron's order is defined only for fixed data. Restore the data, or start "
-            "a new run with shuffle='full'."
-        )
-    crossing = []
-    for entry, record, today, order in zip(stream.entries, state.datasets, followed, passes, strict=False):
-        crossing += [] if entry is None else revise.crossing_ids(entry, record, today, order)
-    then = [view.numbering for view in plan.views]
-    revise.check_excluded(history.legs[-1].excluded, config.exclude_samples, then, numberings, crossing)
-    revise.check_holdout(crossing, config.exclude_samples)
-
     orders = list(map(DatasetOrder, passes, numberings, [view.served for view in plan.views]))
     records: list[DatasetRecord] = [own.record for own in followed]
     for entry in filter(None, stream.entries[len(orders) :]):
         orders.append(first_order(stream, len(orders), entry))
         records.append(changes.first_record(entry, identity.datasets[entry.number]))
     zeros = (0,) * (len(orders) - len(passes))
-    between: Iterable[np.ndarray] = ()
-    if consumed is not None and consumed != mark.consumed:
-        mark, between = Past(stream, history, passes, numberings, mark).advanced(consumed)
+    between: Iterable[tuple[np.ndarray, np.ndarray]] = ()
+    if not request.looks_back:
+        _check_harmless(stream, state, followed, records, passes, identity, is_revised)
+    if request.consumed not in (None, mark.consumed):
+        mark, between = Past(stream, history, passes, numberings, mark).advanced(request.consumed or 0)
 
     blend, start = Blend(orders, plan.segments), mark
     place = None
@@ -195,17 +189,57 @@ def _continued(
 
     schedule = Schedule(stream, blend, history.turned(config, mark, start, Plan.of(stream, blend)), place)
     totals = state.totals[0] + zeros, state.totals[1] + zeros
-    for ids in between:
-        totals = schedule.counted(totals, ids[ids != GONE])
-    schedule.place, schedule.resumed_at, schedule.records = place._replace(totals=totals), place.start, records
+    for datasets, ids in between:
+        totals = schedule.counted(totals, datasets, ids)
+    schedule.place, schedule.resumed_at = place._replace(totals=totals), place.start
+    schedule.records = _with_excluded(records, stream, identity)
+    schedule.epochs_gained = schedule.epoch - state.next_epoch if is_revised and mark is state.mark else 0
     return schedule
+
+
+def _check_harmless(
+    stream: Stream,
+    state: StreamState,
+    followed: Sequence[Followed],
+    records: Sequence[DatasetRecord],
+    passes: Sequence[Passes],
+    identity: Identity,
+    is_revised: bool,
+) -> None:
+    excluded = stream.config.exclude_samples
+    if is_revised and order_kind(stream.config.order) == "megatron":
+        raise StateError(
+            "Rows have come or gone, and Megatron's order is defined only for fixed data. Restore the data, or start "
+            "a new run with shuffle='full'."
+        )
+    revise.check_sides(state.datasets, records, [bool(own.changes) for own in followed])
+    crossing, is_same = [], dict[int, bool]()
+    for entry, saved, today, order in zip(stream.entries, state.datasets, followed, passes, strict=False):
+        if entry is not None:
+            crossing += revise.crossing_ids(entry, saved, today, order)
+            found = changes.excluded_digests(entry, identity.datasets[entry.number], excluded if today.changes else ())
+            known = set(saved.excluded)
+            is_same |= {sample_id: digest in known for sample_id, digest in found.items()}
+    numberings = [view.numbering for view in state.history.plans[-1].views], [own.numbering for own in followed]
+    revise.check_excluded(state.history.exclusions[-1], excluded, numberings, is_same | dict.fromkeys(crossing, True))
+    revise.check_holdout(crossing, excluded)
+
+
+def _with_excluded(records: Sequence[DatasetRecord], stream: Stream, identity: Identity) -> list[DatasetRecord]:
+    ids = stream.config.exclude_samples
+    return [
+        own if entry is None else changes.with_excluded(own, entry, identity.datasets[entry.number], ids)
+        for own, entry in zip(records, stream.entries, strict=True)
+    ]
 
 
 def _refuse_or_restart(
     stream: Stream, lines: Sequence[object], request: Request, iterations: int, advice: Sequence[str]
 ) -> Schedule:
     if not request.restart_if_changed:
-        ways = ". ".join([f"Go back to what was saved, or {request.how_to_restart}", *advice])
+        ways = ". ".join(
+            [*advice, f"{'Or else go' if advice else 'Go'} back to what was saved, or {request.how_to_restart}"]
+        )
         raise StateError(f"The data or its order has changed since the state was saved:\n{_table(lines)}\n{ways}.")
     warnings.warn(f"The stream has changed, so the data starts afresh:\n{_table(lines)}", stacklevel=4)
     return Schedule.new(stream, iterations=iterations)

@@ -1,6 +1,7 @@
 """Carries a run's order over to changed data, and refuses the changes that would do harm even if they are meant."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -55,13 +56,29 @@ def new_rows(entry: BlendEntry | None, followed: Followed, passes: Passes) -> Ro
     return None if rows.bits == passes.rows.bits else rows
 
 
+def check_sides(saved: Sequence[DatasetRecord], today: Sequence[DatasetRecord], changed: Sequence[bool]) -> None:
+    """Refuses the changes under which nothing can tell whether rows stay on their side of a holdout."""
+    gone = {part.digest: own for own in today for part in own.gone if part.digest}
+    for then, now, is_changed in itertools.zip_longest(saved, today, changed):
+        had, has = ([own.digest for own in record.parts] if record else [] for record in (then, now))
+        if then and not is_changed:
+            continue
+        sources = [gone[digest] for digest in {*has}.difference(had) if digest in gone]
+        for before in [then, *sources] if then and has and has != had else sources:
+            if before.holdout != now.holdout:
+                raise StateError(
+                    f"Rows that had the holdout {before.holdout or None} in {before.label} have {now.holdout or None} "
+                    f"in {now.label}, so they would change sides. Give them the holdout that they had."
+                )
+            if now.holdout.endswith(BY_ROW_NUMBER):
+                raise StateError(
+                    f"The rows of {now.label} have changed, and holdout_by={BY_ROW_NUMBER!r} goes by their places, so "
+                    "they could change sides. Restore them, and give any new rows as another dataset of a blend."
+                )
+
+
 def crossing_ids(entry: BlendEntry, saved: DatasetRecord, followed: Followed, passes: Passes) -> list[int]:
     """The rows that are on the other side of the holdout than they once were."""
-    if followed.has_replaced and (saved.holdout != entry.holdout or saved.holdout.endswith(BY_ROW_NUMBER)):
-        raise StateError(
-            f"Files of {entry.label} are rewritten or replaced, and its holdout is drawn by rows' numbers or has "
-            "changed too, so their rows would change sides. Restore the files, or start a new run."
-        )
     if not followed.record.held_out:
         return []
     trained, absent = 0, 0
@@ -77,28 +94,34 @@ def crossing_ids(entry: BlendEntry, saved: DatasetRecord, followed: Followed, pa
 def check_holdout(crossing: Sequence[int], excluded: Sequence[int]) -> None:
     if missing := sorted({*crossing} - {*excluded}):
         raise StateError(
-            f"{len(missing):,} rows would move across the holdout, since what decides their side has changed. Undo "
-            f"that, or add their ids to exclude_samples, which keeps them out of both sides: {_listed(missing)}."
+            "Rows would move across the holdout, since they are edited or in other places, or the holdout has other "
+            "settings. Undo that, or add their ids to exclude_samples, which keeps them out of both sides: "
+            f"{_listed(missing)}."
         )
 
 
 def check_excluded(
     saved: Sequence[int],
     given: Sequence[int],
-    then: Sequence[Numbering],
-    now: Sequence[Numbering],
-    crossing: Sequence[int],
+    numberings: tuple[Sequence[Numbering], Sequence[Numbering]],
+    is_same: Mapping[int, bool],
 ) -> None:
-    """Sample ids count through the data, so they shift when it changes."""
-    ids, rows = np.array([*saved, *given], np.int64), sum(len(own.ids) for own in then)
-    moved = dict(zip(ids.tolist(), np.where(ids < rows, translated(ids, then, now), ids).tolist(), strict=True))
-    certain = {*crossing, *(moved[own] for own in saved)}
-    unclear = [own for own in given if moved[own] != own and own not in certain]
-    if unclear or {moved[own] for own in {*saved} & {*given}} - {*given, GONE}:
-        same = sorted({*(moved[own] for own in saved), *crossing} - {GONE})
+    """Sample ids count through the data, so they shift when it changes. `numberings` are those of then and of now.
+
+    `is_same` has the ids of which more is known: whether each names a row that is known to need leaving out.
+    """
+    ids, rows = np.array([*saved, *given], np.int64), sum(len(own.ids) for own in numberings[0])
+    moved = dict(zip(ids.tolist(), np.where(ids < rows, translated(ids, *numberings), ids).tolist(), strict=True))
+    before, followed = {*saved}, {moved[own] for own in saved}
+    certain = {own for own in given if is_same.get(own, own in followed)}
+    unclear = [own for own in given if own not in certain and (moved[own] != own or own in before)]
+    if unclear or {moved[own] for own in before & {*given} if own not in is_same} - {*given, GONE}:
+        lost = sorted(own for own in saved if moved[own] == GONE or is_same.get(moved[own]) is False)
+        same = sorted({moved[own] for own in before.difference(lost)} | {own for own in certain if own in is_same})
+        more = f" The rows that were {_listed(lost)} are gone or changed; if they still exist, add their new ids."
         raise StateError(
             "The data or the blend's order has changed, so exclude_samples may now name other rows. To leave out the "
-            f"same rows as before, set it to {_listed(same)}. Add further ids at a later resume."
+            f"same rows as before, set it to {_listed(same)}.{more * bool(lost)} Add other ids at a later resume."
         )
 
 

@@ -10,7 +10,7 @@ from ..config import global_batch_size, micro_batches, order_kind
 from ..errors import ConfigError, StateError
 from ..order.bits import Served
 from ..order.blend import Blend
-from ..order.dataset import DatasetOrder, Revision
+from ..order.dataset import GONE, DatasetOrder, Revision
 from .balance import Arranger
 from .changes import DatasetRecord
 from .history import History, Mark, Plan, Stream, first_order
@@ -42,6 +42,7 @@ class Schedule:
         self.arranger = Arranger(self.config, stream.costs) if stream.costs and self.config.balance else None
         self._excluded = frozenset(self.config.exclude_samples)
         self.resumed_at: Cursor | None = None
+        self.epochs_gained = 0  # by the changes that a resume has accepted
         self.records: list[DatasetRecord] = []  # of the data, for a state
         self._follow(blend)
 
@@ -145,10 +146,13 @@ class Schedule:
     def _is_only_repeated(self, epoch: int) -> bool:
         """Trainers restore and then set the epoch that they saved, which may be the one that has just ended.
 
-        Their count then stays behind ours by as much, so the calls that follow must not seek either.
+        Their count then stays behind ours by as much, so the calls that follow must not seek either. Changed data may
+        also have moved the epoch's end across the restored place.
         """
         if self.resumed_at is None:
             return False
+        if self.epochs_gained:
+            return 0 <= self.epoch - self.epochs_gained - epoch <= 1
         saved = self.slots.blend.epoch_at(max(0, self.resumed_at.position - 1)).number
         return 0 < self.epoch - epoch <= self._epoch_of(self.resumed_at) - saved
 
@@ -180,23 +184,24 @@ class Schedule:
                 own = [slots[place] for place in dealt[(number - 1) * size : number * size]]
                 if self._excluded:  # last, so that every other sample keeps its place
                     own = [tuple(draw for draw in slot if draw.sample_id not in self._excluded) for slot in own]
-                totals = self.counted(totals, np.array([draw.sample_id for slot in own for draw in slot], np.int64))
+                ids = np.array([draw.sample_id for slot in own for draw in slot], np.int64)
+                totals = self.counted(totals, self._numbers[np.searchsorted(self._first_ids, ids, "right") - 1], ids)
                 is_last = number * size == len(slots)
                 yield Step(own, Place(following, totals=totals) if is_last else Place(start, number, dealt, totals))
             start, done, dealt = following, 0, ()
 
-    def counted(self, totals: Totals, sample_ids: np.ndarray) -> Totals:
-        """With these samples too."""
-        numbers, sums = self._numbers[np.searchsorted(self._first_ids, sample_ids, "right") - 1], np.array(totals)
-        np.add.at(sums[0], numbers, 1)
+    def counted(self, totals: Totals, datasets: np.ndarray, sample_ids: np.ndarray) -> Totals:
+        """With these samples too, each of a dataset's number in the run. One that is gone has no tokens."""
+        sums, known = np.array(totals), sample_ids != GONE
+        np.add.at(sums[0], datasets, 1)
         if (costs := self.stream.costs) and costs.tokens:
-            np.add.at(sums[1], numbers, costs.tokens(sample_ids))
+            np.add.at(sums[1], datasets[known], costs.tokens(sample_ids[known]))
         return tuple(sums[0].tolist()), tuple(sums[1].tolist())
 
     def mark(self) -> Mark:
         start, done, dealt, _ = self.place
         received = sorted(dealt[: done * self.config.micro_batch_size])
-        if received == list(range(len(received))):
+        if not self.arranger and received == list(range(len(received))):
             start, received = self.slots.advance(start, len(received)), []
         return Mark(start, len(received), self.slots.served(start, received))
 

@@ -29,7 +29,8 @@ Weights = Annotated[list[Annotated[float, Field(strict=True, ge=0, allow_inf_nan
 
 
 class StreamState(NamedTuple):
-    epoch: int
+    epoch: int  # of its position
+    next_epoch: int  # in which the next global batch ends
     mark: Mark
     totals: Totals
     origin: Origin | None
@@ -50,7 +51,7 @@ class StreamState(NamedTuple):
             "epoch": self.epoch,
             "position": start.position,
             "pack_offset": start.pack_offset,
-            "unfinished": [done, hex(served.mask)] if served.mask else None,
+            "unfinished": [done, hex(served.mask), self.next_epoch],
             "origin": self.origin and list(dataclasses.astuple(self.origin)),
             "stream": self.settings,
             "datasets": [[*counts, own.packed, [r.packed for r in revisions]] for *counts, own, revisions in datasets],
@@ -105,7 +106,7 @@ class _Version2(_Stored):
 
 
 class _Version3(_Stored):
-    unfinished: tuple[Count, Bits] | None
+    unfinished: tuple[Count, Bits, Count]
     datasets: list[tuple[Count, Count, StrictStr, list[StrictStr]]] = Field(min_length=1)
     blend: StrictStr
 
@@ -125,12 +126,13 @@ def upgrade(state: Any) -> StreamState | EarlierState:
     if version < 3:  # version 1 is stored as version 2 is
         return _earlier(_checked(_Version2, state), version)
     stored = _checked(_Version3, state)
-    done, mask = stored.unfinished or (0, 0)
+    done, mask, next_epoch = stored.unfinished
     start = Cursor(stored.consumed_samples - done, stored.position, stored.pack_offset)
     samples, tokens, records, revisions = zip(*stored.datasets, strict=True)
     try:
         return StreamState(
             epoch=stored.epoch,
+            next_epoch=next_epoch,
             mark=Mark(start, done, Served(start.position, mask) if mask else Served()),
             totals=(samples, tokens),
             origin=Origin(*stored.origin) if stored.origin else None,

@@ -30,7 +30,7 @@ from ..storage.splits import sliced_rows, split_named_in
 from .adapter import Adapter, with_preset
 from .archive_rows import columns_of
 from .conversation import Conversation
-from .fingerprint import fingerprint, other_fingerprints
+from .fingerprint import fingerprint, other_fingerprints, row_digest
 from .selector import Selector
 from .user_functions import SampleSeed, Transforms
 
@@ -118,7 +118,7 @@ class Dataset:
         """One for each of its stored shards. Rows in memory are read for it."""
         parts, seen, top = [], Counter[str](), f"{self.resolved.location.top}/"
         for shard in self.stored.shards:
-            name = shard.name.removeprefix(top) if shard.file else "rows"
+            name = shard.name.removeprefix(top) if shard.file else "its data"
             seen[name] += 1  # braces may name a file twice, and URLs may differ in their queries alone
             parts.append(Part(name if seen[name] == 1 else f"{name} ({seen[name]})", shard.rows, shard.digest))
         return parts
@@ -134,6 +134,14 @@ class Dataset:
         if shard.file or shard.version:
             return self._cache.remembered("starts", [shard.key, rows, digest], compare)
         return compare()
+
+    def row_digests(self, rows: Sequence[int]) -> list[str]:
+        """By which a resume finds these rows again in a file that has changed."""
+
+        def read() -> list[str]:
+            return [row_digest(self.peek, row, ()) for row in rows]
+
+        return self._cache.remembered("digests", [self.part_keys, rows], read) if self.stored.shards[0].file else read()
 
     def part_key(self, number: int) -> str:
         """For what is derived from a part on this machine. It changes when the part may have, or its embedded media."""

@@ -39,6 +39,11 @@ class Selector:
     def filters(self) -> bool:
         return bool(self.function or self.columns)
 
+    @property
+    def rule(self) -> str:
+        """A digest of the filter and the slice, which tells two entries of a blend apart when their file changes."""
+        return digest(self.function.label if self.function else self.filter_identity(), self._config.split)
+
     def filter_identity(self) -> Any:
         """The key of the filter's result, or None if that may not be cached."""
         if self.function:
@@ -108,7 +113,7 @@ def _bytes_of(item: Any) -> Iterator[bytes]:
     elif isinstance(item, bytes | bytearray | memoryview):
         yield bytes(item)
     elif isinstance(item, str | os.PathLike):
-        yield os.fspath(item).strip().encode(errors="surrogatepass")
+        yield os.fspath(item).strip().removeprefix("./").encode(errors="surrogatepass")
     elif hasattr(item, "__array__") or hasattr(item, "getpixel"):
         yield _pixels(item)
     elif hasattr(item, "get_all_samples") or hasattr(item, "get_frames_at"):

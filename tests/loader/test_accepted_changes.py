@@ -153,13 +153,81 @@ def test_no_edit_moves_a_row_across_the_holdout(tmp_path):
         files.launch(1, state, **own)
 
 
-@pytest.mark.parametrize("change", [lambda rows, new: rows + new, lambda rows, new: rows[1:]])
+@pytest.mark.parametrize("change", [list.__add__, lambda rows, new: rows[1:], lambda rows, new: rows[::-1]])
 def test_a_holdout_by_row_number_cannot_follow_other_rows(tmp_path, change):
     files, own = Files(tmp_path, a=[64]), {"dataset": {"holdout": 0.2, "holdout_by": "row_number"}}
     _, state = files.launch(1, **own)
     files.rows["a"]["10.jsonl"] = change(files.rows["a"]["10.jsonl"], files.new(1))
-    with pytest.raises(StateError, match=r"across the holdout|would change sides"):
+    with pytest.raises(StateError, match="goes by their places"):
         files.launch(1, state, accept_changes=True, **own)
+
+
+def test_a_file_cannot_move_to_a_dataset_with_another_holdout(tmp_path):
+    files = Files(tmp_path, a=[40, 40], b=[20])
+    blend = [{"path": f"{tmp_path}/a/*", "holdout": 0.3}, {"path": f"{tmp_path}/b/*"}]
+    state = loading.state_after(1, config(dataset=blend))
+    files.rows["b"]["20.jsonl"] = files.rows["a"].pop("20.jsonl")
+    files.write()
+    with pytest.raises(StateError, match=r"had the holdout 0\.3 .* would change sides"):
+        MimoLoader(config(dataset=blend), ONE).load_state_dict(state, accept_changes=True)
+
+
+@pytest.mark.parametrize(("change", "now"), [(list.reverse, 10), (lambda rows: rows.pop(0), 0)])
+def test_an_excluded_row_is_known_by_its_content_in_a_file_that_has_changed(files, change, now):
+    _, state = files.launch(1, exclude_samples=[1])
+    change(files.rows["a"]["10.jsonl"])
+    with pytest.raises(StateError, match=r"rows that were \[1\] are gone or changed"):
+        files.launch(1, state, accept_changes=True, exclude_samples=[1])
+    assert 1 not in files.launch(12, state, accept_changes=True, exclude_samples=[now])[0]
+
+
+def test_datasets_are_told_apart_when_they_move_and_grow_at_once(tmp_path):
+    files = Files(tmp_path, a=[42], b=[30], c=[30])
+    halves = [{"path": f"{tmp_path}/a/*", "filter": {"keep": keep}} for keep in (True, False)]
+    blend = [*halves, *({"path": f"{tmp_path}/{name}/*"} for name in "bc")]
+    with MimoLoader(config(dataset=blend), ONE) as loader:
+        served, state = [name for batch in take(loader, 8) for name in names_in(batch)], loader.state_dict()
+    files.rows = {"a": files.rows["a"], "d": files.rows["b"], "e": files.rows["c"]}
+    for own in files.rows.values():
+        own["10.jsonl"] += files.new(2)
+    files.write()
+    blend = [*({"path": f"{tmp_path}/{name}/*"} for name in "ed"), *halves[::-1]]
+    with MimoLoader(config(dataset=blend), ONE) as loader:
+        loader.load_state_dict(state, accept_changes=True)
+        served += [name for batch in take(loader, 7) for name in names_in(batch)]
+    assert len(set(served)) == 90
+
+
+def test_a_renamed_file_may_grow_and_an_unrelated_dataset_is_a_new_one(tmp_path):
+    files = Files(tmp_path, a=[12, 12], b=[12])
+    _, state = files.launch(2)
+    files.rows["a"]["21.jsonl"] = files.rows["a"].pop("20.jsonl") + files.new(1)
+    files.rows = {"a": files.rows["a"], "c": {"other.jsonl": files.new(12)}}
+    with pytest.raises(StateError, match=r"21\.jsonl has grown by 1 row .*\n  b: the dataset is gone"):
+        files.launch(1, state)
+
+
+def test_the_trainers_count_of_epochs_moves_nothing_when_a_change_has_moved_an_epochs_end(tmp_path):
+    files = Files(tmp_path, a=[26])
+    served, state = files.launch(None)
+    files.rows["a"]["10.jsonl"] += files.new(10)
+    files.write()
+    with MimoLoader(files.config(), ONE) as loader:
+        loader.load_state_dict(state, accept_changes=True)
+        for epoch in (1, 2):
+            loader.set_epoch(epoch)
+            served += ids(loader)
+    assert sorted(served) == sorted([*range(36)] * 2)
+
+
+def test_one_pass_takes_hundreds_of_changes():
+    served, state = [], None
+    for rows in range(400, 580):
+        sampler = CanonicalGroupBatchSampler(rows, 1, [1], 1, 0)
+        if state:
+            sampler.load_state_dict(state, accept_changes=True)
+        served, state = served + next(iter(sampler)), sampler.state_dict()
+    assert sorted(served + loading.flat(sampler)) == list(range(579))
 
 
 def test_samples_of_ones_own_may_grow():

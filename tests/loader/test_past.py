@@ -27,8 +27,8 @@ def files(tmp_path):
 def command(tmp_path, capsys):
     def run(settings, words):
         settings.to_yaml(tmp_path / "run.yaml")
-        flags = f"--config {tmp_path}/run.yaml --checkpoint-dir {tmp_path}/run --component language=dp=1,rank_offset=0"
-        args = make_parser().parse_args(f"{words} {flags} --component images=dp=1,rank_offset=0".split())
+        flags = f"--config {tmp_path}/run.yaml --checkpoint-dir {tmp_path}/run"
+        args = make_parser().parse_args(f"{words} {flags}".split())
         args.run(args)
         return capsys.readouterr().out
 
@@ -63,7 +63,7 @@ def test_any_past_step_is_shown_from_the_last_state_with_todays_config(files, tm
     files.rows = {"b": {"1.jsonl": files.new(20)}, "a": {"05.jsonl": files.new(9), **files.rows["a"]}}
     second, state = train(files, 9, state, global_batch_size=6, **plan)
     write_state(tmp_path / "run", 12, state)
-    today, steps = files.config(micro_batch_size=2, global_batch_size=6, **plan), first + second
+    today, steps = files.config(micro_batch_size=2, global_batch_size=6, exclude_samples=[40], **plan), first + second
     assert [names(preview(today, step)) for step in (2, 3, 4, 12)] == [steps[1], steps[2], steps[3], steps[11]]
     name = steps[1][0]
     iterations = " ".join(str(number) for number, own in enumerate(steps, 1) if name in own)
@@ -124,11 +124,12 @@ def test_a_checkpoint_past_its_state_is_reached_on_the_data_of_then(files, plan)
     plan = {**plan, "micro_batch_size": 1}
     (_, state), (served, _) = files.launch(2, **plan), files.launch(9, **plan)
     files.rows["a"]["05.jsonl"] = files.new(6)
+    del files.rows["a"]["10.jsonl"]
     files.write()
     with MimoLoader(files.config(**plan), ONE) as loader:
         restore(loader, state, Request(accept_changes=True, consumed=9))
         assert loader.stats()["run"]["a"]["samples"] == len(served)
-        assert sorted(served + [name for batch in loader for name in names_in(batch)]) == list(range(42))
+        assert sorted(name for batch in loader for name in names_in(batch)) == sorted({*range(18, 42)} - {*served})
 
 
 def test_an_earlier_releases_run_has_its_totals_and_says_what_it_cannot_tell(tmp_path, preview):

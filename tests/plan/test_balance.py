@@ -94,4 +94,4 @@ def test_a_released_state_that_is_saved_again_inside_its_global_batch_finishes_i
         with records.open_loader("balance", processor, rank) as loader:
             loader.load_state_dict(state)
             found.append(take(loader, 1)[0].sample_ids)
-    assert again["unfinished"] and sorted(flat(found[:2])) == sorted(flat(found[2:]))
+    assert again["unfinished"][0] and sorted(flat(found[:2])) == sorted(flat(found[2:]))

@@ -104,3 +104,19 @@ def test_under_the_recipe(data, tmp_path):
     write_state(tmp_path / "run", 2, SAVED["state"])
     flags += f" --load-checkpoint --do-validation --validation-path {data[1].dataset.path}"
     assert len(sft(f"{flags} --train-iters 3", "validation_loss")) == 2
+
+
+def test_the_refusal_of_a_state_with_the_old_holdout_names_the_setting_that_continues_it():
+    case = json.loads((FIXTURES / "states_v2_more.json").read_text())["holdout"]
+    own = {"path": FIXTURES / "b.jsonl", "holdout": 0.3}
+    with pytest.raises(StateError, match="set holdout_by='row_number'"):
+        loading.read(config(dataset=own), state=case["state"])
+    batches = loading.read(config(dataset={**own, "holdout_by": "row_number"}), count=4, state=case["state"])
+    assert loading.ids(batches) == case["next_ids"]
+
+
+def test_a_balanced_global_batch_that_began_in_the_streams_own_order_is_finished():
+    case = json.loads((FIXTURES / "states_v2_more.json").read_text())["in turn"]
+    settings = config(FIXTURES / "b.jsonl", micro_batch_size=2, global_batch_size=4, balance=True)
+    with pytest.warns(UserWarning, match="earlier release"):
+        assert loading.flat(loading.joined(settings, loading.layout(2, 1), 8, state=case["state"])) == case["next_ids"]

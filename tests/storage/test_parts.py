@@ -115,7 +115,7 @@ every_kind = pytest.mark.parametrize("kind", [*ENCODERS, "saved", "list", "lazy"
 
 @every_kind
 def test_the_digests_are_those_that_states_hold(tmp_path, kind):
-    name = kind if kind in ENCODERS else "rows"
+    name = kind if kind in ENCODERS else "its data"
     assert stored_as(kind, source(40), tmp_path).parts == [(name, 40, PINNED[kind])]
 
 
