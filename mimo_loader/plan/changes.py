@@ -45,6 +45,7 @@ class Followed(NamedTuple):
     numbering: Numbering
     size: int  # of run rows
     changes: list[str]  # a sentence for each
+    has_new_files: bool = False
 
 
 def parts_of(entry: BlendEntry, identity: DatasetIdentity) -> Sequence[Part]:
@@ -182,8 +183,6 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
     stayed = [place for place in kept if place < len(saved.parts)]
     if stayed != sorted(stayed):
         changes.append("its files are in another order")
-    if entry.holdout and len(kept) < min(len(olds), len(news)):
-        changes.append("an old row in a new or rewritten file may cross the holdout, if its image or text differs")
     if (offered := _offered(entry)) != saved.offered and not changes:
         changes.append("its filter, holdout, slice or bad rows leave other rows")
 
@@ -202,7 +201,7 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
         saved.truncates,
         saved.excluded,
     )
-    return Followed(record, numbering, size, changes)
+    return Followed(record, numbering, size, changes, len(kept) < len(news))
 
 
 def _rows(count: int) -> str:

@@ -22,6 +22,10 @@ from .state import EarlierState, StreamState
 
 logger = logging.getLogger("mimo_loader")
 _SHOWN = 40  # lines of a refusal
+_MAY_CROSS = (
+    "if new or rewritten files hold old rows with other image paths, image bytes or (without media) text, the holdout "
+    "takes them for new rows, and they may change sides"
+)
 
 
 class Request(NamedTuple):
@@ -142,6 +146,9 @@ def restore(
         found_changes = followed[-1].changes or (["its samples have other lengths"] if has_other_lengths else [])
         lines += [f"{followed[-1].record.label}: {change}" for change in found_changes]
 
+    has_new_files = len(entries) > len(followed) or any(own.has_new_files for own in followed)
+    if lines and has_new_files and any(own.record.holdout and own.record.gone for own in followed):
+        lines.insert(0, _MAY_CROSS)
     is_of_data = all(difference.name in compare.OF_LENGTHS for difference in differences)
     if (differences or lines) and not (is_of_data and request.accept_changes):
         advice = [f"If the changes are meant, {request.how_to_accept} to go on with them"] if is_of_data else []

@@ -118,6 +118,7 @@ def check_excluded(
     if unclear or {moved[own] for own in before & {*given} if own not in is_same} - {*given, GONE}:
         lost = sorted(own for own in saved if moved[own] == GONE or is_same.get(moved[own]) is False)
         same = sorted({moved[own] for own in before.difference(lost)} | {own for own in certain if own in is_same})
+        lost = [own for own in lost if not is_same.get(own)]
         more = f" The rows that were {_listed(lost)} are gone or changed; if they still exist, add their new ids."
         raise StateError(
             "The data or the blend's order has changed, so exclude_samples may now name other rows. To leave out the "

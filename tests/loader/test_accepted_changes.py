@@ -162,6 +162,16 @@ def test_a_holdout_by_row_number_cannot_follow_other_rows(tmp_path, change):
         files.launch(1, state, accept_changes=True, **own)
 
 
+def test_the_refusal_says_when_it_cannot_tell_whether_rows_stay_on_their_side(tmp_path):
+    files, own = Files(tmp_path, a=[60]), {"dataset": {"holdout": 0.3}}
+    (trained, state), before = files.launch(4, **own), held_out(files, **own)
+    del files.rows["a"]["10.jsonl"][5]
+    with pytest.raises(StateError, match="may change sides"):
+        files.launch(1, state, **own)
+    later, _ = files.launch(20, state, accept_changes=True, **own)
+    assert not {*trained, *later} & (before | held_out(files, **own))
+
+
 def test_a_file_cannot_move_to_a_dataset_with_another_holdout(tmp_path):
     files = Files(tmp_path, a=[40, 40], b=[20])
     blend = [{"path": f"{tmp_path}/a/*", "holdout": 0.3}, {"path": f"{tmp_path}/b/*"}]
