@@ -75,7 +75,7 @@ if __name__ == "__main__":
         run = (
             f"{datasets} datasets, each reweighted once"
             if datasets > 1
-            else f"{files * ROWS:,} rows in {files:,} file(s)"
+            else f"{files:,} x {ROWS} rows"
         )
         run += f", and {changes} changes in one pass" * bool(changes) + f", {holdout:.0%} held out" * bool(holdout)
         table.append([run, f"{guard / found[0][0]:.1f}", f"{size / 1e3:,.1f}", f"{saving * 1e3:.1f}", f"{resume:.2f}"])

@@ -42,7 +42,7 @@ def spelt_tokens(folder, count):
 
 def long_row(folder, characters):
     row = {"question": "Q", "answer": "Some more words. " * (characters // 17)}
-    return megabytes(lambda: one(row, processor=folder))
+    return megabytes(lambda: one(row, processor=folder, dataset={"overlong": "truncate"}))
 
 
 def transparent_png(folder, pixels):
