@@ -72,11 +72,7 @@ if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     found, table = [measure(*case) for case in CASES], []
     for (datasets, files, changes, holdout), (guard, size, saving, resume) in zip(CASES, found, strict=True):
-        run = (
-            f"{datasets} datasets, each reweighted once"
-            if datasets > 1
-            else f"{files:,} x {ROWS} rows"
-        )
+        run = f"{datasets} datasets, each reweighted once" if datasets > 1 else f"{files:,} x {ROWS} rows"
         run += f", and {changes} changes in one pass" * bool(changes) + f", {holdout:.0%} held out" * bool(holdout)
         table.append([run, f"{guard / found[0][0]:.1f}", f"{size / 1e3:,.1f}", f"{saving * 1e3:.1f}", f"{resume:.2f}"])
     print(common.hardware())
