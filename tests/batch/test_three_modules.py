@@ -119,7 +119,7 @@ def test_a_packed_run_does_not_resume_with_other_frames(path):
         take(loader, 1)
         state = loader.state_dict()
     fewer = settings(path, packing="full", seq_length=700, processor_kwargs={"videos_kwargs": {"fps": 1}})
-    with pytest.raises(StateError, match="dataset index: saved"):
+    with pytest.raises(StateError, match="its samples have other lengths"):
         read(fewer, JOB, 8, 1, state)
 
 

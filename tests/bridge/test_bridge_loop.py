@@ -114,12 +114,18 @@ def own_copy(paths, rank, cfg, config):
     return in_order(paths[rank], config)
 
 
+def misread(row):
+    return {**row, "answer": row["answer"].replace("Answer 15", "Bnswer 15")}  # in step 2
+
+
+def own_schema(path, rank, cfg, config):
+    config = in_order(path, config)
+    return dataclasses.replace(config, dataset=DatasetConfig(path=path, schema=misread)) if rank else config
+
+
 def test_a_difference_that_shows_later_stops_the_job_before_that_optimizer_step(tmp_path):
-    source = loading.rows(100, [0])
-    paths = [loading.write_jsonl(tmp_path / "a", source)]
-    source[15]["answer"] = source[15]["answer"].replace("A", "B")  # in step 2, and not among the fingerprint's rows
-    paths.append(loading.write_jsonl(tmp_path / "b", source))
-    for rank in run(ONE_ONE, change=functools.partial(own_copy, paths)):
+    path = loading.write_jsonl(tmp_path, loading.rows(100, [0]))
+    for rank in run(ONE_ONE, change=functools.partial(own_schema, path)):
         assert isinstance(rank.error, AlignmentError) and "tokens" in str(rank.error)
         assert (len(rank.norms), rank.forwards) == (1, 4)
 

@@ -9,6 +9,7 @@ import pytest
 
 from mimo_loader import ConfigError, DataError, DatasetConfig, LoaderConfig, MimoLoader, StateError
 from mimo_loader.cli.main import main
+from mimo_loader.plan.state import upgrade
 from support import web
 from support.formats import write_tar
 from support.loading import ONE, assert_same, config, read, rows, write_jsonl
@@ -51,7 +52,7 @@ def test_a_url_is_read_with_its_credentials_and_shows_them_nowhere(site, url, tm
     settings = config(url.replace("HOST", site.host), cache_dir=tmp_path, use_index=True)
     with caplog.at_level("DEBUG", "mimo_loader"), MimoLoader(settings, ONE) as loader:
         batches, manifest = list(loader), loader._source.opener(for_service=True)
-        assert_hidden(loader.state_dict(), loader.stats(), loader.describe(0), batches[0].datasets, manifest)
+        assert_hidden(upgrade(loader.state_dict()), loader.stats(), loader.describe(0), batches[0].datasets, manifest)
     assert_same(batches, read(config(), source=rows(6)))
     assert pickle.loads(pickle.dumps(manifest))().reader.catalog.rows == 6
     assert_hidden(settings, settings.to_yaml(), json.dumps(dataclasses.asdict(settings)), caplog.text)

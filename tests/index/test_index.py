@@ -81,7 +81,7 @@ def test_whatever_affects_the_index_gives_another_one(tmp_path):
     assert len({*folders, index_of(base).folder}) == 5
     source = rows(100, [0])
     first = index_of(config(use_index=True), source=source).folder
-    source[1]["answer"] += " more"  # a row that the fingerprint does not sample
+    source[1]["answer"] += " more"
     assert index_of(config(use_index=True), source=source).folder != first
 
 

@@ -57,7 +57,7 @@ def guarded(rank, odd_row):
     settings = dataclasses.replace(config(), order=dataclasses.replace(config().order, dataloader_type="single"))
     with MimoLoader(settings, colocated(2, 3), source=source) as loader:
         next(iter(loader))
-        loader._shared_claims = dict  # the fingerprint would show it first
+        loader._shared_claims = dict  # the data's digest would show it first
         try:
             return loader.check_alignment()
         except AlignmentError as error:

@@ -27,7 +27,7 @@ def test_every_rank_raises_and_names_the_odd_rank_and_what_differs(tmp_path):
     source = rows(100, [1], (112, 112))  # equal sizes, so that nothing else would notice
     settings = config(write_jsonl(tmp_path / "a", source), order=OrderConfig(dataloader_type="single"))
     other = write_jsonl(tmp_path / "b", rows(100, [1], (112, 112), start=1))
-    source[2]["answer"] = source[2]["answer"].swapcase()  # the same size, in a row that the fingerprint misses
+    source[2]["answer"] = source[2]["answer"].swapcase()
     edited = write_jsonl(tmp_path / "c", source)
     cases = {
         None: (settings, 0, {"scalable_dp": False}, 0),

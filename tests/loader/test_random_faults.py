@@ -54,14 +54,14 @@ def stop_the_workers(choose, folder, loader):
 def add_a_shard(choose, folder, loader):
     write_tar(folder / "data" / "shards" / "a.tar", rows(20, size=(30, 50), start=200))
     loader.close()
-    return Effect(errors_on_resuming=((StateError, "rows: saved 20, now 40"),), forbids_resuming=True)
+    return Effect(errors_on_resuming=((StateError, "a.tar is new, with 20 rows"),), forbids_resuming=True)
 
 
 def rewrite_a_shard(choose, folder, loader):
     write_tar(folder / "data" / "shards" / "m.tar", rows(20, size=(30, 50), start=choose.randrange(10, 80)))
     # The launch meets the change only if it goes on to read that shard, or to start a worker process.
     when_met = (DataError, r"m\.tar changed during the run"), (WorkerError, r"A worker's data in .*m\.tar is")
-    on_resuming = ((StateError, "fingerprint: saved"),)
+    on_resuming = ((StateError, "is edited"),)
     return Effect(errors_in_the_launch=when_met, errors_on_resuming=on_resuming, forbids_resuming=True)
 
 

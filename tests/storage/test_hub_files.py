@@ -37,7 +37,7 @@ def test_a_run_and_its_later_workers_read_the_commit_that_it_began_with(path):
             assert_same(batches + take(loader, 1), expected)
             worker = pickle.loads(pickle.dumps(loader._source.opener(for_service=False)))().reader
         assert worker.catalog.datasets[0].peek(3)["answer"] == "old 3"
-        with pytest.raises(StateError, match="fingerprint"):
+        with pytest.raises(StateError, match="is edited"):
             read(on_hub(server, REPOSITORY + path), state=state)
         assert_same(read(on_hub(server, f"{REPOSITORY}@{first}/data"), state=state), expected[1:])
 

@@ -9,6 +9,7 @@ import pytest
 
 from mimo_loader.common import discover
 from mimo_loader.media import modalities
+from mimo_loader.storage.locate import formats
 
 
 @contextlib.contextmanager
@@ -34,4 +35,5 @@ def plugged_in(sources, folder):
 
 def _forget():
     discover.cache_clear()
+    formats.cache_clear()
     modalities.cache_clear()

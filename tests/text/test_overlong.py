@@ -57,7 +57,7 @@ def test_one_index_serves_every_choice_but_a_run_keeps_its_rows(tmp_path):
     options = {"use_index": True, "cache_dir": tmp_path}
     with MimoLoader(short("truncate", **options), ONE, source=ROWS[:4]) as loader:
         state = loader.state_dict()
-    with pytest.raises(StateError, match="usable rows: saved 4, now 3"):
+    with pytest.raises(StateError, match="bad rows leave other rows"):
         read(short("drop", **options), source=ROWS[:4], state=state)
     assert len(list(tmp_path.glob("index/*/index.json"))) == 1
 
