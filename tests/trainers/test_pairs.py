@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
     path = clips.write_mixed(tmp_path_factory.mktemp("mixed"), clips.mixed_rows(48))
-    return DatasetConfig(path=path, holdout=0.15, **EVERY_TRANSFORM)
+    return DatasetConfig(path=path, holdout=0.15, holdout_by="row_number", **EVERY_TRANSFORM)
 
 
 def test_colocated_ranks_get_the_transformed_media_of_separate_ones(dataset):
