@@ -1,7 +1,9 @@
 """Frozen values that a state holds as compressed text, which is made once however often the state is asked for."""
 
 import base64
+import dataclasses
 import functools
+import json
 import zlib
 from typing import Any, Self
 
@@ -29,4 +31,15 @@ class Packed:
         return _adapter(cls).validate_json(zlib.decompress(base64.b64decode(packed)))
 
     def _json(self) -> bytes:
-        return _adapter(type(self)).dump_json(self)
+        return json.dumps(_plain(self), separators=(",", ":")).encode()
+
+
+def _plain(value: Any) -> Any:
+    """Not by pydantic, whose older versions ignore a serializer inside a named tuple."""
+    if isinstance(value, int):
+        return hex(value) if value.bit_length() > 64 else value  # a set of bits
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, Packed):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}  # type: ignore[arg-type]
+    return value

@@ -4,9 +4,9 @@ import functools
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator
 
-Bits = Annotated[int, PlainSerializer(hex), BeforeValidator(lambda text: int(str(text), 16))]
+Bits = Annotated[int, BeforeValidator(lambda value: int(value, 16) if isinstance(value, str) else value)]
 _BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _ZEROS = (8 - _BYTES.sum(axis=1)).astype(np.uint8)  # in each byte
 _NTH_ZERO = np.argsort(_BYTES, axis=1, kind="stable")
