@@ -49,11 +49,17 @@ class DatasetConfig(Config):
     columns: dict[str, str | tuple[str, ...] | None] | None = flag(None, "as in image=photo,answer=label")
     ignore: tuple[str, ...] = flag((), "what may go unread, as in id,turn.score")
     stray_tags: Literal["error", "text"] = "error"
-    overlong: Literal["error", "drop", "truncate"] = flag("error", "for a sample past --seq-length")
+    overlong: Literal["error", "drop", "truncate", "shrink"] = flag("error", "for a sample past --seq-length")
+    max_image_tokens: int | None = flag(None, "for each image (the processor's limit)", ge=1)
+    max_video_tokens: int | None = flag(None, "for each video (the processor's limit)", ge=1)
+    fps: float | None = flag(None, "the frames to take from each second of video (the processor's rate)", ge=0.001)
+    max_frames: int | None = flag(None, "for each video (the processor's limit)", ge=1)
+    system: str | None = flag(None, "a system prompt for the rows that have none")
     prompt: str = "Describe this image."
     image_root: str | None = flag(None, "the folder that image paths start from", secrets=True)
     allow_remote_images: bool = False
     weight: float | None = setting(None, ge=0)
+    repeats: float | None = setting(None, ge=0)
     storage_options: dict[str, Any] | None = setting(None, secrets=True)
     label: str | None = setting(None, secrets=True)
     filter: str | Callable[[Any], Any] | dict[str, Any] | None = flag(
@@ -164,6 +170,7 @@ class LoaderConfig(Config):
     _aliases: ClassVar[Mapping[str, str]] = {"megatron_mimo_scalable_dp": "scalable_dp"}
 
     dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
+    blend_by: Literal["samples", "tokens"] = flag("samples", "what the datasets' weights are shares of")
     processor: str | ProcessorObject | None = flag(
         None, "a hub name or folder (a small built-in one)", name="--processor-path", secrets=True
     )
