@@ -97,6 +97,9 @@ class Planner:
         """`usable` takes the place of the index's rows."""
         selection, own = self.selections[number], self._catalog.datasets[number].config
         entry = self._entry(number, selection and selection.trained, truncates, usable)
+        if self._config.blend_by == "tokens" and len(entry):
+            tokens = self.indexes[number].tokens[slice(None) if entry.usable is None else entry.usable]
+            entry = dataclasses.replace(entry, row_tokens=int(tokens.sum(dtype=np.int64)) / len(entry))
         if not (selection and own.holdout):
             return entry
         rule = f"{own.holdout} with seed {own.holdout_seed} by {own.holdout_by}"

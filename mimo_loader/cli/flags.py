@@ -69,7 +69,7 @@ def add_config_flags(group: Any, flags: Flags, switch: Any = argparse.BooleanOpt
             help += " (on)" if field.default else " (off)"
         elif type(field.default) in (int, float, str):
             help += f" ({field.default})"
-        parsing = {"action": switch} if field.type is bool else _parsing(field)
+        parsing = {"action": switch} if field.type in (bool, bool | None) else _parsing(field)
         group.add_argument(name, dest=key, help=help, default=None, **parsing)
 
 

@@ -87,6 +87,10 @@ class DatasetConfig(Config):
         for name, other in {**needs, "weight_schedule": "weight"}.items():
             if getattr(self, name) and getattr(self, other) is None:
                 raise ConfigError(f"{name}={getattr(self, name)!r} has no effect without {other}; set that too.")
+        if self.weight is not None and self.repeats is not None:
+            raise ConfigError(
+                f"weight={self.weight} and repeats={self.repeats} both set the dataset's share; keep one."
+            )
         for mark, weight in (self.weight_schedule or {}).items():
             if mark < 1 or not 0 <= weight < float("inf"):
                 raise ConfigError(
@@ -99,7 +103,7 @@ class OrderConfig(Config):
     """Which sample stands at each position of the stream. A saved state is refused if this has changed.
 
     OrderConfig(seed=7)  # a new full shuffle in each epoch
-    OrderConfig(shuffle="block", keep_lanes=True)  # for data that is slow to read at random
+    OrderConfig(shuffle="block")  # for data that is slow to read at random
     """
 
     dataloader_type: Literal["cyclic", "single"] = flag("cyclic", "single is never shuffled", refused=_REFUSED_TYPES)
@@ -108,7 +112,7 @@ class OrderConfig(Config):
     drop_last: bool = setting(True, refused=_REFUSED_DROP)
     block_size: int | None = setting(None, ge=1)
     buffer_blocks: int | None = setting(None, ge=1)
-    keep_lanes: bool = flag(False, "in block order, pack and balance within lanes")
+    keep_lanes: bool | None = flag(None, "in block order, pack and balance within lanes (on for a new run)")
     data_sharding: bool = flag(True, "as in Megatron, for --shuffle megatron")
     origin_framework: Literal["megatron-lm", "megatron-bridge", "megatron-bridge-scalable"] | None = None
     origin_dp_size: int | None = setting(None, ge=1)
@@ -230,6 +234,16 @@ class LoaderConfig(Config):
             raise ConfigError("dataset is an empty list; name at least one dataset.")
         if None in weights and set(weights) != {None}:
             raise ConfigError(f"The weights are {weights}; give every dataset a weight, or none of them.")
+        repeats = [dataset.repeats for dataset in datasets_of(self)]
+        if set(repeats) == {0}:
+            raise ConfigError("Every dataset has repeats=0; give at least one a positive number of passes.")
+        if set(repeats) != {None} and order_kind(self.order) in ("single", "megatron"):
+            raise ConfigError(
+                f"repeats has no meaning in {order_kind(self.order)!r} order, whose epoch is one pass; use "
+                "dataloader_type='cyclic' with shuffle='full' or 'block'."
+            )
+        if self.blend_by == "tokens" and len(weights) > 1 and None in weights:
+            raise ConfigError("blend_by='tokens' makes weights shares of tokens, and no dataset has one; set them.")
         schedules = [dataset.weight_schedule or {} for dataset in datasets_of(self)]
         if len(weights) == 1 and schedules[0]:
             raise ConfigError("weight_schedule has no effect on a single dataset; list the others of the blend.")
@@ -290,7 +304,7 @@ def micro_batches(config: LoaderConfig) -> int:
 
 
 def keeps_lanes(config: LoaderConfig) -> bool:
-    return config.order.keep_lanes and order_kind(config.order) == "block"
+    return config.order.keep_lanes is not False and order_kind(config.order) == "block"
 
 
 def packs_in_lanes(config: LoaderConfig) -> bool:
@@ -299,7 +313,8 @@ def packs_in_lanes(config: LoaderConfig) -> bool:
 
 def uses_index(config: LoaderConfig) -> bool:
     """Whether the config asks for the index, or for something that is planned from it."""
-    return config.use_index or config.verify_index or config.balance or config.packing == "full"
+    is_planned = config.balance or config.packing == "full" or config.blend_by == "tokens"
+    return config.use_index or config.verify_index or is_planned
 
 
 def nearest_multiples(value: int, step: int) -> str:

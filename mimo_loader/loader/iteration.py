@@ -287,7 +287,6 @@ class MimoLoader:
             "micro_batch_size": config.micro_batch_size,
             "balance": config.balance,
             "costs": costs and costs.digest,
-            "keep_lanes": config.order.keep_lanes,
         }
         if not isinstance(self._schedule, Schedule):
             return claims

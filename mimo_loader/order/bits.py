@@ -41,6 +41,11 @@ class Served(NamedTuple):
     def of(cls, start: int, positions: np.ndarray) -> Self:
         return cls(start, to_bits(positions - start))
 
+    def shortest(self) -> Self:
+        """The same positions, from the first that has not been served."""
+        ones = (self.mask ^ (self.mask + 1)).bit_length() - 1
+        return type(self)(self.start + ones, self.mask >> ones)
+
     @property
     def ahead(self) -> np.ndarray:
         return self.start + to_numbers(self.mask)

@@ -1,21 +1,19 @@
-"""Interleaves datasets by position. A single dataset is a blend of one.
-
-The datasets are halved again and again, and each halving deals positions out as a line-drawing
-algorithm deals out steps. So the draws of any dataset before any position follow in log2(datasets)
-steps, and stay within that many samples of the exact ratio.
-"""
+"""Interleaves datasets by position. A single dataset is a blend of one."""
 
 import bisect
 import functools
-import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
+from . import dealing
 from .bits import Served
 from .dataset import DatasetOrder
+from .permutation import seed_key
+
+LARGEST_WINDOW = 1 << 21  # positions that are planned at once
 
 
 class Draw(NamedTuple):
@@ -40,12 +38,23 @@ class Segment(NamedTuple):
     weights: list[float]
     drawn: list[int]
     counts_idle: bool = False  # in an epoch's length, as runs do that had a weight of 0 before release 0.3.0
+    length: int = 0  # of an epoch, where `repeats` set it
 
 
 class Blend:
-    def __init__(self, datasets: Sequence[DatasetOrder], segments: Sequence[Segment]) -> None:
-        self.datasets, self.segments = list(datasets), list(segments)
-        self._ratios = functools.cache(lambda number: _whole(segments[number].weights))
+    """Without a `seed`, the datasets take turns as they did before release 0.3.0.
+
+    With `lanes`, position p is in lane p % lanes, and each lane reads its own stretch of each dataset's order.
+    """
+
+    def __init__(
+        self, datasets: Sequence[DatasetOrder], segments: Sequence[Segment], seed: int | None = None, lanes: int = 1
+    ) -> None:
+        self.datasets, self.segments, self.seed, self.lanes = list(datasets), list(segments), seed, lanes
+        self._rule = dealing.periodic if seed is None else dealing.stratified
+        self._window = min(LARGEST_WINDOW, epoch_length(datasets, segments[0]))
+        self._window_draws = functools.lru_cache(2)(self._cut_into_lanes)
+        self._ratios = functools.cache(lambda number: dealing.whole(segments[number].weights))
         self._epoch_length = functools.cache(lambda number: epoch_length(datasets, segments[number]))
 
     def ids(self, positions: np.ndarray) -> np.ndarray:
@@ -63,19 +72,27 @@ class Blend:
         return np.stack([ids, passes], 1)
 
     def drawn(self, position: int) -> list[int]:
-        """Each dataset's draws before a position."""
-        segment = self.segment_at(position)
-        since = _draws(_whole(segment.weights), position - segment.start)
+        """How many draws each dataset has had before a position."""
+        segment, ratio = self.segment_at(position), self._ratios(self._number_at(position))
+        since = dealing.draws(self._rule, self._key(segment), ratio, position - segment.start)
         drawn = [a + b for a, b in zip(segment.drawn, since, strict=True)]
         return drawn + [0] * (len(self.datasets) - len(drawn))
+
+    def counts(self, served: Served) -> list[int]:
+        """How many draws each dataset has had once these positions are served."""
+        counts = self.drawn(served.start)
+        for number, where, _ in self._in_turn(served.ahead):
+            counts[number] += len(where)
+        return counts
 
     def served_by(self, served: Served) -> list[Served]:
         """For each dataset, the positions of its own order that have been served once these of the stream have."""
         ahead = [[np.empty(0, np.int64)] for _ in self.datasets]
-        for number, _, drawn in self._by_dataset(served.ahead):
+        in_turn = served.start - ((served.start - self.segments[0].start) % self._window if self.lanes > 1 else 0)
+        for number, _, drawn in self._by_dataset(np.append(np.arange(in_turn, served.start), served.ahead)):
             ahead[number].append(drawn)
-        found = zip(self.datasets, self.drawn(served.start), ahead, strict=True)
-        return [dataset.served_by(Served.of(start, np.concatenate(own))) for dataset, start, own in found]
+        found = zip(self.datasets, self.drawn(in_turn), ahead, strict=True)
+        return [dataset.served_by(Served.of(start, np.concatenate(own))).shortest() for dataset, start, own in found]
 
     def epoch_at(self, position: int) -> Epoch:
         number = self._number_at(position)
@@ -89,27 +106,55 @@ class Blend:
         segment = self.segments[number]
         return segment.epoch_start + (epoch - segment.epoch) * self._epoch_length(number)
 
-    def reweighted(self, position: int, weights: list[float]) -> "Blend":
+    def reweighted(self, position: int, weights: list[float], length: int = 0) -> "Blend":
         """The blend that takes `weights` from `position` on, with each dataset going on from its place."""
-        before = self.segment_at(position)
+        before, epoch = self.segment_at(position), self.epoch_at(position)
         kept = [segment for segment in self.segments if segment.start <= position]
-        if _whole(before.weights) == _whole(weights):
-            return Blend(self.datasets, kept)
-        epoch = self.epoch_at(position)
-        new = Segment(position, epoch.number, epoch.start, weights, self.drawn(position), before.counts_idle)
-        if position - epoch.start >= epoch_length(self.datasets, new):  # epochs get so short that this one is over
-            new = new._replace(epoch=epoch.number + 1, epoch_start=position)
-        return Blend(self.datasets, [*(segment for segment in kept if segment.start < position), new])
+        new = Segment(position, epoch.number, epoch.start, weights, self.drawn(position), before.counts_idle, length)
+        length = epoch_length(self.datasets, new)
+        if (self._ratios(len(kept) - 1), epoch.stop - epoch.start) != (dealing.whole(weights), length):
+            if position - epoch.start >= length:  # epochs get so short that this one is over
+                new = new._replace(epoch=epoch.number + 1, epoch_start=position)
+            kept = [*(segment for segment in kept if segment.start < position), new]
+        return Blend(self.datasets, kept, self.seed, self.lanes)
 
     def _by_dataset(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each dataset's number, which of the positions it serves, and how many draws it has had before each."""
+        """Each dataset's number, which of the positions it serves, and its draws there, which ascend."""
+        if self.lanes == 1 or not len(positions):
+            yield from self._in_turn(positions)
+            return
+        windows, places = np.divmod(positions - self.segments[0].start, self._window)
+        draws = np.concatenate([self._window_draws(own)[places[windows == own]] for own in np.unique(windows).tolist()])
+        for number, where, _ in self._in_turn(positions):
+            ascending = where[np.argsort(draws[where])]
+            yield number, ascending, draws[ascending]
+
+    def _cut_into_lanes(self, window: int) -> np.ndarray:
+        """The draw at each of a window's positions. Draws change places only within one pass over one dataset."""
+        positions = self.segments[0].start + window * self._window + np.arange(self._window)
+        result, pieces = np.empty_like(positions), defaultdict(list)
+        for number, where, drawn in self._in_turn(positions):
+            pieces[number].append((where, drawn))
+        for number, own in pieces.items():
+            dataset, (where, drawn) = self.datasets[number], np.concatenate(own, axis=1)
+            lanes, passes = positions[where] % self.lanes, dataset.pass_numbers(drawn)
+            # Every other lane runs backwards, so that neighbours need the blocks that they share at the same time.
+            by_lane = np.lexsort((np.where(lanes % 2, -where, where), lanes, passes))
+            result[where[by_lane]] = drawn[np.lexsort((dataset.lanes_of(drawn), passes))]
+        return result
+
+    def _in_turn(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """As `_by_dataset`, where each dataset's draws follow one another."""
         edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
         for number, (segment, low, high) in enumerate(zip(self.segments, edges, edges[1:], strict=False)):
             if low == high:
                 continue
-            steps = positions[low:high] - segment.start
-            for dataset, where, drawn in _deal(self._ratios(number), 0, np.arange(low, high), steps):
+            own, steps = np.arange(low, high), positions[low:high] - segment.start
+            for dataset, where, drawn in dealing.deal(self._rule, self._key(segment), self._ratios(number), own, steps):
                 yield dataset, where, drawn + segment.drawn[dataset]
+
+    def _key(self, segment: Segment) -> int:
+        return int(seed_key(self.seed or 0, -1, segment.start)[0]) >> 32
 
     def segment_at(self, position: int) -> Segment:
         return self.segments[self._number_at(position)]
@@ -119,44 +164,6 @@ class Blend:
 
 
 def epoch_length(datasets: Sequence[DatasetOrder], segment: Segment) -> int:
-    """The rows of the datasets that it draws from."""
+    """By default, the rows of the datasets that it draws from."""
     weighted = zip(datasets, segment.weights, strict=False)
-    return sum(dataset.epoch_length for dataset, weight in weighted if weight or segment.counts_idle)
-
-
-def _whole(weights: Sequence[float]) -> list[int]:
-    """The smallest whole numbers in the ratio of the weights as they were written."""
-    exact = {weight: Fraction(str(weight)) for weight in set(weights)}
-    scale = math.lcm(*(weight.denominator for weight in exact.values()))
-    divisor = math.gcd(*(int(weight * scale) for weight in exact.values()))
-    whole = {given: int(weight * scale) // divisor for given, weight in exact.items()}
-    return [whole[weight] for weight in weights]
-
-
-def _left_share(weights: list[int], steps: "np.ndarray | int") -> "np.ndarray | int":
-    total = sum(weights) or 1
-    return (steps * sum(weights[: len(weights) // 2]) + total // 2) // total
-
-
-def _deal(
-    weights: list[int], first: int, where: np.ndarray, steps: np.ndarray
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For each dataset: which of the steps it serves, and how many draws it has had before each."""
-    if not len(steps):
-        return
-    if len(weights) == 1:
-        yield first, where, steps
-        return
-    half, may_overflow = len(weights) // 2, (int(steps[-1]) + 2) * sum(weights) >= 1 << 63
-    exact = steps.astype(object) if may_overflow else steps
-    before, after = (np.asarray(_left_share(weights, s), np.int64) for s in (exact, exact + 1))
-    left = after > before
-    yield from _deal(weights[:half], first, where[left], before[left])
-    yield from _deal(weights[half:], first + half, where[~left], (steps - before)[~left])
-
-
-def _draws(weights: list[int], steps: int) -> list[int]:
-    if len(weights) == 1:
-        return [steps]
-    left, half = int(_left_share(weights, steps)), len(weights) // 2
-    return _draws(weights[:half], left) + _draws(weights[half:], steps - left)
+    return segment.length or sum(dataset.epoch_length for dataset, weight in weighted if weight or segment.counts_idle)

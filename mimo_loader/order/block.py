@@ -30,7 +30,7 @@ class BlockOrder:
         self.buffer_rows = per_lane * length // max(1, len(block_starts))  # on average
         self._starts = block_starts
         self._sizes = np.diff(block_starts, append=length)
-        self._lanes = lanes
+        self.lanes = lanes
         self._per_lane = per_lane
         self._key = key
         self._epoch = functools.lru_cache(2)(self._lay_out)
@@ -41,7 +41,7 @@ class BlockOrder:
         for epoch in np.unique(epochs).tolist():
             chosen = epochs == epoch
             blocks, block_edges, lane_starts, buffer_edges = self._epoch(epoch)
-            place = lane_starts[positions[chosen] % self._lanes] + index[chosen] // self._lanes
+            place = lane_starts[positions[chosen] % self.lanes] + index[chosen] // self.lanes
             buffer = np.searchsorted(buffer_edges, place, "right") - 1
             start, stop = buffer_edges[buffer], buffer_edges[buffer + 1]
             place = start + permute(place - start, stop - start, derive(derive(self._key, epoch), buffer))
@@ -51,7 +51,7 @@ class BlockOrder:
 
     def _lay_out(self, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The shuffled blocks, and where blocks, lanes and buffers start in their joined sequence."""
-        length, lanes, count = self.epoch_length, self._lanes, len(self._starts)
+        length, lanes, count = self.epoch_length, self.lanes, len(self._starts)
         blocks = permute(np.arange(count), count, derive(self._key, epoch))
         block_edges = np.concatenate([[0], np.cumsum(self._sizes[blocks])])
         first_index = (np.arange(lanes) - epoch * length % lanes) % lanes

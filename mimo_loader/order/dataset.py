@@ -15,6 +15,7 @@ import numpy as np
 from ..common.packed import Packed
 from . import Order
 from .bits import Bits, RowSet, Served, all_below, from_flags, to_bits
+from .block import BlockOrder
 
 MakeOrder = Callable[[int, np.ndarray | None, Sequence[int]], Order]  # from a length, block starts and more salt
 GONE = -1  # in place of the sample id of a row that no longer exists
@@ -31,6 +32,7 @@ class Revision(Packed):
     served: Served = Served()  # noqa: RUF009  the positions of the revision before that had been drawn by then
     first_pass: int = 0
     remaining: list[int] = field(default_factory=list)  # the rows that are left to each pass that was under way
+    lane_blocks: int = 0  # its share of a lane's buffer, if it has one lane that its blend cuts into many
 
 
 class Passes:
@@ -86,7 +88,8 @@ class Passes:
             first = last = self._revision.first_pass
         under_way = range(first, max(last + 1, self._first_whole))
         remaining = [(rows.bits & ~self._had(number, served)).bit_count() for number in under_way]
-        return Revision(rows.size, rows.absent ^ self.rows.absent, blocks, served, first, remaining)
+        flipped = rows.absent ^ self.rows.absent
+        return Revision(rows.size, flipped, blocks, served, first, remaining, self._revision.lane_blocks)
 
     def _had(self, number: int, served: Served) -> int:
         """The rows that a pass has served, in this revision and those before it."""
@@ -177,6 +180,11 @@ class DatasetOrder:
 
     def pass_numbers(self, draws: np.ndarray) -> np.ndarray:
         return self.passes.passes(self._positions(draws))
+
+    def lanes_of(self, draws: np.ndarray) -> np.ndarray:
+        """Within a pass, draws of one number read the same blocks."""
+        order = self.passes.order
+        return self._positions(draws) % (order.lanes if isinstance(order, BlockOrder) else 1)
 
     def served_by(self, draws: Served) -> Served:
         """The positions that have been served once these draws have."""

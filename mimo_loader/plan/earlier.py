@@ -10,7 +10,6 @@ import numpy as np
 from ..common.hashing import digest_bytes
 from ..config import global_batch_size, keeps_lanes
 from ..errors import StateError
-from ..order.blend import Blend
 from .changes import first_record
 from .compare import Difference
 from .entries import BY_ROW_NUMBER, BlendEntry, Costs, DatasetIdentity, Identity
@@ -112,8 +111,10 @@ def adopt(
             "The blend is in another order than the run began with, so exclude_samples may now name other rows. List "
             "the datasets in that first order with any new ones last, and give the ids as they are then."
         )
-    then = Stream(stream.config, found.served, found.costs or stream.costs, state.origin or stream.origin)
-    blend = Blend([first_order(then, *pair) for pair in enumerate(then.present)], state.blend)
+    then = stream._replace(
+        entries=found.served, costs=found.costs or stream.costs, origin=state.origin or stream.origin
+    )
+    blend = then.blend([first_order(then, *pair) for pair in enumerate(then.present)], state.blend)
     planned = Schedule.new(then, blend, Mark(state.start))
     planned.place = _place(state, planned, consumed)
     mark = planned.mark()

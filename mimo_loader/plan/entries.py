@@ -24,6 +24,8 @@ class BlendEntry:
     label: str = ""
     weight: float | None = None
     weight_schedule: Mapping[int, float] = field(default_factory=dict)
+    repeats: float | None = None
+    row_tokens: float = 1  # on average, where weights are shares of tokens
     usable: np.ndarray | None = None  # the rows that the stream holds, if not all
     block_starts: np.ndarray | None = None  # only under block order
     held_out: np.ndarray | None = None
@@ -35,9 +37,12 @@ class BlendEntry:
     def __len__(self) -> int:
         return self.rows if self.usable is None else len(self.usable)
 
-    def weight_at(self, position: int, default: int) -> float:
-        weight = weight_at(position, self.weight, self.weight_schedule)
-        return float(default if weight is None else weight)
+    def weight_at(self, position: int, rows: int) -> float:
+        """In samples. A dataset without a weight has its draws in an epoch, given its usable `rows`."""
+        if (weight := weight_at(position, self.weight, self.weight_schedule)) is not None:
+            return weight / self.row_tokens
+        draws = rows * (1 if self.repeats is None else self.repeats)
+        return float(draws and max(1, round(draws)))
 
 
 def even_blocks(order: OrderConfig, rows: int) -> np.ndarray | None:

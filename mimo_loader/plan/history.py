@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..common.packed import Packed
-from ..config import LoaderConfig, global_batch_size, packs_in_lanes
+from ..config import LoaderConfig, global_batch_size, keeps_lanes, order_kind, packs_in_lanes
 from ..order import Origin, make_order
 from ..order.bits import RowSet, Served, all_below
 from ..order.blend import Blend, Segment
@@ -32,6 +32,7 @@ class Stream(NamedTuple):
     entries: Sequence[BlendEntry | None]  # in the order in which they joined the run; None for one that has gone
     costs: Costs | None
     origin: Origin
+    is_periodic: bool = False  # whether its datasets take turns as they did before release 0.3.0
 
     @classmethod
     def of(
@@ -54,15 +55,30 @@ class Stream(NamedTuple):
     def packs(self) -> bool:
         return self.config.packing == "full"
 
+    @property
+    def blends_in_lanes(self) -> bool:
+        return order_kind(self.config.order) == "block" and len(self.entries) > 1 and not self.is_periodic
+
+    def as_begun(self, is_periodic: bool, kept_lanes: bool) -> Self:
+        """With a saved run's rules in place of a new run's."""
+        config = self.config
+        if config.order.keep_lanes is None and not kept_lanes:
+            config = dataclasses.replace(config, order=dataclasses.replace(config.order, keep_lanes=False))
+        return self._replace(config=config, is_periodic=is_periodic)
+
     def passes(self, number: int, revisions: Sequence[Revision], before: Passes | None = None) -> Passes:
         """The order of a dataset's last revision."""
-        origin = self.origin
-        if packs_in_lanes(self.config):  # then the packs are cut into lanes, and not the samples
-            origin = dataclasses.replace(origin, micro_batch_size=1)
+        origin, own_blocks = self.origin, revisions[-1].lane_blocks
+        if own_blocks or packs_in_lanes(self.config):  # then the blend or the packs are cut into lanes
+            origin = dataclasses.replace(origin, micro_batch_size=1, lane_blocks=own_blocks or origin.lane_blocks)
         make = functools.partial(make_order, self.config.order, origin, number)
         for revision in revisions[:-1]:
             before = Passes(make, revision, before)
         return Passes(make, revisions[-1], before)
+
+    def blend(self, orders: Sequence[DatasetOrder], segments: Sequence[Segment]) -> Blend:
+        lanes = self.origin.micro_batch_size if self.blends_in_lanes and len(segments[0].weights) > 1 else 1
+        return Blend(orders, segments, None if self.is_periodic else self.config.order.seed, lanes)
 
     def slots(self, blend: Blend, lengths: TokenCounts | None, capacity: int) -> SampleSlots:
         if not (self.packs and lengths):
@@ -71,19 +87,22 @@ class Stream(NamedTuple):
             return LanePackSlots(blend, lengths, capacity, self.config.pack_window, self.origin.micro_batch_size)
         return PackSlots(blend, lengths, capacity, self.config.pack_window)
 
-    def weights(self, position: int, orders: Sequence[DatasetOrder]) -> list[float]:
+    def weights(self, position: int, orders: Sequence[DatasetOrder]) -> tuple[list[float], int]:
+        """Also an epoch's length, if `repeats` set that."""
         pairs = zip(self.entries, orders, strict=True)
-        return [0.0 if entry is None else entry.weight_at(position, len(own.passes.rows)) for entry, own in pairs]
+        weights = [0.0 if entry is None else entry.weight_at(position, len(own.passes.rows)) for entry, own in pairs]
+        return weights, int(sum(weights)) if any(entry.repeats is not None for entry in self.present) else 0
 
     def weighted_from(self, position: int, blend: Blend) -> Blend:
         """The blend with the weights that the config gives from a position on, and all their later changes."""
         marks = {mark for entry in self.present for mark in entry.weight_schedule if mark > position}
         for mark in [position, *sorted(marks)]:
-            blend = blend.reweighted(mark, self.weights(mark, blend.datasets))
+            blend = blend.reweighted(mark, *self.weights(mark, blend.datasets))
         return blend
 
     def new_blend(self, orders: Sequence[DatasetOrder]) -> Blend:
-        return self.weighted_from(0, Blend(orders, [Segment(0, 0, 0, self.weights(0, orders), [0] * len(orders))]))
+        weights, length = self.weights(0, orders)
+        return self.weighted_from(0, self.blend(orders, [Segment(0, 0, 0, weights, [0] * len(orders), length=length)]))
 
 
 class View(NamedTuple):
@@ -106,6 +125,10 @@ class Plan(NamedTuple):
         pairs = zip(blend.datasets, lengths, strict=True)
         views = [View(len(own.passes.revisions), own.numbering, own.served, digest) for own, digest in pairs]
         return cls(views, blend.segments, stream.config.seq_length if stream.packs else 0)
+
+    @property
+    def start(self) -> int:
+        return self.segments[0].start
 
 
 class Mark(NamedTuple):
@@ -143,6 +166,8 @@ class History(Packed):
     plans: list[Plan]
     legs: list[Leg]  # the first need not start at the run's start, which is then unknown
     exclusions: list[tuple[int, ...]]
+    is_periodic: bool  # as its stream is
+    keeps_lanes: bool
 
     @classmethod
     def new(cls, stream: Stream, plan: Plan, start: Mark, iterations: int | None = None) -> Self:
@@ -150,7 +175,7 @@ class History(Packed):
         size = global_batch_size(stream.config)
         offset = (start.start.consumed // size if iterations is None else iterations) * size - start.start.consumed
         leg = Leg(0, size, offset, 0, True, start)
-        return cls([plan], [leg], [stream.config.exclude_samples])
+        return cls([plan], [leg], [stream.config.exclude_samples], stream.is_periodic, keeps_lanes(stream.config))
 
     def turned(self, config: LoaderConfig, stop: Mark, start: Mark, plan: Plan, trains: bool = True) -> Self:
         """The run leaves its leg at `stop`, and goes on at `start`."""
@@ -160,8 +185,8 @@ class History(Packed):
         is_furthest = all(
             own.stop.start.position <= stop.start.position for own in legs if own.stop and own.plan == len(plans)
         )
-        is_reweighted = start == stop and is_furthest and plan._replace(segments=current.segments) == current
-        if plan != current and not is_reweighted:
+        is_alike = plan._replace(segments=current.segments) == current and plan.start == current.start
+        if plan != current and not (start == stop and is_furthest and is_alike):
             plans.append(current)
         size, offset = global_batch_size(config), last.offset
         if size != last.batch_size or start.consumed != stop.consumed:
@@ -169,10 +194,10 @@ class History(Packed):
         exclusions = self.exclusions + [config.exclude_samples] * (config.exclude_samples != self.exclusions[-1])
         leg = _aligned(Leg(len(plans), size, offset, len(exclusions) - 1, trains, start), config)
         if start == stop and leg._replace(start=last.start) == last:
-            return type(self)([*plans, plan], self.legs, exclusions)
-        if stop.consumed != last.start.consumed:
+            leg = last
+        elif stop.consumed != last.start.consumed:
             legs.append(last._replace(stop=stop))
-        return type(self)([*plans, plan], [*legs, leg], exclusions)
+        return type(self)([*plans, plan], [*legs, leg], exclusions, self.is_periodic, keeps_lanes(config))
 
 
 def _aligned(leg: Leg, config: LoaderConfig) -> Leg:
@@ -195,8 +220,20 @@ def blocks_of(entry: BlendEntry | None, numbering: Numbering) -> list[int] | Non
     return np.diff(starts, prepend=0).tolist()
 
 
+def _lane_blocks(stream: Stream, entry: BlendEntry) -> int:
+    """The datasets of a blend share a lane's buffer, each by the highest weight that it will have."""
+    if not stream.blends_in_lanes:
+        return 0
+
+    def highest(own: BlendEntry) -> float:
+        return max(own.weight_at(mark, len(own)) for mark in [0, *own.weight_schedule])
+
+    return max(1, math.ceil(stream.origin.lane_blocks * highest(entry) / math.fsum(map(highest, stream.present))))
+
+
 def first_order(stream: Stream, number: int, entry: BlendEntry) -> DatasetOrder:
     """Of a dataset that joins the run."""
     numbering = Numbering(entry.first_id, [(0, entry.rows)])
-    revision = Revision(entry.rows, rows_of(entry, numbering, entry.rows).absent, blocks_of(entry, numbering))
+    absent, blocks = rows_of(entry, numbering, entry.rows).absent, blocks_of(entry, numbering)
+    revision = Revision(entry.rows, absent, blocks, lane_blocks=_lane_blocks(stream, entry))
     return DatasetOrder(stream.passes(number, [revision]), numbering, Served())

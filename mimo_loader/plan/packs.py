@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..order.blend import Blend, Draw
+from ..order.blend import LARGEST_WINDOW, Blend, Draw
 from ..order.block import BlockOrder
 from .slots import Chunks, Cursor, Flat, SampleSlots, Slot, TokenCounts
 
 _KEPT_SAMPLES = 1 << 18  # whose packs stay in memory, which is more than the global batches that are planned ahead
 BUFFERS_PER_LANE = 8
-LARGEST_WINDOW = 1 << 21  # samples that are planned at once, unless pack_window asks for more
 _PATIENCE = 64  # samples that are tried for a pack's last gap
 
 
@@ -95,12 +94,12 @@ class PackSlots(SampleSlots):
     def _window_at(self, start: int) -> int:
         return self._window
 
-    def _fill(self, lengths: list[int]) -> list[list[int]]:
+    def _fill(self, start: int, lengths: list[int]) -> list[list[int]]:
         return fill_packs(lengths, self._capacity)
 
     def _plan(self, start: int) -> _Window:
         draws = self._draws.between(start, self._stop(start))
-        packs = self._fill(draws[:, 2].tolist())
+        packs = self._fill(start, draws[:, 2].tolist())
         order = np.fromiter(itertools.chain.from_iterable(packs), np.int64)
         return _Window(draws[order, :2], start + order, np.cumsum([0, *map(len, packs)]))
 
@@ -136,8 +135,10 @@ class LanePackSlots(PackSlots):
         since a resume may add a mark behind a window that has begun."""
         return min([super()._stop(start), *(s.start for s in self.blend.segments if s.start > start)])
 
-    def _fill(self, lengths: list[int]) -> list[list[int]]:
-        packs = fill_in_order(lengths, self._capacity)
+    def _fill(self, start: int, lengths: list[int]) -> list[list[int]]:
+        by_lane = np.argsort((start + np.arange(len(lengths))) % self.blend.lanes, kind="stable").tolist()
+        filled = fill_in_order([lengths[place] for place in by_lane], self._capacity)
+        packs = [[by_lane[place] for place in pack] for pack in filled]
         each, longer = divmod(len(packs), self._lanes)
         starts = [lane * each + min(lane, longer) for lane in range(self._lanes)]
         # The longer runs are first, so each run keeps its place in the micro-batch to the window's end.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import StateError
 from ..order.bits import Served
-from ..order.blend import Blend, Draw
+from ..order.blend import Draw
 from ..order.dataset import GONE, DatasetOrder, Numbering, Passes
 from .history import History, Leg, Mark, Plan, Stream
 from .schedule import Schedule, Totals
@@ -132,7 +132,7 @@ class Past:
         plan = self._plans[number]
         pairs = zip(self._passes, plan.views, strict=False)
         orders = [DatasetOrder(own.as_of(view.revisions), view.numbering, view.served) for own, view in pairs]
-        return self._stream.slots(Blend(orders, plan.segments), self._lengths(plan), plan.seq_length)
+        return self._stream.slots(self._stream.blend(orders, plan.segments), self._lengths(plan), plan.seq_length)
 
     def _lengths(self, plan: Plan) -> TokenCounts | None:
         costs, entries = self._stream.costs, self._stream.entries
@@ -198,7 +198,7 @@ def totals_at(schedule: Schedule, mark: Mark) -> Totals:
 def passes_at(schedule: Schedule) -> list[float]:
     """Over each dataset, with the share of the current one."""
     blend, found = schedule.slots.blend, []
-    for order, served in zip(blend.datasets, blend.served_by(schedule.mark().positions), strict=True):
-        number = int(order.passes.passes(np.array([served.total]))[0])
-        found.append(number + 1 - (order.passes.start_of(number + 1) - served.total) / (order.epoch_length or 1))
+    for order, count in zip(blend.datasets, blend.counts(schedule.mark().positions), strict=True):
+        number = int(order.passes.passes(np.array([count]))[0])
+        found.append(number + 1 - (order.passes.start_of(number + 1) - count) / (order.epoch_length or 1))
     return found

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..config import global_batch_size, order_kind
 from ..errors import ConfigError, StateError
-from ..order.blend import Blend
 from ..order.dataset import DatasetOrder, Passes
 from . import changes, compare, earlier, revise
 from .changes import DatasetRecord, Followed
@@ -116,6 +115,7 @@ def restore(
     truncating: Callable[[BlendEntry], BlendEntry] = lambda entry: entry,
 ) -> Schedule:
     """The last two are a source's allowances for runs that an earlier release began."""
+    afresh, stream = stream, stream.as_begun(*state.rules)
     differences = compare.differences(state.settings, state.origin, stream, identity)
     dealt: Sequence[int] = ()
     if isinstance(state, EarlierState):
@@ -127,7 +127,7 @@ def restore(
                 "An earlier release saved it, so accept_changes needs one resume and save on the unchanged data first"
             )
             iterations = request.iteration or state.consumed // global_batch_size(stream.config)
-            return _refuse_or_restart(stream, [*differences, *more], request, iterations, [*advice, note])
+            return _refuse_or_restart(afresh, [*differences, *more], request, iterations, [*advice, note])
         state, dealt = earlier.adopt(found, stream, identity, request.consumed, request.iteration)
         request = request._replace(consumed=None)
 
@@ -152,7 +152,7 @@ def restore(
     is_of_data = all(difference.name in compare.OF_LENGTHS for difference in differences)
     if (differences or lines) and not (is_of_data and request.accept_changes):
         advice = [f"If the changes are meant, {request.how_to_accept} to go on with them"] if is_of_data else []
-        return _refuse_or_restart(stream, [*differences, *lines], request, begun, advice)
+        return _refuse_or_restart(afresh, [*differences, *lines], request, begun, advice)
     stream = stream._replace(entries=entries, origin=state.origin or stream.origin)
     schedule = _continued(stream, state, followed, identity, request)
     schedule.place = schedule.place._replace(dealt=dealt or schedule.place.dealt)
@@ -181,9 +181,11 @@ def _continued(
     if request.consumed not in (None, mark.consumed):
         mark, between = Past(stream, history, passes, numberings, mark).advanced(request.consumed or 0)
 
-    blend, start = Blend(orders, plan.segments), mark
+    blend, start = stream.blend(orders, plan.segments), mark
     place = None
-    if not is_revised and not (mark.done and history.legs[-1].batch_size != global_batch_size(config)):
+    # Lanes are cut for a long way ahead, from the weights of that time.
+    is_recut = stream.blends_in_lanes and stream.weighted_from(mark.start.position, blend).segments != plan.segments
+    if not (is_revised or is_recut or (mark.done and history.legs[-1].batch_size != global_batch_size(config))):
         trial = Schedule(stream, blend, history.turned(config, mark, mark, plan), Place(mark.start))
         if place := trial.place_at(mark):
             # New weights take over behind everything that the run has planned already.

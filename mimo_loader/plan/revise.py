@@ -40,12 +40,11 @@ def planned_anew(stream: Stream, before: Blend, mark: Mark, rows: Sequence[RowSe
             ends = [each.start_of(revision.first_pass + len(revision.remaining)) for each in (order.passes, passes)]
             later = max(0, (ends[0] - own.total - (stop - position)) // (order.epoch_length or 1))
             rest += ends[1] - ends[0] - later * (passes.order.epoch_length - order.epoch_length)
-    first = Segment(
-        position, epoch, 0, stream.weights(position, orders), [own.total for own in served], segment.counts_idle
-    )
+    weights, length = stream.weights(position, orders)
+    first = Segment(position, epoch, 0, weights, [own.total for own in served], segment.counts_idle, length)
     length = epoch_length(orders, first)
     first = first._replace(epoch=epoch + (rest <= 0), epoch_start=position - (-rest) % length)
-    return stream.weighted_from(position, Blend(orders, [first]))
+    return stream.weighted_from(position, stream.blend(orders, [first]))
 
 
 def new_rows(entry: BlendEntry | None, followed: Followed, passes: Passes) -> RowSet | None:

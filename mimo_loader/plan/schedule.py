@@ -252,5 +252,6 @@ class Schedule:
 
 
 def _restarted(stream: Stream, number: int, order: DatasetOrder) -> DatasetOrder:
-    revision = Revision(order.passes.rows.size, 0, order.passes.revisions[-1].blocks)
+    last = order.passes.revisions[-1]
+    revision = Revision(last.size, 0, last.blocks, lane_blocks=last.lane_blocks)
     return DatasetOrder(stream.passes(number, [revision], order.passes), order.numbering, Served())

@@ -43,6 +43,11 @@ class StreamState(NamedTuple):
     def consumed(self) -> int:
         return self.mark.consumed
 
+    @property
+    def rules(self) -> tuple[bool, bool]:
+        """Whether its blend is periodic, and whether it keeps its lanes."""
+        return self.history.is_periodic, self.history.keeps_lanes
+
     def to_dict(self) -> dict[str, Any]:
         (start, done, served), datasets = self.mark, zip(*self.totals, self.datasets, self.revisions, strict=True)
         values = {
@@ -87,6 +92,10 @@ class EarlierState(NamedTuple):
     @property
     def consumed(self) -> int:
         return self.start.consumed + (self.done and self.done * self.geometry[0])
+
+    @property
+    def rules(self) -> tuple[bool, bool]:
+        return True, self.settings.get("packing") == "full in lanes"
 
 
 class _Stored(BaseModel):

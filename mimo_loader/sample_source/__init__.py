@@ -29,7 +29,7 @@ _LOADER_KEYS = (
     *("dataset", "micro_batch_size", "global_batch_size", "order", "balance", "exclude_samples"),
     *("on_bad_sample", "max_skips", "device", "cache_dir", "workers"),
 )
-_DATASET_KEYS = ("weight", "weight_schedule", "label", "version")
+_DATASET_KEYS = ("weight", "weight_schedule", "repeats", "label", "version")
 
 
 class SampleLocation(NamedTuple):
@@ -195,7 +195,8 @@ class SampleSource(ABC):
 
     def entry(self, number: int, **more: Any) -> BlendEntry:
         own, first_id, label = datasets_of(self.config)[number], self.first_ids[number], self.labels[number]
-        return BlendEntry(self.lengths[number], number, first_id, label, own.weight, own.weight_schedule or {}, **more)
+        weights = own.weight, own.weight_schedule or {}, own.repeats
+        return BlendEntry(self.lengths[number], number, first_id, label, *weights, **more)
 
 
 def chat_settings(config: LoaderConfig) -> list[str]:

@@ -1,0 +1,90 @@
+"""Deals a stream's positions out to weighted datasets.
+
+The datasets are halved again and again, and a **rule** tells how many of the first n steps go to the left half. So
+the draws of any dataset before any step follow in log2(datasets) halvings, and stay within two or three samples of
+the exact ratio.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+Steps = Any  # an int or an int64 array, for which the arithmetic is the same
+Rule = Callable[[Steps, int, int, int], Steps]  # from the steps, the left half's weight, the total and a key
+_CIRCLE = 1 << 32
+_HALF = _CIRCLE // 2
+
+
+def stratified(steps: Steps, left: int, total: int, key: int) -> Steps:
+    """The lighter half's k-th draw has a random place in the k-th of equal stretches, so every step is as likely.
+
+    The even stretches draw a point on a circle, and the odd ones take the point between their neighbours'. Folded
+    onto a stretch, each point is uniform, and near enough to the one before that two draws never fall on one step.
+    """
+    if 2 * left > total:
+        return steps - stratified(steps, total - left, total, key)
+    if total > _CIRCLE:  # so that products fit in 63 bits
+        left, total = Fraction(left, total).limit_denominator(_CIRCLE).as_integer_ratio()
+    periods, rest = divmod(steps, total)
+    stretch, passed = divmod(rest * left, total)
+    stretch += periods * left
+    before, after = _hash(key + (stretch >> 1)), _hash(key + (stretch + 1 >> 1))
+    point = (before + (_signed(after - before) >> 1)) & (_CIRCLE - 1)
+    place = abs(2 * _signed(point) + 1) >> 1
+    return stretch + (place * total >> 31 < passed)
+
+
+def periodic(steps: Steps, left: int, total: int, key: int) -> Steps:
+    """Of runs that began before release 0.3.0. Its period can fall into step with the ranks."""
+    if isinstance(steps, np.ndarray) and (int(steps[-1]) + 1) * total >= 1 << 63:
+        return ((steps.astype(object) * left + total // 2) // total).astype(np.int64)
+    return (steps * left + total // 2) // total
+
+
+def whole(weights: Sequence[float]) -> list[int]:
+    """The smallest whole numbers in the ratio of the weights as they were written."""
+    exact = {weight: Fraction(str(weight)) for weight in set(weights)}
+    scale = math.lcm(*(weight.denominator for weight in exact.values()))
+    divisor = math.gcd(*(int(weight * scale) for weight in exact.values()))
+    found = {given: int(weight * scale) // divisor for given, weight in exact.items()}
+    return [found[weight] for weight in weights]
+
+
+def deal(
+    rule: Rule, key: int, weights: list[int], where: np.ndarray, steps: np.ndarray, first: int = 0
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For each dataset: its number, `where` of the steps that it serves, and its draws before each of those."""
+    if not len(steps):
+        return
+    if len(weights) == 1:
+        yield first, where, steps
+        return
+    half = len(weights) // 2
+    before, after = (rule(own, sum(weights[:half]), sum(weights), key) for own in (steps, steps + 1))
+    left = after > before
+    yield from deal(rule, _hash(key + 1), weights[:half], where[left], before[left], first)
+    yield from deal(rule, _hash(key + 2), weights[half:], where[~left], (steps - before)[~left], first + half)
+
+
+def draws(rule: Rule, key: int, weights: list[int], steps: int) -> list[int]:
+    """Each dataset's, in so many steps."""
+    if len(weights) == 1 or not steps:
+        return [steps] * len(weights)
+    half = len(weights) // 2
+    left = rule(steps, sum(weights[:half]), sum(weights), key)
+    return draws(rule, _hash(key + 1), weights[:half], left) + draws(rule, _hash(key + 2), weights[half:], steps - left)
+
+
+def _signed(angle: Steps) -> Steps:
+    return ((angle + _HALF) & (_CIRCLE - 1)) - _HALF
+
+
+def _hash(x: Steps) -> Steps:
+    """Of 32 bits. The constants are from Chris Wellons's hash-prospector."""
+    x = x & (_CIRCLE - 1)
+    x = (x ^ x >> 16) * 0x21F0AAAD & (_CIRCLE - 1)
+    x = (x ^ x >> 15) * 0x735A2D97 & (_CIRCLE - 1)
+    return x ^ x >> 15
