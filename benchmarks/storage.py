@@ -108,6 +108,11 @@ def main():
         local, table = folder / "data" / "parquet", []
         halves = [DatasetConfig(path=f"{local}/[{shards}].parquet") for shards in ("01", "23")]
         uneven = [dataclasses.replace(half, weight=weight) for half, weight in zip(halves, (7, 3), strict=True)]
+        # Each lane keeps a block of each dataset in the cache, so twenty need more and smaller blocks.
+        for number, part in enumerate(itertools.batched(rows, -(-ROWS // 20))):
+            write_parquet(folder / "twenty" / f"{number}.parquet", part, BLOCK // 4)
+        twenty = [DatasetConfig(path=f"{folder}/twenty/{n}.parquet", weight=n + 10) for n in range(20)]
+        small = dataclasses.replace(BLOCKS, block_size=BLOCK // 4)
         began_at_12 = MimoLoader(settings("parquet", local, order=BLOCKS), loading.layout(), 0).state_dict()
         balanced, packed = {"balance": True, "global_batch_size": 96}, {"packing": "full", "seq_length": 512}
         for label, options, state in [
@@ -115,19 +120,20 @@ def main():
             ("balance=True", balanced, None),
             ('packing="full"', packed, None),
             ("both", balanced | packed, None),
-            ("a blend, 1 to 1", {"dataset": halves}, None),
             ("a blend, 7 to 3", {"dataset": uneven}, None),
-            ("a blend, 1 to 1, packed", {"dataset": halves, **packed}, None),
+            ("a blend, 7 to 3, packed", {"dataset": uneven, **packed}, None),
+            ("a blend of 20", {"dataset": twenty, "order": small}, None),
+            ("a blend of 20, packed", {"dataset": twenty, "order": small, **packed}, None),
             ("micro-batch 12 resumed at 24", {"micro_batch_size": 24}, began_at_12),
         ]:
             table.append([label])
-            for order in (BLOCKS, dataclasses.replace(BLOCKS, keep_lanes=True)):
-                runs = [
-                    encoder_rank(settings("parquet", local, order=order, **options), r, None, state) for r in (0, 1)
-                ]
+            for keep_lanes in (None, False):
+                order = dataclasses.replace(options.get("order", BLOCKS), keep_lanes=keep_lanes)
+                own = settings("parquet", local, **options | {"order": order})
+                runs = [encoder_rank(own, rank, None, state) for rank in (0, 1)]
                 fill = f", {np.mean([run.fill for run in runs]):.1%} full" if "packing" in options else ""
                 table[-1].append(f"{sum(run.read for run in runs) / sizes['parquet']:.2f}{fill}")
-        common.show(["block order with", "reads of the dataset in an epoch", "with keep_lanes"], table)
+        common.show(["block order with", "reads of the dataset in an epoch", "with keep_lanes=False"], table)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from ..sample_source import ReadAhead, SampleLocation, SampleSource
 from ..sample_source.task import BatchTask, Checksums, Context, Progress, Task
 from ..sources.dataset import Resolution
 from . import earlier_runs, start_up
+from .block_reads import read_by_row
 from .manifest import Manifest
 from .planning import Planner
 from .start_up import check_transforms
@@ -101,11 +102,13 @@ class ChatSource(SampleSource):
             self.planner.judge_overlong_rows(entries)
             self._judged = entries
         is_transformed = any(dataset.transforms.functions for dataset in self.datasets)
+        lanes = len(task.places) if self.config.scalable_dp else self.config.micro_batch_size
         return ChatTask(
             rank=task.rank,
             shares=task.shares,
             salts=task.salts if is_transformed else (),
             inputs=self.inputs,
+            by_row=read_by_row(self.config, self.datasets, entries, lanes) if task.salts else frozenset(),
             training=bool(task.salts),
             truncating=self.planner.truncating(entries),
         )

@@ -2,10 +2,9 @@
 
 import functools
 import logging
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,23 +14,21 @@ from ..batch.sample import SampleReader, transformed
 from ..common import spread
 from ..common.generators import with_moved_generators
 from ..common.hashing import digest
-from ..config import LoaderConfig, datasets_of, has_holdout, keeps_lanes, order_kind, packs_in_lanes
+from ..config import has_holdout
 from ..errors import ConfigError, DataError, EveryRankFault
 from ..index.selection import Selection
 from ..layout import Layout
 from ..models.checks import check_packing, check_positions
 from ..models.model_config import check_decoder_only
-from ..order import Origin
 from ..plan.history import Stream
 from ..sources.dataset import Dataset
 from ..sources.fingerprint import row_digest
 from ..sources.user_functions import ROW, SampleSeed
-from ..storage.rows import StoredRows
+from .block_reads import rereading_warnings
 
 logger = logging.getLogger("mimo_loader")
 _MOST_NAMES = 64
 _ROWS, _PASSES = 8, 2
-_TOLERABLE_READS = 3  # times over a source in an epoch
 
 
 def check_model(reader: SampleReader, layout: Layout) -> None:
@@ -70,8 +67,8 @@ def announce(
         if selection:
             counts = len(selection.trained), len(selection.held_out), dataset.rows - len(selection.kept)
             logger.info("%s: %d rows to train on, %d held out and %d left out.", dataset.name, *counts)
-        if message := rereading_warning(config, dataset, stream.origin, media_dp):
-            warnings.warn(message, stacklevel=5)
+    for message in rereading_warnings(config, datasets, stream.present, media_dp):
+        warnings.warn(message, stacklevel=5)
 
 
 def new_unread_names(dataset: Dataset, names: Sequence[str]) -> set[str]:
@@ -146,52 +143,3 @@ def _media_trials(reader: SampleReader, dataset: Dataset, name: str) -> Iterator
             raise DataError(f"On a made-up {modality.noun} for {dataset.name}, {error}.") from error.__cause__
 
     return (functools.partial(trial, SampleSeed(0, 0, row, 0)) for row in range(_ROWS // 2))
-
-
-class _Demand(NamedTuple):
-    live_blocks: int  # that one rank draws from at a time
-    readers: int  # ranks, or visits of one rank, that draw from each block
-
-
-def rereading_warning(config: LoaderConfig, dataset: Dataset, origin: Origin, dp: int) -> str | None:
-    """`dp` is that of the module that reads the media."""
-    stored, kind, cache = dataset.stored, order_kind(config.order), config.workers.block_cache_bytes
-    if not stored.cached or kind == "single":
-        return None
-    size, blocks = sum(shard.stored_bytes() for shard in stored.shards), stored.stored_blocks
-    # Under a full shuffle, every rank draws from every block all the time.
-    demand = _under_block_order(config, stored, size, origin, dp) if kind == "block" else _Demand(blocks, dp)
-
-    needed = math.ceil(demand.live_blocks * size / blocks)
-    miss_rate = 1 - cache / needed  # each miss reads a whole block for one row
-    times = max(demand.readers, stored.count / blocks * miss_rate)
-    if times <= _TOLERABLE_READS or max(needed, size) <= cache:
-        return None
-
-    more_cache = f"raise WorkerConfig's block_cache_bytes to {needed * 3 // 2:,}"
-    if kind != "block":
-        fix = f"set shuffle='block', or {more_cache}" if needed > cache else "set shuffle='block'"
-    elif (config.balance or config.packing == "full") and not keeps_lanes(config):
-        fix = "set OrderConfig's keep_lanes=True for a new run" + (f", or {more_cache}" if needed > cache else "")
-    elif needed > cache:
-        fix = f"{more_cache} or lower buffer_blocks"
-    else:
-        fix = "keep samples in their lanes (no block_size, blend or change of micro-batch size)"
-    return f"These settings read {dataset.name} about {times:,.0f} times over in each epoch; {fix}."
-
-
-def _under_block_order(config: LoaderConfig, stored: StoredRows, size: int, origin: Origin, dp: int) -> _Demand:
-    blocks, lanes, in_lane_packs = stored.stored_blocks, origin.micro_batch_size, packs_in_lanes(config)
-    packed = config.packing == "full" and not in_lane_packs
-    # A block belongs to one lane, and so to one rank, unless something moves samples between places.
-    blended = len(datasets_of(config)) > 1 and not in_lane_packs
-    moved = packed or blended or (config.balance and not keeps_lanes(config)) or lanes != config.micro_batch_size
-    readers = dp if moved or not config.scalable_dp else 1
-
-    in_lanes = lanes * origin.lane_blocks * readers // dp
-    # Packs draw on all of their window, and reading ahead reaches into the next one.
-    in_windows = 2 * config.pack_window * blocks // stored.count if packed else 0
-    # A block_size below the stored one comes back to a stored block, which the cache may have dropped by then.
-    visits = len(stored.block_starts()) / blocks
-    dropped = max(0, 1 - config.workers.block_cache_bytes / size)
-    return _Demand(min(blocks, in_lanes + in_windows), max(readers, round(visits * dropped)))

@@ -35,6 +35,7 @@ class ChatTask(BatchTask):
     inputs: RankInputs
     training: bool
     truncating: frozenset[int]  # the numbers of the datasets whose overlong samples are cut
+    by_row: frozenset[int]  # and of those that are read past the block cache
     indexed: dict[int, IndexedSample] = field(default_factory=dict)  # by sample id; empty without an index
     rows: dict[int, Any] = field(default_factory=dict)  # that were read for it, by sample id
 
@@ -51,7 +52,7 @@ class ChatTask(BatchTask):
         """Carrying those that the block cache serves."""
         rows = {}
         for sample_id in self.sample_ids:
-            if reader.catalog.locate(sample_id)[0].stored.cached:
+            if self.is_cached(reader, sample_id):
                 progress(sample_id)
                 try:
                     rows[sample_id] = self._row(reader, sample_id)
@@ -60,6 +61,10 @@ class ChatTask(BatchTask):
         # Members that are still in their archive are the worker's to read.
         whole = {key: row for key, row in rows.items() if not isinstance(row, Members) or row.is_in_memory}
         return dataclasses.replace(self, rows=whole)
+
+    def is_cached(self, reader: SampleReader, sample_id: int) -> bool:
+        number = reader.catalog.number_of(sample_id)
+        return reader.catalog.datasets[number].stored.cached and number not in self.by_row
 
     def unneeded_columns(self, reader: SampleReader, dataset: Dataset) -> Collection[str]:
         """With an index, a rank need not read the media that it does not decode."""
@@ -148,7 +153,8 @@ class ChatTask(BatchTask):
         if sample_id in self.rows:
             return self.rows[sample_id]
         dataset, number = reader.catalog.locate(sample_id)
-        return dataset.stored.get(number, self.unneeded_columns(reader, dataset))
+        read = dataset.stored.get if self.is_cached(reader, sample_id) else dataset.stored.peek
+        return read(number, self.unneeded_columns(reader, dataset))
 
     def _check(self, reader: SampleReader, sample: Sample) -> None:
         """These depend on the job and not on the row, so they are never skipped."""
@@ -240,10 +246,10 @@ class BlockReaders(ReadAhead):
             self._threads.start()
 
     def fetch_for(self, task: ChatTask) -> None:
+        cached = (sample_id for sample_id in task.sample_ids if task.is_cached(self._reader, sample_id))
         keys = dict.fromkeys(
             dataset.stored.block_of(row, task.unneeded_columns(self._reader, dataset))
-            for dataset, row in map(self._reader.catalog.locate, task.sample_ids)
-            if dataset.stored.cached
+            for dataset, row in map(self._reader.catalog.locate, cached)
         )
         self._by_task.append(Counter(keys.keys()))
         self._needed += self._by_task[-1]

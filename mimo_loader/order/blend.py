@@ -132,11 +132,9 @@ class Blend:
     def _cut_into_lanes(self, window: int) -> np.ndarray:
         """The draw at each of a window's positions. Draws change places only within one pass over one dataset."""
         positions = self.segments[0].start + window * self._window + np.arange(self._window)
-        result, pieces = np.empty_like(positions), defaultdict(list)
+        result = np.empty_like(positions)
         for number, where, drawn in self._in_turn(positions):
-            pieces[number].append((where, drawn))
-        for number, own in pieces.items():
-            dataset, (where, drawn) = self.datasets[number], np.concatenate(own, axis=1)
+            dataset = self.datasets[number]
             lanes, passes = positions[where] % self.lanes, dataset.pass_numbers(drawn)
             # Every other lane runs backwards, so that neighbours need the blocks that they share at the same time.
             by_lane = np.lexsort((np.where(lanes % 2, -where, where), lanes, passes))
@@ -146,12 +144,17 @@ class Blend:
     def _in_turn(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """As `_by_dataset`, where each dataset's draws follow one another."""
         edges = [*np.searchsorted(positions, [segment.start for segment in self.segments]), len(positions)]
+        pieces = defaultdict(list)
         for number, (segment, low, high) in enumerate(zip(self.segments, edges, edges[1:], strict=False)):
             if low == high:
                 continue
-            own, steps = np.arange(low, high), positions[low:high] - segment.start
-            for dataset, where, drawn in dealing.deal(self._rule, self._key(segment), self._ratios(number), own, steps):
-                yield dataset, where, drawn + segment.drawn[dataset]
+            places, steps = np.arange(low, high), positions[low:high] - segment.start
+            key, ratio = self._key(segment), self._ratios(number)
+            for dataset, where, drawn in dealing.deal(self._rule, key, ratio, places, steps):
+                pieces[dataset].append((where, drawn + segment.drawn[dataset]))
+        for dataset, own in pieces.items():
+            where, drawn = np.concatenate(own, axis=1)
+            yield dataset, where, drawn
 
     def _key(self, segment: Segment) -> int:
         return int(seed_key(self.seed or 0, -1, segment.start)[0]) >> 32

@@ -5,6 +5,7 @@ the draws of any dataset before any step follow in log2(datasets) halvings, and 
 the exact ratio.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
@@ -39,18 +40,18 @@ def stratified(steps: Steps, left: int, total: int, key: int) -> Steps:
 
 def periodic(steps: Steps, left: int, total: int, key: int) -> Steps:
     """Of runs that began before release 0.3.0. Its period can fall into step with the ranks."""
-    if isinstance(steps, np.ndarray) and (int(steps[-1]) + 1) * total >= 1 << 63:
+    if isinstance(steps, np.ndarray) and (int(steps.max()) + 1) * total >= 1 << 63:
         return ((steps.astype(object) * left + total // 2) // total).astype(np.int64)
     return (steps * left + total // 2) // total
 
 
 def whole(weights: Sequence[float]) -> list[int]:
     """The smallest whole numbers in the ratio of the weights as they were written."""
-    exact = {weight: Fraction(str(weight)) for weight in set(weights)}
-    scale = math.lcm(*(weight.denominator for weight in exact.values()))
-    divisor = math.gcd(*(int(weight * scale) for weight in exact.values()))
-    found = {given: int(weight * scale) // divisor for given, weight in exact.items()}
-    return [found[weight] for weight in weights]
+    exact = list(map(_as_written, weights))
+    scale = math.lcm(*{denominator for _, denominator in exact})
+    scaled = [numerator * (scale // denominator) for numerator, denominator in exact]
+    divisor = math.gcd(*scaled)
+    return [weight // divisor for weight in scaled]
 
 
 def deal(
@@ -63,7 +64,7 @@ def deal(
         yield first, where, steps
         return
     half = len(weights) // 2
-    before, after = (rule(own, sum(weights[:half]), sum(weights), key) for own in (steps, steps + 1))
+    before, after = rule(steps + np.array([[0], [1]]), sum(weights[:half]), sum(weights), key)
     left = after > before
     yield from deal(rule, _hash(key + 1), weights[:half], where[left], before[left], first)
     yield from deal(rule, _hash(key + 2), weights[half:], where[~left], (steps - before)[~left], first + half)
@@ -76,6 +77,11 @@ def draws(rule: Rule, key: int, weights: list[int], steps: int) -> list[int]:
     half = len(weights) // 2
     left = rule(steps, sum(weights[:half]), sum(weights), key)
     return draws(rule, _hash(key + 1), weights[:half], left) + draws(rule, _hash(key + 2), weights[half:], steps - left)
+
+
+@functools.lru_cache(1 << 12)
+def _as_written(weight: float) -> tuple[int, int]:
+    return Fraction(str(weight)).as_integer_ratio()
 
 
 def _signed(angle: Steps) -> Steps:

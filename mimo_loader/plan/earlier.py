@@ -14,7 +14,7 @@ from .changes import first_record
 from .compare import Difference
 from .entries import BY_ROW_NUMBER, BlendEntry, Costs, DatasetIdentity, Identity
 from .first_balance import first_balance
-from .history import Mark, Stream, first_order
+from .history import Mark, Stream, first_orders
 from .past import check_not_past, totals_at
 from .schedule import Place, Schedule
 from .slots import Cursor
@@ -114,7 +114,7 @@ def adopt(
     then = stream._replace(
         entries=found.served, costs=found.costs or stream.costs, origin=state.origin or stream.origin
     )
-    blend = then.blend([first_order(then, *pair) for pair in enumerate(then.present)], state.blend)
+    blend = then.blend(first_orders(then), state.blend)
     planned = Schedule.new(then, blend, Mark(state.start))
     planned.place = _place(state, planned, consumed)
     mark = planned.mark()

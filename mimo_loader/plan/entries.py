@@ -1,5 +1,6 @@
 """What the plan knows of a source: its datasets' lengths, their identity, and what a sample costs each module."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -43,6 +44,13 @@ class BlendEntry:
             return weight / self.row_tokens
         draws = rows * (1 if self.repeats is None else self.repeats)
         return float(draws and max(1, round(draws)))
+
+
+def shares_of(entries: Sequence[BlendEntry]) -> list[float]:
+    """Of the samples, by the highest weight that each dataset will have."""
+    highest = [max(own.weight_at(mark, len(own)) for mark in [0, *own.weight_schedule]) for own in entries]
+    total = math.fsum(highest)
+    return [weight / total for weight in highest]
 
 
 def even_blocks(order: OrderConfig, rows: int) -> np.ndarray | None:

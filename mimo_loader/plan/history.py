@@ -20,7 +20,7 @@ from ..order.bits import RowSet, Served, all_below
 from ..order.blend import Blend, Segment
 from ..order.block import blocks_per_lane
 from ..order.dataset import DatasetOrder, Numbering, Passes, Revision
-from .entries import BlendEntry, Costs
+from .entries import BlendEntry, Costs, shares_of
 from .packs import LanePackSlots, PackSlots
 from .slots import Cursor, SampleSlots, TokenCounts
 
@@ -220,20 +220,14 @@ def blocks_of(entry: BlendEntry | None, numbering: Numbering) -> list[int] | Non
     return np.diff(starts, prepend=0).tolist()
 
 
-def _lane_blocks(stream: Stream, entry: BlendEntry) -> int:
-    """The datasets of a blend share a lane's buffer, each by the highest weight that it will have."""
-    if not stream.blends_in_lanes:
-        return 0
-
-    def highest(own: BlendEntry) -> float:
-        return max(own.weight_at(mark, len(own)) for mark in [0, *own.weight_schedule])
-
-    return max(1, math.ceil(stream.origin.lane_blocks * highest(entry) / math.fsum(map(highest, stream.present))))
-
-
-def first_order(stream: Stream, number: int, entry: BlendEntry) -> DatasetOrder:
-    """Of a dataset that joins the run."""
-    numbering = Numbering(entry.first_id, [(0, entry.rows)])
-    absent, blocks = rows_of(entry, numbering, entry.rows).absent, blocks_of(entry, numbering)
-    revision = Revision(entry.rows, absent, blocks, lane_blocks=_lane_blocks(stream, entry))
-    return DatasetOrder(stream.passes(number, [revision]), numbering, Served())
+def first_orders(stream: Stream, first: int = 0) -> list[DatasetOrder]:
+    """Of the datasets from that number on, which join the run. Those of a blend share each lane's buffer."""
+    entries, orders = stream.present, []
+    joining = list(zip(entries, shares_of(entries), strict=True))[len(entries) - len(stream.entries[first:]) :]
+    for number, (entry, share) in enumerate(joining, first):
+        numbering = Numbering(entry.first_id, [(0, entry.rows)])
+        absent, blocks = rows_of(entry, numbering, entry.rows).absent, blocks_of(entry, numbering)
+        lane_blocks = max(1, math.ceil(share * stream.origin.lane_blocks)) if stream.blends_in_lanes else 0
+        revision = Revision(entry.rows, absent, blocks, lane_blocks=lane_blocks)
+        orders.append(DatasetOrder(stream.passes(number, [revision]), numbering, Served()))
+    return orders

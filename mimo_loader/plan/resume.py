@@ -13,7 +13,7 @@ from ..order.dataset import DatasetOrder, Passes
 from . import changes, compare, earlier, revise
 from .changes import DatasetRecord, Followed
 from .entries import BlendEntry, DatasetIdentity, Identity
-from .history import Mark, Plan, Stream, first_order
+from .history import Mark, Plan, Stream, first_orders
 from .past import Past, totals_at
 from .schedule import Place, Schedule
 from .slots import Cursor
@@ -78,8 +78,8 @@ def start(stream: Stream, consumed: int = 0, *, warn: bool = False) -> Schedule:
         )
     if warn and len(stream.entries) > 1:
         warnings.warn(
-            f"consumed_samples={consumed} assumes that the blend's datasets and weights never changed. "
-            "If they did, resume with load_state_dict().",
+            f"consumed_samples={consumed} assumes that the blend's datasets and weights never changed, and that the "
+            "run began on release 0.3.0 or later. If not, resume with load_state_dict().",
             stacklevel=3,
         )
     mark = Mark(Cursor(consumed, consumed))
@@ -171,9 +171,9 @@ def _continued(
     is_revised = any(own is not None for own in rows)
     orders = list(map(DatasetOrder, passes, numberings, [view.served for view in plan.views]))
     records: list[DatasetRecord] = [own.record for own in followed]
-    for entry in filter(None, stream.entries[len(orders) :]):
-        orders.append(first_order(stream, len(orders), entry))
-        records.append(changes.first_record(entry, identity.datasets[entry.number]))
+    joining = (entry for entry in stream.entries[len(orders) :] if entry is not None)
+    records += [changes.first_record(entry, identity.datasets[entry.number]) for entry in joining]
+    orders += first_orders(stream, len(orders))
     zeros = (0,) * (len(orders) - len(passes))
     between: Iterable[tuple[np.ndarray, np.ndarray]] = ()
     if not request.looks_back:

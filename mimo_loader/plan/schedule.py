@@ -13,7 +13,7 @@ from ..order.blend import Blend
 from ..order.dataset import GONE, DatasetOrder, Revision
 from .balance import Arranger
 from .changes import DatasetRecord
-from .history import History, Mark, Plan, Stream, first_order
+from .history import History, Mark, Plan, Stream, first_orders
 from .slots import Cursor, Slot
 
 Totals = tuple[tuple[int, ...], tuple[int, ...]]  # of each dataset: samples, and tokens
@@ -51,7 +51,7 @@ class Schedule:
         cls, stream: Stream, blend: Blend | None = None, start: Mark | None = None, iterations: int | None = None
     ) -> Self:
         """Of a run with no known past before `start`."""
-        blend = blend or stream.new_blend([first_order(stream, *pair) for pair in enumerate(stream.present)])
+        blend = blend or stream.new_blend(first_orders(stream))
         start, zeros = start or Mark(Cursor(0, 0)), (0,) * len(stream.entries)
         history = History.new(stream, Plan.of(stream, blend), start, iterations)
         return cls(stream, blend, history, Place(start.start, totals=(zeros, zeros)))

@@ -53,8 +53,8 @@ class StoredRows:
         self.shards, self._block_size, self._blocks = shards, order.block_size, blocks
         *self._starts, self.count = itertools.accumulate((shard.rows for shard in shards), initial=0)
         self._in_blocks = order_kind(order) == "block" and shards[0].file is not None
-        self._has_whole_blocks = any(shard.whole_blocks for shard in shards)
-        self.cached = self._in_blocks or self._has_whole_blocks  # whether any rows come through the block cache
+        self.reads_rows = not any(shard.whole_blocks for shard in shards)  # whether a row can be read alone
+        self.cached = self._in_blocks or not self.reads_rows  # whether any rows come through the block cache
 
     def get(self, number: int, omit: Collection[str] = ()) -> Any:
         """A row as its format gives it. The columns in `omit` may be left unread."""
@@ -105,10 +105,15 @@ class StoredRows:
         size = self._block_size
         return np.arange(0, self.count, size) if size else np.array(self._own_blocks[:-1])
 
-    @property
+    @functools.cached_property
+    def size(self) -> int:
+        """About how much memory all of its blocks take."""
+        return sum(shard.stored_bytes() for shard in self.shards)
+
+    @functools.cached_property
     def stored_blocks(self) -> int:
         """How many blocks the rows are read in."""
-        return len(self._own_blocks) - 1 if self._has_whole_blocks else len(self.block_starts())
+        return len(self.block_starts()) if self.reads_rows else len(self._own_blocks) - 1
 
     @functools.cached_property
     def _own_blocks(self) -> Sequence[int]:

@@ -44,10 +44,10 @@ def epoch(dp, datasets=1, **options):
 
 @pytest.mark.parametrize(("dp", "datasets"), [(2, 1), (12, 1), (12, 2)])
 def test_packs_are_99_percent_full_and_few_blocks_are_read_twice(dp, datasets):
-    order = OrderConfig(shuffle="block", keep_lanes=True)
+    order = OrderConfig(shuffle="block")
     readers, fill = epoch(dp, datasets, packing="full", order=order, balance=True)
     assert readers < 1.3 and fill > 0.99
-    assert epoch(dp, datasets, packing="full", order=OrderConfig(shuffle="block"))[0] > 0.9 * dp
+    assert epoch(dp, datasets, packing="full", order=dataclasses.replace(order, keep_lanes=False))[0] > 0.9 * dp
 
 
 def test_reading_ahead_does_not_push_needed_blocks_out_of_a_small_cache(tmp_path):
@@ -79,7 +79,8 @@ def test_the_stream_has_every_row_once_an_epoch_and_resumes_under_other_sizes(st
 
 
 @pytest.mark.parametrize("stop", [1, 4, 8])
-def test_a_dataset_that_is_added_inside_a_window_loses_and_repeats_nothing(tmp_path, stop):
+def test_a_dataset_that_is_added_inside_an_older_runs_window_loses_and_repeats_nothing(tmp_path, stop, monkeypatch):
+    loading.begin_as_earlier_releases(monkeypatch)
     a, b = (DatasetConfig(path=loading.write_jsonl(tmp_path, rows(600, TEXT, start=n), f"{n}.jsonl")) for n in (0, 600))
     before = config(dataset=a, **PACKED)
     after = read(config(dataset=[a, b], **PACKED), count=12, state=state_after(stop, before))
@@ -88,8 +89,9 @@ def test_a_dataset_that_is_added_inside_a_window_loses_and_repeats_nothing(tmp_p
 
 
 @pytest.mark.parametrize("mark", [210, 300, 370])
-def test_a_mark_that_a_resume_adds_leaves_the_window_in_progress_alone(tmp_path, mark):
+def test_a_mark_that_a_resume_adds_leaves_an_older_runs_window_alone(tmp_path, mark, monkeypatch):
     """A window has 192 samples here, so these marks lie in the one after it."""
+    loading.begin_as_earlier_releases(monkeypatch)
     a, b = (loading.write_jsonl(tmp_path, rows(900, TEXT, start=n), f"{n}.jsonl") for n in (0, 900))
     sizes = {**PACKED, "micro_batch_size": 2}
     before = config(dataset=[{"path": a, "weight": 1}, {"path": b, "weight": 1}], **sizes)

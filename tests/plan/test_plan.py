@@ -53,15 +53,19 @@ def test_a_packed_resume_plans_one_window():
 @given(
     st.lists(st.sampled_from([0, 0.1, 1 / 3, 1, 2, 7.5, 1000]), min_size=2, max_size=7).filter(any),
     st.integers(0, 10**13),
+    st.none() | st.integers(0, 99),
 )
-def test_a_blend_keeps_its_ratio_over_any_stretch_and_serves_each_dataset_in_turn(weights, start):
+def test_a_blend_keeps_its_ratio_over_any_stretch_and_serves_each_dataset_in_turn(weights, start, seed):
     passes = Passes(lambda length, *_: SequentialOrder(length), Revision(10**15, 0, None))
     parts = [DatasetOrder(passes, Numbering(n * 10**15, [(0, 10**15)]), Served()) for n in range(len(weights))]
-    drawn = Blend(parts, [Segment(0, 0, 0, weights, [0] * len(weights))]).ids(np.arange(start, start + 300))
+    blend = Blend(parts, [Segment(0, 0, 0, weights, [0] * len(weights))], seed)
+    drawn = blend.ids(np.arange(start, start + 300))
+    counts = np.subtract(blend.drawn(start + 300), blend.drawn(start))
+    assert np.array_equal(counts, np.bincount(drawn // 10**15, minlength=len(weights)))
     for number, weight in enumerate(weights):
         own = drawn // 10**15 == number
         drift = np.cumsum(own) - np.arange(1, 301) * weight / sum(weights)
-        assert np.ptp(drift) <= 3 and set(np.diff(drawn[own])) <= {1} and (weight or not own.any())
+        assert np.ptp(drift) <= 4 and set(np.diff(drawn[own])) <= {1} and (weight or not own.any())
 
 
 @pytest.fixture

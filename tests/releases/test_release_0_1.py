@@ -7,7 +7,7 @@ import pytest
 
 from mimo_loader.cli import demo
 from mimo_loader.index.store import Index
-from support import records
+from support import loading, records
 from support.records import RECORDS
 
 
@@ -26,7 +26,8 @@ def what_it_says(stored):
 
 
 @pytest.mark.parametrize("case", records.CASES)
-def test_every_rank_gets_the_same_batches_and_saves_the_same_place(case):
+def test_every_rank_gets_the_same_batches_and_saves_the_same_place(case, monkeypatch):
+    loading.begin_as_earlier_releases(monkeypatch)
     found = records.record(case, demo.processor(None))
     if records.CASES[case].get("balance"):  # its global batches are dealt out otherwise now
         assert global_batches(found["ranks"]) == global_batches(RECORDS[case]["ranks"])

@@ -270,7 +270,8 @@ def test_under_block_order_the_ranks_together_read_the_data_about_once(tmp_path,
 def test_a_pack_window_that_does_not_fit_the_block_cache_is_warned_of(tmp_path):
     path = write_parquet(tmp_path / "a.parquet", rows(400, [1], (40, 40)), group=20)
     workers = WorkerConfig(block_cache_bytes=os.path.getsize(path) // 2)
-    options = {"order": OrderConfig(shuffle="block", buffer_blocks=6), "workers": workers, "seq_length": 200}
+    order = OrderConfig(shuffle="block", buffer_blocks=6, keep_lanes=False)
+    options = {"order": order, "workers": workers, "seq_length": 200}
     with pytest.warns(UserWarning, match="times over.*raise WorkerConfig's block_cache_bytes"):
         MimoLoader(config(path, packing="full", pack_window=200, **options), loading.layout(), 0)
 

@@ -18,6 +18,7 @@ from mimo_loader import (
     WorkerConfig,
 )
 from mimo_loader.cli import demo
+from mimo_loader.plan.history import Stream
 
 ONE = Layout.data_parallel(1)
 
@@ -160,6 +161,12 @@ def state_after(count, settings, job=ONE, rank=0, **options):
     with MimoLoader(settings, job, rank, **options) as loader:
         take(loader, count)
         return loader.state_dict()
+
+
+def begin_as_earlier_releases(monkeypatch):
+    """New runs get the blend's order that only older states have."""
+    new = Stream.of
+    monkeypatch.setattr(Stream, "of", lambda *arguments: new(*arguments).as_begun(True, False))
 
 
 def flat(steps):
