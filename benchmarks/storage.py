@@ -78,7 +78,7 @@ def main():
         (folder / "server").mkdir()
         server = servers.S3(folder / "server")
         stack.callback(server.stop)
-        server.files.put(f"{folder}/data/", "data", recursive=True)
+        server.upload(folder / "data")
         slow = server.options | {"endpoint_url": f"http://127.0.0.1:{PROXY_PORT}"}
         sizes = {kind: sum(p.stat().st_size for p in (folder / "data" / kind).iterdir()) for kind in ("tar", "parquet")}
 
