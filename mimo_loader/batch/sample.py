@@ -14,6 +14,7 @@ from ..common.generators import SeededTorch
 from ..config import LoaderConfig
 from ..errors import TOO_LONG, DataError, EveryRankFault
 from ..media import Header, Modality, Shape, modalities
+from ..media.budget import NO_LIMITS, Fit, Limits
 from ..media.files import EncodedMedia, MediaItem
 from ..models.processor import Processor, load_processor
 from ..order.blend import Draw
@@ -23,6 +24,7 @@ from ..sources.conversation import Conversation
 from ..sources.dataset import Catalog, Dataset, Resolution
 from ..sources.user_functions import SampleSeed, UserFunction
 from ..text.sequence import ItemShape, Span, TokenSequence
+from .budget import Fits, Item, check_settings, check_within, limits_of, shrink
 
 FILLER = -1  # in place of a sample id
 _OPENING_SECONDS = 0.01  # for the rows that are read together; some 30 small ones
@@ -33,16 +35,24 @@ class IndexedSample(NamedTuple):
 
     length: int  # 0 for a row that is not usable
     shapes: dict[str, list[Shape]]  # by modality, for those that it has
+    fits: dict[str, Fits]  # likewise, but only where an item has one
 
 
 class MeasuredItem(NamedTuple):
     """One of a row's media. Where the index gave its shape, it is not opened and has no content."""
 
     modality: str
-    shape: Shape
+    shape: Shape  # as stored
     encoded: EncodedMedia = EncodedMedia("not opened")
     header: Header | None = None
     is_carried: bool = False  # by the item before it, as a video carries its sound
+    limits: Limits = NO_LIMITS  # its own and its dataset's; not worked out where the index gave its fit
+    fit: Fit | None = None
+
+    @property
+    def seen(self) -> Shape:
+        """Its shape for the model."""
+        return modalities()[self.modality].fitted(self.shape, self.fit) if self.fit else self.shape
 
 
 @dataclass
@@ -78,6 +88,10 @@ class Sample:
     def overlong(self) -> str:
         return next((sequence.overlong for sequence in self.sequences if sequence.overlong), "")
 
+    @property
+    def is_shrunk(self) -> bool:
+        return any(item.fit and item.fit.is_shrunk for item in self.media)
+
     def placeholders(self, modality: str) -> int:
         return sum(sequence.placeholders(modality) for sequence in self.sequences)
 
@@ -89,7 +103,9 @@ class Sample:
         shapes: dict[str, list[Shape]] = {}
         for item in self.media:
             shapes.setdefault(item.modality, []).append(item.shape)
-        return IndexedSample(self.tokens, shapes)
+        fitted = {item.modality for item in self.media if item.fit}
+        fits = {name: [item.fit for item in self.media if item.modality == name] for name in fitted}
+        return IndexedSample(self.tokens, shapes, fits)
 
 
 class SampleReader:
@@ -103,7 +119,10 @@ class SampleReader:
 
     @functools.cached_property
     def processor(self) -> Processor:
-        return load_processor(self.config)
+        processor = load_processor(self.config)
+        for dataset in self.catalog.datasets:
+            check_settings(dataset.config, dataset.name, processor)
+        return processor
 
     def seed(self, draw: Draw, salts: Sequence[int]) -> SampleSeed | None:
         """None where nothing is transformed. `salts` has each dataset's number in the run; evaluation has none."""
@@ -178,28 +197,49 @@ class SampleReader:
         """Yields None where `read_many` turns to other rows, and at last the sample, cut to seq_length."""
         # 1. The row, once transformed, becomes a conversation, whose media are still encoded.
         conversation = self._conversation(sample_id, row, indexed, seed)
-        # 2. The media are measured.
+        # 2. The media are measured, and fitted to their limits. An index has settled that for all ranks.
         media = self._measure(sample_id, conversation, indexed, opened)
+        items = [Item(self.processor.family.adapters[own.modality], own.shape, own.limits) for own in media]
+        if not indexed:
+            media = _with_fits(media, [item.fit() for item in items])
         if report:
             report.lap("read")
         yield None
         # 3. The conversation is written out and tokenised, with placeholders for media of those shapes.
-        shapes = [ItemShape(item.modality, item.shape, item.is_carried) for item in media]
-        written = self.processor.builder.write(conversation, shapes)
-        yield None
-        sequence = self.processor.builder.tokenize(conversation, shapes, written, self.config.seq_length)
+        builder, limit, shapes = self.processor.builder, self.config.seq_length, _shapes(media)
+        shrinks = not indexed and self.catalog.locate(sample_id)[0].config.overlong == "shrink"
+        try:
+            written = builder.write(conversation, shapes)
+            yield None
+            sequence = builder.tokenize(conversation, shapes, written, limit)
+            if shrinks and sequence.overlong:
+                raise EveryRankFault(TOO_LONG, sequence.overlong)
+        except EveryRankFault as fault:
+            if not shrinks or fault.cause != TOO_LONG:
+                raise
+            fits, sequence = shrink(
+                items,
+                [item.fit for item in media],
+                limit,
+                lambda trial: builder.build(conversation, _shapes(_with_fits(media, trial)), limit),
+            )
+            media = _with_fits(media, fits)
+        check_within(sequence, items)
         yield Sample(sample_id, [sequence], media, conversation.schema, conversation.unread, seed)
 
     def decode(self, sample: Sample, number: int, *, transform: bool = True) -> np.ndarray:
         """4. Whoever needs the content of one of its media decodes that, and transforms it."""
         item, seed = sample.media[number], sample.seed if transform else None
-        modality = self.modalities[item.modality]
-        request = self.processor.family.adapters[item.modality].request(item.shape)
+        modality, adapter = self.modalities[item.modality], self.processor.family.adapters[item.modality]
         function = seed and self.catalog.locate(sample.sample_id)[0].transforms.functions.get(item.modality)
-        if not (seed and function):
-            return modality.decode(item.encoded, item.header, self.config, request)
-        decoded = modality.decode(item.encoded, item.header, self._in_full, request)
-        return transformed(modality, decoded, function, seed, number)
+
+        def decode(request: Any) -> np.ndarray:
+            if not (seed and function):
+                return modality.decode(item.encoded, item.header, self.config, request)
+            decoded = modality.decode(item.encoded, item.header, self._in_full, request)
+            return transformed(modality, decoded, function, seed, number)
+
+        return adapter.decode_fitted(decode, item.seen) if item.fit else decode(adapter.request(item.shape))
 
     def _conversation(
         self, sample_id: int, row: Any, indexed: IndexedSample | None, seed: SampleSeed | None
@@ -249,15 +289,20 @@ class SampleReader:
         """Each item's shape: from the index if there is one, and from its header if not or if it is to be `opened`."""
         dataset, row = self.catalog.locate(sample_id)
         known = {name: iter(shapes) for name, shapes in indexed.shapes.items()} if indexed else {}
+        fits = {name: iter(own) for name, own in indexed.fits.items()} if indexed else {}
 
         def measured(name: str, item: MediaItem) -> MeasuredItem:
             shape = next(known[name], None) if name in known else None
+            fit = next(fits[name], None) if name in fits else None
             if shape is not None and name not in opened:
-                return MeasuredItem(name, shape, is_carried=name != item.modality)
+                return MeasuredItem(name, shape, is_carried=name != item.modality, fit=fit)
             encoded = dataset.find(row, item)
             encoded.is_carried = name != item.modality
             header = self.modalities[name].measure(encoded, self.config)
-            return MeasuredItem(name, header.shape, encoded, header, encoded.is_carried)
+            adapter, limits = self.processor.family.adapters[name], NO_LIMITS
+            if not (indexed or encoded.is_carried):
+                limits = limits_of(adapter, dataset.config, item.limits, encoded.clip, header)
+            return MeasuredItem(name, header.shape, encoded, header, encoded.is_carried, limits, fit)
 
         media = []
         for item in conversation.media:
@@ -280,6 +325,14 @@ class SampleReader:
         return self.modalities[modality].blank(
             shape, self.config, self.processor.family.adapters[modality].request(shape)
         )
+
+
+def _with_fits(media: list[MeasuredItem], fits: Fits) -> list[MeasuredItem]:
+    return [item if fit is item.fit else item._replace(fit=fit) for item, fit in zip(media, fits, strict=True)]
+
+
+def _shapes(media: list[MeasuredItem]) -> list[ItemShape]:
+    return [ItemShape(item.modality, item.seen, item.is_carried) for item in media]
 
 
 def _seconds(sound: MeasuredItem) -> float:

@@ -11,7 +11,8 @@ from typing import Any
 from ..batch.collate import BatchArrays, finish
 from ..batch.routing import RankInputs
 from ..batch.sample import Sample, SampleReader
-from ..config import LoaderConfig, order_kind, users_functions, uses_index
+from ..common.hashing import digest
+from ..config import LoaderConfig, order_kind, sample_settings, users_functions, uses_index
 from ..device import BatchDevice
 from ..layout import Layout
 from ..order.blend import Draw
@@ -21,14 +22,14 @@ from ..plan.history import Stream
 from ..plan.state import EarlierState
 from ..sample_source import ReadAhead, SampleLocation, SampleSource
 from ..sample_source.task import BatchTask, Checksums, Context, Progress, Task
-from ..sources.dataset import Resolution
+from ..sources.dataset import Dataset, Resolution
 from . import earlier_runs, start_up
 from .manifest import Manifest
 from .planning import Planner
 from .start_up import check_transforms
 from .task import BlockReaders, ChatTask
 
-_COUNTS = ("tokens", "supervised_tokens", "media_tokens", "truncated", "dropped")
+_COUNTS = ("tokens", "supervised_tokens", "media_tokens", "truncated", "shrunk", "dropped")
 
 
 class ChatSource(SampleSource):
@@ -70,7 +71,8 @@ class ChatSource(SampleSource):
         # Only then do the lengths of samples shape the stream.
         if config.packing == "full" or config.balance or (uses_index(config) and config.on_bad_sample == "skip"):
             is_comparable = earlier is None or not earlier_runs.had_other_digest(earlier, self.reader)
-            settings |= {"seq_length": config.seq_length, "processor": processor.behaviour if is_comparable else None}
+            lengths = processor.behaviour + _budgets(self.datasets)
+            settings |= {"seq_length": config.seq_length, "processor": lengths if is_comparable else None}
         return Identity(datasets, settings)
 
     def measure(self, layout: Layout) -> Costs | None:
@@ -114,8 +116,10 @@ class ChatSource(SampleSource):
         return finish(collated, self.reader, self.inputs, device)
 
     def claims(self) -> dict[str, Any]:
+        own = [sample_settings(dataset.config) for dataset in self.datasets]
         return {
             "processor": self.reader.processor.settings,
+            **({"budgets and system prompts": digest(own)} if any(own) else {}),
             **{name: getattr(self.config, name) for name in ("seq_length", "packing", "reduced_jpeg")},
         }
 
@@ -162,6 +166,13 @@ class ChatSource(SampleSource):
 
     def read_ahead(self) -> ReadAhead:
         return BlockReaders(self.reader) if order_kind(self.config.order) == "block" else ReadAhead()
+
+
+def _budgets(datasets: Sequence[Dataset]) -> str:
+    """Each goes with its dataset's rows, since a resume may find the datasets moved or in another order."""
+    pairs = [(own, settings) for own in datasets if (settings := sample_settings(own.config))]
+    digests = sorted(digest(sorted(part.digest for part in own.parts), settings) for own, settings in pairs)
+    return f" with budgets and system prompts {digest(digests)}" if digests else ""
 
 
 def _open(manifest: Manifest) -> ChatSource:

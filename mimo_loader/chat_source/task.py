@@ -218,6 +218,7 @@ def _count(source: "ChatSource", slots: list[list[Sample]], report: Report) -> N
             counts[name] += count
             counts[number, name] += count
         counts["truncated"] += bool(sample.truncated)
+        counts["shrunk"] += sample.is_shrunk
         for span in sample.spans:
             counts[span.modality] += 1
             counts["media_tokens"] += span.placeholders

@@ -265,6 +265,13 @@ def users_functions(config: LoaderConfig) -> list[Any]:
     return [value for value in values if callable(value) or (isinstance(value, str) and ":" in value)]
 
 
+def sample_settings(dataset: DatasetConfig) -> dict[str, Any]:
+    """Those of its budgets, `system` and shrinking that are set. The others are in no digest, so old digests hold."""
+    names = ("max_image_tokens", "max_video_tokens", "fps", "max_frames", "system")
+    found = {name: value for name in names if (value := getattr(dataset, name)) is not None}
+    return found | ({"overlong": "shrink"} if dataset.overlong == "shrink" else {})
+
+
 def family_settings(config: LoaderConfig) -> dict[str, Any]:
     return {own.name: getattr(config, own.name) for own in dataclasses.fields(config) if "for_family" in own.metadata}
 

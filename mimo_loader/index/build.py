@@ -21,7 +21,7 @@ from ..sources.user_functions import HOW_TO_CACHE, UserFunction, copy_of
 from ..storage.cache import Cache
 from ..workers.pool import RunTasks
 from .chunks import Chunk, Fields, Scanner, joined
-from .scan import MEDIA_MEASURES, TEXT_MEASURES, BadRow, Measures, ScanTask
+from .scan import FIT_WIDTH, MEDIA_MEASURES, TEXT_MEASURES, BadRow, Measures, ScanTask
 from .selection import Selection, rows_key
 from .store import REVISION, SUMMARY, VERSION, Index, write_index
 
@@ -117,16 +117,19 @@ def _build(
         return ScanTask(chunk.sample_ids, reader.config.verify_index, chunk.kept)
 
     widths = {name: len(reader.modalities[name].dimensions) for name in sorted(reader.processor.modalities)}
-    results = scanner.scan("Indexing", kept, task, [settings, widths], keys, _as_fields)
+    results = scanner.scan("Indexing", kept, task, [settings, widths, FIT_WIDTH], keys, _as_fields)
     measures = functools.partial(_as_measures, widths)
-    held = {name for own in map(measures, joined(results)) for name, shapes in own.shapes.items() if len(shapes)}
-    write_index(folder, map(measures, joined(results)), held)
+    held, fitted = set[str](), set[str]()
+    for own in map(measures, joined(results)):
+        held.update(name for name, shapes in own.shapes.items() if len(shapes))
+        fitted.update(name for name, fits in own.fits.items() if fits.any())
+    write_index(folder, map(measures, joined(results)), held, fitted)
 
 
 def _as_fields(found: Measures) -> Fields:
     """Without sample ids, which change with the parts before. A message names the file, and the row in that."""
     notes = [[row[1:] for row in found.faults], [row[1:] for row in found.overlong[:1]], found.missing]
-    arrays = (own[name].tobytes() for name in sorted(found.media) for own in (found.media, found.shapes))
+    arrays = (own[name].tobytes() for name in sorted(found.media) for own in (found.media, found.shapes, found.fits))
     return [json.dumps(notes).encode() + b"\n" if any(notes) else b"", found.text.tobytes(), *arrays]
 
 
@@ -134,9 +137,10 @@ def _as_measures(widths: Mapping[str, int], fields: Fields) -> Measures:
     """`widths` has the length of a shape, by modality."""
     notes, text, *arrays = fields
     found = Measures(np.frombuffer(text, TEXT_MEASURES), {})
-    for (name, width), media, shapes in zip(widths.items(), arrays[::2], arrays[1::2], strict=True):
+    for (name, width), media, shapes, fits in zip(widths.items(), arrays[::3], arrays[1::3], arrays[2::3], strict=True):
         found.media[name] = np.frombuffer(media, MEDIA_MEASURES)
         found.shapes[name] = np.frombuffer(shapes, "<u4").reshape(-1, width)
+        found.fits[name] = np.frombuffer(fits, "<u4").reshape(-1, FIT_WIDTH)
     for faults, overlong, missing in map(json.loads, notes.splitlines()):
         found.faults += (BadRow(FILLER, *row) for row in faults)
         found.overlong += (BadRow(FILLER, *row) for row in overlong)

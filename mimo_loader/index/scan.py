@@ -10,12 +10,14 @@ import numpy as np
 from ..batch.sample import SampleReader
 from ..errors import TOO_LONG, DataError, SampleFault
 from ..media import Shape
+from ..media.budget import Fit
 from ..media.files import MissingMedia
 from ..sample_source.task import Progress
 
 TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated", "u1")])  # no tokens: not usable
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
+FIT_WIDTH = len(Fit._fields)
 
 
 class BadRow(NamedTuple):
@@ -31,6 +33,7 @@ class Measures:
     text: np.ndarray
     media: dict[str, np.ndarray]
     shapes: dict[str, np.ndarray] = field(default_factory=dict)  # by modality, one for each item
+    fits: dict[str, np.ndarray] = field(default_factory=dict)  # likewise; zeros for an item without limits
     faults: list[BadRow] = field(default_factory=list)
     overlong: list[BadRow] = field(default_factory=list)  # measured as if truncated, whatever the config says
     missing: list[str] = field(default_factory=list)  # paths at which a file was looked for in vain
@@ -38,6 +41,7 @@ class Measures:
     schemas: Counter[str] = field(default_factory=Counter)
     truncated: Counter[str] = field(default_factory=Counter)
     unread: Counter[str] = field(default_factory=Counter)
+    shrunk: int = 0  # usable rows that overlong="shrink" has made to fit
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class ScanTask:
         catalog, names, count = reader.catalog, reader.processor.modalities, len(self.sample_ids)
         found = Measures(np.zeros(count, TEXT_MEASURES), {name: np.zeros(count, MEDIA_MEASURES) for name in names})
         shapes: dict[str, list[Shape]] = {name: [] for name in names}
+        fits: dict[str, list[Shape]] = {name: [] for name in names}
         wanted = (sample_id for sample_id in self.sample_ids if self.kept is None or sample_id in self.kept)
         for sample_id, sample in reader.read_many(wanted, progress):
             number, (dataset, row) = sample_id - self.sample_ids.start, catalog.locate(sample_id)
@@ -74,13 +79,16 @@ class ScanTask:
             cut = OVERLONG if sample.overlong else bool(sample.truncated)
             found.text[number] = sample.tokens, sample.supervised_tokens, cut
             for name in names:
-                own = [item.shape for item in sample.media if item.modality == name]
+                own = [item for item in sample.media if item.modality == name]
                 found.media[name][number] = sample.placeholders(name), len(own)
-                shapes[name] += own
+                shapes[name] += (item.shape for item in own)
+                fits[name] += (item.fit or Fit(0, 0) for item in own)
+            found.shrunk += sample.is_shrunk
             found.schemas[sample.schema] += 1
             if not sample.overlong or dataset.config.overlong == "truncate":
                 found.truncated.update(sample.truncated)
             found.unread.update(sample.unread)
-        for name, own in shapes.items():
-            found.shapes[name] = np.array(own, "<u4").reshape(-1, len(reader.modalities[name].dimensions))
+        for name in names:
+            found.shapes[name] = np.array(shapes[name], "<u4").reshape(-1, len(reader.modalities[name].dimensions))
+            found.fits[name] = np.array(fits[name], "<u4").reshape(-1, FIT_WIDTH)
         return found

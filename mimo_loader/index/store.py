@@ -1,7 +1,8 @@
 """An index on disk: a folder of NumPy arrays, whole once its `index.json` exists.
 
 `records.npy` has an entry for each row, with its text's measures and its images', and `sizes.npy` has each image's
-shape. Any other modality that the data holds adds `NAME.records.npy` and `NAME.shapes.npy`.
+shape. Any other modality that the data holds adds `NAME.records.npy` and `NAME.shapes.npy`. Where any of a
+modality's items has limits, `NAME.fits.npy` has a `Fit` beside each shape.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ from ..batch.sample import IndexedSample
 from ..common.atomic import atomic_write
 from ..common.hashing import digest_bytes, digest_file
 from ..errors import DataError
+from ..media.budget import Fit
 from .scan import OVERLONG, Measures
 
 VERSION = 1
@@ -93,6 +95,8 @@ class Index:
             for name in self.summary.modalities:
                 own, shapes = self._load(f"{name}.records"), self._load(f"{name}.shapes")
                 self.media[name] = MediaArrays(own["tokens"], own["items"], own["first"], shapes)
+            fitted = (name for name in self.media if f"{name}.fits.npy" in (self.summary.checksums or ()))
+            self.fits = {name: self._load(f"{name}.fits") for name in fitted}
             if len(self.usable) + sum(self.summary.faults.values()) + self.summary.left_out != len(self.records):
                 raise ValueError(f"{SUMMARY} does not fit its arrays")
             if self.summary.checksums is None:
@@ -108,12 +112,14 @@ class Index:
         return np.flatnonzero(self.records["truncated"] == OVERLONG) if self.summary.first_overlong else self.usable[:0]
 
     def lookup(self, row: int) -> IndexedSample:
-        shapes = {}
+        shapes, fits = {}, {}
         for name, arrays in self.media.items():
             if count := arrays.items.item(row):
                 first = arrays.first.item(row)
                 shapes[name] = list(map(tuple, arrays.shapes[first : first + count].tolist()))
-        return IndexedSample(self.tokens.item(row), shapes)
+                if name in self.fits and (stored := self.fits[name][first : first + count]).any():
+                    fits[name] = [Fit(*own) if any(own) else None for own in stored.tolist()]
+        return IndexedSample(self.tokens.item(row), shapes, fits)
 
     def _load(self, name: str) -> np.ndarray:
         path, checksums = self.folder / f"{name}.npy", self.summary.checksums
@@ -137,7 +143,9 @@ def _mapped(path: Path) -> np.ndarray:
         return np.frombuffer(file.read_buffer(), dtype).reshape(shape)
 
 
-def write_index(folder: Path, chunks: Iterable[Measures], modalities: Iterable[str]) -> None:
+def write_index(
+    folder: Path, chunks: Iterable[Measures], modalities: Iterable[str], fitted: Iterable[str] = ()
+) -> None:
     """Join the measures of all rows, in order, without holding them. `modalities` are those that the rows have."""
     others = sorted({*modalities} - {_IN_RECORDS})
     faults: Counter[str] = Counter()
@@ -153,6 +161,7 @@ def write_index(folder: Path, chunks: Iterable[Measures], modalities: Iterable[s
         records, usable = array_file("records"), array_file("usable")
         media = {name: array_file(f"{name}.records") for name in others}
         shapes = {_IN_RECORDS: array_file("sizes")} | {name: array_file(f"{name}.shapes") for name in others}
+        fits = {name: array_file(f"{name}.fits") for name in fitted}
         for chunk in chunks:
             by_modality = {name: _media_records(chunk, name, shapes[name].length) for name in shapes}
             good = (np.flatnonzero(chunk.text["tokens"]) + records.length).astype("<i8")
@@ -162,6 +171,8 @@ def write_index(folder: Path, chunks: Iterable[Measures], modalities: Iterable[s
                 media[name].append(by_modality[name])
             for name in shapes:
                 shapes[name].append(chunk.shapes.get(name, np.empty((0, 2), "<u4")))
+            for name in fits:
+                fits[name].append(chunk.fits[name])
 
             counts = [chunk.text["tokens"], *(own["tokens"] for own in by_modality.values())]
             tokens_digest.update(np.stack(counts, 1).tobytes())

@@ -18,6 +18,7 @@ from ..common import discover
 from ..config import LoaderConfig
 from ..errors import DataError
 from ..storage.shard import Member
+from .budget import Fit
 
 if TYPE_CHECKING:
     from .files import EncodedMedia
@@ -47,6 +48,7 @@ class Modality:
     other_tags: tuple[str, ...] = ()  # that place its items in a row where nothing else claims them
     is_default = False  # if so, it takes unknown bytes, and its tag counts even in a row without its column
     is_timed = False  # whether a row may give a start and an end for an item
+    has_size = False  # whether its items have a height and a width, and so take budgets
     has_frames = False  # whether an item may be a list of items of the default modality, with their rate
 
     def is_decoded(self, value: Any) -> bool:
@@ -62,6 +64,13 @@ class Modality:
 
         `request` is the family's: which part of it is wanted, and in what form.
         """
+        raise NotImplementedError
+
+    def size(self, shape: Shape) -> tuple[int, int]:
+        return shape[self.dimensions.index("height")], shape[self.dimensions.index("width")]
+
+    def fitted(self, shape: Shape, fit: Fit) -> Shape:
+        """The shape under which its adapter takes an item that has limits."""
         raise NotImplementedError
 
     def blank(self, shape: Shape, config: LoaderConfig, request: Any) -> np.ndarray:

@@ -18,6 +18,7 @@ from ..storage.files import File, FileRange, MissingFile, Storage, is_remote
 from ..storage.limits import check_bytes
 from ..storage.unpack import Zips
 from . import Modality, default_modality, modalities, modality_by_name, modality_in_base64
+from .budget import NO_LIMITS, Limits
 
 _IN_ZIP = re.compile(r"zip://(.+?)::(.+)")  # as `datasets` writes it
 _NUMBERED = re.compile(r"(.*?)(\d+(?:\.\d+)?)(\D*)")  # a frame in a folder
@@ -29,6 +30,7 @@ class MediaItem(NamedTuple):
 
     modality: str
     source: Any
+    limits: Limits = NO_LIMITS  # those of its part and its row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Clip:
     start: float | None = None  # in seconds from the file's own start
     end: float | None = None
     rate: float | None = None  # of frames in a list or a folder, per second
-    rate_key: str | None = None  # set where a part gives the rate, which beside a file would ask for other frames
+    rate_key: str | None = None  # set where a part gives the rate by a name that beside a file could mean two things
+    has_no_rate: bool = False  # of its own, so that `rate` is the dataset's `fps`
 
     @property
     def is_frames(self) -> bool:
@@ -77,7 +80,7 @@ class MediaFinder:
     def __init__(self, config: DatasetConfig, storage: Storage, here: str) -> None:
         """`here` is the trainer's working directory."""
         self._root, self._allow_remote, self._storage = config.image_root, config.allow_remote_images, storage
-        self._here, self._zips = here, Zips()
+        self._here, self._zips, self._fps = here, Zips(), config.fps
         self._roots = functools.cache(self._find_roots)
         self._archives_in = functools.cache(self._list_archives)
 
@@ -90,6 +93,9 @@ class MediaFinder:
         if isinstance(source, Clip):
             found = self._find_clip(source, modality, folder)
             found.clip = dataclasses.replace(source, source=None)
+            if source.rate is None and isinstance(found.decoded, list):
+                own = item.limits.fps
+                found.clip = dataclasses.replace(found.clip, rate=own or self._fps, has_no_rate=not own)
             return found
         if isinstance(source, Mapping) and not modality.is_decoded(source):
             name = str(source.get("path") or name)
@@ -113,8 +119,8 @@ class MediaFinder:
             if clip.rate_key and not isinstance(found.decoded, list):
                 raise EveryRankFault(
                     "unread field",
-                    f"{clip.rate_key!r} asks for other frames of {found.name} than the processor takes; set a rate "
-                    f"for all rows in processor_kwargs, or add {clip.rate_key!r} to the dataset's ignore",
+                    f"{clip.rate_key!r} may describe {found.name} or ask for some of its frames; to ask, name it "
+                    f"`fps`, or else add {clip.rate_key!r} to the dataset's ignore",
                 )
             return found
         still = default_modality().name

@@ -15,6 +15,7 @@ from ..common import fork_safe_lock
 from ..config import LoaderConfig
 from ..errors import DataError, DecodingRankFault, EveryRankFault, MimoLoaderError, is_the_machines
 from . import Modality, Shape
+from .budget import Fit
 from .colour import to_rgb
 from .files import EncodedMedia
 from .image_checks import check_pixel_data, has_more_frames
@@ -59,7 +60,7 @@ class Images(Modality):
         *(".heic", ".heif", ".dcm"),  # not read, but a row that names one must not be trained without it
     )
     signature = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
-    is_default = True
+    is_default = has_size = True
     dimensions = ("height", "width")
 
     def is_decoded(self, value: Any) -> bool:
@@ -92,8 +93,11 @@ class Images(Modality):
     def fetch(self, item: EncodedMedia) -> None:
         item.read()
 
+    def fitted(self, shape: Shape, fit: Fit) -> Shape:
+        return fit[:3] if fit.limit else fit[:2]
+
     def blank(self, shape: Shape, config: LoaderConfig, request: Any = None) -> np.ndarray:
-        return np.tile(np.array(config.image_background, np.uint8), (*shape, 1))
+        return np.tile(np.array(config.image_background, np.uint8), (*shape[:2], 1))
 
     def example(self, shape: Shape, request: Any = None) -> np.ndarray:
         values = np.arange(shape[0] * shape[1] * 3, dtype=np.uint32)

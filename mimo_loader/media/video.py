@@ -14,6 +14,7 @@ from ..config import LoaderConfig
 from ..errors import DecodingRankFault, EveryRankFault, malformed
 from . import Modality, Shape
 from .audio import measure_sound
+from .budget import Fit
 from .containers import Damaged, best_stream, check_length, decode_packet, from_first_keyframe, no_content, opened
 from .files import EncodedMedia
 from .frame_times import FrameTimes, Timeline, list_frames
@@ -40,6 +41,18 @@ class VideoShape(NamedTuple):
         return self.rate_numerator / self.rate_denominator
 
 
+def rate_of(shape: Shape) -> float:
+    return shape[3] / shape[4]
+
+
+def sampling_of(shape: Shape) -> tuple[float, int] | None:
+    """The rate to sample at and the most frames, each 0 for the processor's own. None unless the shape is fitted."""
+    if len(shape) <= len(VideoShape._fields):
+        return None
+    most, numerator, denominator = shape[-3:]
+    return numerator / (denominator or 1), most
+
+
 class Orientation(NamedTuple):
     """What sets a frame upright, in this order."""
 
@@ -54,6 +67,8 @@ class VideoHeader(NamedTuple):
     orientation: Orientation = Orientation()
     times: Sequence[int] = ()  # of the frames, ascending, where the container has true ones
     keyframes: Sequence[int] = ()  # their times
+    stated_rate: float = 0  # what a tool would say of it; below the timeline's where frames are unevenly spaced
+    is_frames: bool = False
 
 
 class FrameRequest(NamedTuple):
@@ -68,7 +83,7 @@ class Video(Modality):
     suffixes = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv")
     signature = re.compile(rb"RIFF....AVI |\x1aE\xdf\xa3|....ftyp(iso|mp4|avc|qt  |M4V)", re.DOTALL)
     other_tags = ("image",)  # as in LLaVA-Video
-    is_timed = has_frames = True
+    is_timed = has_size = has_frames = True
     dimensions = VideoShape._fields
 
     def is_decoded(self, value: Any) -> bool:
@@ -103,6 +118,9 @@ class Video(Modality):
                     raise Damaged(f"its frame {numbers[len(fitted)]} does not decode")
         return np.stack([fitted[bisect.bisect_left(numbers, number)] for number in shown])
 
+    def fitted(self, shape: Shape, fit: Fit) -> Shape:
+        return shape[0], fit.height, fit.width, *shape[3:], fit.limit, fit.fps_numerator, fit.fps_denominator
+
     def blank(self, shape: Shape, config: LoaderConfig, request: FrameRequest) -> np.ndarray:
         return np.stack([request.fit(IMAGES.blank(shape[1:3], config))] * len(request.indices))
 
@@ -123,24 +141,31 @@ MODALITY = Video()
 def _measure_stream(item: EncodedMedia, container: Any) -> VideoHeader:
     stream = best_stream(container, "video")
     frames = list_frames(container, stream, item.clip)
-    timeline = _timeline(item, frames, stream.average_rate or stream.guessed_rate)
+    stated = stream.average_rate or stream.guessed_rate
+    timeline = _timeline(item, frames, stated)
     orientation = _orientation(_display_matrix(item, stream))
     size = stream.codec_context.height, stream.codec_context.width
     if not 0 < math.prod(size) <= MAX_PIXELS:
         raise Damaged(f"it claims frames of {size[1]}x{size[0]}")
     height, width = size[::-1] if orientation.transpose else size
     shape = VideoShape(timeline.steps, height, width, *_as_fraction(timeline.rate))
-    return VideoHeader(shape, timeline, orientation, frames.times if frames.keyframes else (), frames.keyframes)
+    times = frames.times if frames.keyframes else ()
+    return VideoHeader(
+        shape, timeline, orientation, times, frames.keyframes, min(float(stated or math.inf), shape.rate)
+    )
 
 
 def _measure_frames(item: EncodedMedia, config: LoaderConfig) -> VideoHeader:
     frames, clip = item.decoded, item.clip
     if clip.rate is None:
-        raise malformed("the video is a list of frames without their rate; give it as `fps`, in the row or the part")
+        raise malformed(
+            "the video is a list of frames without their rate; give it as `fps`, in the row, the part or the dataset"
+        )
     rate = Fraction(*_as_fraction(clip.rate))
     timeline = _timeline(item, FrameTimes(range(len(frames)), 1 / rate, 0, len(frames)), rate)
     height, width = IMAGES.measure(frames[timeline.first], config).shape
-    return VideoHeader(VideoShape(timeline.steps, height, width, *_as_fraction(timeline.rate)), timeline)
+    shape = VideoShape(timeline.steps, height, width, *_as_fraction(timeline.rate))
+    return VideoHeader(shape, timeline, stated_rate=clip.rate, is_frames=True)
 
 
 def _timeline(item: EncodedMedia, frames: FrameTimes, stated_rate: Fraction | None) -> Timeline:

@@ -63,11 +63,11 @@ class BareCall:
             return BareOutput(reached.args[0], fields, sum(left))
         raise ValueError("it never calls its tokenizer")
 
-    def on_blanks(self, text: str, shapes: Sequence[Shape]) -> BareOutput:
+    def on_blanks(self, text: str, shapes: Sequence[Shape], **options: Any) -> BareOutput:
         """For one sample of black images, which take no memory."""
         blanks = [torch.zeros((), dtype=torch.uint8).expand(3, *shape) for shape in shapes]
         with _SkippedResizes() as skipped:
-            return self.run([text], [blanks], False, {})._replace(resizes=skipped.resizes)
+            return self.run([text], [blanks], False, options)._replace(resizes=skipped.resizes)
 
     def with_parts(self, **parts: Any) -> Any:
         """The processor, with other parts."""

@@ -11,11 +11,12 @@ import torch
 from ..device import BatchDevice
 from ..errors import is_the_machines
 from ..media import Shape, modalities
+from ..media.budget import Fit, Limits
 from ..media.jpeg import Resize
 from ..text.sequence import Expansion
 from .bare_call import BareCall, BareOutput, CountedText
 from .by_processor import widened
-from .family import Family, Items, Playable, Shapes, media_fields
+from .family import Family, Items, Playable, Shapes, is_a, media_fields, refusal
 from .images import ImageAdapter, ProcessorImages
 
 logger = logging.getLogger("mimo_loader")
@@ -23,13 +24,17 @@ logger = logging.getLogger("mimo_loader")
 _PIXELS = "pixel_values"
 _UNPADDED = {"do_pad": False, "return_tensors": None}  # for processors that pad images once they are normalised
 _EVERY_VALUE = torch.arange(256, dtype=torch.uint8).repeat(1, 3, 1, 1)
+_TILED = ("GotOcr2ImageProcessor", "Cohere2VisionImageProcessor", "Llama4ImageProcessor", "Ovis2ImageProcessor")
+_MOST_TILES = 128
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)  # all that Gemma 4 takes
 
 
 def general_images(family: Family, marker: str | None = None) -> ImageAdapter:
     """The faster of the two adapters that fit any image processor."""
     stock = ProcessorImages(family, marker)
     try:
-        return BareImages(stock)
+        has_limit = is_a(family.processor.image_processor, *_TILED, "Gemma4ImageProcessor")
+        return (LimitedImages if has_limit else BareImages)(stock)
     except Exception as error:  # a processor may raise anything at what it does not expect
         if is_the_machines(error):
             raise
@@ -79,6 +84,13 @@ class BareImages(ImageAdapter):
         others = (small.fields.keys() | whole.fields.keys()) - {_PIXELS}
         is_same = all(np.array_equal(small.fields.get(name, ()), whole.fields.get(name, ())) for name in others)
         return resize if is_same else None
+
+    def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
+        """Straight to the size that the processor would go on to, where it has one, so that there is one resize."""
+        fit = super().sized(shape, whole, limits)
+        final = self.first_resize(fit[:2]) if fit != whole else None
+        is_near = final and final.height * final.width < 2 * fit.height * fit.width  # else it would undo a row's limit
+        return fit.at(*final[:2]) if final and is_near else fit
 
     def encode(self, decoded: np.ndarray, shape: Shape) -> Any:
         return decoded, shape
@@ -130,11 +142,11 @@ class BareImages(ImageAdapter):
             return None
         return self._stock.split(output.texts[0])[0]
 
-    def _run(self, samples: Items, uint8_options: Mapping[str, Any] | None) -> tuple[list[str], _Joined]:
-        """Without options, the processor normalises the pixels itself."""
+    def _run(self, samples: Items, uint8_options: Mapping[str, Any] | None, **limit: int) -> tuple[list[str], _Joined]:
+        """Without `uint8_options`, the processor normalises the pixels itself."""
         planes = [[torch.from_numpy(pixels).permute(2, 0, 1) for pixels in images] for images in samples]
         prompts = [self._stock.prompt(len(images)) for images in samples]
-        output = self._call.run(prompts, planes, uint8_options is None, uint8_options or {})
+        output = self._call.run(prompts, planes, uint8_options is None, {**(uint8_options or {}), **limit})
         fields = {name: value for name, value in output.fields.items() if name not in self._dropped}
         pieces = [] if uint8_options is None else self._pieces(fields.pop(_PIXELS), output.unnormalised)
         finished = {name: widened(value).contiguous().numpy() for name, value in fields.items()}
@@ -218,6 +230,61 @@ class BareImages(ImageAdapter):
         if not is_exact:
             logger.warning("%s would round the pixels unlike the processor, so they are finished on the CPU.", device)
         return is_exact
+
+
+class LimitedImages(BareImages):
+    """For processors that fill a limit of their own with any image, however small. A budget takes that limit's place.
+
+    A fitted shape has the limit after its size. A call has just one, so such images are processed one by one.
+    """
+
+    def __init__(self, stock: ProcessorImages) -> None:
+        self._is_tiled = is_a(stock.processor.image_processor, *_TILED)
+        self._alone = functools.lru_cache(4096)(self._measure_alone)
+        super().__init__(stock)
+
+    def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
+        fit, most = super().sized(shape, whole, limits._replace(tokens=0)), limits.tokens
+        if not most:
+            return fit
+        if self._is_tiled:  # several tiles come with one more, of the whole image
+            return fit._replace(limit=min(max(most // self.count((64, 64, 1)) - 1, 1), _MOST_TILES))
+        return fit._replace(limit=max(own for own in _SOFT_TOKENS if own <= max(most, _SOFT_TOKENS[0])))
+
+    def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
+        return list(map(self._alone, shapes)) if any(map(self._limit, shapes)) else super().measure(shapes)
+
+    def join(self, samples: list[list[Any]]) -> _Joined:
+        images = [image for own in samples for image in own]
+        if not any(self._limit(shape) for _, shape in images):
+            return super().join(samples)
+        texts, runs = zip(*(self._run([[own]], self.uint8_options, **self._limit(s)) for own, s in images), strict=True)
+        self._stock.check_predictions([text for (text,) in texts], [[shape] for _, shape in images])
+        finished = {name: _joined_field(name, [run.finished[name] for run in runs]) for name in runs[0].finished}
+        return _Joined(finished, [piece for run in runs for piece in run.pieces])
+
+    def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
+        planes = self._run([[decoded]], None, **self._limit(shape))[1].finished[_PIXELS]
+        return self._stock.view_tiles(torch.from_numpy(planes), decoded)
+
+    def _limit(self, shape: Shape) -> dict[str, int]:
+        return {"max_patches" if self._is_tiled else "max_soft_tokens": shape[2]} if len(shape) > 2 else {}
+
+    def _measure_alone(self, shape: Shape) -> Expansion:
+        try:
+            output = self._call.on_blanks(self._stock.prompt(1), [shape[:2]], **self._limit(shape))
+        except (ValueError, RuntimeError, ZeroDivisionError) as error:
+            if is_the_machines(error):
+                raise
+            raise refusal(self, [shape], error) from None
+        return self._stock.expansions(output.texts[0], output.fields)[0]
+
+
+def _joined_field(name: str, arrays: list[np.ndarray]) -> np.ndarray:
+    """Padded as the processor pads: a patch at position -1 is none."""
+    widest, fill = np.max([own.shape for own in arrays], 0), -1 if name.endswith("position_ids") else 0
+    paddings = ([(0, 0), *((0, lack) for lack in (widest - own.shape)[1:])] for own in arrays)
+    return np.concatenate([np.pad(own, pad, constant_values=fill) for own, pad in zip(arrays, paddings, strict=True)])
 
 
 def _example(shape: Shape) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A model family: a `MediaAdapter` for each modality that it takes, and its positions."""
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -12,8 +13,10 @@ from ..config import LoaderConfig
 from ..device import BatchDevice
 from ..errors import EveryRankFault
 from ..media import Shape, modalities
+from ..media.budget import Fit, Limits
 from ..text.sequence import MediaText, TokenSequence
 from .model_config import read_model_config
+from .search import scaled_down
 
 Items = list[list[np.ndarray]]  # of each sample, decoded
 Shapes = Sequence[Sequence[Shape]]  # of each sample's items
@@ -41,6 +44,7 @@ class MediaAdapter(MediaText):
 
     modality: ClassVar[str]
     examples: Examples
+    placeholder: str  # the token that its embeddings replace; set once it is known
     encoder_key: str  # the name of its encoder within the module
     # Of the processor's outputs, where Megatron's encoder has other names, or None for one that it does not take.
     megatron_names: Mapping[str, str | None] = {}
@@ -56,6 +60,28 @@ class MediaAdapter(MediaText):
     def request(self, shape: Shape) -> Any:
         """What its modality is to decode of an item."""
         return None
+
+    def tokens(self, shape: Shape) -> float:
+        """An item's placeholders, or infinity if it is refused at this size."""
+        try:
+            return self.count(shape)
+        except EveryRankFault:  # raised again when the sample is written, if no other size is taken
+            return math.inf
+
+    def count(self, shape: Shape) -> int:
+        return self.measure([shape])[0].text.count(self.placeholder)
+
+    def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
+        """`whole` at the size that the limits ask for, within their tokens; or else with the fewest that it can have.
+
+        By default the item is scaled down, and the processor takes it as any other of that size.
+        """
+        fit, fitted = whole.at(*limits.scaled(*limits.resized(*whole[:2]))), modalities()[self.modality].fitted
+        return scaled_down(fit, limits.tokens, lambda own: self.tokens(fitted(shape, own))) if limits.tokens else fit
+
+    def decode_fitted(self, decode: Callable[[Any], np.ndarray], shape: Shape) -> np.ndarray:
+        """An item as if it were stored in its fitted shape. `decode` takes a request."""
+        return decode(self.request(shape))
 
     def encode(self, decoded: np.ndarray, shape: Shape) -> Any:
         """One item's share of the work, done by a worker."""

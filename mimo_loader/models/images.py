@@ -31,6 +31,11 @@ class ImageAdapter(MediaAdapter):
     def request(self, shape: Shape) -> Callable[[], Resize | None]:
         return functools.partial(self.first_resize, shape)
 
+    def decode_fitted(self, decode: Callable[[Any], np.ndarray], shape: Shape) -> np.ndarray:
+        resample = filter_of(self.processor.image_processor)
+        pixels = decode(lambda: resize_with(shape, resample))
+        return pixels if pixels.shape[:2] == shape[:2] else resize(pixels, shape, resample)
+
     def first_resize(self, shape: Shape) -> Resize | None:
         """If it is known that the model sees nothing finer. `encode` may then be given an image of that size."""
         return None
@@ -56,7 +61,9 @@ class ProcessorImages(ImageAdapter, ByProcessor):
         return [(still_grid(height // merge, width // merge),) for _, height, width in grids]
 
     def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
-        planes = self.run([[decoded]], [[shape]]).get("pixel_values")
+        return self.view_tiles(self.run([[decoded]], [[shape]]).get("pixel_values"), decoded)
+
+    def view_tiles(self, planes: Any, decoded: np.ndarray) -> list[tuple[str, np.ndarray | Playable]]:
         if planes is None or planes.ndim < 4 or planes.shape[-3] != 3:  # cut into patches, in a way that we do not know
             return [("before the processor", decoded)]
         mean, std = mean_and_std(self.processor.image_processor, planes.device)
@@ -87,6 +94,12 @@ def resize(pixels: np.ndarray, shape: Shape, resample: int) -> np.ndarray:
     image, size = torch.from_numpy(pixels).permute(2, 0, 1), SizeDict(height=shape[0], width=shape[1])
     resized = TorchvisionBackend.resize(TorchvisionBackend, image, size, resample)
     return resized.permute(1, 2, 0).contiguous().numpy()
+
+
+def filter_of(part: Any) -> int:
+    """The one with which a part of the processor resizes."""
+    own = getattr(part, "resample", None)
+    return own if isinstance(own, int) else Image.Resampling.BICUBIC
 
 
 def resize_with(shape: Shape, resample: int) -> Resize:

@@ -27,7 +27,7 @@ class ImageFamily:
                 return np.arange(len(input_ids)) + 1
 
     Override only what you need. The tokens and the pixels are proved against the processor at start-up, and the
-    positions cannot be. Threads share one instance. A size is (height, width), before any resizing.
+    positions cannot be. Threads share one instance. A size is (height, width), as the processor gets it.
     """
 
     marker: str | None = None  # what the chat template writes for an image, if that is not `processor.image_token`
@@ -93,7 +93,7 @@ class OwnFamily(Family):
     def positions(self, sample: TokenSequence) -> np.ndarray | None:
         if not self.gives_positions:
             return None
-        positions = np.asarray(self._own.positions(sample.ids.copy(), [span.shape for span in sample.spans]))
+        positions = np.asarray(self._own.positions(sample.ids.copy(), [span.shape[:2] for span in sample.spans]))
         if positions.ndim not in (1, 2) or positions.shape[-1] != len(sample.ids):
             raise ConfigError(
                 f"{type(self._own).__name__}.positions gave the shape {positions.shape} for {len(sample.ids)} tokens; "

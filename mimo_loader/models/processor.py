@@ -95,6 +95,7 @@ class Processor:
         fullest = {name: own.examples.fullest for name, own in adapters.items()}
         builder = SequenceBuilder(self.stock, self._backend, adapters, fullest, self._date)
         ids = builder.placeholder_ids
+        adapter.placeholder = self._backend.id_to_token(ids[modality])
         if not adapter.needs_host and [*ids.values()].count(ids[modality]) > 1:
             return (
                 "it shares its placeholder with other media, which only a tuned path can keep in order; try "

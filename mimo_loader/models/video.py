@@ -11,13 +11,15 @@ import numpy as np
 
 from ..errors import EveryRankFault
 from ..media import Shape
+from ..media.budget import Fit, Limits
 from ..media.containers import import_av
-from ..media.video import FrameRequest, VideoShape
+from ..media.video import FrameRequest, VideoShape, rate_of, sampling_of
 from .by_processor import ByProcessor
 from .family import Examples, Family, Items, MediaAdapter, Playable, Shapes, refusal
+from .images import filter_of, resize
 from .stock_processor import EDGES
 
-FEWER_FRAMES = "give a start and an end, or set a lower fps under processor_kwargs' videos_kwargs"
+FEWER_FRAMES = "give a start and an end, or lower the dataset's fps, max_frames or max_video_tokens"
 _MOST_FRAME_BYTES = 4 << 30  # that the processor itself is given at once
 _STRIP_FRAMES = 8
 _SMALL = VideoShape(64, 64, 64, 25, 1)
@@ -38,20 +40,32 @@ class VideoAdapter(MediaAdapter):
         self.marker = str(self.processor.video_token)
         self.video_processor = own = self.processor.video_processor
         self.sampling = {"num_frames": own.num_frames} if own.num_frames else {"fps": own.fps} if own.fps else {}
+        self.most_frames: int = getattr(own, "max_frames", None) or own.num_frames or 0  # 0 if it has no limit
         self.indices = functools.lru_cache(64)(self.choose_frames)
 
     def request(self, shape: Shape) -> FrameRequest:
         return FrameRequest(self.indices(shape), functools.partial(self.fit, shape))
 
     def choose_frames(self, shape: Shape) -> tuple[int, ...]:
-        """The frames that the processor takes: all of them, unless it has a rate or a number."""
-        if not self.sampling and not self.video_processor.do_sample_frames:
+        """The processor's choice; or evenly spaced ones, under a fitted shape's rate or if that choice has too many."""
+        fps, most = sampling_of(shape) or (0, 0)
+        if fps:
+            count = min(max(int(shape[0] / rate_of(shape) * fps), 1), shape[0], most or self.most_frames or shape[0])
+        else:
+            own, count = self.sample(shape, self.video_processor, self.sampling), min(most, shape[0])
+            if not 0 < most < len(own):
+                return own
+        return tuple(number * shape[0] // count for number in range(count))
+
+    def sample(self, shape: Shape, sampler: Any, sampling: dict[str, Any]) -> tuple[int, ...]:
+        """The frames that a video processor takes: all of them, unless it has a rate or a number."""
+        if not sampling and not sampler.do_sample_frames:
             return tuple(range(shape[0]))
-        count = 0 if "fps" in self.sampling else self.sampling.get("num_frames", 0)
+        count = 0 if "fps" in sampling else sampling.get("num_frames", 0)
         if shape[0] < 2 and not count:
             return (0,)
         try:
-            indices = self.video_processor.sample_frames(metadata=self.metadata(shape, None), **self.sampling)
+            indices = sampler.sample_frames(metadata=self.metadata(shape, None), **sampling)
         except (ValueError, ZeroDivisionError) as error:
             if shape[0] < count:  # some processors repeat the frames of so short a clip, and the others refuse it
                 return tuple(number * shape[0] // count for number in range(count))
@@ -60,12 +74,22 @@ class VideoAdapter(MediaAdapter):
 
     def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
         """One decoded frame's share of the work."""
-        return frame
+        return frame if frame.shape[:2] == shape[1:3] else resize(frame, shape[1:3], filter_of(self.video_processor))
+
+    def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
+        return super().sized(
+            shape, whole, limits if limits.tokens and self._follows_size else limits._replace(tokens=0)
+        )
+
+    @functools.cached_property
+    def _follows_size(self) -> bool:
+        """Asked once, since each count of a video may take the processor seconds."""
+        return len({self.tokens(VideoShape(4, side, side, 2, 1)) for side in (64, 512)}) > 1
 
     def metadata(self, shape: Shape, indices: Sequence[int] | None) -> Any:
         from transformers.video_utils import VideoMetadata
 
-        video = VideoShape(*shape)
+        video = VideoShape(*shape[:5])
         sizes = {"height": video.height, "width": video.width, "duration": video.frames / video.rate}
         return VideoMetadata(video.frames, video.rate, frames_indices=indices and list(indices), **sizes)
 
@@ -93,7 +117,7 @@ class VideoAdapter(MediaAdapter):
 
     def view(self, decoded: np.ndarray, shape: Shape) -> list[tuple[str, np.ndarray | Playable]]:
         shown = np.unique(np.linspace(0, len(decoded) - 1, _STRIP_FRAMES).round().astype(int))
-        rate = len(decoded) / (shape[0] / VideoShape(*shape).rate)
+        rate = len(decoded) / (shape[0] / rate_of(shape))
         strip = np.hstack(list(decoded[shown]))
         return [(f"{len(shown)} of its {len(decoded)} frames", strip), ("those frames in time", _as_mp4(decoded, rate))]
 

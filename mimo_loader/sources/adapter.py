@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..common.hashing import digest
-from ..config import DatasetConfig
+from ..config import DatasetConfig, sample_settings
 from ..errors import ConfigError, DataError, EveryRankFault, malformed, suggest
 from ..media import modalities, modality_of
 from ..media.files import Clip, MediaItem
@@ -18,6 +18,7 @@ from . import leftovers, reasoning, schemas
 from .clips import read_cells, time_columns
 from .columns import RowMapper, as_columns, names_for_any_schema
 from .conversation import DOCUMENT, Conversation, check_something_to_learn, check_text
+from .item_limits import LIMIT_COLUMNS, with_row_limits
 from .placing import part_types, place_media
 from .row import Leftover, Row, listed, tidy
 from .schemas import Schema
@@ -58,13 +59,20 @@ class Adapter:
 
         media = place_media(turns, row, counts or {}, strict=self._config.stray_tags == "error")
         media = read_cells(media, row, _made_anew(media, stored) if self.function else ())
-        conversation = Conversation(turns, media, tools, weights)
+        conversation = Conversation(turns, with_row_limits(media, row), tools, weights)
 
-        check_text([turns, tools])
+        check_text([turns, tools, self._config.system])
         left = row.ledger.leftovers()
         conversation.unread = leftovers.judge(_not_given(left, stored) if self.function else left, row, conversation)
         check_something_to_learn(turns, weights)
         conversation.schema = DOCUMENT if conversation.is_document else schemas.name_of(schema)
+        return conversation
+
+    def with_system(self, conversation: Conversation) -> Conversation:
+        """With the dataset's system prompt. It is no part of the row, so a holdout is drawn without it."""
+        system, turns = self._config.system, conversation.messages
+        if system is not None and not any(turn["role"] in ("system", DOCUMENT) for turn in turns):
+            turns.insert(0, {"role": "system", "content": [{"type": "text", "text": system}]})
         return conversation
 
     def listed_media(self, stored: Any) -> list[Any]:
@@ -106,8 +114,9 @@ class Adapter:
         held = [modality for name, modality in modalities().items() if name in row.media or modality.noun in typed]
         self.first_modalities = {modality.name for modality in held}
         self.first_unread = {name for name, items in row.media.items() if items and isinstance(items[0], Unread)}
-        times = {row.mapping.names.get(name) for modality in held for name in time_columns(modality)}
-        return list(dict.fromkeys(left.name for left in row.ledger.leftovers() if left.name not in times))
+        times = (name for modality in held for name in time_columns(modality))
+        read_later = {row.mapping.names.get(name) for name in (*times, *LIMIT_COLUMNS)}
+        return list(dict.fromkeys(left.name for left in row.ledger.leftovers() if left.name not in read_later))
 
     def _check_prompt_is_used(self, name: str, examples: Iterable[Any]) -> None:
         is_unused = False
@@ -128,10 +137,10 @@ class Adapter:
             )
 
     def identity(self) -> list[Any]:
-        """All that decides what conversation a row gives, but for a user's function."""
+        """All that decides what conversation a row gives and how large its media are, but for a user's function."""
         config = self._config
         schema = None if self.function else schemas.name_of(self._schema)
-        settings = [config.prompt, sorted(config.ignore), config.stray_tags]
+        settings = [config.prompt, sorted(config.ignore), config.stray_tags, *sample_settings(config).items()]
         return [schema, config.schema is None, self._mapper.text, self._mapper.media, *settings]
 
     @functools.cached_property
@@ -139,7 +148,8 @@ class Adapter:
         """A digest that tells two entries of a blend apart, if they read the same rows in different ways."""
         config = self._config
         schema = [self.function.label, config.version] if self.function else config.schema
-        return digest(schema, config.columns, config.prompt, sorted(config.ignore), config.image_root)
+        settings = sample_settings(config).items()
+        return digest(schema, config.columns, config.prompt, sorted(config.ignore), config.image_root, *settings)
 
 
 def _choose(schema: Any, here: str) -> tuple[Schema | None, UserFunction | None]:

@@ -63,7 +63,7 @@ def read_cells(media: list[MediaItem], row: Row, cut: Collection[int]) -> list[M
         clip = _with_times(_as_clip(item.source, row.ledger, modality), row, starts, ends, durations)
         for frame in clip.source if isinstance(clip.source, list | tuple) else ():
             _open_cell(frame, row.ledger, default_modality())
-        result.append(MediaItem(item.modality, _with_rate(clip, row, modality)))
+        result.append(item._replace(source=_with_rate(clip, row, modality)))
     return result
 
 
@@ -77,7 +77,7 @@ def _durations(modality: Modality) -> tuple[str, str]:
 
 def _offset(fields: Fields) -> list[str]:
     """With a duration it is a start, as in NeMo's manifests. Alone it may be an end, as after an `onset`."""
-    is_start = not is_missing(fields.peek("duration")) or _number(fields.peek("offset")) == 0
+    is_start = not is_missing(fields.peek("duration")) or as_number(fields.peek("offset")) == 0
     return ["offset"] if is_start else []
 
 
@@ -134,10 +134,10 @@ def _seconds(value: Any) -> float:
     if clock := _CLOCK.fullmatch(str(value).strip()):
         hours, minutes, seconds = clock.groups("0")
         return 3600 * int(hours) + 60 * int(minutes) + float(seconds.replace(",", "."))
-    return _number(value)
+    return as_number(value)
 
 
-def _number(value: Any) -> float:
+def as_number(value: Any) -> float:
     text = str(value).strip()
     try:
         return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
@@ -151,14 +151,14 @@ def _with_rate(clip: Clip, fields: Fields, modality: Modality) -> Clip:
     path = clip.source.get("path") if isinstance(clip.source, Mapping) else clip.source
     if name is None or clip.rate is not None or not (clip.is_frames or _is_name(path)):
         return clip
-    rate, in_part = _number(fields.peek(name)), fields.prefix == PART
+    rate, in_part = as_number(fields.peek(name)), fields.prefix == PART
     if not 1e-3 <= rate < 1e7:
         if clip.is_frames:
             raise malformed(f"a clip's rate is {str(fields.peek(name))[:40]!r}; it must be a positive number")
         return clip
     if clip.is_frames or in_part or modality_of(path) is not modality:
         fields.take(name)
-    return dataclasses.replace(clip, rate=rate, rate_key=fields.name_of(name) if in_part else None)
+    return dataclasses.replace(clip, rate=rate, rate_key=fields.name_of(name) if in_part and name != "fps" else None)
 
 
 def _is_name(value: Any) -> bool:

@@ -17,6 +17,7 @@ from ..media import Modality, default_modality, is_plain, modalities, modality_o
 from ..storage.shard import Unread
 from . import reasoning, schemas
 from .clips import are_frames, time_columns
+from .item_limits import LIMIT_COLUMNS
 from .leftovers import LABEL_NAME
 from .row import Ledger, Row, RowMapping, listed, tidy
 from .schemas import qa
@@ -139,7 +140,8 @@ def as_columns(values: Any) -> Any:
 
 
 def names_for_any_schema() -> set[str]:
-    return {*EXTRA_COLUMNS, *(name for modality in modalities().values() for name in time_columns(modality))}
+    times = (name for modality in modalities().values() for name in time_columns(modality))
+    return {*EXTRA_COLUMNS, *LIMIT_COLUMNS, *times}
 
 
 def _text_columns(columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -93,7 +93,8 @@ class Dataset:
     ) -> Conversation:
         """Of a stored row. `counts` has its number of items by modality, for columns that were left unread."""
         columns = self.columns_of(row)
-        return self.adapter(self.transforms.of_row(columns, seed) if seed else columns, counts)
+        conversation = self.adapter(self.transforms.of_row(columns, seed) if seed else columns, counts)
+        return self.adapter.with_system(conversation)
 
     def columns_of(self, row: Any) -> Any:
         """A stored row as the user's functions get it."""

@@ -114,7 +114,8 @@ def _to_inner_key(left: Leftover, key: str, read: Conversation) -> _Objection | 
     if key == "type" and left.prefix == TURN:
         return _Objection("may say what the turn holds", f"use one of {['text', *nouns]}")
     if left.prefix == PART and key.endswith(("pixels", "height", "width", "fps", "frames")):
-        return _Objection("changes what the row means", "set limits for all rows in processor_kwargs")
+        fix = "give an image or a video its max_pixels, resized_height and resized_width, fps, nframes or max_frames"
+        return _Objection("changes what the row means", fix)
     return _Objection("may change what the row means", _fix_for(key))
 
 

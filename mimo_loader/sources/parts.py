@@ -12,6 +12,7 @@ from ..storage.limits import parse_json
 from . import reasoning
 from .clips import clip_in
 from .conversation import Message, Part, check_text
+from .item_limits import limits_in
 from .row import PART, TOOL_CALL, Fields, Ledger, as_text, is_blank
 
 TEXT_TYPES = ("text", "input_text", "output_text")
@@ -22,7 +23,7 @@ _ARGUMENTS = ("arguments", "args", "input", "parameters")  # of OpenAI, LangChai
 
 @dataclass
 class Content:
-    parts: list[Part] = field(default_factory=list)  # texts, and media with their `source` and `index`
+    parts: list[Part] = field(default_factory=list)  # texts, and media with their `source`, `index` and `limits`
     reasoning: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # tools' turns, which Anthropic puts inside the user's
@@ -45,10 +46,15 @@ def read_content(content: Any, role: str, ledger: Ledger) -> Content:
 
 
 def media_part(holder: Fields, source: Any, modality: Modality) -> Part:
-    """`holder` is the part or the turn, which may give the item's times."""
+    """`holder` is the part or the turn, which may give the item's times and limits."""
     if modality.is_timed and source is not None:
         source = clip_in(holder, source, modality)
-    return {"type": modality.noun, "source": source, "index": holder.take("index")}
+    return {
+        "type": modality.noun,
+        "source": source,
+        "index": holder.take("index"),
+        "limits": limits_in(holder, modality),
+    }
 
 
 def modality_of_type(name: Any) -> Modality | None:

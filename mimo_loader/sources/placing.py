@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import EveryRankFault, malformed
 from ..media import Modality, modalities
+from ..media.budget import NO_LIMITS
 from ..media.files import MediaItem
 from ..storage.shard import Unread
 from .conversation import DOCUMENT, Message, Part
@@ -29,7 +30,7 @@ def place_media(turns: list[Message], row: Row, counts: Mapping[str, int], stric
             _fill_parts(turns, modality, listed.get(modality.name, []))
     names = {modality.noun: name for name, modality in modalities().items()}
     parts = [part for turn in turns for part in turn["content"] if part["type"] != "text"]
-    return [MediaItem(names[part["type"]], part.pop("source")) for part in parts]
+    return [MediaItem(names[part["type"]], part.pop("source"), part.pop("limits", NO_LIMITS)) for part in parts]
 
 
 def part_types(turns: list[Message]) -> set[str]:

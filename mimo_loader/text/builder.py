@@ -287,6 +287,6 @@ def _placeholder_in(ids: list[int], backend: Any) -> int:
 def _overlong(length: str, limit: int, harm_of_cut: str = "") -> str:
     truncate = f"('truncate' would {harm_of_cut})" if harm_of_cut else "or 'truncate'"
     return (
-        f"the sample has {length} tokens, and seq_length={limit}; raise that, lower the limits on pixels or frames in "
-        f"processor_kwargs, or set the dataset's overlong to 'drop' {truncate}"
+        f"the sample has {length} tokens, and seq_length={limit}; raise that, lower the dataset's max_image_tokens or "
+        f"max_video_tokens, or set its overlong to 'shrink', 'drop' {truncate}"
     )

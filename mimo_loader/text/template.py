@@ -64,7 +64,7 @@ class Template:
         self._dated_source = _fixed_clock(date) + self.source if self.writes_date else self.source
         added = [token for token in self._tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self.marks = learn_turn_marks(self._apply, [token.content for token in added])
-        self._supports = functools.cache(self._try_feature)
+        self.supports = functools.cache(self._try_feature)
         self._in_brackets = {noun: self._with_brackets(noun, marker, added) for noun, marker in markers.items()}
         special = [token.content for token in added if token.special]
         brackets = [token for token in special if token in "".join(self._in_brackets.values())]
@@ -82,7 +82,7 @@ class Template:
             "a system turn": messages[0]["role"] == "system",
             "a later system turn": any(message["role"] == "system" for message in messages[1:]),
         }
-        if lost := [name for name, present in used.items() if present and not self._supports(name)]:
+        if lost := [name for name, present in used.items() if present and not self.supports(name)]:
             raise EveryRankFault(
                 "template",
                 f"the row has {lost[0]}, which this model's chat template would drop, refuse or mix into an answer; "

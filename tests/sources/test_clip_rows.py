@@ -64,8 +64,8 @@ def test_a_captions_question_fits_its_media(row, question):
 
 
 def test_a_rate_beside_a_file_is_named_as_unread(caplog):
-    one({**QA, "video": MOVIE, "fps": 0.5})
-    assert "'fps'" in caplog.text
+    one({**QA, "video": MOVIE, "frame_rate": 0.5})
+    assert "'frame_rate'" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "modality"), [("mllm_video_demo", "video"), ("mllm_audio_demo", "audio")])

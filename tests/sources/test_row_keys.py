@@ -298,10 +298,10 @@ def test_a_folder_of_frames_is_read_in_numeric_order(tmp_path):
 
 def test_a_parts_rate_beside_a_file_is_refused_until_it_is_ignored(tmp_path):
     (tmp_path / "a.mkv").write_bytes(FILM)
-    row = {"messages": asking({"type": "video", "video": str(tmp_path / "a.mkv"), "fps": 1}, TEXT)}
-    with pytest.raises(DataError, match=r"'part\.fps'.*processor_kwargs"):
+    row = {"messages": asking({"type": "video", "video": str(tmp_path / "a.mkv"), "frame_rate": 1}, TEXT)}
+    with pytest.raises(DataError, match=r"'part\.frame_rate'.*name it `fps`"):
         one(row)
-    assert_same(one(row, dataset=DatasetConfig(ignore=["part.fps"])), one({**QA, "video": FILM}))
+    assert_same(one(row, dataset=DatasetConfig(ignore=["part.frame_rate"])), one({**QA, "video": FILM}))
 
 
 def test_a_film_that_is_listed_as_audio_too_is_heard_once(tmp_path):

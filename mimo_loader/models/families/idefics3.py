@@ -10,9 +10,11 @@ import torch
 
 from ...device import BatchDevice
 from ...media import Shape
+from ...media.budget import Fit, Limits
 from ...media.jpeg import Resize
-from ...media.video import VideoShape
+from ...media.video import VideoShape, rate_of, sampling_of
 from ...text.sequence import Expansion
+from ..bare_call import BareCall
 from ..bare_images import general_images
 from ..family import Family, MediaAdapter, Playable, Way, is_a
 from ..images import ImageAdapter, ProcessorImages, mean_and_std, resize, resize_with
@@ -46,10 +48,21 @@ class TunedIdefics3Images(ImageAdapter):
     def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
         """An image's text depends only on its grid of tiles, so the processor is asked once for each grid."""
         plans = [self._plan(shape) for shape in shapes]
-        for fitted, grid in plans:
+        for (fitted, grid), shape in zip(plans, shapes, strict=True):
             if grid not in self._by_grid:
-                self._by_grid[grid] = self._stock.measure([fitted])[0]
+                self._by_grid[grid] = self._stock.measure([fitted])[0] if len(shape) == 2 else self._of_grid(*grid)
         return [self._by_grid[grid] for _, grid in plans]
+
+    def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
+        """The size takes the place of the processor's first resize, as if that had a lower `longest_edge`."""
+        asked = limits.resized(*shape)
+        usual = self._plan(asked)[0]
+        sizes = [limits.scaled(*asked if limits.resized_height else usual), usual]
+        size = min(sizes, key=math.prod)
+        for tiles in range(math.ceil(max(size) / self._tile) - 1, 0, -1):
+            if limits.tokens and self.count((*size, 1)) > limits.tokens:
+                size = _with_longest_edge(asked, tiles * self._tile)
+        return whole if size == self._plan(shape)[0] else Fit(size[0], size[1], limit=1)
 
     def first_resize(self, shape: Shape) -> Resize:
         return resize_with(self._plan(shape)[0], self._settings.resample)
@@ -89,12 +102,17 @@ class TunedIdefics3Images(ImageAdapter):
         # A tile is all real or all padding, so its mask needs no memory of its own.
         return {"pixel_values": result, "pixel_attention_mask": real[..., None, None].expand(-1, -1, tile, tile)}
 
-    def _plan(self, size: Shape) -> tuple[Shape, Shape]:
-        """The size after the first resize, and the rows and columns of tiles."""
-        from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+    def _of_grid(self, rows: int, columns: int) -> Expansion:
+        """Of a grid that the processor would scale up."""
+        shape = rows * self._tile, columns * self._tile
+        output = BareCall(self.processor).on_blanks(self._stock.prompt(1), [shape], do_resize=False)
+        return Expansion(self._stock.split(output.texts[0])[0])
 
-        if self._settings.do_resize:
-            size = get_resize_output_image_size(np.empty((0, *size)), self._settings.size["longest_edge"])
+    def _plan(self, shape: Shape) -> tuple[Shape, Shape]:
+        """The size after the first resize, which a fitted shape has already, and the rows and columns of tiles."""
+        size = shape[:2]
+        if self._settings.do_resize and len(shape) == 2:
+            size = _with_longest_edge(size, self._settings.size["longest_edge"])
         if not self._settings.do_image_splitting:
             return size, (1, 1)
         (height, width), tile = size, self._tile
@@ -102,6 +120,12 @@ class TunedIdefics3Images(ImageAdapter):
         short = along * tile / (width / height) if width >= height else along * tile * (width / height)
         across = max(1, math.ceil(int(short) / tile))
         return size, (across, along) if width >= height else (along, across)
+
+
+def _with_longest_edge(size: Shape, edge: int) -> Shape:
+    from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
+
+    return get_resize_output_image_size(np.empty((0, *size)), edge)
 
 
 class SmolVLMVideo(VideoAdapter):
@@ -132,7 +156,7 @@ class SmolVLMVideo(VideoAdapter):
             [stock.fake_image_token] * 2
         )
         for shape in shapes:
-            indices, rate = self.indices(shape), VideoShape(*shape).rate
+            indices, rate = self.indices(shape), rate_of(shape)
             length = datetime.timedelta(seconds=int(shape[0] / rate))
             text = words.DEFAULT_VIDEO_INTRO.format(frame_count=num2words(len(indices)), video_duration=length)
             for index in indices:
@@ -141,10 +165,16 @@ class SmolVLMVideo(VideoAdapter):
             expansions.append(Expansion(text + words.DEFAULT_MEDIA_OUTTRO))
         return expansions
 
+    def choose_frames(self, shape: Shape) -> tuple[int, ...]:
+        if not (self.sampling and (asked := sampling_of(shape))):
+            return super().choose_frames(shape)
+        own = {name: value or self.sampling[name] for name, value in zip(("fps", "num_frames"), asked, strict=True)}
+        return self.sample(shape, self.video_processor, own)
+
     def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
         from transformers.models.smolvlm.video_processing_smolvlm import get_resize_output_image_size
 
-        own = self.video_processor
+        own, frame = self.video_processor, super().fit(shape, frame)
         size = get_resize_output_image_size(torch.empty(0, *shape[1:3]), own.size["longest_edge"])
         return resize(resize(frame, size, own.resample), (self._tile, self._tile), own.resample)
 

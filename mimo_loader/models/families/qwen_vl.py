@@ -1,9 +1,10 @@
 """Qwen2-VL to Qwen3.5: a grid of patches for each image or pair of frames, and positions along three axes."""
 
+import copy
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ import torch
 from ...device import BatchDevice
 from ...errors import EveryRankFault
 from ...media import Shape
+from ...media.budget import EVERY_FRAME, Fit, Limits
 from ...media.jpeg import Resize
-from ...media.video import VideoShape
+from ...media.video import MODALITY as VIDEO
+from ...media.video import VideoShape, rate_of, sampling_of
 from ...text.sequence import Expansion, GridPositions, TokenSequence
 from ..bare_images import general_images
 from ..family import Family, Items, MediaAdapter, Playable, Shapes, Way, is_a, refusal
@@ -78,8 +81,13 @@ class TunedQwenImages(ImageAdapter):
         super().__init__(family)
         self._settings = settings = self.processor.image_processor
         self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
-        limits = settings.size["shortest_edge"], settings.size["longest_edge"]
-        self._fit = functools.lru_cache(4096)(lambda size: smart_resize(*size, self._side, *limits))
+        self._limits = settings.size["shortest_edge"], settings.size["longest_edge"]
+        self._resize = lambda height, width, *limits: smart_resize(height, width, self._side, *limits)
+        self._fit = functools.lru_cache(
+            4096
+        )(  # a fitted shape has its final size
+            lambda shape: shape[:2] if len(shape) > 2 else self._resize(*shape, *self._limits)
+        )
         self._expansion = functools.lru_cache(1024)(
             lambda grid: Expansion(self.marker * math.prod(grid), (still_grid(*grid),))
         )
@@ -95,6 +103,15 @@ class TunedQwenImages(ImageAdapter):
         except ValueError as error:
             raise refusal(self, shapes, error) from None
         return list(map(self._expansion, grids))
+
+    def count(self, shape: Shape) -> int:
+        return math.prod(self._fit(shape)) // self._side**2 if len(shape) > 2 else super().count(shape)
+
+    def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
+        try:
+            return _sized(whole, limits, self._limits, self._side, self._resize)._replace(limit=1)
+        except ValueError as error:
+            raise refusal(self, [limits.resized(*shape)], error) from None
 
     def first_resize(self, shape: Shape) -> Resize:
         return resize_with(self._fit(shape), self._settings.resample)
@@ -124,6 +141,7 @@ class QwenVideo(VideoAdapter):
         cheapest=_FOUR_FRAMES,
     )
     usual_rate: ClassVar[float] = 2.0  # as in qwen-vl-utils; the checkpoints before Qwen3-VL state none
+    limits_all_frames: ClassVar[bool] = False  # whether `limits` count their pixels together
 
     def __init__(self, family: Family) -> None:
         super().__init__(family)
@@ -147,7 +165,27 @@ class QwenVideo(VideoAdapter):
     def measure_one(self, shape: Shape) -> Expansion: ...
 
     @abstractmethod
-    def fitted_size(self, frames: int, height: int, width: int) -> Shape: ...
+    def fitted_size(self, frames: int, height: int, width: int, least: int, most: int) -> Shape: ...
+
+    def count(self, shape: Shape) -> int:
+        return math.prod(self.grid(shape))
+
+    def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
+        frames = len(self.indices(VIDEO.fitted(shape, whole)))
+        resize, counted = functools.partial(self.fitted_size, frames), frames if self.limits_all_frames else 1
+        try:
+            return _sized(whole, limits, self.limits, self.side, resize, -(-frames // self.depth), counted)
+        except ValueError as error:
+            raise refusal(self, [shape], error) from None
+
+    def sampler(self, shape: Shape) -> tuple[Any, dict[str, Any]]:
+        """The video processor and its options, under a fitted shape's rate and most frames."""
+        fps, most = sampling_of(shape) or (0, 0)
+        if not fps and (not most or most > self.sampling.get("num_frames", most)):
+            return self.video_processor, self.sampling
+        own = copy.copy(self.video_processor)
+        own.num_frames, own.max_frames = None, most or own.max_frames
+        return own, {"fps": fps or self.sampling.get("fps", EVERY_FRAME)}
 
     def grid(self, shape: Shape) -> tuple[int, int, int]:
         """Of its placeholders."""
@@ -163,7 +201,7 @@ class QwenVideo(VideoAdapter):
 
     def seconds(self, shape: Shape) -> float:
         """Between two grids."""
-        return self.depth / (len(self.indices(shape)) / shape[0] * VideoShape(*shape).rate)
+        return self.depth / (len(self.indices(shape)) / shape[0] * rate_of(shape))
 
     def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
         return resize(frame, self._size(shape), self.video_processor.resample)
@@ -182,8 +220,10 @@ class QwenVideo(VideoAdapter):
         return {**super().settings(), "limits": self.limits, "with_sound": self.family.config.use_audio_in_video}
 
     def _fitted_size(self, shape: Shape) -> Shape:
+        if sampling_of(shape):  # a fitted shape has its final size
+            return shape[1:3]
         try:
-            return self.fitted_size(len(self.indices(shape)), *shape[1:3])
+            return self.fitted_size(len(self.indices(shape)), shape[1], shape[2], *self.limits)
         except ValueError as error:
             raise refusal(self, [shape], error) from None
 
@@ -198,10 +238,10 @@ class Qwen2Video(QwenVideo):
         positions = GridPositions(0, grid_positions(times, rows, columns), max(int(times[-1]) + 1, rows, columns))
         return Expansion(self.marker * (grids * rows * columns), (positions,))
 
-    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
+    def fitted_size(self, frames: int, height: int, width: int, least: int, most: int) -> Shape:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-        (least, most), own = self.limits, self.video_processor
+        own = self.video_processor
         if getattr(own, "cap_pixels_per_frame", None) is not False:
             in_all = int(getattr(own, "max_video_tokens", _CONTEXT_TOKENS) * self.side**2 * 0.9)
             most = min(most, max(in_all * self.depth // frames, int(least * 1.05)))
@@ -209,10 +249,10 @@ class Qwen2Video(QwenVideo):
 
     def choose_frames(self, shape: Shape) -> tuple[int, ...]:
         """A clip with no frame to spare keeps them all, where the processor would drop an odd one or refuse it."""
-        frames, is_slow = shape[0], VideoShape(*shape).rate <= self.sampling.get("fps", 0)
-        if frames <= (self.video_processor.max_frames if is_slow else self.sampling.get("num_frames", 0)):
+        frames, (own, sampling) = shape[0], self.sampler(shape)
+        if frames <= (own.max_frames if rate_of(shape) <= sampling.get("fps", 0) else sampling.get("num_frames", 0)):
             return tuple(range(frames))
-        indices = super().choose_frames(shape)
+        indices = self.sample(shape, own, sampling) if own.max_frames >= self.depth else (0,)
         return indices[: len(indices) // self.depth * self.depth] or indices  # its rounding may add one past the end
 
     @functools.cached_property
@@ -228,6 +268,8 @@ class Qwen2Video(QwenVideo):
 class Qwen3Video(QwenVideo):
     """Qwen3-VL and Qwen3.5: each grid stands by itself, like an image, after its time in words."""
 
+    limits_all_frames = True
+
     def __init__(self, family: Family, bracketed: bool) -> None:
         """If the template writes brackets around the placeholder, the grids take their place too."""
         super().__init__(family)
@@ -242,16 +284,15 @@ class Qwen3Video(QwenVideo):
         return super().as_arguments(texts, samples, shapes)
 
     def measure_one(self, shape: Shape) -> Expansion:
-        (grids, rows, columns), indices, rate = self.grid(shape), self.indices(shape), VideoShape(*shape).rate
+        (grids, rows, columns), indices, rate = self.grid(shape), self.indices(shape), rate_of(shape)
         pairs = zip(indices[:: self.depth], indices[self.depth - 1 :: self.depth], strict=True)
         frame = (self._placeholder * (rows * columns)).join(self._brackets)
         text = "".join(f"<{(first / rate + last / rate) / 2:.1f} seconds>{frame}" for first, last in pairs)
         return Expansion(text, tuple(still_grid(rows, columns)._replace(start=run) for run in range(grids)))
 
-    def fitted_size(self, frames: int, height: int, width: int) -> Shape:
+    def fitted_size(self, frames: int, height: int, width: int, least: int, most: int) -> Shape:
         from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
-        least, most = self.limits  # of the whole video
         if getattr(self.video_processor, "cap_pixels_per_frame", None):
             most = frames * max(
                 min(self.video_processor.max_video_tokens * self.side**2, most // frames), int(least * 1.05)
@@ -260,8 +301,24 @@ class Qwen3Video(QwenVideo):
 
     def choose_frames(self, shape: Shape) -> tuple[int, ...]:
         """In whole pairs, since each version of the processor shares its pixels among an odd count differently."""
-        indices = super().choose_frames(shape)
+        indices = self.sample(shape, *self.sampler(shape))
         return indices + indices[-1:] * (-len(indices) % self.depth)
+
+
+def _sized(
+    whole: Fit, limits: Limits, usual: Shape, side: int, resize: Callable[..., Shape], grids: int = 1, frames: int = 1
+) -> Fit:
+    """What the processor's `resize` gives under these limits instead of its `usual` ones, which span `frames`."""
+    most = limits.tokens * side**2 * frames // grids if limits.tokens else usual[1]
+    most = max(min(most, limits.max_pixels * frames or most), 1)
+    least = limits.min_pixels * frames or (side**2 * frames if limits.resized_height else usual[0])
+    asked = limits.resized(*whole[:2])
+    size, room = resize(*asked, min(least, most), most), max(most // frames // side**2, 1)
+    if (limits.tokens or limits.max_pixels) and math.prod(size) > room * side**2:
+        # It has rounded up: a thin side to one token, or a small item past its least pixels.
+        scale = math.sqrt(room / math.prod(asked))
+        size = tuple(min(max(int(own * scale), 1), room) * side for own in asked)
+    return whole.at(*size)
 
 
 def _patches(joined: list[Frames], settings: Any, device: BatchDevice) -> tuple[torch.Tensor, torch.Tensor]:
