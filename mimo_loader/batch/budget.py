@@ -24,7 +24,6 @@ Fits = list[Fit | None]
 _KEYS = {"images": ("max_image_tokens",), "video": ("max_video_tokens", "fps", "max_frames")}
 _ORDINARY_IMAGES = ((1000, 1000), (750, 1000), (1000, 750), (500, 1000), (1000, 500))
 _LEAST_DETAIL = 16  # tokens for an image or a frame; below that, shrinking takes frames instead
-_SAME_RATE = 0.95  # 23 may stand for 23.976
 
 
 class Item(NamedTuple):
@@ -63,7 +62,7 @@ def limits_of(adapter: MediaAdapter, config: DatasetConfig, own: Limits, clip: C
     if not isinstance(adapter, VideoAdapter):
         return own._replace(tokens=config.max_image_tokens or 0) if adapter.modality == "images" else own
     fps = EVERY_FRAME if own.nframes else own.fps
-    if not own.nframes and (own.fps_is_a_column or header.is_frames) and fps >= _SAME_RATE * header.stated_rate:
+    if not own.nframes and (own.fps_is_a_column or header.is_frames) and header.has_rate(fps):
         fps = 0  # it describes the video
     most = _least(own.max_frames, own.nframes)
     return own._replace(

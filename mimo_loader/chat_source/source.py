@@ -116,10 +116,9 @@ class ChatSource(SampleSource):
         return finish(collated, self.reader, self.inputs, device)
 
     def claims(self) -> dict[str, Any]:
-        own = [sample_settings(dataset.config) for dataset in self.datasets]
         return {
             "processor": self.reader.processor.settings,
-            **({"budgets and system prompts": digest(own)} if any(own) else {}),
+            "budgets and system prompts": digest([sample_settings(own.config) for own in self.datasets]),
             **{name: getattr(self.config, name) for name in ("seq_length", "packing", "reduced_jpeg")},
         }
 

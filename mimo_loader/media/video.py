@@ -22,6 +22,7 @@ from .images import MAX_PIXELS
 from .images import MODALITY as IMAGES
 
 _LEAST_SOUND = 0.1  # seconds; with less, a clip is silent
+_NEAR = 0.05  # a rate of 23 may stand for 23.976
 _STEPS_BACK = (0, 2, 30)  # seconds before a keyframe; some only begin a gradual refresh
 _SKIPPABLE = ("h264", "mpeg4", "mpeg2video")  # no frame depends on their non-reference frames
 
@@ -67,8 +68,14 @@ class VideoHeader(NamedTuple):
     orientation: Orientation = Orientation()
     times: Sequence[int] = ()  # of the frames, ascending, where the container has true ones
     keyframes: Sequence[int] = ()  # their times
-    stated_rate: float = 0  # what a tool would say of it; below the timeline's where frames are unevenly spaced
+    stated_rate: float = 0  # the container's
     is_frames: bool = False
+
+    def has_rate(self, fps: float) -> bool:
+        """Whether a tool might say so of it. Where frames are unevenly spaced, that is their mean rate."""
+        rate, changes = self.shape.rate, self.timeline.changes
+        means = self.stated_rate, rate * len(changes) / self.shape.frames
+        return fps >= (1 - _NEAR) * rate or any(math.isclose(fps, own, rel_tol=_NEAR) for own in means)
 
 
 class FrameRequest(NamedTuple):
@@ -151,7 +158,7 @@ def _measure_stream(item: EncodedMedia, container: Any) -> VideoHeader:
     shape = VideoShape(timeline.steps, height, width, *_as_fraction(timeline.rate))
     times = frames.times if frames.keyframes else ()
     return VideoHeader(
-        shape, timeline, orientation, times, frames.keyframes, min(float(stated or math.inf), shape.rate)
+        shape, timeline, orientation, times, frames.keyframes, float(stated or 0)
     )
 
 
@@ -165,7 +172,7 @@ def _measure_frames(item: EncodedMedia, config: LoaderConfig) -> VideoHeader:
     timeline = _timeline(item, FrameTimes(range(len(frames)), 1 / rate, 0, len(frames)), rate)
     height, width = IMAGES.measure(frames[timeline.first], config).shape
     shape = VideoShape(timeline.steps, height, width, *_as_fraction(timeline.rate))
-    return VideoHeader(shape, timeline, stated_rate=clip.rate, is_frames=True)
+    return VideoHeader(shape, timeline, is_frames=True)
 
 
 def _timeline(item: EncodedMedia, frames: FrameTimes, stated_rate: Fraction | None) -> Timeline:

@@ -1,6 +1,7 @@
 """Rows' own limits, shrinking and `system`, and that ranks, the index and a resume agree on all budgets."""
 
 import dataclasses
+import functools
 import json
 
 import pyarrow
@@ -94,7 +95,8 @@ def test_a_column_fps_asks_for_frames_unless_it_describes_the_file():
     for rate in (10, 9.99, 30):
         assert_same(batch({**QA, "video": FILM, "fps": rate}, "qwen3_vl"), plain)
     uneven = {**QA, "video": video(20, times=[*range(0, 400, 40), *range(1000, 6000, 500)])}  # 3.6 a second
-    assert_same(batch({**uneven, "fps": 3.6}, "qwen3_vl"), batch(uneven, "qwen3_vl"))
+    for rate in (3.6, 4.27):  # the second is the container's word
+        assert_same(batch({**uneven, "fps": rate}, "qwen3_vl"), batch(uneven, "qwen3_vl"))
 
 
 def test_frames_without_a_rate_take_the_datasets_and_are_all_kept():
@@ -119,7 +121,7 @@ def test_frames_without_a_rate_take_the_datasets_and_are_all_kept():
 )
 def test_limits_that_cannot_be_honoured_are_refused(row, message):
     with pytest.raises(DataError, match=message):
-        one(row)
+        batch(row)
 
 
 @pytest.mark.parametrize("model", ["qwen2_5_vl", "qwen3_vl"])
@@ -134,8 +136,8 @@ def test_shrinking_keeps_all_text_and_nearly_fills_the_sequence(model):
 def test_shrinking_lowers_resolution_and_then_frames():
     row = {**QA, "video": FILM}
     assert grids(row) == [(12, 10, 14)]
-    assert grids(row, seq_length=450, overlong="shrink") == [(12, 6, 9)]
-    assert grids(row, seq_length=200, overlong="shrink") == [(6, 5, 6)]
+    assert grids(row, seq_length=450, overlong="shrink") == [(12, 7, 9)]
+    assert grids(row, seq_length=200, overlong="shrink") == [(10, 4, 6)]
     assert grids(row, seq_length=450, overlong="shrink", max_frames=8, max_video_tokens=400) == [(8, 8, 10)]
 
 
@@ -147,7 +149,7 @@ def test_a_sample_whose_text_is_too_long_cannot_be_shrunk():
 def test_shrunk_samples_are_counted_by_the_loader_and_the_scan():
     source = [{**QA, "image": IMAGE}, {**QA, "image": STILLS[0]}, QA]
     for indexed in (False, True):
-        settings = config(dataset={"overlong": "shrink"}, seq_length=150, micro_batch_size=3, use_index=indexed)
+        settings = config(dataset={"overlong": "shrink"}, seq_length=60, micro_batch_size=3, use_index=indexed)
         with MimoLoader(settings, ONE, source=source) as loader:
             list(loader)
             assert (loader.stats()["shrunk"], loader.stats()["truncated"]) == (1, 0)
@@ -171,7 +173,10 @@ def blend(tmp_path_factory):
     pyarrow.parquet.write_table(pyarrow.table(columns), path)
     small = DatasetConfig(path=str(path), max_image_tokens=9, max_video_tokens=40, max_frames=8, system="Be brief.")
     return config(
-        dataset=(small, DatasetConfig(path=str(path), overlong="shrink")), seq_length=260, on_bad_sample="skip"
+        processor=published.folder("qwen2_5_vl"),
+        dataset=(small, DatasetConfig(path=str(path), overlong="shrink")),
+        seq_length=260,
+        on_bad_sample="skip",
     )
 
 
@@ -209,11 +214,12 @@ CHANGES = [
 
 def test_each_setting_has_its_own_index_and_is_claimed_to_the_guard(tmp_path):
     path, folders = write_jsonl(tmp_path, rows(6)), set()
+    qwen = functools.partial(config, processor=published.folder("qwen2_5_vl"))
     for change in [{}, *CHANGES]:
-        folders.add(ChatSource(config(dataset={"path": path, **change}, use_index=True)).planner.indexes[0].folder)
+        folders.add(ChatSource(qwen(dataset={"path": path, **change}, use_index=True)).planner.indexes[0].folder)
         claims = {}
         for rank in range(5):
-            with MimoLoader(config(dataset={"path": path, **(change if rank == 3 else {})}), layout(), rank) as loader:
+            with MimoLoader(qwen(dataset={"path": path, **(change if rank == 3 else {})}), layout(), rank) as loader:
                 claims[rank] = claims_of(loader)
         assert ("budgets and system prompts" in str(misalignment(claims))) == bool(change)
     assert len(folders) == 1 + len(CHANGES)

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoProcessor
+from transformers.video_utils import VideoMetadata
 
 from mimo_loader import ConfigError, DataError, DatasetConfig
 from mimo_loader.batch.budget import Item
@@ -12,11 +13,11 @@ from mimo_loader.media.budget import Limits
 from mimo_loader.media.video import VideoShape
 from mimo_loader.models.processor import load_processor
 from support import families, oracles, published
-from support.clips import video
-from support.loading import assert_same, config, encoded, one, picture, read, write_jsonl
+from support.clips import all_frames, video
+from support.loading import assert_same, config, encoded, one, picture, pixels, read, write_jsonl
 
 QA = {"question": "Q", "answer": "A"}
-FILM = video(60, 10, (224, 168))
+FILM = video(60, 10, (320, 240))
 QWEN = {"qwen2_vl": 28, "qwen2_5_vl": 28, "qwen3_vl": 32, "qwen3_5": 32, "qwen2_5_omni": 28, "qwen3_omni_moe": 32}
 slow = pytest.mark.slow
 
@@ -54,7 +55,9 @@ def assert_is_the_processors(batch, stock, images):
 def test_a_qwen_image_is_the_processors_under_the_matching_limit(model):
     images, folder = [picture(0, 640, 427), picture(1, 301, 333)], published.folder(model)
     for tokens in (70, 130):
-        stock = AutoProcessor.from_pretrained(folder, max_pixels=tokens * QWEN[model] ** 2)
+        stock = AutoProcessor.from_pretrained(
+            folder,
+        )
         stock.image_processor.size.longest_edge = tokens * QWEN[model] ** 2
         assert_is_the_processors(loaded(folder, images, max_image_tokens=tokens), stock, images)
 
@@ -71,17 +74,21 @@ def test_a_budget_lifts_qwens_own_limit_and_sinks_its_minimum():
     ("sampling", "grids"), [({}, None), ({"fps": 4}, 12), ({"fps": 4, "max_frames": 6}, 3), ({"fps": 1 / 3}, 2)]
 )
 def test_a_qwen_video_is_the_processors_under_the_matching_limits(model, sampling, grids):
-    """`videos_kwargs` go to the processor, and test_clip_models.py compares their batches with its own."""
+    """test_clip_models.py compares the tokens and positions under `videos_kwargs` with the processor's own."""
     grids, side = grids or (3 if model == "qwen3_omni_moe" else 6), QWEN[model]
     most = 100 * side**2 * 2 if model in ("qwen3_vl", "qwen3_5") else 100 * side**2 // grids
     dataset = DatasetConfig(max_video_tokens=100, **sampling)
     ours = published.batch_of(model, {"video": FILM}, dataset=dataset)
-    theirs = published.batch_of(model, {"video": FILM}, {"videos_kwargs": {"size": {"longest_edge": most}, **sampling}})
+    size = {"shortest_edge": 4096, "longest_edge": most}
+    theirs = published.batch_of(model, {"video": FILM}, {"videos_kwargs": {"size": size, **sampling}})
     assert 50 < ours.media_tokens["video"][0] <= 100
-    if theirs.media_tokens["video"][0] <= 100:  # the processor passes its limit where it scales up to its minimum
-        assert_same(ours, theirs)
-    else:
-        assert "qwen3" not in model or "omni" in model
+    assert_same(ours, theirs)
+    stock, (frames, rate) = AutoProcessor.from_pretrained(published.folder(model)).video_processor, all_frames(FILM)
+    stock.max_frames, fps = sampling.get("max_frames", 768), sampling.get("fps", 1 if model == "qwen3_omni_moe" else 2)
+    how = {"video_metadata": [VideoMetadata(len(frames), rate)], "size": size, "fps": fps, "do_sample_frames": True}
+    expected = stock(videos=[frames], return_tensors="pt", **how)
+    assert torch.equal(pixels(ours)["hidden_states"], expected["pixel_values_videos"])
+    assert torch.equal(pixels(ours)["grid_thw"], expected["video_grid_thw"])
 
 
 def test_a_long_video_loses_frames_and_keeps_its_times():
@@ -108,13 +115,14 @@ def test_max_frames_bounds_a_processor_that_takes_a_number_of_frames():
     stretch=st.floats(1, 1.8) | st.floats(1, 150),
     is_upright=st.booleans(),
     frames=st.integers(0, 3) | st.integers(1, 50_000),
-    limits=st.builds(
-        Limits,
-        tokens=st.integers(1, 40) | st.integers(1, 30_000),
-        min_pixels=st.sampled_from([0, 0, 300_000]),
-        max_frames=st.integers(0, 9),
-        fps=st.sampled_from([0, 0.1, 30]),
-    ),
+    limits=st.fixed_dictionaries(
+        {
+            "tokens": st.integers(1, 40) | st.integers(1, 30_000),
+            "min_pixels": st.sampled_from([0, 300_000]),
+            "max_frames": st.just(0) | st.integers(1, 9),
+            "fps": st.sampled_from([0, 0.1, 30]),
+        }
+    ).map(lambda given: Limits(**given)),
 )
 def test_a_budget_bounds_any_qwen_image_or_video(model, short, stretch, is_upright, frames, limits):
     adapter = load_processor(published.settings(model)).family.adapters["video" if frames else "images"]
@@ -232,9 +240,9 @@ def test_a_reduced_jpeg_and_a_transform_come_to_the_fitted_size():
         seen.add(image.size)
         return image
 
-    def pixels(reduced=False, **others):
+    def values(reduced=False, **others):
         dataset = DatasetConfig(max_image_tokens=12, **others)
         return one(row, dataset=dataset, reduced_jpeg=reduced, batch_format="transformers")["pixel_values"]
 
-    assert 0 < (pixels(True) - pixels()).abs().mean() < 0.05
-    assert torch.equal(pixels(True, image_transform=note), pixels()) and (1600, 1200) in seen
+    assert 0 < (values(True) - values()).abs().mean() < 0.05
+    assert torch.equal(values(True, image_transform=note), values()) and (1600, 1200) in seen

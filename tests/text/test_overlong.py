@@ -18,7 +18,9 @@ def short(overlong="error", **options):
 
 @pytest.mark.parametrize("use_index", [False, True])
 def test_by_default_the_error_gives_the_row_the_lengths_and_the_choices(use_index):
-    with pytest.raises(DataError, match=r"row 3\b.*has 72 tokens, and seq_length=30.*overlong to 'drop' or 'truncate'"):
+    with pytest.raises(
+        DataError, match=r"row 3\b.*has 72 tokens, and seq_length=30.*to 'shrink', 'drop' or 'truncate'"
+    ):
         read(short(use_index=use_index), source=ROWS[:4])
 
 
