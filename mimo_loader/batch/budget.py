@@ -126,7 +126,11 @@ def shrink(
     if not is_short(_LEAST_DETAIL, frames):
         frames = largest(1, frames - 1, functools.partial(is_short, _LEAST_DETAIL))
     least = _LEAST_DETAIL if is_short(_LEAST_DETAIL, frames) else 1
-    found = all_capped(largest(least, seq_length, lambda tokens: is_short(tokens, frames)), frames)
+    tokens = largest(least, seq_length, lambda tokens: is_short(tokens, frames))
+    # Tiles come in large steps, so some items may yet take the next one.
+    lower, higher = all_capped(tokens, frames), all_capped(tokens + 1, frames)
+    count = largest(0, len(items), lambda count: not excess(*higher[:count], *lower[count:]))
+    found = higher[:count] + lower[count:]
     return found, build(found)
 
 
@@ -140,9 +144,10 @@ def check_settings(config: DatasetConfig, name: str, processor: Processor) -> No
     for modality, keys in _KEYS.items():
         given, adapter = [key for key in keys if getattr(config, key)], processor.family.adapters.get(modality)
         if given and adapter is None:
+            reason = f" ({processor.refused[modality]})" if modality in processor.refused else ""
             raise ConfigError(
                 f"{given[0]}={getattr(config, given[0])} of {name} has no effect, as {processor.name} takes no "
-                f"{modality}; remove it."
+                f"{modality}{reason}; remove it."
             )
         if adapter and (most := getattr(config, keys[0])):
             shapes = _ORDINARY_IMAGES if modality == "images" else [adapter.examples.cheapest]

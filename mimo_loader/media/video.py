@@ -157,9 +157,7 @@ def _measure_stream(item: EncodedMedia, container: Any) -> VideoHeader:
     height, width = size[::-1] if orientation.transpose else size
     shape = VideoShape(timeline.steps, height, width, *_as_fraction(timeline.rate))
     times = frames.times if frames.keyframes else ()
-    return VideoHeader(
-        shape, timeline, orientation, times, frames.keyframes, float(stated or 0)
-    )
+    return VideoHeader(shape, timeline, orientation, times, frames.keyframes, float(stated or 0))
 
 
 def _measure_frames(item: EncodedMedia, config: LoaderConfig) -> VideoHeader:

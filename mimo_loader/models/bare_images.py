@@ -33,7 +33,9 @@ def general_images(family: Family, marker: str | None = None) -> ImageAdapter:
     """The faster of the two adapters that fit any image processor."""
     stock = ProcessorImages(family, marker)
     try:
-        has_limit = is_a(family.processor.image_processor, *_TILED, "Gemma4ImageProcessor")
+        has_limit = is_a(
+            family.processor.image_processor, *_TILED, "Gemma4ImageProcessor", "Gemma4UnifiedImageProcessor"
+        )
         return (LimitedImages if has_limit else BareImages)(stock)
     except Exception as error:  # a processor may raise anything at what it does not expect
         if is_the_machines(error):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import EveryRankFault
+from ..errors import DataError, EveryRankFault, is_the_machines
 from ..media import Shape
 from ..media.budget import Fit, Limits
 from ..media.containers import import_av
@@ -131,6 +131,18 @@ class VideoAdapter(MediaAdapter):
 
 
 class ProcessorVideo(VideoAdapter, ByProcessor):
+    def join(self, samples: list[list[Any]]) -> Any:
+        try:
+            return super().join(samples)
+        except (ValueError, RuntimeError) as error:
+            counts = sorted({len(frames) for items in samples for frames, _ in items})
+            if len(counts) < 2 or is_the_machines(error):
+                raise
+            raise DataError(
+                f"{type(self.processor).__name__} cannot put videos of {counts} frames into one batch; give all "
+                "datasets one max_frames that every video reaches, and no fps, or give each rank one video at a time."
+            ) from error
+
     def stand_in(self, shape: Shape) -> np.ndarray:
         size = (len(self.indices(shape)), *shape[1:3], 3)
         if math.prod(size) > _MOST_FRAME_BYTES:

@@ -91,6 +91,13 @@ def test_a_qwen_video_is_the_processors_under_the_matching_limits(model, samplin
     assert torch.equal(pixels(ours)["grid_thw"], expected["video_grid_thw"])
 
 
+@pytest.mark.parametrize("model", quick(["qwen2_5_omni", "qwen3_omni_moe"], "qwen2_5_omni"))
+def test_a_rate_and_a_frame_limit_keep_a_videos_sound_in_step(model):
+    row, sampling = {"video": video(30, 10, kind="matroska", seconds_of_sound=3)}, {"fps": 4, "max_frames": 8}
+    ours = published.batch_of(model, row, dataset=DatasetConfig(**sampling), use_audio_in_video=True)
+    assert_same(ours, published.batch_of(model, row, {"videos_kwargs": sampling}, use_audio_in_video=True))
+
+
 def test_a_long_video_loses_frames_and_keeps_its_times():
     batch = published.batch_of("qwen3_vl", {"video": FILM}, dataset=DatasetConfig(max_video_tokens=2))
     grid = "<|vision_start|><|video_pad|>*1<|vision_end|>"
@@ -231,6 +238,20 @@ def test_video_on_the_general_path_takes_fewer_frames_at_their_true_times(saved)
 
     for budgets in ({"max_frames": 2}, {"fps": 0.4}, {"max_video_tokens": 150}):
         assert_same(batch({}, **budgets), batch({"num_frames": 2}))
+
+
+@slow
+def test_videos_that_the_processor_cannot_stack_are_refused():
+    stock = families.llava_onevision()
+    stock.chat_template = stock.chat_template.replace("{% else %}", "{% elif part.type == 'video' %}<video>{% else %}")
+    source = [{**QA, "video": FILM, "max_frames": frames} for frames in (1, 2)]
+    with pytest.raises(DataError, match=r"cannot put videos of \[1, 2\] frames into one batch"):
+        read(config(processor=stock, batch_format="transformers", micro_batch_size=2), source=source)
+
+
+def test_shrinking_gives_the_next_step_of_tiles_to_as_many_images_as_fit(family):
+    row, dataset = {**QA, "images": [encoded(picture(0, 300, 150))] * 3}, DatasetConfig(overlong="shrink")
+    assert one(row, processor=family("internvl"), dataset=dataset, seq_length=2000).media_tokens["images"] == [7 * 256]
 
 
 def test_a_reduced_jpeg_and_a_transform_come_to_the_fitted_size():
