@@ -120,7 +120,7 @@ def shrink(
         raise EveryRankFault(
             TOO_LONG,
             f"even with its images and videos at their smallest, {reason.partition('; ')[0]}; raise that or shorten "
-            "the row, or set on_bad_sample='skip'",
+            "the row",
         )
     frames = max(map(Item.frames, items, fits))
     if not is_short(_LEAST_DETAIL, frames):

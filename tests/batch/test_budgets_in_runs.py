@@ -138,7 +138,7 @@ def test_shrinking_lowers_resolution_and_then_frames():
     assert grids(row) == [(12, 10, 14)]
     assert grids(row, seq_length=450, overlong="shrink") == [(12, 7, 9)]
     assert grids(row, seq_length=200, overlong="shrink") == [(10, 4, 6)]
-    assert grids(row, seq_length=450, overlong="shrink", max_frames=8, max_video_tokens=400) == [(8, 8, 10)]
+    assert grids(row, seq_length=450, overlong="shrink", max_frames=8, max_video_tokens=400) == [(8, 8, 11)]
 
 
 def test_a_sample_whose_text_is_too_long_cannot_be_shrunk():

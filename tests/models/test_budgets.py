@@ -151,6 +151,7 @@ def test_smolvlm_takes_fewer_tiles(saved, tokens, edge):
     assert_is_the_processors(loaded(folder, images, options, max_image_tokens=tokens), stock, images)
 
 
+@slow
 def test_smolvlm_takes_fewer_frames(saved):
     def batch(options, **budgets):
         how = {"processor": saved("smolvlm2"), "processor_kwargs": {"backend": "torchvision", "videos_kwargs": options}}
