@@ -14,6 +14,7 @@ from ..batch.sample import Sample, SampleReader
 from ..config import LoaderConfig, order_kind, users_functions, uses_index
 from ..device import BatchDevice
 from ..layout import Layout
+from ..manifests import expand
 from ..order.blend import Draw
 from ..plan.earlier import Match
 from ..plan.entries import BlendEntry, Costs, DatasetIdentity, Identity
@@ -39,9 +40,11 @@ class ChatSource(SampleSource):
     inputs: RankInputs  # in a trainer, once the layout is checked
 
     def __init__(self, config: LoaderConfig, rows: Any = None, resolution: Resolution | None = None) -> None:
-        self.reader, self._rows = SampleReader(config, rows, resolution), rows
+        plain = expand(config) if rows is None and resolution is None else config
+        self.reader, self._rows = SampleReader(plain, rows, resolution), rows
         self.datasets = self.reader.catalog.datasets
-        super().__init__(config, [own.rows for own in self.datasets], [own.name for own in self.datasets])
+        super().__init__(plain, [own.rows for own in self.datasets], [own.name for own in self.datasets])
+        self.given_config = config
         self._rank, self._bytes_read = 0, 0
         self._judged: Sequence[BlendEntry] = ()  # whose overlong rows have been
 

@@ -43,10 +43,12 @@ class DatasetConfig(Config):
         None, "the dataset's split, or a slice such as train[:90%] (train)", name="--dataset-split"
     )
     quoted: bool | None = None
+    use_tar_idx: bool = True
     schema: str | Callable[[Any], Any] | None = flag(
         None, "a schema, or MODULE:FUNCTION (detected)", name="--schema-adapter"
     )
     columns: dict[str, str | tuple[str, ...] | None] | None = flag(None, "as in image=photo,answer=label")
+    turn_tags: dict[Literal["role", "content", "user", "assistant", "system", "tool", "tool_call"], str] | None = None
     ignore: tuple[str, ...] = flag((), "what may go unread, as in id,turn.score")
     stray_tags: Literal["error", "text"] = "error"
     overlong: Literal["error", "drop", "truncate", "shrink"] = flag("error", "for a sample past --seq-length")

@@ -74,9 +74,10 @@ class MimoLoader:
         check_micro_batch(config.micro_batch_size, dp_sizes)
         resume.check_count(consumed_samples)
         rank = _own_rank(layout, rank)
-        self.config, self.layout, self.role = config, layout, layout.role(rank)
+        self.layout, self.role = layout, layout.role(rank)
         self._device = BatchDevice(config.device, config.pixel_dtype, config.workers.pin_memory)
         self._source = open_source(config, source, collate_fn, costs)
+        self.config = config = self._source.config  # with the datasets of any manifests
         self._source.check_layout(layout, rank)
 
         entries = self._source.entries(evaluation)

@@ -21,7 +21,7 @@ def open_source(config: LoaderConfig, source: Any, collate_fn: Any = None, costs
             "collate_fn and costs are for samples of your own; pass a map-style dataset as source, and a collate_fn."
         )
     if isinstance(source, SampleSource):
-        if source.config != config:
+        if config not in (source.config, source.given_config):
             raise ConfigError("The source was made with another config than the loader's; give both the same one.")
         return source
     if source is not None and config.processor is None:
@@ -60,5 +60,5 @@ def probe_horizon(config: LoaderConfig, epochs: int = 1, *, source: Any = None) 
     inline = dataclasses.replace(config, workers=WorkerConfig(num_workers=0))
     opened = open_for_planning(inline, source)
     costs = opened.measure(Layout.data_parallel(1)) if config.packing == "full" else None
-    schedule = resume.start(Stream.of(inline, opened.entries(evaluation=False), [1], costs))
+    schedule = resume.start(Stream.of(opened.config, opened.entries(evaluation=False), [1], costs))
     return Horizon(schedule.slots.blend.epoch_start(epochs), schedule.global_batches_until(epochs))

@@ -72,6 +72,7 @@ class SampleSource(ABC):
         if len(lengths) != len(datasets_of(config)):
             raise ConfigError(f"The source has the lengths {list(lengths)}; give the config a DatasetConfig for each.")
         self.config, self.lengths = config, list(lengths)
+        self.given_config = config  # in which a path may stand for several of the datasets
         *self.first_ids, self.rows = itertools.accumulate(lengths, initial=0)
         named = zip(datasets_of(config), names or ["the source"] * len(lengths), strict=True)
         self.labels = distinct_labels([dataset.label or name for dataset, name in named])

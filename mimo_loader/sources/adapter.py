@@ -46,7 +46,7 @@ class Adapter:
         self.media_columns: dict[str, tuple[Any, ...]] = {
             name: self._mapper.media.get(name) or modality.columns
             for name, modality in modalities().items()
-            if modality.is_default or name in self._mapper.media
+            if modality.is_default or self._mapper.media.get(name)
         }
 
     def __call__(self, stored: Any, counts: Mapping[str, int] | None = None) -> Conversation:
@@ -131,7 +131,7 @@ class Adapter:
         """All that decides what conversation a row gives, but for a user's function."""
         config = self._config
         schema = None if self.function else schemas.name_of(self._schema)
-        settings = [config.prompt, sorted(config.ignore), config.stray_tags]
+        settings = [config.prompt, sorted(config.ignore), config.stray_tags, config.turn_tags]
         return [schema, config.schema is None, self._mapper.text, self._mapper.media, *settings]
 
     @functools.cached_property

@@ -16,6 +16,7 @@ from ..errors import ConfigError, malformed, suggest
 from ..media import Modality, default_modality, is_plain, modalities, modality_of, modality_of_column, path_in
 from ..storage.shard import Unread
 from . import reasoning, schemas
+from .archive_rows import picks_members
 from .clips import are_frames, time_columns
 from .leftovers import LABEL_NAME
 from .row import Ledger, Row, RowMapping, listed, tidy
@@ -77,6 +78,7 @@ class RowMapper:
             unknown=tuple(unknown),
             tagged=tagged,
             ignored=frozenset(found.name for found in map(modality_of_column, self._ignored) if found) - tagged,
+            picks_members=picks_members(self._config),
         )
 
     def _names(self, columns: tuple[Any, ...]) -> dict[str, Any]:

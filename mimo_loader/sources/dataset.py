@@ -97,7 +97,7 @@ class Dataset:
 
     def columns_of(self, row: Any) -> Any:
         """A stored row as the user's functions get it."""
-        return columns_of(row, self.config.ignore) if isinstance(row, Members) else row
+        return columns_of(row, self.config) if isinstance(row, Members) else row
 
     def find(self, number: int, item: MediaItem) -> EncodedMedia:
         """The bytes behind one of the media of a row."""

@@ -133,7 +133,7 @@ def _to_column(left: Leftover, key: str, row: Row, read: Conversation) -> _Objec
     if row.exchange and _belongs_to_question(key, value, *row.exchange):
         return _Objection("seems to belong to the question", "write it into the question with a function as schema")
     if isinstance(value, Member):
-        if not read.media or _packs_media(value):
+        if not row.mapping.picks_members and (not read.media or _packs_media(value)):
             return _Objection(f"is {value.name}, which may hold media", "store each item as a plain file")
         return None
     modality = _media_in(left, read)
@@ -185,7 +185,7 @@ def preference_data(name: str) -> EveryRankFault:
 
 
 def _packs_media(member: Member) -> bool:
-    """Such as k.jpg.gz, or Energon's pickled k.jpgs."""
+    """Such as k.jpg.gz, or a pickled k.pngs."""
     words = {f".{word.removesuffix('s')}" for word in member.suffix.split(".")}
     named = any(words & {f".{modality.noun}", *modality.suffixes} for modality in modalities().values())
     return named or modality_by_content(member.read(16)) is not None

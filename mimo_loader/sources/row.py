@@ -29,6 +29,7 @@ class RowMapping:
     unknown: tuple[Any, ...]  # no schema reads them, and only a row's values can tell whether they hold media
     tagged: frozenset[str]  # the modalities whose tags count even in a row that has no item
     ignored: frozenset[str]  # the other modalities whose usual column is in `ignore`, so that their tags are dropped
+    picks_members: bool  # whether the config names the members of a tar's row that hold its media
 
 
 class Leftover(NamedTuple):
@@ -99,7 +100,7 @@ class Row(Fields):
 
     def __init__(self, values: Mapping[Any, Any], ledger: Ledger, mapping: RowMapping, config: DatasetConfig) -> None:
         super().__init__(values, ledger, "")
-        self.mapping, self._prompt = mapping, config.prompt
+        self.mapping, self._prompt, self.turn_tags = mapping, config.prompt, config.turn_tags
         self.schema_is_named = config.schema is not None
         self.took_prompt = False
         self.exchange: tuple[str, str] | None = None  # its question and answer, if they stand in columns

@@ -10,7 +10,7 @@ from ..errors import ConfigError, DataError, suggest
 from .files import File, MissingFile, Storage, is_remote
 from .limits import MAX_ROW_BYTES
 from .patterns import expand_braces
-from .splits import usual_name
+from .splits import listed_as
 
 _NAMES = (".nv-meta/split.yaml", ".nv-meta/split.json")
 
@@ -24,7 +24,7 @@ class SplitFile:
                 raise TypeError
             return {f"{folder}/{posixpath.normpath(name)}" for entry in entries or () for name in expand_braces(entry)}
 
-        self.name, self.folder = file.name, folder
+        self.name, self.folder, self.stamp = file.name, folder, file.stamp
         try:
             content = parse_yaml(file.read(0, MAX_ROW_BYTES), file.name)
             self.excluded = paths(content.get("exclude"))
@@ -43,8 +43,7 @@ class SplitFile:
         if split is None:
             is_whole = all(map(is_wanted, self.splits.get("train", ())))
             split = holding[0] if len(holding) == 1 and not is_whole else "train"
-        name = split if split in self.splits else {usual_name(own): own for own in self.splits}.get(usual_name(split))
-        if name is None:
+        if (name := listed_as(split, self.splits)) is None:
             raise DataError(f"{self.name} lists no split {split!r}. {suggest(split, self.splits)}")
         shards = self.splits[name] - self.excluded
         if absent := sorted(filter(is_wanted, shards.difference(files))):

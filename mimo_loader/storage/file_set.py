@@ -15,6 +15,7 @@ from .cache import Cache
 from .files import File, Stamp, Storage, for_each, is_remote
 from .locate import Location, format_of, formats
 from .shard import Block, Shard
+from .tar_index import IndexedTarShard
 from .unpack import split_suffix, unpacked
 
 logger = logging.getLogger("mimo_loader")
@@ -100,6 +101,11 @@ def stamps_of(location: Location, config: DatasetConfig, storage: Storage) -> li
 def open_files(
     location: Location, stamps: Sequence[Stamp], config: DatasetConfig, storage: Storage, cache: Cache
 ) -> list[Shard]:
+    def prepared(file: File) -> str:
+        """Empty for a file that is scanned. An .idx file has no keys to exclude by, and its digest needs a version."""
+        may_use_idx = config.use_tar_idx and file.url not in location.excluded and file.stamp.version
+        return location.prepared if may_use_idx and file.name.endswith(".tar") else ""
+
     def open_file(file: File) -> Shard:
         module = format_of(file.name)
         if module is None:
@@ -111,11 +117,15 @@ def open_files(
                     f"quoted={config.quoted} is for TSV and CSV files, and {file.url} is none; remove it."
                 )
             options["quoted"] = config.quoted
+        if prepared(file):
+            return IndexedTarShard(file, cache, location.prepared)
         return module.open_shard(unpacked(file, cache), cache, **options)
 
     files = [File(path, storage, stamp) for path, stamp in zip(location.files, stamps, strict=True)]
     # A file has one entry for each way to read it, which holds while the stamp does.
-    names = [f"{file.key} {digest(own) if (own := location.excluded.get(file.url)) else ''}" for file in files]
+    names = [
+        f"{file.key} {digest(own) if (own := location.excluded.get(file.url)) else prepared(file)}" for file in files
+    ]
 
     def unknown(table: dict[str, Any]) -> dict[str, File]:
         return {n: f for n, f in zip(names, files, strict=True) if n not in table or table[n][0] != [*f.stamp]}

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..common import discover
+from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide, reveal, scrub
 from ..errors import ConfigError, DataError, suggest
@@ -33,6 +34,7 @@ class Location(NamedTuple):
     saved: bool = False  # by save_to_disk
     whole_folder: bool = False  # one metadata file stands for the folder, whatever splits that holds
     excluded: Mapping[str, tuple[str, ...]] = {}  # the keys that are left out of a tar
+    prepared: str = ""  # set where Energon has prepared its tars; it changes when that is done again
     narrowed: bool = False  # whether the path has further rows, which a pattern's split or a split file leaves out
 
     @property
@@ -118,7 +120,8 @@ def _of_split(
             excluded |= listing.excluded_keys(own)
         else:
             chosen.update(by_name(own))
-    return Location(tuple(filter(chosen.__contains__, files)), excluded=excluded, narrowed=True)
+    prepared = digest([listing.stamp[:2] for listing in groups if listing])
+    return Location(tuple(filter(chosen.__contains__, files)), excluded=excluded, prepared=prepared, narrowed=True)
 
 
 def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cache: Cache) -> Location:

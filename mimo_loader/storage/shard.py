@@ -26,6 +26,10 @@ class Member(NamedTuple):
     suffix: str  # all that follows the first dot, in lower case
     content: bytes | FileRange
 
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else self.content.size
+
     def read(self, limit: int = MAX_ROW_BYTES) -> bytes:
         return self.content[:limit] if isinstance(self.content, bytes) else self.content.read(0, limit)
 

@@ -13,7 +13,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,11 @@ def usual_name(split: str) -> str:
     return next((name for name, words in _SPLITS.items() if re.fullmatch(words, split)), split)
 
 
+def listed_as(split: str, names: Collection[str]) -> str | None:
+    """The one of a file's names that means `split`, as `val` means `validation`."""
+    return split if split in names else {usual_name(own): own for own in names}.get(usual_name(split))
+
+
 def split_named_in(path: str, wanted: str) -> str | None:
     """The split that a path's deepest marked name speaks of."""
     marks = _marks(wanted)
@@ -100,6 +105,11 @@ def _marks(wanted: str) -> list[tuple[str, re.Pattern[str]]]:
 def split_name(split: str | None) -> str | None:
     """Without its slices."""
     return split and re.split(r"\s*\[", split)[0]
+
+
+def with_name(split: str, name: str) -> str:
+    """The same slices of another split."""
+    return re.sub(r"(^|\+)[^\[+]+", lambda found: found[1] + name, split)
 
 
 def sliced_rows(split: str | None, rows: int) -> list[tuple[int, int]] | None:

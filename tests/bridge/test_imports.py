@@ -14,6 +14,7 @@ INNER_NAMES = {
     "layout": {"LANGUAGE", "colocated_pairs", "routes"},
     "loader.iteration": {"Request", "restore", "truncate_like"},
     "loader.saved_states": {"BRIDGE_SUBFOLDER", "read_state", "saved_iterations"},
+    "manifests": {"expand"},
     "models.processor": {"Processor", "encoder_key", "load_processor"},
     "workers.pool": {"START_UP_SECONDS"},
 }
@@ -24,6 +25,7 @@ SFT_NAMES = {
     "layout": {"DIMENSIONS", "IMAGES", "Role", "check_micro_batch", "encoders", "leads"},
     "loader.iteration": {"source_of"},
     "loader.saved_states": {"iteration_name"},
+    "manifests.metadataset": {"is_metadataset"},
     "models.model_config": {"model_class", "towers_of"},
     "plan.state": {"upgrade"},
     "sample_source": {"distinct_labels"},

@@ -16,6 +16,7 @@ from mimo_loader.config import datasets_of, global_batch_size
 from mimo_loader.config.secrets import hide
 from mimo_loader.loader.iteration import Request, restore, truncate_like
 from mimo_loader.loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
+from mimo_loader.manifests import expand
 
 
 class Batches(Iterator[Batch]):
@@ -100,7 +101,7 @@ def _resumed_loader(
         )
         restore(loader, state, request)
         return loader
-    if len(datasets_of(config)) > 1:
+    if len(datasets_of(expand(config))) > 1:
         raise StateError(
             f"There is no loader state in {hide(folder)}, and a blend cannot resume from a count alone, since its "
             "weights may have changed. Copy that folder along with the checkpoint."

@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 import os
+from collections.abc import Sequence
 
 from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader
 from mimo_loader.config import datasets_of
 from mimo_loader.loader.iteration import source_of, truncate_like
+from mimo_loader.manifests import expand
+from mimo_loader.manifests.metadataset import is_metadataset
 from mimo_loader.sample_source import distinct_labels
 
 from .options import TrainOptions
@@ -17,7 +20,7 @@ class Validation:
     """Each dataset has a loader of its own, so that no micro-batch mixes two."""
 
     def __init__(self, training: MimoLoader, options: TrainOptions, stack: contextlib.ExitStack) -> None:
-        config, datasets = training.config, _held_out(training.config, options)
+        config, datasets = training.config, _held_out(training, options)
         configs = [
             dataclasses.replace(config, dataset=_alone(own), exclude_samples=_excluded(training, own))
             for own in datasets
@@ -44,22 +47,29 @@ class Validation:
         return whole, {label: own.mean for label, own in zip(self._labels, sums, strict=True)}
 
 
-def _held_out(config: LoaderConfig, options: TrainOptions) -> list[DatasetConfig]:
-    datasets = datasets_of(config)
+def _held_out(training: MimoLoader, options: TrainOptions) -> Sequence[DatasetConfig]:
+    given = source_of(training).given_config  # a manifest may list other datasets for validation
+    datasets = datasets_of(given)
     if options.validation_path:
         whole = {"split": None, "subset": None, "label": None, "holdout": None, "holdout_by": None, "holdout_seed": 0}
-        return [DatasetConfig(**{**vars(datasets[0]), **whole, "path": options.validation_path})]
-    if with_holdout := [dataset for dataset in datasets if dataset.holdout]:
+        return _plain(given, [DatasetConfig(**{**vars(datasets[0]), **whole, "path": options.validation_path})])
+    if with_holdout := [dataset for dataset in datasets_of(training.config) if dataset.holdout]:
         return with_holdout
-    if files := [dataset.path for dataset in datasets if dataset.path and os.path.isfile(dataset.path)]:
+    if files := [
+        own.path for own in datasets if own.path and os.path.isfile(own.path) and not is_metadataset(own.path)
+    ]:
         raise ConfigError(
             f"{files[0]} is one file, so it has no validation split; pass --holdout or --validation-path."
         )
-    return [dataclasses.replace(dataset, split="validation") for dataset in datasets]
+    return _plain(given, [dataclasses.replace(dataset, split="validation") for dataset in datasets])
+
+
+def _plain(config: LoaderConfig, datasets: Sequence[DatasetConfig]) -> list[DatasetConfig]:
+    return [own for each in datasets for own in datasets_of(expand(dataclasses.replace(config, dataset=_alone(each))))]
 
 
 def _alone(dataset: DatasetConfig) -> DatasetConfig:
-    return dataclasses.replace(dataset, weight=None, weight_schedule=None)
+    return dataclasses.replace(dataset, weight=None, weight_schedule=None, repeats=None)
 
 
 def _excluded(training: MimoLoader, dataset: DatasetConfig) -> tuple[int, ...]:

@@ -21,11 +21,20 @@ SUFFIXES = (".tar",)
 _HELD_ROW_BYTES = 32 << 20  # the members of a larger row, such as a long video, are read as they are needed
 
 
+class DamagedTar(DataError):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged: {self.reason}. Replace the file."
+
+
 class TarShard(RangeShard):
-    def __init__(self, file: File, cache: Cache, excluded: tuple[str, ...] = ()) -> None:
+    def __init__(self, file: File, cache: Cache, excluded: tuple[str, ...] = (), kind: str = "rows") -> None:
         """`excluded` has the keys of the rows to leave out."""
         self._excluded, self.version = set(excluded), digest(excluded) if excluded else ""
-        super().__init__(file, cache)
+        super().__init__(file, cache, kind)
 
     def find_rows(self, keep: KeepRanges) -> str:
         keep(self.scan(hashed := xxhash.xxh3_64()))
@@ -73,13 +82,13 @@ class TarShard(RangeShard):
         is_light = all(high - low <= _HELD_ROW_BYTES for low, high in ranges)
         if is_light and (not omit or (self.file.remote and stop - start > 1)):
             return self.read_ranges(ranges)
+        return Block(128 * len(ranges), lambda number: self.row_at(*ranges[number]))
 
-        def row(number: int) -> Members:
-            stream, (low, high) = open_stream(self.file), ranges[number]
-            stream.seek(low)
-            return self._row(stream, high, lambda start, size: FileRange(self.file, start, size))
-
-        return Block(128 * len(ranges), row)
+    def row_at(self, low: int, high: int) -> Members:
+        """Only its headers are read."""
+        stream = open_stream(self.file, 2048)  # a header and its extension
+        stream.seek(low)
+        return self._row(stream, high, lambda start, size: FileRange(self.file, start, size))
 
     def _row(self, stream: Any, stop: int, content: Callable[[int, int], bytes | FileRange]) -> Members:
         row = Members()
@@ -89,10 +98,10 @@ class TarShard(RangeShard):
                 if not member.isreg() or member.issparse():
                     raise EveryRankFault("unreadable row", f"{member.name} is a link; store the file itself, whole")
                 row.append(Member(member.name, suffix, content(member.offset_data, member.size)))
-            if archive.offset < stop:  # it was whole when the rows were found
-                raise tarfile.ReadError("a header's checksum fails")
+            if archive.offset != stop:  # it was whole when the rows were found
+                raise tarfile.ReadError("a header's checksum fails" if archive.offset < stop else "a file is cut")
         except tarfile.TarError as error:
-            raise DataError(f"{self.name} is damaged: {error}. Replace the file.") from None
+            raise DamagedTar(self.name, str(error)) from None
         return row
 
 

@@ -1,0 +1,86 @@
+"""A folder from `energon prepare`: its `.nv-meta/dataset.yaml` as a schema and columns. `storage/` reads its splits."""
+
+import dataclasses
+import os
+import re
+from typing import Any
+
+from ..config import DatasetConfig
+from ..errors import ConfigError
+from ..sources.row import MEMBER
+from ..storage.files import MissingFile, is_remote
+from ..storage.locate import format_of, local_path
+from ..storage.patterns import is_pattern
+from .reading import Entry, Reader, only, says_how_to_read
+
+_QUESTION = {"context": "question", "answers": "answers"}
+# Each type's schema, and our names for the fields that it needs.
+_TYPES = {
+    "Captioning": ("caption", {"image": "image", "caption": "caption"}),
+    "OCR": ("caption", {"image": "image", "text": "caption"}),
+    "ImageClassification": ("caption", {"image": "image", "label_name": "caption"}),
+    "VQA": ("qa", {"image": "image", **_QUESTION}),
+    "VQAOCR": ("qa", {"image": "image", **_QUESTION}),
+    "VidQA": ("qa", {"video": "video", **_QUESTION}),
+    "Text": ("document", {"text": "text"}),
+    "ChatML": ("chat", {"conversation": "messages"}),
+}
+_OPTIONAL_IN_CHATML = {"imgs": "image", "videos": "video", "audio": "audio", "tools": "tools"}
+_OWN_SCHEMA = "set the dataset's schema to a function of yours, or to a built-in one that fits the tars' own columns"
+
+
+def read(reader: Reader, dataset: DatasetConfig, name: str | None = None) -> DatasetConfig:
+    """The dataset as it is, unless it is such a folder. `name` is of a file to read in dataset.yaml's place."""
+    path = str(dataset.path)
+    is_folder = not (format_of(path) or is_pattern(path)) if is_remote(path) else os.path.isdir(local_path(path))
+    if says_how_to_read(dataset) or not is_folder:
+        return dataset
+    folder = dataset.path if is_remote(path) else local_path(path)
+    try:
+        entry = reader.yaml(reader.join(str(folder), f".nv-meta/{name or 'dataset.yaml'}"))
+    except MissingFile:
+        if name:
+            raise
+        return dataset
+    return dataclasses.replace(dataset, **_settings(entry, dataset))
+
+
+def _settings(entry: Entry, dataset: DatasetConfig) -> dict[str, Any]:
+    if "sample_loader" in entry.left:
+        raise ConfigError(f"{entry.where} names a sample_loader, which is code and is not run; {_OWN_SCHEMA}.")
+    module, name = entry.take("__module__", str, ""), entry.take("__class__", str, "")
+    if "sample_type" in entry.left:
+        sample_type = entry.inner("sample_type")
+        module, name = sample_type.take("__module__", str), sample_type.take("__class__", str)
+    kind = re.sub("(Sample|Webdataset)$", "", name)
+    # ChatML's module has moved between Megatron-Bridge's releases.
+    if kind not in (*_TYPES, "Crude") or not (module.startswith("megatron.energon") or kind == "ChatML"):
+        raise ConfigError(
+            f"{entry.where} has the sample type {f'{module}.{name}'!r}, which only a task encoder can turn into a "
+            f"conversation; {_OWN_SCHEMA}."
+        )
+    entry.pass_over("subflavors", "they are for a task encoder", usual={})
+    if kind == "Crude":
+        entry.finish(part_filter=f"name the other members in ignore, as in '{MEMBER}npy'")
+        return {}
+    if kind in ("OCR", "ImageClassification") and dataset.prompt == DatasetConfig.prompt:
+        raise ConfigError(f"{entry.where} has {name}s, which hold no question; set the dataset's prompt to one.")
+
+    (schema, names), fields = _TYPES[kind], entry.inner("field_map")
+    if kind == "ChatML":
+        names = names | {field: own for field, own in _OPTIONAL_IN_CHATML.items() if field in fields.left}
+    columns = {own: _column(fields.take(field, str), own) for field, own in names.items()}
+    fields.finish(**dict.fromkeys(fields.left, _OWN_SCHEMA))
+    entry.finish()
+    return only(schema, columns, but=("system", "tools", "reasoning") if kind == "ChatML" else ())
+
+
+def _column(field: str, name: str) -> str:
+    """By the name that it has in any tar, if it has one, so that filters and transforms find it there."""
+    if name == "messages" and re.fullmatch(r"[\w.]*json", field):  # the turns, or an object that holds them
+        return MEMBER + ",".join([*(f"{field}[{key}]" for key in ("conversations", "messages", "conversation")), field])
+    if name in ("question", "answers", "caption", "text") and (
+        found := re.fullmatch(r"json\[([^\W\d]\w*)\]|txt", field)
+    ):
+        return found[1] or "text"
+    return MEMBER + field

@@ -1,0 +1,117 @@
+"""An Energon metadataset, V1 or V2: the datasets of one split, with their weights or repetitions."""
+
+import dataclasses
+import itertools
+import os
+import posixpath
+import re
+
+from ..config import DatasetConfig
+from ..config.secrets import bare, hide
+from ..errors import ConfigError, suggest
+from ..storage.files import is_remote
+from ..storage.locate import format_of
+from ..storage.splits import listed_as, split_name, with_name
+from . import energon_folder
+from .reading import Entry, Reader
+
+_LISTS = {"datasets": "weight", "blend": "weight", "blend_epochized": "repetitions"}
+_MAX_DEPTH, _MAX_DATASETS = 16, 10_000
+_FIXES = {
+    "aux": "store the media in the tars, or name their folder as image_root",
+    "subset": "list that dataset in the config, with a slice such as split='train[:90%]'",
+    "split_config": "put its splits into split.yaml",
+    "join": "write the joined samples into one set of tars",
+}
+
+
+def is_metadataset(path: str) -> bool:
+    return bare(path).lower().endswith((".yaml", ".yml")) and not os.path.isdir(path)
+
+
+def read(reader: Reader) -> list[DatasetConfig] | None:
+    if not is_metadataset(reader.path):
+        return None
+    if subset := reader.outer.subset:
+        raise ConfigError(f"subset={subset!r} has no meaning for the metadataset {bare(reader.path)}; remove it.")
+    return _Walk(reader).file((reader.path,), str(split_name(reader.outer.split or "train")))
+
+
+class _Walk:
+    """`files` are those that lead to an entry, with its own last."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._count = reader, itertools.count(1)
+
+    def file(self, files: tuple[str, ...], split: str) -> list[DatasetConfig]:
+        places = [bare(own) if is_remote(own) else os.path.realpath(own) for own in files]
+        if places[-1] in places[:-1] or len(files) > _MAX_DEPTH:
+            raise ConfigError(
+                f"The metadatasets {' -> '.join(map(bare, files))} form a cycle or are nested more than {_MAX_DEPTH} "
+                "deep; list the datasets themselves."
+            )
+        entry = self._reader.yaml(files[-1])
+        kind = entry.take("__class__", str, "Metadataset")
+        if kind not in ("Metadataset", "MetadatasetV2") or "splits" not in entry.left:
+            raise ConfigError(
+                f"{entry.where} is no Energon metadataset, which is a Metadataset or MetadatasetV2 with `splits`. For "
+                "a prepared dataset, give the folder that holds .nv-meta as the path."
+            )
+        entry.take("__module__", str, "")
+        splits = entry.inner("splits")
+        entry.finish()
+        if (name := listed_as(split, splits.left)) is None:
+            raise ConfigError(f"{entry.where} has no split {split!r}. {suggest(split, splits.left)}")
+        return self._split(splits.inner(name), files, name)
+
+    def _split(self, entry: Entry, files: tuple[str, ...], split: str) -> list[DatasetConfig]:
+        if (key := next((key for key in _LISTS if key in entry.left), None)) is None:
+            return self._reference(entry, files, split)
+        listed = enumerate(entry.take(key, list), 1)
+        items = [self._reader.entry(item, f"entry {number} in {entry.where}") for number, item in listed]
+        entry.finish(**_FIXES)
+        amounts = [item.take(_LISTS[key], float, 1) for item in items]
+        if not (total := sum(amounts)):
+            raise ConfigError(f"{entry.where} has no dataset whose {_LISTS[key]} is above 0; add one.")
+        members = []
+        for item, amount in zip(items, amounts, strict=True):
+            for own in self._reference(item, files, split):
+                outer, inner = ("repeats", "weight") if key == "blend_epochized" else ("weight", "repeats")
+                if getattr(own, inner) is not None:
+                    raise ConfigError(f"{item.where} mixes blend with blend_epochized; use one of them throughout.")
+                factor = 1 if getattr(own, outer) is None else getattr(own, outer)
+                members.append(
+                    dataclasses.replace(own, **{outer: factor * amount / (total if outer == "weight" else 1)})
+                )
+        return members
+
+    def _reference(self, entry: Entry, files: tuple[str, ...], split: str) -> list[DatasetConfig]:
+        reader = self._reader
+        if next(self._count) > _MAX_DATASETS:
+            raise ConfigError(f"{bare(files[0])} stands for over {_MAX_DATASETS:,} datasets; check its nesting.")
+        if "join" in entry.left:
+            raise ConfigError(f"{entry.where} is a 'join', which mimo-loader cannot honour; {_FIXES['join']}.")
+        written, part = entry.take("path", str), entry.take("split_part", str, None)
+        path, label = reader.beside(files[-1], written), _label(written) + (f":{part}" if part else "")
+        is_folder = not (is_metadataset(path) or format_of(path))
+        described_in = entry.take("dataset_config", str, None) if is_folder else None
+        if entry.left.get("split_config") == "split.yaml":
+            entry.take("split_config", str)
+        entry.pass_over("subflavor", "it is for a task encoder")
+        entry.pass_over("subflavors", "they are for a task encoder", usual={})
+        entry.pass_over("shuffle_over_epochs_multiplier", "each pass is shuffled by itself", usual=1)
+        entry.finish(**_FIXES)
+        if is_metadataset(path):
+            inner = self.file((*files, path), part or split)
+            return [dataclasses.replace(own, label=f"{label}/{own.label}") for own in inner]
+        # A JSON Lines file has no splits. The user's slices hold for each dataset.
+        name, given = (part or split) if is_folder else "train", reader.outer.split or "train"
+        member = reader.member(label, path, split=with_name(given, name))
+        return [energon_folder.read(reader, member, described_in)]
+
+
+def _label(written: str) -> str:
+    """Without what depends on where the data is mounted."""
+    name = posixpath.normpath(bare(hide(written)))
+    name = name.rpartition("/")[2] if "://" in written or name.startswith("/") else re.sub(r"^(\.\./)+", "", name)
+    return re.sub(r"\.(ya?ml|jsonl)$", "", name)
