@@ -4,21 +4,26 @@ It goes on truncating, and keeps its usable rows. Where lengths have changed, th
 cache tells which samples the run has had.
 """
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..batch.sample import SampleReader
-from ..errors import StateError
+from ..common import spread
+from ..errors import EveryRankFault, MimoLoaderError, StateError
 from ..index.build import find_indexes
 from ..index.store import Index
 from ..layout import IMAGES, Layout
 from ..plan.earlier import Match
 from ..plan.entries import BlendEntry, DatasetIdentity
 from ..plan.state import EarlierRecord, EarlierState
+from ..sources.archive_rows import picks_members
 from ..sources.dataset import Dataset
 from .planning import Planner
+
+_COMPARED_ROWS = 16
 
 
 def with_fingerprints(
@@ -54,6 +59,7 @@ def carry_over(found: Match, reader: SampleReader, planner: Planner, layout: Lay
             if dataset.fingerprint != record.fingerprint and dataset.former_reading:
                 advice.append(dataset.former_reading)
             continue  # it is refused
+        _check_same_samples(dataset, reader)
         if planned_from:
             planned_from[entry.number] = _planned_from(state, record, entry, reader, planner.indexes[entry.number])
             if (then := _digest(record)) != (now := _digest(entry)):
@@ -69,6 +75,27 @@ def carry_over(found: Match, reader: SampleReader, planner: Planner, layout: Lay
         indexes = [index for index in planned_from if index]
         costs = planner.costs(layout, indexes) if len(indexes) == len(planned_from) else None
     return Match(state._replace(datasets=records), entries, served, costs, advice)
+
+
+def _check_same_samples(dataset: Dataset, reader: SampleReader) -> None:
+    """Earlier releases read an Energon folder by its tars' columns, and not by its field_map."""
+    if not picks_members(dataset.config):
+        return
+    config = dataclasses.replace(dataset.config, schema=None, columns=None)
+    try:
+        then = Dataset(config, None, reader.catalog, dataset.resolved._replace(config=config))
+    except MimoLoaderError:  # so the run had a schema or columns, and the user has chosen to do without them
+        return
+    for row in map(dataset.peek, spread(dataset.rows, _COMPARED_ROWS)):
+        try:
+            old, new = then.conversation(row), dataset.conversation(row)
+        except EveryRankFault:  # judged when its turn comes
+            continue
+        if old.messages != new.messages:
+            raise StateError(
+                f"The field_map of {dataset.name} gives other samples than the release that saved this state read "
+                f"there. To continue that run, set the dataset's schema={old.schema!r}."
+            )
 
 
 def _usable_rows(number: int, record: EarlierRecord, kept: str, reader: SampleReader, planner: Planner) -> np.ndarray:

@@ -20,7 +20,7 @@ def expand(config: LoaderConfig) -> LoaderConfig:
     """The config with each manifest's datasets in its place. Expanding that again changes nothing."""
     given, datasets = datasets_of(config), []
     for outer in given:
-        if outer.path is None or outer.name:
+        if not outer.path or outer.name:
             datasets.append(outer)
             continue
         reader = Reader(config, outer)

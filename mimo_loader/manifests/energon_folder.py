@@ -31,13 +31,13 @@ _OWN_SCHEMA = "set the dataset's schema to a function of yours, or to a built-in
 
 def read(reader: Reader, dataset: DatasetConfig, name: str | None = None) -> DatasetConfig:
     """The dataset as it is, unless it is such a folder. `name` is of a file to read in dataset.yaml's place."""
-    path = str(dataset.path)
-    is_folder = not (format_of(path) or is_pattern(path)) if is_remote(path) else os.path.isdir(local_path(path))
+    path = dataset.path or ""
+    folder = path if is_remote(path) else local_path(path)
+    is_folder = not (format_of(path) or is_pattern(path)) if is_remote(path) else os.path.isdir(folder)
     if says_how_to_read(dataset) or not is_folder:
         return dataset
-    folder = dataset.path if is_remote(path) else local_path(path)
     try:
-        entry = reader.yaml(reader.join(str(folder), f".nv-meta/{name or 'dataset.yaml'}"))
+        entry = reader.yaml(reader.join(folder, f".nv-meta/{name or 'dataset.yaml'}"))
     except MissingFile:
         if name:
             raise
@@ -62,7 +62,7 @@ def _settings(entry: Entry, dataset: DatasetConfig) -> dict[str, Any]:
     entry.pass_over("subflavors", "they are for a task encoder", usual={})
     if kind == "Crude":
         entry.finish(part_filter=f"name the other members in ignore, as in '{MEMBER}npy'")
-        return {}
+        return {"columns": {}}  # the tars' own
     if kind in ("OCR", "ImageClassification") and dataset.prompt == DatasetConfig.prompt:
         raise ConfigError(f"{entry.where} has {name}s, which hold no question; set the dataset's prompt to one.")
 

@@ -1,10 +1,10 @@
 """An Energon metadataset, V1 or V2: the datasets of one split, with their weights or repetitions."""
 
 import dataclasses
-import itertools
 import os
 import posixpath
 import re
+from typing import NamedTuple
 
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide
@@ -34,16 +34,38 @@ def read(reader: Reader) -> list[DatasetConfig] | None:
         return None
     if subset := reader.outer.subset:
         raise ConfigError(f"subset={subset!r} has no meaning for the metadataset {bare(reader.path)}; remove it.")
-    return _Walk(reader).file((reader.path,), str(split_name(reader.outer.split or "train")))
+    split, members = reader.outer.split or "train", []
+    for own in _Walk(reader).file((reader.path,), str(split_name(split))):
+        sliced = with_name(split, own.split)  # the user's slices hold for each dataset
+        member = reader.member(own.label, own.path, split=sliced, weight=own.weight, repeats=own.repeats)
+        members.append(energon_folder.read(reader, member, own.described_in))
+    if any(own.schema == "caption" for own in members):  # then the prompt is for those
+        asked = ("qa", "chat", "document")
+        return [
+            dataclasses.replace(own, prompt=DatasetConfig.prompt) if own.schema in asked else own for own in members
+        ]
+    return members
+
+
+class _Listed(NamedTuple):
+    label: str
+    path: str
+    split: str
+    described_in: str | None  # in the place of dataset.yaml
+    weight: float | None = None
+    repeats: float | None = None
 
 
 class _Walk:
     """`files` are those that lead to an entry, with its own last."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._count = reader, itertools.count(1)
+        self._reader = reader
+        self._found: dict[tuple[str, str], list[_Listed]] = {}
 
-    def file(self, files: tuple[str, ...], split: str) -> list[DatasetConfig]:
+    def file(self, files: tuple[str, ...], split: str) -> list[_Listed]:
+        if (files[-1], split) in self._found:
+            return self._found[files[-1], split]
         places = [bare(own) if is_remote(own) else os.path.realpath(own) for own in files]
         if places[-1] in places[:-1] or len(files) > _MAX_DEPTH:
             raise ConfigError(
@@ -62,9 +84,9 @@ class _Walk:
         entry.finish()
         if (name := listed_as(split, splits.left)) is None:
             raise ConfigError(f"{entry.where} has no split {split!r}. {suggest(split, splits.left)}")
-        return self._split(splits.inner(name), files, name)
+        return self._found.setdefault((files[-1], split), self._split(splits.inner(name), files, name))
 
-    def _split(self, entry: Entry, files: tuple[str, ...], split: str) -> list[DatasetConfig]:
+    def _split(self, entry: Entry, files: tuple[str, ...], split: str) -> list[_Listed]:
         if (key := next((key for key in _LISTS if key in entry.left), None)) is None:
             return self._reference(entry, files, split)
         listed = enumerate(entry.take(key, list), 1)
@@ -73,26 +95,24 @@ class _Walk:
         amounts = [item.take(_LISTS[key], float, 1) for item in items]
         if not (total := sum(amounts)):
             raise ConfigError(f"{entry.where} has no dataset whose {_LISTS[key]} is above 0; add one.")
-        members = []
+        found = []
         for item, amount in zip(items, amounts, strict=True):
             for own in self._reference(item, files, split):
-                outer, inner = ("repeats", "weight") if key == "blend_epochized" else ("weight", "repeats")
-                if getattr(own, inner) is not None:
+                if key == "blend_epochized" and own.weight is None:
+                    found.append(own._replace(repeats=amount * (1 if own.repeats is None else own.repeats)))
+                elif key != "blend_epochized" and own.repeats is None:
+                    found.append(own._replace(weight=amount * (1 if own.weight is None else own.weight) / total))
+                else:
                     raise ConfigError(f"{item.where} mixes blend with blend_epochized; use one of them throughout.")
-                factor = 1 if getattr(own, outer) is None else getattr(own, outer)
-                members.append(
-                    dataclasses.replace(own, **{outer: factor * amount / (total if outer == "weight" else 1)})
-                )
-        return members
+            if len(found) > _MAX_DATASETS:
+                raise ConfigError(f"{entry.where} stands for over {_MAX_DATASETS:,} datasets; check its nesting.")
+        return found
 
-    def _reference(self, entry: Entry, files: tuple[str, ...], split: str) -> list[DatasetConfig]:
-        reader = self._reader
-        if next(self._count) > _MAX_DATASETS:
-            raise ConfigError(f"{bare(files[0])} stands for over {_MAX_DATASETS:,} datasets; check its nesting.")
+    def _reference(self, entry: Entry, files: tuple[str, ...], split: str) -> list[_Listed]:
         if "join" in entry.left:
             raise ConfigError(f"{entry.where} is a 'join', which mimo-loader cannot honour; {_FIXES['join']}.")
         written, part = entry.take("path", str), entry.take("split_part", str, None)
-        path, label = reader.beside(files[-1], written), _label(written) + (f":{part}" if part else "")
+        path, label = self._reader.beside(files[-1], written), _label(written) + (f":{part}" if part else "")
         is_folder = not (is_metadataset(path) or format_of(path))
         described_in = entry.take("dataset_config", str, None) if is_folder else None
         if entry.left.get("split_config") == "split.yaml":
@@ -102,12 +122,8 @@ class _Walk:
         entry.pass_over("shuffle_over_epochs_multiplier", "each pass is shuffled by itself", usual=1)
         entry.finish(**_FIXES)
         if is_metadataset(path):
-            inner = self.file((*files, path), part or split)
-            return [dataclasses.replace(own, label=f"{label}/{own.label}") for own in inner]
-        # A JSON Lines file has no splits. The user's slices hold for each dataset.
-        name, given = (part or split) if is_folder else "train", reader.outer.split or "train"
-        member = reader.member(label, path, split=with_name(given, name))
-        return [energon_folder.read(reader, member, described_in)]
+            return [own._replace(label=f"{label}/{own.label}") for own in self.file((*files, path), part or split)]
+        return [_Listed(label, path, (part or split) if is_folder else "train", described_in)]  # a file has no splits
 
 
 def _label(written: str) -> str:

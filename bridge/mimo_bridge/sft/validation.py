@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
-from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader
+from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, OrderConfig
 from mimo_loader.config import datasets_of
 from mimo_loader.loader.iteration import source_of, truncate_like
 from mimo_loader.manifests import expand
@@ -65,7 +65,8 @@ def _held_out(training: MimoLoader, options: TrainOptions) -> Sequence[DatasetCo
 
 
 def _plain(config: LoaderConfig, datasets: Sequence[DatasetConfig]) -> list[DatasetConfig]:
-    return [own for each in datasets for own in datasets_of(expand(dataclasses.replace(config, dataset=_alone(each))))]
+    blend = dataclasses.replace(config, order=OrderConfig(), blend_by="samples")  # which takes any datasets
+    return [own for each in datasets for own in datasets_of(expand(dataclasses.replace(blend, dataset=_alone(each))))]
 
 
 def _alone(dataset: DatasetConfig) -> DatasetConfig:
