@@ -171,7 +171,7 @@ class Reader:
         if not is_remote(folder) or name.startswith("/"):
             return posixpath.normpath(posixpath.join(folder, name))
         root = _ROOT.findall(bare(folder))[0]
-        inner = posixpath.normpath(f"/{bare(folder)[len(root) :].lstrip('/')}/{name}")
+        inner = posixpath.normpath(posixpath.join(bare(folder)[len(root) :] or "/", name)).rstrip("/")
         return hide(root.replace("://", f"://{login_of(reveal(folder))}") + inner)
 
     def beside(self, file: str, name: str) -> str:

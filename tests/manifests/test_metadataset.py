@@ -2,6 +2,7 @@ import contextlib
 import shutil
 from collections import Counter
 
+import fsspec
 import pytest
 import yaml
 
@@ -93,13 +94,15 @@ def test_worker_processes_open_the_same_datasets(mix):
     assert_same(read(config(mix, workers=workers), count=2), read(config(mix), count=2))
 
 
+@pytest.mark.slow  # for importing Megatron
+@pytest.mark.megatron
 def test_mimo_sft_validates_on_the_val_split(mix, folder):
     from mimo_bridge.sft.options import TrainOptions
+    from mimo_bridge.sft.validation import Validation
 
-    validation = pytest.importorskip("mimo_bridge.sft.validation")
     for path, labels in ((mix, ["more/inner/b", "more/inner/c"]), (folder / "a", [str(folder / "a")])):
         with contextlib.ExitStack() as stack:
-            found = validation.Validation(
+            found = Validation(
                 MimoLoader(config(path, micro_batch_size=1), ONE), TrainOptions(do_validation=True), stack
             )
             assert found._labels == labels
@@ -173,3 +176,13 @@ def test_a_remote_metadataset_passes_its_login_on_and_never_shows_it(tmp_path):
         assert "SECRET" not in str(caught.value)
         with pytest.raises(ConfigError, match="not sent to another host"):
             members({"path": f"{url}/m/mix.yaml", "split": "val", "storage_options": {"headers": {"X-Key": "k"}}})
+
+
+def test_a_metadataset_at_the_top_of_a_bucket_gives_the_batches_of_a_local_one(folder):
+    store, path = fsspec.filesystem("memory"), meta(folder, train={"blend": [{"path": "./a"}, {"path": "b/"}]})
+    store.put(str(folder), "/bucket", recursive=True)
+    try:
+        found = read(config("memory://bucket/mix.yaml", order={"shuffle": "block"}))
+    finally:
+        store.rm("/bucket", recursive=True)
+    assert_same(found, read(config(path, order={"shuffle": "block"})))
