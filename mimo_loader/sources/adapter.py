@@ -47,7 +47,7 @@ class Adapter:
         self.media_columns: dict[str, tuple[Any, ...]] = {
             name: self._mapper.media.get(name) or modality.columns
             for name, modality in modalities().items()
-            if modality.is_default or name in self._mapper.media
+            if modality.is_default or self._mapper.media.get(name)
         }
 
     def __call__(self, stored: Any, counts: Mapping[str, int] | None = None) -> Conversation:
