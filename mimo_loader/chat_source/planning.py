@@ -67,9 +67,9 @@ def judge_bad_rows(config: LoaderConfig, dataset: Dataset, index: Index, overlon
 class Planner:
     """`selections` has an entry for each dataset. `indexes` has one for each too, or none at all."""
 
-    def __init__(self, source: SampleSource, reader: SampleReader, rank: int) -> None:
+    def __init__(self, source: SampleSource, reader: SampleReader, rank: int, opens_indexes: bool = True) -> None:
         self._source, self._reader, self._catalog, self._config = source, reader, reader.catalog, reader.config
-        count = len(self._catalog.datasets) if uses_index(self._config) else 0
+        count = len(self._catalog.datasets) if opens_indexes and uses_index(self._config) else 0
         with running(source, rank) as run:
             self.selections = select_all(reader, run)
             self.indexes = [open_index(reader, number, run, self.selections[number]) for number in range(count)]

@@ -1,147 +1,81 @@
-"""`check` and `index`, which scan every row: one decodes all media and reports, and the other builds the index."""
+"""`check` scans every row, and reports what each dataset holds and what a run would take from it."""
 
 import argparse
 import dataclasses
 import json
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ..chat_source.planning import Planner, judge_bad_rows
 from ..chat_source.source import ChatSource
-from ..config import LoaderConfig
-from ..errors import TOO_LONG
-from ..index.build import open_index
-from ..index.chunks import chunks
-from ..index.scan import Measures, ScanTask
-from ..index.selection import select_all, select_rows
-from ..workers.pool import most_workers, running
-from .console import printable, table
-from .flags import read_settings, with_demo_parts
-
-_QUANTILES = {"min": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1.0}
-_TALLIES = {
-    "schemas": "Rows by schema",
-    "cut_off": "Rows by what was cut off",
-    "unread": "Rows by what goes unread (if that is meant, pass --ignore)",
-}
-_SHOWN, _LISTED = 3, 1000  # bad rows of each cause, as text and in JSON
-
-
-def _scanning_config(args: argparse.Namespace) -> LoaderConfig:
-    """A scan has no trainer beside it, so it takes a worker for each core, also of a cluster, unless told otherwise."""
-    settings = read_settings(args)
-    config = with_demo_parts(settings.config, settings.layout)
-    if "workers.num_workers" in settings.given:
-        return config
-    workers = dataclasses.replace(config.workers, num_workers=most_workers(config.workers))
-    return dataclasses.replace(config, workers=workers)
+from ..config import uses_index
+from ..errors import ConfigError, DataError
+from ..layout import Layout
+from ..plan.history import Stream
+from ..plan.schedule import Schedule
+from .check_text import draw
+from .flags import DEFAULT_ITERATIONS, LENGTH_FLAGS, RunLength, Settings, read_settings
+from .run_config import config_of_run, for_scanning
+from .shares import in_first_epoch, in_run, run_length
+from .survey import Survey
 
 
 def run(args: argparse.Namespace) -> int:
-    report = check(_scanning_config(args))
+    report = check(read_settings(args, LENGTH_FLAGS))
     print(json.dumps(report, indent=1) if args.json else draw(report))
-    return 1 if report["bad_rows"] else 0
+    return 1 if report["bad_rows"] or report["refusal"] else 0
 
 
-def check(config: LoaderConfig) -> dict[str, Any]:
-    source, rows, truncated = ChatSource(config), 0, 0
-    histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(config.seq_length + 1, np.int64))
-    tallies: dict[str, Counter[str]] = {name: Counter() for name in _TALLIES}
-    findings: dict[str, dict[str, Any]] = {"faults": {}, "overlong": {}}
-    for found in _scan(source):
-        rows += int(np.count_nonzero(found.text["tokens"])) + len(found.faults)
-        media = {f"{source.reader.modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
-        counts = {"tokens": found.text["tokens"], **media, "supervised tokens": found.text["supervised"]}
-        for name, values in counts.items():
-            np.add.at(histograms[name], values[found.text["tokens"] > 0], 1)
-        truncated += int(np.count_nonzero(found.text["truncated"])) - len(found.overlong)
-        for tally, more in zip(tallies.values(), (found.schemas, found.truncated, found.unread), strict=True):
-            tally.update(more)
-        for row in sorted(found.faults + found.overlong):
-            choice = source.reader.catalog.locate(row.sample_id)[0].config.overlong
-            if choice == "drop" and row.cause == TOO_LONG:
-                _note(findings["overlong"], "dropped", row.sample_id, source.describe(row.sample_id))
-            elif choice == "truncate" and row in found.overlong:
-                _note(findings["overlong"], "truncated", row.sample_id, source.describe(row.sample_id))
-                truncated += 1
-            else:
-                _note(findings["faults"], row.cause, row.sample_id, row.message)
-    return {
-        "rows": rows,
-        "left_out": source.rows - rows,
-        "bad_rows": sum(fault["count"] for fault in findings["faults"].values()),
-        "truncated": truncated,
-        "seq_length": config.seq_length,
-        **{name: dict(tally.most_common(_LISTED)) for name, tally in tallies.items()},
-        **{name: dict(sorted(own.items(), key=lambda item: -item[1]["count"])) for name, own in findings.items()},
-        "spread": {name: _quantiles(values) for name, values in histograms.items() if values.any()},
-    }
+def check(settings: Settings) -> dict[str, Any]:
+    length, config = run_length(settings), for_scanning(config_of_run(settings), settings)
+    # Bad rows must not hide the shares, so the plan is that of a run which skips them.
+    source = ChatSource(dataclasses.replace(config, on_bad_sample="skip", max_skips=sys.maxsize))
+    for sample_id in config.exclude_samples:
+        source.check_id(sample_id)
+    # The scan's own indexes spare a second pass, and leave none in the cache that mending the rows would make stale.
+    planner, cache = Planner(source, source.reader, 0, opens_indexes=False), source.reader.catalog.cache.folder
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="check-", dir=cache, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {cache}: {error.strerror}; choose another cache_dir.") from error
+    with scratch as folder:
+        survey = Survey(source, planner.selections, Path(folder))
+        report: dict[str, Any] = survey.totals() | {"datasets": survey.datasets, "run": None, "refusal": None}
+        shares: dict[str, list[Any]] = dict.fromkeys(("epoch", "run"), [None] * len(survey.datasets))
+        try:
+            schedule = _schedule(source, planner, survey, settings.layout)
+            shares["epoch"] = in_first_epoch(schedule)
+            if length:
+                report["run"], shares["run"] = in_run(schedule, length)
+        except (ConfigError, DataError) as error:  # reported beside the scan, which may have taken hours
+            report["refusal"] = str(error)
+    for number, own in enumerate(survey.datasets):
+        own |= {name: found[number] for name, found in shares.items()}
+    return report | {"assumed": _assumed(settings, source, length, report["bad_rows"])}
 
 
-def _note(findings: dict[str, Any], cause: str, sample_id: int, message: str) -> None:
-    finding = findings.setdefault(cause, {"count": 0, "rows": []})
-    finding["count"] += 1
-    if finding["count"] <= _LISTED:
-        finding["rows"].append({"sample_id": sample_id, "message": message})
+def _schedule(source: ChatSource, planner: Planner, survey: Survey, layout: Layout) -> Schedule:
+    if uses_index(source.config):
+        planner.indexes = survey.indexes
+        for dataset, index in zip(source.datasets, survey.indexes, strict=True):
+            if refusal := judge_bad_rows(source.config, dataset, index, dataset.config.overlong).refusal:
+                raise DataError(refusal)
+    costs = planner.costs(Layout.data_parallel(1), survey.indexes)._replace(tokens=survey.tokens.__getitem__)
+    dp_sizes = [module.dp for module in layout.modules.values()]
+    return Schedule.new(Stream.of(source.config, planner.training(), dp_sizes, costs))
 
 
-def _scan(source: ChatSource) -> Iterator[Measures]:
-    """Of the rows that filters and slices leave."""
-    catalog = source.reader.catalog
-    with running(source) as run_tasks:
-        selections = select_all(source.reader, run_tasks)
-        tasks = (
-            ScanTask(chunk.sample_ids, True, chunk.kept)
-            for number, selection in enumerate(selections)
-            for chunk in chunks(catalog, number, selection and selection.kept)
-        )
-        yield from run_tasks(tasks, "Checking", catalog.rows)
-
-
-def _quantiles(histogram: np.ndarray) -> dict[str, int]:
-    below = histogram.cumsum()
-    return {name: int(np.searchsorted(below, max(1, share * below[-1]))) for name, share in _QUANTILES.items()}
-
-
-def draw(report: dict[str, Any]) -> str:
-    parts = [
-        f"{report['rows']:,} rows: {report['bad_rows']:,} bad, and {report['truncated']:,} cut to "
-        f"{report['seq_length']} tokens."
-    ]
-    if report["left_out"]:
-        parts[0] += f" {report['left_out']:,} more are left out by the filter or the slice."
-    for name, title in _TALLIES.items():
-        if counts := [f"{key} {count:,}" for key, count in report[name].items()]:
-            parts[0] += printable(f"\n{title}: {', '.join(counts[:20])}{', ...' if counts[20:] else '.'}")
-    if report["spread"]:
-        parts.append(table(["a sample's", *_QUANTILES], ([name, *q.values()] for name, q in report["spread"].items())))
-    for cause, fault in (report["faults"] | report["overlong"]).items():
-        shown = [f"  {printable(row['message'])}" for row in fault["rows"][:_SHOWN]]
-        more = [f"  and {fault['count'] - _SHOWN:,} more; see --json"] if fault["count"] > _SHOWN else []
-        parts.append("\n".join([f"{cause}: {fault['count']:,}", *shown, *more]))
-    return "\n\n".join(parts)
-
-
-def index(args: argparse.Namespace) -> None:
-    config = _scanning_config(args)
-    source = ChatSource(dataclasses.replace(config, verify_index=config.verify_index or args.verify))
-    datasets = source.datasets
-    with running(source) as run_tasks:
-        indexes, selections = [], []
-        for number in range(len(datasets)):
-            selection = select_rows(source.reader, number, run_tasks, rebuild=args.rebuild)
-            selections.append(selection)
-            indexes.append(open_index(source.reader, number, run_tasks, selection, rebuild=args.rebuild))
-    for dataset, built, selection in zip(datasets, indexes, selections, strict=True):
-        print(printable(f"{dataset.name}: {len(built.usable):,} of {dataset.rows:,} rows are usable; {built.folder}"))
-        if selection:
-            print(f"  left out: {dataset.rows - len(selection.kept):,}; held out: {len(selection.held_out):,}")
-        for cause, count in built.summary.faults.items():
-            print(printable(f"  {cause}: {count:,}, such as {built.summary.examples[cause]}"))
-        if len(built.overlong):
-            count, choice = len(built.overlong), dataset.config.overlong
-            print(f"  usable only if truncated to {config.seq_length} tokens: {count:,}; overlong is {choice!r}")
-    if args.verify and not config.verify_index:
-        print("To train with this index, set verify_index: true.")
+def _assumed(settings: Settings, source: ChatSource, length: RunLength | None, bad_rows: int) -> list[str]:
+    size, notes = settings.config.micro_batch_size, []
+    if length and length.train_iters is None and not length.train_full_dataset:
+        notes.append(f"The section `train` gives no length, so mimo-sft's {DEFAULT_ITERATIONS} iterations are assumed.")
+    if length and not settings.given & {"micro_batch_size", "global_batch_size"}:
+        notes.append(f"No batch size is given, so a global batch of {size} is assumed.")
+    if bad_rows:
+        notes.append("Bad rows can stop a run. Tokens, shares and passes are those of one that skips them.")
+    if any(own.transforms.changes_rows for own in source.datasets):
+        notes.append("Tokens are counted before any transform.")
+    return notes

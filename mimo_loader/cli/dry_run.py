@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+import logging
 import math
 from collections import Counter, defaultdict
 from typing import Any
@@ -17,14 +18,22 @@ from ..layout import Layout
 from ..loader.guard import misalignment
 from ..loader.iteration import MimoLoader, claims_of
 from .console import table
-from .flags import read_settings, with_demo_parts
+from .flags import read_settings
+from .run_config import config_of_run
+
+logger = logging.getLogger("mimo_loader")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.steps < 1 or not args.step_time > 0:
         raise ConfigError(f"--steps {args.steps} and --step-time {args.step_time} must both be above 0.")
     settings = read_settings(args)
-    report = play(with_demo_parts(settings.config, settings.layout), settings.layout, args.steps, args.step_time)
+    assumed = settings.assumed()
+    if "layout" not in settings.given:
+        assumed.append("No layout is given, so one rank does all the work. Give yours with --component.")
+    for note in assumed:  # first, since they may explain an error
+        logger.info("%s", note)
+    report = play(config_of_run(settings), settings.layout, args.steps, args.step_time) | {"assumed": assumed}
     print(json.dumps(report, indent=1) if args.json else draw(report))
 
 
@@ -87,8 +96,10 @@ def draw(report: dict[str, Any]) -> str:
         ]
 
     header = ["role", "ranks", "ms a sample", "mostly", "media decoded", "token fill", "cut, skipped", "workers"]
+    ranks = report["world_size"]
+    outcome = f"All {ranks} ranks hold the same samples over" if ranks > 1 else "One rank has played"
     return (
-        f"All {report['world_size']} ranks hold the same samples over {report['steps']} steps.\n\n"
+        f"{outcome} {report['steps']} steps.\n\n"
         f"{table(header, map(row, report['roles']))}\n\n"
         f"The last column is how many workers a rank needs to keep up with steps of {report['step_time']:g} s."
     )

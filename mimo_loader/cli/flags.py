@@ -3,18 +3,20 @@
 import argparse
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..config import LoaderConfig, datasets_of
-from ..config.base import Config, nested_config, parse_yaml, read_yaml, types_in
+from ..config import LoaderConfig, datasets_of, order_kind
+from ..config.base import Config, flag, nested_config, parse_yaml, read_yaml, types_in
 from ..config.secrets import hide
 from ..errors import ConfigError
 from ..layout import Layout
 
 logger = logging.getLogger("mimo_loader")
 TINY_OMNI = "tiny-omni"  # as --hf-model, a new model for the built-in processor
-_DEFAULT_LAYOUT = ["images=dp=2", "language=dp=3"]
+DEFAULT_ITERATIONS = 40
+_MICRO_BATCH = 12  # without a layout. A run of mimo-sft has as many then
 Flags = Mapping[str, dataclasses.Field[Any]]  # by the key that each sets, with a dot after a section
 
 
@@ -107,16 +109,43 @@ def add_loader_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+class RunLength(Config):
+    """The keys of the section `train` that `check` and mimo-sft both read."""
+
+    train_iters: int | None = flag(
+        None, "optimizer steps in all, with those before a resume (mimo-sft: 40)", replaces="train_full_dataset", ge=0
+    )
+    train_full_dataset: bool = flag(False, "train for one epoch instead", replaces="train_iters")
+
+    def __post_init__(self) -> None:
+        if self.train_full_dataset and self.train_iters is not None:
+            raise ConfigError("--train-full-dataset and --train-iters both set the run's length; keep one.")
+
+
+LENGTH_FLAGS = flags_of(RunLength, "train.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     config: LoaderConfig
     layout: Layout
     train: dict[str, Any]  # the file's section for mimo-sft
-    given: frozenset[str]  # the config's keys that the user gave in any way, such as "workers.num_workers"
+    given: frozenset[str]  # the keys that the user gave in any way, such as "workers.num_workers" or "layout"
+
+    def assumed(self) -> list[str]:
+        """What decides a batch's samples and was not given, as sentences."""
+        config, notes = self.config, []
+        if "micro_batch_size" not in self.given:
+            notes.append(f"No micro_batch_size is given, so {config.micro_batch_size} is assumed.")
+        by_ranks = config.balance or (order_kind(config.order) == "megatron" and not config.order.origin_dp_size)
+        if by_ranks and "layout" not in self.given:
+            cause = "balancing" if config.balance else "Megatron's order"
+            notes.append(f"No layout is given, and {cause} depends on it, so one rank is assumed.")
+        return notes
 
 
-def read_settings(args: argparse.Namespace, own_flags: Flags | None = None, any_layout: bool = False) -> Settings:
-    """With `any_layout`, one rank stands in where no layout is given and the default cannot take the batch sizes."""
+def read_settings(args: argparse.Namespace, own_flags: Flags | None = None, default: Layout | None = None) -> Settings:
+    """Where no layout is given, one rank runs the whole model, which fits any batch size; a trainer has a `default`."""
     values = read_yaml(args.config) if args.config else {}
     if args.scalable_dp is not None or any(item.startswith("scalable_dp=") for item in args.set):
         values.pop("megatron_mimo_scalable_dp", None)
@@ -128,22 +157,22 @@ def read_settings(args: argparse.Namespace, own_flags: Flags | None = None, any_
             raise ConfigError(f"--set {hide(item)} has no value; write KEY=VALUE.")
         _assign(values, key, parse_yaml(text, f"--set {key}"))
     _apply(values, args, own_flags or {})
-    sizes, grid = (
-        [values.get(f"{kind}_batch_size") for kind in ("micro", "global")],
-        Layout.parse(_DEFAULT_LAYOUT).grid_size,
-    )
-    is_alone = any_layout and any(isinstance(size, int) and size % grid for size in sizes)
-    modules, train = (
-        values.pop("layout", ["language=dp=1"] if is_alone else _DEFAULT_LAYOUT),
-        values.pop("train", None) or {},
-    )
-    modules = args.component or modules
-    if not isinstance(modules, dict | list) or not isinstance(train, dict):
+    in_file, train = values.pop("layout", None), values.pop("train", None) or {}
+    modules = args.component or in_file
+    if not isinstance(modules, dict | list | None) or not isinstance(train, dict):
         raise ConfigError("The sections `layout` and `train` must hold keys, as in `language: {dp: 3}`.")
-    layout = Layout(modules) if isinstance(modules, dict) else Layout.parse(modules)
-    given, whole, grid = _dotted_keys(values), values.get("global_batch_size"), layout.grid_size
-    values.setdefault("micro_batch_size", grid if isinstance(whole, int) and whole % (2 * grid) else 2 * grid)
-    return Settings(LoaderConfig.from_dict(values), layout, train, given)
+    given, layout = _dotted_keys(values), default
+    if modules is not None:
+        given, layout = given | {"layout"}, Layout(modules) if isinstance(modules, dict) else Layout.parse(modules)
+    values.setdefault("micro_batch_size", _micro_batch(layout, values.get("global_batch_size")))
+    return Settings(LoaderConfig.from_dict(values), layout or Layout.data_parallel(1), train, given)
+
+
+def _micro_batch(layout: Layout | None, global_batch: object) -> int:
+    whole = global_batch if isinstance(global_batch, int) else 0
+    if layout is None:
+        return math.gcd(_MICRO_BATCH, whole)
+    return layout.grid_size if whole % (2 * layout.grid_size) else 2 * layout.grid_size
 
 
 def names_no_data(config: LoaderConfig) -> bool:
@@ -151,11 +180,14 @@ def names_no_data(config: LoaderConfig) -> bool:
     return not others and first.path is None and first.name is None
 
 
-def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True) -> LoaderConfig:
-    """Fill in the built-in dataset and processor where none is named. They have sound if a module takes it."""
+def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True, clips: bool = False) -> LoaderConfig:
+    """Fill in the built-in dataset and processor where none is named.
+
+    They have video and sound if a module takes sound, or if the data has such `clips`.
+    """
     from . import demo
 
-    first, has_audio = datasets_of(config)[0], "audio" in layout.modules
+    first, has_audio = datasets_of(config)[0], clips or "audio" in layout.modules
     if names_no_data(config):
         path = (demo.mixed_dataset if has_audio else demo.dataset)(config.cache_dir)
         config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=path))
@@ -166,7 +198,7 @@ def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True)
     elif config.processor is None and announce:
         logger.warning(
             "No processor is named, so token counts are those of a small built-in one.%s",
-            "" if has_audio else " It takes video and sound only if the layout has an `audio` module.",
+            "" if has_audio else " It takes only images.",
         )
     if config.processor:
         return config

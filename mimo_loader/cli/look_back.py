@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 
-from ..batch.sample import SampleReader
 from ..chat_source.source import ChatSource
 from ..config import LoaderConfig, global_batch_size
 from ..errors import ConfigError, StateError
@@ -16,28 +15,22 @@ from ..plan.slots import Cursor
 from ..plan.state import EarlierState, upgrade
 from ..sources.user_functions import SampleSeed
 from .console import table
-from .flags import TINY_OMNI, Settings, read_settings, with_demo_parts
+from .flags import Settings, read_settings
+from .run_config import config_of_run
 
 Seeded = tuple[int, SampleSeed | None]  # a sample id, and the seed of its transforms
 
 
-def config_of_run(settings: Settings, announce: bool = True) -> LoaderConfig:
-    config, model = settings.config, settings.train.get("hf_model")
-    if config.processor is None and model not in (None, TINY_OMNI):  # as mimo-sft has it
-        config = dataclasses.replace(config, processor=model)
-    return dataclasses.replace(with_demo_parts(config, settings.layout, announce=announce), device="cpu")
-
-
 def describe(args: argparse.Namespace) -> None:
-    settings = read_settings(args, any_layout=True)
+    settings = read_settings(args)
     config, saved = config_of_run(settings, announce=False), _saved_states(settings, args)
-    source = ChatSource(config)
+    source = ChatSource(dataclasses.replace(config, device="cpu"))
     titles, rows = (
         ["sample", "dataset", "file", "row"],
         [[i, *source.locate(source.check_id(i))] for i in args.sample_ids],
     )
     if saved:
-        with MimoLoader(config, settings.layout, 0, source=source) as loader:
+        with MimoLoader(source.config, settings.layout, 0, source=source) as loader:
             found = _past_at(loader, saved, max(saved)).iterations_of(args.sample_ids)
         titles.append(f"iterations up to {max(saved)}")
         rows = [[*row, " ".join(map(str, own)) or "none"] for row, own in zip(rows, found, strict=True)]
@@ -46,12 +39,16 @@ def describe(args: argparse.Namespace) -> None:
 
 def samples_of_step(
     config: LoaderConfig, settings: Settings, args: argparse.Namespace
-) -> tuple[SampleReader, list[Seeded], frozenset[int]]:
+) -> tuple[ChatSource, list[Seeded], frozenset[int]]:
     """In their order. Also the numbers of the datasets whose long samples are cut."""
     if args.step < 1:
         raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
-    with MimoLoader(config, settings.layout, 0) as loader:
-        slots = _past_with(args.step, loader, _saved_states(settings, args)).slots_of(args.step)
+    saved = _saved_states(settings, args)
+    if config.balance or args.step > max(saved, default=0):  # else a state tells all
+        for note in settings.assumed():
+            print(note)
+    with MimoLoader(dataclasses.replace(config, device="cpu"), settings.layout, 0) as loader:
+        slots = _past_with(args.step, loader, saved).slots_of(args.step)
         schedule, source = schedule_of(loader), source_of(loader)
     for own in (own for slot in slots for own in slot if not own.is_excluded):
         _check_unchanged(own, schedule, args.step)
@@ -66,7 +63,7 @@ def samples_of_step(
     for own in (own for slot in slots for own in slot if not own.is_excluded):
         seed = source.reader.seed(own.draw, schedule.salts)
         samples.append((own.draw.sample_id, seed and seed._replace(row=own.row)))
-    return source.reader, samples, source.planner.truncating(schedule.entries)
+    return source, samples, source.planner.truncating(schedule.entries)
 
 
 def _saved_states(settings: Settings, args: argparse.Namespace) -> dict[int, str]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .console import Parser, guarded, quieten
-from .flags import add_loader_flags
+from .flags import LENGTH_FLAGS, add_config_flags, add_loader_flags
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -22,9 +22,9 @@ def make_parser() -> argparse.ArgumentParser:
     command = add(
         "plan",
         "plan:run",
-        "Draw a layout's ranks, groups, fields and routes, or with --gpus suggest layouts for a model.",
+        "Show the data's first samples and a layout's ranks and routes, or with --gpus suggest layouts for a model.",
     )
-    command.add_argument("--num-samples", type=int, default=10_000, metavar="N", help="to draw ids from (10000)")
+    command.add_argument("--num-samples", type=int, metavar="N", help="the size of a dataset that is not named")
     command.add_argument("--json", action="store_true", help="print JSON")
     command.add_argument("--gpus", type=int, metavar="N", help="suggest layouts for so many GPUs")
     command.add_argument("--hf-model", metavar="PATH", help="the model to suggest them for; only its config is read")
@@ -42,13 +42,14 @@ def make_parser() -> argparse.ArgumentParser:
     command = add(
         "check",
         "check:run",
-        "Scan a dataset, decoding all its media, and report its bad rows, its sizes and what goes unread.",
+        "Scan the data, decoding all media, and report each dataset's bad rows, copies, tokens, share and passes.",
     )
+    add_config_flags(command, LENGTH_FLAGS, switch="store_true")
     command.add_argument("--json", action="store_true", help="print JSON")
 
     command = add("preview", "preview:run", "Write one HTML page of samples as the model sees them.")
     command.add_argument("--output", default="preview.html", metavar="FILE", help="where to write (preview.html)")
-    command.add_argument("--count", type=int, default=12, metavar="N", help="samples, spread over the data (12)")
+    command.add_argument("--count", type=int, metavar="N", help="samples (12, or one of each dataset if that is more)")
     chosen = command.add_mutually_exclusive_group()
     chosen.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
     chosen.add_argument("--step", type=int, metavar="N", help="show what iteration N, counted from 1, trains on")
@@ -62,7 +63,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     command = add(
         "index",
-        "check:index",
+        "index:run",
         "Build the index that balancing and full packing plan from. Run it again to go on after a stop.",
     )
     command.add_argument("--verify", action="store_true", help="also decode all media, as verify_index does")

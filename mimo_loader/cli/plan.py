@@ -1,16 +1,19 @@
-"""Draw a layout's ranks, groups, fields and routes, or with --gpus suggest layouts for a model."""
+"""`plan` shows the data's size and first micro-batch, and a layout's ranks, groups, fields and routes."""
 
 import argparse
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..config import LoaderConfig
+from ..config import LoaderConfig, datasets_of
+from ..errors import ConfigError
 from ..layout import LANGUAGE, Layout, Role, check_micro_batch, colocated_pairs, encoders, routes
 from ..sampler import CanonicalGroupBatchSampler
 from .console import span, table
-from .flags import read_settings
+from .flags import Settings, read_settings
+
+Slots = Sequence[Sequence[int]]  # the sample ids in each
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,16 +23,48 @@ def run(args: argparse.Namespace) -> None:
         suggest.run(args)
         return
     settings = read_settings(args)
-    plan = describe(settings.config, settings.layout, args.num_samples)
+    plan = describe(settings, args.num_samples)
     print(json.dumps(plan, indent=1) if args.json else draw(plan, settings.layout))
 
 
-def describe(config: LoaderConfig, layout: Layout, num_samples: int) -> dict[str, Any]:
+def describe(settings: Settings, num_samples: int | None) -> dict[str, Any]:
+    """What was not given, be it data or a layout, is None or empty."""
+    config, layout, assumed = settings.config, settings.layout, settings.assumed()
     dp_sizes = [module.dp for module in layout.modules.values()]
     check_micro_batch(config.micro_batch_size, dp_sizes)
-    # One rank that holds the whole micro-batch changes neither the grid nor the order.
-    sampler = CanonicalGroupBatchSampler(num_samples, config.micro_batch_size, [*dp_sizes, 1], 1, 0, config.order)
-    ids, window = next(iter(sampler)), config.micro_batch_size // layout.grid_size
+    slots: Slots | None = None
+    sizes = {"num_samples": num_samples, "epoch_samples": None, "datasets": None}
+    if any(own.path or own.name for own in datasets_of(config)):
+        if num_samples is not None:
+            raise ConfigError(f"--num-samples {num_samples} stands for data, and the config names some; leave it out.")
+        from .first_batch import first_batch  # which imports torch
+
+        slots, found = first_batch(settings)
+        sizes |= found
+    elif num_samples is not None:
+        # One rank that holds the whole micro-batch changes neither the grid nor the order.
+        sampler = CanonicalGroupBatchSampler(num_samples, config.micro_batch_size, [*dp_sizes, 1], 1, 0, config.order)
+        slots = [[sample_id] for sample_id in next(iter(sampler))]
+        assumed.append(f"The ids are those of one dataset of {num_samples:,} samples, before any packing or balancing.")
+    no_ranks: dict[str, Any] = {"world_size": None, "grid_size": None, "ranks": [], "routes": []}
+    return {
+        **(_ranks(config, layout, slots) if "layout" in settings.given else no_ranks),
+        **sizes,
+        "micro_batch_size": config.micro_batch_size,
+        "sample_ids": None if slots is None else list(itertools.chain(*slots)),
+        "slots": slots,
+        "assumed": assumed,
+    }
+
+
+def _ranks(config: LoaderConfig, layout: Layout, slots: Slots | None) -> dict[str, Any]:
+    def ids(role: Role) -> list[int] | None:
+        if slots is None:
+            return None
+        window = config.micro_batch_size // layout.grid_size
+        own = slots[role.groups.start * window : role.groups.stop * window] if role.reads_text else []
+        return list(itertools.chain(*own))
+
     roles = [role for rank in range(layout.world_size) for role in layout.roles(rank)]
     if layout.colocated:
         roles.sort(key=lambda role: list(layout.modules).index(role.module))
@@ -38,13 +73,12 @@ def describe(config: LoaderConfig, layout: Layout, num_samples: int) -> dict[str
             **{name: getattr(role, name) for name in ("rank", "module", "tp_rank", "cp_rank", "dp_rank", "pp_rank")},
             "groups": list(role.groups),
             "fields": list(role.fields(packed=config.packing != "none", mtp=config.mtp)),
-            "sample_ids": ids[role.groups.start * window : role.groups.stop * window] if role.reads_text else [],
+            "sample_ids": ids(role),
         }
         for role in roles
     ]
     bridges = [route for name in encoders(layout) for route in _routes(layout, roles, name)]
-    sizes = {"world_size": layout.world_size, "grid_size": layout.grid_size, "num_samples": num_samples}
-    return {**sizes, "micro_batch_size": len(ids), "sample_ids": ids, "ranks": ranks, "routes": bridges}
+    return {"world_size": layout.world_size, "grid_size": layout.grid_size, "ranks": ranks, "routes": bridges}
 
 
 def _routes(layout: Layout, roles: list[Role], name: str) -> Iterator[dict[str, Any]]:
@@ -69,20 +103,35 @@ def _replicas(roles: list[Role]) -> list[list[int]]:
 
 
 def draw(plan: dict[str, Any], layout: Layout) -> str:
+    no_layout = "No layout is given, so no ranks are shown. Give one with --component, as in language=dp=2."
+    parts = _layout_parts(plan, layout) if plan["ranks"] else [no_layout]
+    return "\n\n".join([*parts, "\n".join([*_data_lines(plan), *plan["assumed"]])])
+
+
+def _data_lines(plan: dict[str, Any]) -> Iterator[str]:
+    if plan["slots"] is None:
+        yield "No data is named, so no sample ids are shown. Name it with --dataset-path or --config."
+        return
+    if plan["datasets"]:
+        blend = f" in {plan['datasets']} datasets" if plan["datasets"] > 1 else ""
+        yield f"The data has {plan['num_samples']:,} rows{blend}, and the first epoch draws {plan['epoch_samples']:,}."
+    slots = ["+".join(map(str, slot)) or "empty" for slot in plan["slots"]]
+    yield f"The sample ids in the first micro-batch's {len(slots)} slots: {_some(slots, 24)}"
+
+
+def _layout_parts(plan: dict[str, Any], layout: Layout) -> list[str]:
     grid, size = plan["grid_size"], plan["micro_batch_size"]
     sharing = ", each of which runs every module" if layout.colocated else ""
+    ids = [] if plan["slots"] is None else ["first ids"]
     parts = [
         f"{plan['world_size']} ranks{sharing}; a micro-batch of {size} is {grid} groups of {size // grid}.",
         *([picture(layout)] if grid <= 24 else []),
-        table(
-            ["ranks", "module", "dp", "pp", "groups", f"first ids of {plan['num_samples']}", "fields"],
-            _rank_rows(plan["ranks"]),
-        ),
+        table(["ranks", "module", "dp", "pp", "groups", *ids, "fields"], _rank_rows(plan["ranks"])),
     ]
     if plan["routes"]:
         rows = ([r["module"], f"{r['from_rank']} -> {r['to_rank']}", span(r["groups"])] for r in plan["routes"])
         parts.append(table(["bridge", "ranks", "groups"], rows))
-    return "\n\n".join(parts)
+    return parts
 
 
 def picture(layout: Layout) -> str:
@@ -101,7 +150,11 @@ def _rank_rows(ranks: list[dict[str, Any]]) -> list[list[Any]]:
     for key, group in itertools.groupby(ranks, lambda rank: (rank["module"], rank["dp_rank"], rank["pp_rank"])):
         peers = list(group)
         first = peers[0]
-        ids = " ".join(map(str, first["sample_ids"][:6])) + (" ..." if first["sample_ids"][6:] else "")
+        ids = [] if first["sample_ids"] is None else [_some(first["sample_ids"], 6)]
         fields = " ".join(first["fields"]) or "none"
-        rows.append([span([peer["rank"] for peer in peers]), *key, span(first["groups"]), ids, fields])
+        rows.append([span([peer["rank"] for peer in peers]), *key, span(first["groups"]), *ids, fields])
     return rows
+
+
+def _some(items: Sequence[object], count: int) -> str:
+    return " ".join(map(str, items[:count])) + (" ..." if items[count:] else "")

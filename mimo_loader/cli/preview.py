@@ -2,20 +2,19 @@
 
 import argparse
 import base64
-import bisect
 import html
 import io
 import itertools
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from tokenizers.decoders import DecodeStream
 
-from ..batch.sample import SampleReader
 from ..chat_source.source import ChatSource
-from ..config import LoaderConfig, datasets_of
-from ..errors import ConfigError, DataError
+from ..config import LoaderConfig
+from ..errors import TOO_LONG, ConfigError, DataError, SampleFault
 from ..index.selection import select_all
 from ..models.family import Playable
 from ..sources.user_functions import SampleSeed
@@ -24,8 +23,10 @@ from ..text.sequence import TokenSequence
 from ..workers.pool import running
 from .console import printable
 from .flags import read_settings
-from .look_back import Seeded, config_of_run, samples_of_step
+from .look_back import Seeded, samples_of_step
+from .run_config import config_of_run
 
+_COUNT = 12
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy"
@@ -55,50 +56,59 @@ sup {{ color: #b05a00 }}
 
 
 def run(args: argparse.Namespace) -> None:
-    settings = read_settings(args, any_layout=True)
+    settings = read_settings(args)
     config = config_of_run(settings)
     if args.step is not None:
-        reader, samples, truncating = samples_of_step(config, settings, args)
+        source, samples, truncating = samples_of_step(config, settings, args)
     elif args.checkpoint_dir:
         raise ConfigError("--checkpoint-dir has no effect without --step; pass that too.")
     else:
-        reader, samples = _chosen_samples(config, args)
-        truncating = frozenset(number for number, own in enumerate(datasets_of(config)) if own.overlong == "truncate")
-    page = _PAGE.format(sections="\n".join(_section(reader, *sample, truncating) for sample in samples))
+        source, samples = _chosen_samples(config, args)
+        truncating = frozenset(n for n, own in enumerate(source.datasets) if own.config.overlong == "truncate")
+    page = _PAGE.format(sections="\n".join(_section(source, *sample, truncating) for sample in samples))
     try:
         Path(args.output).write_text(page, encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"Cannot write {args.output}: {error.strerror}; choose another --output.") from error
-    print(f"Wrote {len(samples)} samples to {args.output}.")
+    shown, datasets = {source.number_of(sample_id) for sample_id, _ in samples}, len(source.datasets)
+    origin = f", from {len(shown)} of the {datasets} datasets," if datasets > 1 else ""
+    print(f"Wrote {len(samples)} samples{origin} to {args.output}.")
 
 
-def _chosen_samples(config: LoaderConfig, args: argparse.Namespace) -> tuple[SampleReader, list[Seeded]]:
+def _chosen_samples(config: LoaderConfig, args: argparse.Namespace) -> tuple[ChatSource, list[Seeded]]:
     source = ChatSource(config)
-    reader = source.reader
-    catalog, ids = reader.catalog, args.sample_ids
-    if not ids:
-        with running(source) as run_tasks:
-            selections = select_all(reader, run_tasks)
-        kept = [own.kept if own else range(each.rows) for own, each in zip(selections, catalog.datasets, strict=True)]
-        *starts, rows = itertools.accumulate(map(len, kept), initial=0)
-        count, ids = min(rows, args.count), []
-        for place in (step * rows // count for step in range(count)):
-            number = bisect.bisect_right(starts, place) - 1
-            ids.append(catalog.first_ids[number] + int(kept[number][place - starts[number]]))
-    if not ids:
-        raise ConfigError(f"--count {args.count} would show no sample; ask for at least one.")
-    return reader, [(source.check_id(sample_id), None) for sample_id in ids]
+    ids = args.sample_ids or _from_each_dataset(source, args.count)
+    return source, [(source.check_id(sample_id), None) for sample_id in ids]
 
 
-def _section(reader: SampleReader, sample_id: int, seed: SampleSeed | None, truncating: frozenset[int]) -> str:
+def _from_each_dataset(source: ChatSource, count: int | None) -> list[int]:
+    """The datasets take turns, whatever their size, and each one's samples are spread over its rows."""
+    if count is not None and count < 1:
+        raise ConfigError(f"--count {count} would show no sample; ask for at least one.")
+    with running(source) as run_tasks:
+        selections = select_all(source.reader, run_tasks)
+    kept = [own.kept if own else range(rows) for own, rows in zip(selections, source.lengths, strict=True)]
+    turns = (number for turn in range(max(map(len, kept))) for number, own in enumerate(kept) if turn < len(own))
+    shares = Counter(itertools.islice(turns, count or max(_COUNT, len(kept))))
+    return [
+        source.first_ids[number] + int(kept[number][step * len(kept[number]) // share])
+        for number, share in shares.items()
+        for step in range(share)
+    ]
+
+
+def _section(source: ChatSource, sample_id: int, seed: SampleSeed | None, truncating: frozenset[int]) -> str:
+    reader, number = source.reader, source.number_of(sample_id)
     dataset, row = reader.catalog.locate(sample_id)
-    title = f"Sample {sample_id} <small>{_text(dataset.describe(row))}"
+    label = f" of {_text(source.labels[number])}" if len(source.datasets) > 1 or dataset.config.label else ""
+    title = f"Sample {sample_id}{label} <small>{_text(dataset.describe(row))}"
     try:
-        truncate = reader.catalog.number_of(sample_id) in truncating
-        sample = reader.read(sample_id, dataset.stored.get(row), truncate=truncate, seed=seed)
-        decoded = [reader.decode(sample, number) for number in range(len(sample.media))]
+        sample = reader.read(sample_id, dataset.stored.get(row), truncate=number in truncating, seed=seed)
+        decoded = [reader.decode(sample, item) for item in range(len(sample.media))]
     except DataError as fault:
-        return f'<section><h2>{title}</small></h2><p class="bad">Bad sample: {_text(str(fault))}</p></section>'
+        is_dropped = isinstance(fault, SampleFault) and fault.cause == TOO_LONG and dataset.config.overlong == "drop"
+        verdict = f"{'Dropped' if is_dropped else 'Bad sample'}: {_text(str(fault))}"
+        return f'<section><h2>{title}</small></h2><p class="bad">{verdict}</p></section>'
 
     facts = [f"schema {sample.schema}", f"{sample.tokens} tokens, {sample.supervised_tokens} supervised"]
     if sample.truncated:

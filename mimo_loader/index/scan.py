@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from ..batch.sample import SampleReader
+from ..batch.sample import Sample, SampleReader
 from ..errors import TOO_LONG, DataError, SampleFault
 from ..media import Shape
 from ..media.files import MissingMedia
@@ -38,6 +39,7 @@ class Measures:
     schemas: Counter[str] = field(default_factory=Counter)
     truncated: Counter[str] = field(default_factory=Counter)
     unread: Counter[str] = field(default_factory=Counter)
+    digests: dict[int, int] = field(default_factory=dict)  # of the usable rows' content, by id, if it was decoded
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,8 @@ class ScanTask:
             try:
                 if isinstance(sample, DataError):
                     raise sample
-                for item in range(len(sample.media) if self.verify else 0):
-                    reader.decode(sample, item)
+                if self.verify:
+                    found.digests[sample_id] = _decoded_digest(reader, sample)
             except (SampleFault, MissingMedia) as fault:
                 message = f"{dataset.describe(row)}: {str(fault).rstrip('.')}."
                 found.faults.append(BadRow(sample_id, fault.cause, message))
@@ -84,3 +86,13 @@ class ScanTask:
         for name, own in shapes.items():
             found.shapes[name] = np.array(own, "<u4").reshape(-1, len(reader.modalities[name].dimensions))
         return found
+
+
+def _decoded_digest(reader: SampleReader, sample: Sample) -> int:
+    """Of its tokens and its decoded media, so that neither a file's name nor its place matters."""
+    hashed = xxhash.xxh3_64(repr([item.shape for item in sample.media]).encode())
+    for sequence in sample.sequences:
+        hashed.update(sequence.ids.tobytes())
+    for item in range(len(sample.media)):
+        hashed.update(np.ascontiguousarray(reader.decode(sample, item)).data)
+    return hashed.intdigest()

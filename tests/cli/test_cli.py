@@ -1,4 +1,3 @@
-import json
 import re
 from html.parser import HTMLParser
 from pathlib import Path
@@ -7,7 +6,6 @@ import pytest
 
 from mimo_loader import AlignmentError, DataError, MimoLoader
 from mimo_loader.cli.flags import read_settings
-from mimo_loader.cli.main import make_parser
 from mimo_loader.models.families.qwen_vl import TunedQwenImages
 from mimo_loader.models.processor import load_processor
 from support import loading
@@ -15,17 +13,8 @@ from support.loading import config, damaged, encoded, layout, picture, read, row
 from support.ranks import python
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+SPLIT = "--component images=dp=2 --component language=dp=3"
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(1)>\x1b[2J\u202e"
-
-
-@pytest.fixture
-def command(capsys):
-    def run(text):
-        args = make_parser().parse_args(text.split())
-        status, out = args.run(args) or 0, capsys.readouterr().out
-        return status, json.loads(out) if "--json" in text else out
-
-    return run
 
 
 def test_plan_shows_what_the_loader_then_does(command):
@@ -46,7 +35,7 @@ def test_every_shipped_config_plans_and_dry_runs(command, path):
 
 
 def test_dry_run_reports_each_roles_cost(command):
-    fast, slow = (command(f"dry-run --step-time {seconds} --json")[1]["roles"] for seconds in (1e-5, 100))
+    fast, slow = (command(f"dry-run {SPLIT} --step-time {seconds} --json")[1]["roles"] for seconds in (1e-5, 100))
     assert [(role["module"], role["images_decoded"] > 0) for role in slow] == [("images", True), ("language", False)]
     assert slow[0]["workers_needed"] == 1 < fast[0]["workers_needed"]
 
@@ -61,7 +50,7 @@ def test_dry_run_notices_a_rank_that_differs(command, monkeypatch):
 
     monkeypatch.setattr(MimoLoader, "stream", one_ahead)
     with pytest.raises(AlignmentError, match="rank 3 has"):
-        command("dry-run")
+        command(f"dry-run {SPLIT}")
 
 
 def test_check_reports_bad_rows_by_cause_and_fails(command, tmp_path):
@@ -155,7 +144,7 @@ def test_an_error_is_one_message_without_a_traceback_or_control_codes(tmp_path):
     path = write_jsonl(tmp_path / "a\x1b[2J", [{"question": "Q", "answer": " "}] * 12)
     result = python("-m", "mimo_loader.cli.main", "dry-run", "--dataset-path", path, check=False)
     assert result.returncode == 1 and "\x1b" not in result.stderr
-    assert [line.split()[0] for line in result.stderr.splitlines()] == ["warning:", "Effective", "error:"]
+    assert [line.split()[0] for line in result.stderr.splitlines()] == ["No", "No", "warning:", "Effective", "error:"]
 
 
 def test_a_commands_own_flags_override_set_and_replace_what_says_the_same(tmp_path):
@@ -189,7 +178,8 @@ def test_preview_of_a_step_shows_what_it_trained_on_and_reads_nothing_else(comma
     shown, view = [], TunedQwenImages.view
     monkeypatch.setattr(TunedQwenImages, "view", lambda *given: shown.append(given[1]) or view(*given))
 
-    command(f"preview --config {tmp_path}/a.yaml --step 9 --checkpoint-dir {tmp_path}/run --output {tmp_path}/p.html")
+    step = f"--step 9 --checkpoint-dir {tmp_path}/run"
+    command(f"preview --config {tmp_path}/a.yaml {SPLIT} {step} --output {tmp_path}/p.html")
     page = re.sub("<[^>]*>", "", (tmp_path / "p.html").read_text())
     assert list(map(int, re.findall(r"Sample (\d+)", page))) == loading.ids(batches)
     questions = re.findall(r"Question[ .?\w]*? \d{3}", "".join(map(loading.text, batches)))

@@ -83,4 +83,5 @@ def test_what_cannot_be_laid_out_is_explained(job, capsys, flags, message):
 
 
 def test_a_micro_batch_that_does_not_fit_names_only_the_modules_dp_sizes(capsys):
-    assert main(["plan", "--micro-batch-size", "8"]) == 1 and "DP sizes [2, 3]," in capsys.readouterr().err
+    modules = ["--component", "images=dp=2", "--component", "language=dp=3"]
+    assert main(["plan", "--micro-batch-size", "8", *modules]) == 1 and "DP sizes [2, 3]," in capsys.readouterr().err

@@ -22,6 +22,8 @@ from .launch import launch
 from .options import TRAIN_FLAGS, Run, TrainOptions
 from .summary import with_saved_sizes
 
+_DEFAULT_LAYOUT = Layout.parse(["images=dp=2", "language=dp=3"])
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="mimo-sft", description=__doc__, allow_abbrev=False)
@@ -52,7 +54,7 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def read_run(argv: Sequence[str] | None) -> Run:
-    settings = read_settings(make_parser().parse_args(argv), TRAIN_FLAGS)
+    settings = read_settings(make_parser().parse_args(argv), TRAIN_FLAGS, _DEFAULT_LAYOUT)
     options, layout = TrainOptions.from_dict(settings.train), settings.layout
     config = with_saved_sizes(settings, options.resumed_folder, trains=options.train_iters != 0)
     check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))

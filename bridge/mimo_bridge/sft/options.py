@@ -4,16 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mimo_loader import ConfigError, Layout, LoaderConfig
-from mimo_loader.cli.flags import flag_name, flags_of
-from mimo_loader.config.base import Config, flag
+from mimo_loader.cli.flags import RunLength, flag_name, flags_of
+from mimo_loader.config.base import flag
 
 
-class TrainOptions(Config):
+class TrainOptions(RunLength):
     hf_model: str | None = flag(None, "a Qwen, Gemma 3, LLaVA or SmolVLM model; or tiny-omni (a tiny new model)")
-    train_iters: int | None = flag(
-        None, "optimizer steps in all, with those before a resume (40)", replaces="train_full_dataset", ge=0
-    )
-    train_full_dataset: bool = flag(False, "train for one epoch instead", replaces="train_iters")
     iterations_to_skip: tuple[int, ...] = flag((), "pass over these iterations and their batches")
     lr: float | None = flag(None, "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)", ge=0)
     lr_warmup_iters: int = flag(0, "iterations over which the rate rises from 0", ge=0)
@@ -61,8 +57,7 @@ class TrainOptions(Config):
         return self.checkpoint_dir if self.load_checkpoint is True else self.load_checkpoint or None
 
     def __post_init__(self) -> None:
-        if self.train_full_dataset and self.train_iters is not None:
-            raise ConfigError("--train-full-dataset and --train-iters both set the run's length; keep one.")
+        super().__post_init__()
         if min(self.iterations_to_skip, default=1) < 1:
             raise ConfigError(f"--iterations-to-skip has {min(self.iterations_to_skip)}, and iterations count from 1.")
         if self.lr_decay_style == "constant" and (self.min_lr or self.lr_decay_iters):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
-from mimo_loader.cli.flags import with_demo_parts
+from mimo_loader.cli.flags import DEFAULT_ITERATIONS, with_demo_parts
 from mimo_loader.config import global_batch_size
 from mimo_loader.layout import encoders
 from mimo_loader.models.processor import load_processor
@@ -26,8 +26,6 @@ from .summary import read_summary
 from .trainer import Optimizer, Trainer
 from .tuning import tuned
 from .validation import Validation
-
-_DEFAULT_ITERATIONS = 40
 
 
 def train(run: Run, rendezvous: str) -> None:
@@ -132,7 +130,7 @@ def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro
         if first == 0:
             return probe_horizon(loader.config).iterations
         return end_of_epoch if loader.epoch == 0 else first
-    last = _DEFAULT_ITERATIONS if options.train_iters is None else options.train_iters
+    last = DEFAULT_ITERATIONS if options.train_iters is None else options.train_iters
     if loader.config.order.dataloader_type == "single" and last > end_of_epoch:
         raise ConfigError(
             f"The 'single' order ends at iteration {end_of_epoch}, before the {last} asked for; pass "
