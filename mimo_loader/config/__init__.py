@@ -282,8 +282,8 @@ def users_functions(config: LoaderConfig) -> list[Any]:
 
 
 def sample_settings(dataset: DatasetConfig) -> dict[str, Any]:
-    """Those of its budgets, `system` and shrinking that are set. The others are in no digest, so old digests hold."""
-    names = ("max_image_tokens", "max_video_tokens", "fps", "max_frames", "system")
+    """Those that shape its samples and are set. The others are in no digest, so that older digests hold."""
+    names = ("max_image_tokens", "max_video_tokens", "fps", "max_frames", "system", "turn_tags")
     found = {name: value for name in names if (value := getattr(dataset, name)) is not None}
     return found | ({"overlong": "shrink"} if dataset.overlong == "shrink" else {})
 
