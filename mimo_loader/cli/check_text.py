@@ -47,7 +47,7 @@ def _summary(report: Report) -> str:
 def _numbers(dataset: Report) -> dict[str, float]:
     """By the title of their column."""
     numbers = {"rows": dataset["rows"], "held out": dataset["held_out"]}
-    numbers |= {kind: dataset[kind]["count"] for kind in _FINDINGS}
+    numbers |= {kind: dataset[kind]["count"] for kind in _FINDINGS} | {"shrunk": dataset["shrunk"]}
     numbers |= {"text tokens": dataset["text_tokens"], "media tokens": dataset["media_tokens"]}
     for name in ("epoch", "run"):
         if dataset[name]:
@@ -65,8 +65,8 @@ def _cell(title: str, value: float) -> str:
 
 def _by_dataset(report: Report) -> str:
     numbers = {own["label"]: _numbers(own) for own in report["datasets"]}
-    titles = list(next(iter(numbers.values())))
-    titles = [name for name in titles if name not in ("held out", "shared") or any(n[name] for n in numbers.values())]
+    unused = [name for name in ("held out", "shared", "shrunk") if not any(own[name] for own in numbers.values())]
+    titles = [name for name in next(iter(numbers.values())) if name not in unused]
     shown = set(numbers)
     if len(numbers) > _ALL:
         ranked = (title for title in titles if title in _FINDINGS or title.endswith(("share", "passes")))

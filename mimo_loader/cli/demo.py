@@ -11,9 +11,11 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ..common.hashing import digest
+from ..errors import ConfigError, suggest
 from ..media.containers import import_av
 from ..storage.cache import Cache
 
+PREFIX = "demo:"  # of a path that names a drawn set
 _COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (50, 70, 220), "yellow": (230, 210, 40)}
 _CONTROL_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _TEMPLATE = (
@@ -37,7 +39,18 @@ _SIZE = {"shortest_edge": 56 * 56, "longest_edge": 224 * 224}
 
 def dataset(cache_dir: str | None) -> str:
     """A folder with a train and a validation split. Each answer names the colours of its images."""
-    return _made_once(cache_dir, "shapes", _draw_dataset)
+    rows = (240, 22), (1, 1, 2, 1, 0, 1, 3), "images", ".jpg", _draw_shape
+    return _made_once(cache_dir, "shapes", lambda folder: _draw_rows(folder, *rows))
+
+
+def named_dataset(path: str, cache_dir: str | None) -> str:
+    """The folder for a path such as `demo:pages`."""
+    kinds = {"pages": ("images", ".png", _draw_page), "clips": ("videos", ".mp4", _draw_clip)}
+    if (name := path.removeprefix(PREFIX)) == "photos":
+        return dataset(cache_dir)
+    if name not in kinds:
+        raise ConfigError(f"There is no drawn set {name!r}. {suggest(name, [*kinds, 'photos'])}")
+    return _made_once(cache_dir, name, lambda folder: _draw_rows(folder, (48, 12), (1, 1, 2), *kinds[name]))
 
 
 def processor(cache_dir: str | None) -> str:
@@ -73,15 +86,31 @@ def _made_once(cache_dir: str | None, name: str, make: Callable[[Path], None]) -
     return str(folder)
 
 
-def _draw_dataset(folder: Path) -> None:
-    (folder / "images").mkdir(parents=True)
-    for split, count in (("train", 240), ("validation", 22)):
+def _draw_rows(
+    folder: Path,
+    sizes: tuple[int, int],
+    items: tuple[int, ...],
+    column: str,
+    suffix: str,
+    draw: Callable[[Path, str], str],
+) -> None:
+    """`sizes` are those of the two splits. Rows have so many `items` in turn, and `draw` tells each one's colour."""
+    (folder / column).mkdir(parents=True)
+    for split, count in zip(("train", "validation"), sizes, strict=True):
         rows = []
         for number in range(count):
-            names = [f"images/{split}-{number}-{i}.jpg" for i in range((1, 1, 2, 1, 0, 1, 3)[number % 7])]
-            colours = [_draw_shape(folder, name) for name in names]
-            rows.append({"images": names, "question": "Which colours?", "answer": " ".join(colours) or "none"})
+            names = [f"{column}/{split}-{number}-{i}{suffix}" for i in range(items[number % len(items)])]
+            colours = [draw(folder, name) for name in names]
+            rows.append({column: names, "question": "Which colours?", "answer": " ".join(colours) or "none"})
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _draw_page(folder: Path, name: str) -> str:
+    colour, page = list(_COLOURS)[int(digest(name), 16) % len(_COLOURS)], Image.new("RGB", (620, 877), "white")
+    lines = "\n".join(f"Item {digest(name, line)}" for line in range(24))
+    ImageDraw.Draw(page).text((60, 60), lines, _COLOURS[colour], font_size=26)
+    page.save(folder / name)
+    return colour
 
 
 def _draw_shape(folder: Path, name: str) -> str:

@@ -187,8 +187,13 @@ def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True,
     """
     from . import demo
 
-    first, has_audio = datasets_of(config)[0], clips or "audio" in layout.modules
-    if names_no_data(config):
+    datasets = datasets_of(config)
+    first, has_audio = datasets[0], clips or "audio" in layout.modules
+    if drawn := {own.path for own in datasets if own.path and own.path.startswith(demo.PREFIX)}:
+        paths = {path: demo.named_dataset(path, config.cache_dir) for path in drawn}
+        datasets = tuple(dataclasses.replace(own, path=paths.get(own.path or "", own.path)) for own in datasets)
+        config, has_audio = dataclasses.replace(config, dataset=datasets), True
+    elif names_no_data(config):
         path = (demo.mixed_dataset if has_audio else demo.dataset)(config.cache_dir)
         config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=path))
         if announce:

@@ -113,6 +113,8 @@ def _section(source: ChatSource, sample_id: int, seed: SampleSeed | None, trunca
     facts = [f"schema {sample.schema}", f"{sample.tokens} tokens, {sample.supervised_tokens} supervised"]
     if sample.truncated:
         facts.append(f"truncated ({', '.join(sample.truncated)})")
+    if sample.is_shrunk:
+        facts.append("shrunk to fit")
     if sample.unread:
         facts.append(f"not read: {', '.join(sample.unread)}")
     figures = [

@@ -88,7 +88,7 @@ class Survey:
             "label": self._source.labels[number],
             "first_id": self._source.first_ids[number],
             **{"rows": rows, "left_out": stored - rows, "held_out": held_out},
-            **dict.fromkeys(("truncated", "dropped", "text_tokens", "media_tokens"), 0),
+            **dict.fromkeys(("truncated", "dropped", "shrunk", "text_tokens", "media_tokens"), 0),
             **{name: {"count": 0, "sample_ids": []} for name in ("bad", "overlong")},
         }
 
@@ -124,6 +124,7 @@ class Survey:
             tally.update(more)
 
     def _count_faults(self, report: dict[str, Any], found: Measures, choice: str) -> None:
+        report["shrunk"] += found.shrunk
         report["truncated"] += int(np.count_nonzero(found.text["truncated"])) - len(found.overlong)
         for row in sorted(found.faults + found.overlong):
             if row.cause == TOO_LONG:

@@ -14,7 +14,7 @@ from ..sample_source.task import BatchTask
 from .pool import Job, Pool
 from .threads import Threads
 
-_READ_AHEAD = 16  # micro-batches past the prefetched ones whose blocks are fetched, if the cache has room
+_READ_AHEAD = 16  # samples for each slot, past the prefetched ones, whose blocks are fetched if the cache has room
 
 
 class Feed:
@@ -89,7 +89,8 @@ class Feed:
         return finished
 
     def _reads_further(self, ahead: int) -> bool:
-        return ahead < _READ_AHEAD and self._readers.has_room()
+        slots = self._planned[-1][0].slots if self._planned else [()]
+        return ahead * sum(len(slot) or 1 for slot in slots) < _READ_AHEAD * len(slots) and self._readers.has_room()
 
     def _fill(self) -> None:
         workers = self._workers
