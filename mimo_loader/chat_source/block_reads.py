@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..config import LoaderConfig, keeps_lanes, order_kind
-from ..order.block import blocks_per_lane
+from ..order.block import blocks_per_lane, share_of_buffer
 from ..plan.entries import BlendEntry, shares_of
 from ..sources.dataset import Dataset
 from ..storage.rows import StoredRows
@@ -75,7 +75,7 @@ def rereading_warnings(
 
 
 def _lane_blocks(config: LoaderConfig, share: float) -> int:
-    return math.ceil(share * blocks_per_lane(config.order.buffer_blocks, config.micro_batch_size))
+    return share_of_buffer(blocks_per_lane(config.order.buffer_blocks, config.micro_batch_size), share)
 
 
 def _live_bytes(config: LoaderConfig, stored: StoredRows, share: float, of_lanes: float) -> int:

@@ -23,7 +23,7 @@ from ..plan.history import Stream
 from ..plan.state import EarlierState
 from ..sample_source import ReadAhead, SampleLocation, SampleSource
 from ..sample_source.task import BatchTask, Checksums, Context, Progress, Task
-from ..sources.dataset import Dataset, Resolution
+from ..sources.dataset import Resolution
 from . import earlier_runs, start_up
 from .block_reads import read_by_row
 from .manifest import Manifest
@@ -75,8 +75,7 @@ class ChatSource(SampleSource):
         # Only then do the lengths of samples shape the stream.
         if config.packing == "full" or config.balance or (uses_index(config) and config.on_bad_sample == "skip"):
             is_comparable = earlier is None or not earlier_runs.had_other_digest(earlier, self.reader)
-            lengths = processor.behaviour + _budgets(self.datasets)
-            settings |= {"seq_length": config.seq_length, "processor": lengths if is_comparable else None}
+            settings |= {"seq_length": config.seq_length, "processor": processor.behaviour if is_comparable else None}
         return Identity(datasets, settings)
 
     def measure(self, layout: Layout) -> Costs | None:
@@ -171,13 +170,6 @@ class ChatSource(SampleSource):
 
     def read_ahead(self) -> ReadAhead:
         return BlockReaders(self.reader) if order_kind(self.config.order) == "block" else ReadAhead()
-
-
-def _budgets(datasets: Sequence[Dataset]) -> str:
-    """Each goes with its dataset's rows, since a resume may find the datasets moved or in another order."""
-    pairs = [(own, settings) for own in datasets if (settings := sample_settings(own.config))]
-    digests = sorted(digest(sorted(part.digest for part in own.parts), settings) for own, settings in pairs)
-    return f" with budgets and system prompts {digest(digests)}" if digests else ""
 
 
 def _open(manifest: Manifest) -> ChatSource:

@@ -52,8 +52,8 @@ class Blend:
     ) -> None:
         self.datasets, self.segments, self.seed, self.lanes = list(datasets), list(segments), seed, lanes
         self._rule = dealing.periodic if seed is None else dealing.stratified
-        self._window = min(LARGEST_WINDOW, epoch_length(datasets, segments[0]))
-        self._window_draws = functools.lru_cache(2)(self._cut_into_lanes)
+        self._window = min(LARGEST_WINDOW, max(epoch_length(datasets, own) for own in segments))
+        self._window_draws = functools.lru_cache(2)(self._window_at)
         self._ratios = functools.cache(lambda number: dealing.whole(segments[number].weights))
         self._epoch_length = functools.cache(lambda number: epoch_length(datasets, segments[number]))
 
@@ -80,10 +80,8 @@ class Blend:
 
     def counts(self, served: Served) -> list[int]:
         """How many draws each dataset has had once these positions are served."""
-        counts = self.drawn(served.start)
-        for number, where, _ in self._in_turn(served.ahead):
-            counts[number] += len(where)
-        return counts
+        ahead = np.bincount(self._lookup(served.ahead)[0], minlength=len(self.datasets))
+        return (ahead + self.drawn(served.start)).tolist()
 
     def served_by(self, served: Served) -> list[Served]:
         """For each dataset, the positions of its own order that have been served once these of the stream have."""
@@ -120,26 +118,40 @@ class Blend:
 
     def _by_dataset(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each dataset's number, which of the positions it serves, and its draws there, which ascend."""
-        if self.lanes == 1 or not len(positions):
+        if self.lanes == 1:
             yield from self._in_turn(positions)
             return
-        windows, places = np.divmod(positions - self.segments[0].start, self._window)
-        draws = np.concatenate([self._window_draws(own)[places[windows == own]] for own in np.unique(windows).tolist()])
-        for number, where, _ in self._in_turn(positions):
-            ascending = where[np.argsort(draws[where])]
-            yield number, ascending, draws[ascending]
+        numbers, draws = self._lookup(positions)
+        ascending = np.lexsort((draws, numbers))
+        for where in np.split(ascending, np.flatnonzero(np.diff(numbers[ascending])) + 1) if len(positions) else ():
+            yield int(numbers[where[0]]), where, draws[where]
 
-    def _cut_into_lanes(self, window: int) -> np.ndarray:
-        """The draw at each of a window's positions. Draws change places only within one pass over one dataset."""
-        positions = self.segments[0].start + window * self._window + np.arange(self._window)
-        result = np.empty_like(positions)
+    def _lookup(self, positions: np.ndarray) -> np.ndarray:
+        """Two rows: the dataset's number at each of the ascending positions, and its draw there."""
+        if self.lanes == 1 or not len(positions):
+            return self._dealt(positions)
+        steps, pieces = positions - self.segments[0].start, []
+        for window in range(steps[0] // self._window, steps[-1] // self._window + 1):
+            low, high = np.searchsorted(steps, [window * self._window, (window + 1) * self._window])
+            if low < high:
+                pieces.append(self._window_draws(window).take(steps[low:high] - window * self._window, axis=1))
+        return np.concatenate(pieces, axis=1)
+
+    def _dealt(self, positions: np.ndarray) -> np.ndarray:
+        """As `_lookup`. With lanes, the positions must be one whole window."""
+        result = np.empty((2, len(positions)), np.int64)
         for number, where, drawn in self._in_turn(positions):
-            dataset = self.datasets[number]
-            lanes, passes = positions[where] % self.lanes, dataset.pass_numbers(drawn)
-            # Every other lane runs backwards, so that neighbours need the blocks that they share at the same time.
-            by_lane = np.lexsort((np.where(lanes % 2, -where, where), lanes, passes))
-            result[where[by_lane]] = drawn[np.lexsort((dataset.lanes_of(drawn), passes))]
+            if self.lanes > 1:  # draws change places only within one pass over one dataset
+                dataset = self.datasets[number]
+                lanes, passes = positions[where] % self.lanes, dataset.pass_numbers(drawn)
+                # Every other lane runs backwards, so that neighbours need the blocks that they share at the same time.
+                where = where[np.lexsort((np.where(lanes % 2, -where, where), lanes, passes))]
+                drawn = drawn[np.lexsort((dataset.lanes_of(drawn), passes))]
+            result[0, where], result[1, where] = number, drawn
         return result
+
+    def _window_at(self, window: int) -> np.ndarray:
+        return self._dealt(self.segments[0].start + window * self._window + np.arange(self._window))
 
     def _in_turn(self, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """As `_by_dataset`, where each dataset's draws follow one another."""

@@ -6,6 +6,7 @@ blocks. A lane is served one buffer of a few blocks at a time, with the samples 
 """
 
 import functools
+import math
 
 import numpy as np
 
@@ -22,6 +23,11 @@ def blocks_per_lane(buffer_blocks: int | None, lanes: int) -> int:
             f"micro-batch), and each lane needs a block of its own; set it to {lanes} or more."
         )
     return buffer_blocks // lanes if buffer_blocks else _DEFAULT_LANE_BLOCKS
+
+
+def share_of_buffer(lane_blocks: int, share: float) -> int:
+    """The blocks that a lane holds of one dataset in a blend."""
+    return max(1, math.ceil(share * lane_blocks))
 
 
 class BlockOrder:

@@ -18,7 +18,7 @@ from ..config import LoaderConfig, global_batch_size, keeps_lanes, order_kind, p
 from ..order import Origin, make_order
 from ..order.bits import RowSet, Served, all_below
 from ..order.blend import Blend, Segment
-from ..order.block import blocks_per_lane
+from ..order.block import blocks_per_lane, share_of_buffer
 from ..order.dataset import DatasetOrder, Numbering, Passes, Revision
 from .entries import BlendEntry, Costs, shares_of
 from .packs import LanePackSlots, PackSlots
@@ -227,7 +227,7 @@ def first_orders(stream: Stream, first: int = 0) -> list[DatasetOrder]:
     for number, (entry, share) in enumerate(joining, first):
         numbering = Numbering(entry.first_id, [(0, entry.rows)])
         absent, blocks = rows_of(entry, numbering, entry.rows).absent, blocks_of(entry, numbering)
-        lane_blocks = max(1, math.ceil(share * stream.origin.lane_blocks)) if stream.blends_in_lanes else 0
+        lane_blocks = share_of_buffer(stream.origin.lane_blocks, share) if stream.blends_in_lanes else 0
         revision = Revision(entry.rows, absent, blocks, lane_blocks=lane_blocks)
         orders.append(DatasetOrder(stream.passes(number, [revision]), numbering, Served()))
     return orders

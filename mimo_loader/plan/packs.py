@@ -4,11 +4,12 @@ import bisect
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..order.bits import Served
 from ..order.blend import LARGEST_WINDOW, Blend, Draw
 from ..order.block import BlockOrder
 from .slots import Chunks, Cursor, Flat, SampleSlots, Slot, TokenCounts
@@ -52,6 +53,14 @@ class PackSlots(SampleSlots):
             slots = np.repeat(first + np.arange(stop - start), sizes)
             pieces.append(np.stack([window.draws[own, 0], window.positions[own], slots]))
         return Flat(*np.concatenate(pieces, axis=1))
+
+    def served(self, cursor: Cursor, received: Sequence[int]) -> Served:
+        if not (cursor.pack_offset or received):
+            return Served()
+        window = self._packs(cursor.position)
+        _, positions, slots = self.flat(cursor, max(received, default=-1) + 1)
+        before = window.positions[: window.edges[cursor.pack_offset]]
+        return Served.of(cursor.position, np.append(before, positions[np.isin(slots, received)]))
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         start, offset = cursor.position, cursor.pack_offset + count

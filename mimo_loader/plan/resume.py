@@ -182,7 +182,7 @@ def _continued(
         mark, between = Past(stream, history, passes, numberings, mark).advanced(request.consumed or 0)
 
     blend, start = stream.blend(orders, plan.segments), mark
-    place = None
+    place = slots = None
     # Lanes are cut for a long way ahead, from the weights of that time.
     is_recut = stream.blends_in_lanes and stream.weighted_from(mark.start.position, blend).segments != plan.segments
     if not (is_revised or is_recut or (mark.done and history.legs[-1].batch_size != global_batch_size(config))):
@@ -191,12 +191,14 @@ def _continued(
             # New weights take over behind everything that the run has planned already.
             planned = trial.slots.advance(place.start, len(place.dealt))
             blend = stream.weighted_from(trial.slots.settled_until(planned), blend)
+            slots = trial.slots if blend.segments == plan.segments else None  # whose window is planned already
     if not place:
         blend = revise.planned_anew(stream, blend, mark, [*rows, *[None] * len(zeros)])
         start = Mark(Cursor(mark.consumed, mark.positions.total))
         place = Place(start.start)
 
     schedule = Schedule(stream, blend, history.turned(config, mark, start, Plan.of(stream, blend)), place)
+    schedule.slots = slots or schedule.slots
     totals = state.totals[0] + zeros, state.totals[1] + zeros
     for datasets, ids in between:
         totals = schedule.counted(totals, datasets, ids)

@@ -28,19 +28,23 @@ def planned_anew(stream: Stream, before: Blend, mark: Mark, rows: Sequence[RowSe
     epoch, _, stop = (0, 0, before.epoch_start(1)) if single else before.epoch_at(mark.start.position)
     orders, rest = [], stop - position  # of the epoch
     for number, (order, own, new) in enumerate(zip(before.datasets, served, rows, strict=True)):
-        was_drawn = number < len(segment.weights) and (segment.weights[number] or segment.counts_idle)
         if new is None:
             orders.append(DatasetOrder(order.passes, order.numbering, own))
-            rest += order.epoch_length if number >= len(segment.weights) else 0
             continue
         revision = order.passes.revised(own, new, blocks_of(stream.entries[number], order.numbering), single)
         passes = stream.passes(number, [revision], order.passes)
         orders.append(DatasetOrder(passes, order.numbering, Served()))
-        if was_drawn:  # the epoch grows or shrinks as its pass does, so that a lone dataset's stay one and the same
+        if number < len(segment.weights) and (segment.weights[number] or segment.counts_idle):
+            # The epoch grows or shrinks as its pass does, so that a lone dataset's stay one and the same.
             ends = [each.start_of(revision.first_pass + len(revision.remaining)) for each in (order.passes, passes)]
-            later = max(0, (ends[0] - own.total - (stop - position)) // (order.epoch_length or 1))
-            rest += ends[1] - ends[0] - later * (passes.order.epoch_length - order.epoch_length)
+            before_rows, growth = order.epoch_length or 1, passes.order.epoch_length - order.epoch_length
+            if segment.length:  # under `repeats`, it has further passes, or only a part of this one
+                rest += ends[1] - ends[0] + (before.drawn(stop)[number] - ends[0]) * growth // before_rows
+            else:
+                rest += ends[1] - ends[0] - max(0, (ends[0] - own.total - (stop - position)) // before_rows) * growth
     weights, length = stream.weights(position, orders)
+    for joining in range(len(segment.weights), len(orders)):
+        rest += int(weights[joining]) if length else orders[joining].epoch_length
     first = Segment(position, epoch, 0, weights, [own.total for own in served], segment.counts_idle, length)
     length = epoch_length(orders, first)
     first = first._replace(epoch=epoch + (rest <= 0), epoch_start=position - (-rest) % length)

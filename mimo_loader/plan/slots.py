@@ -62,12 +62,7 @@ class SampleSlots:
 
         It is empty if those are just the positions before the cursor's.
         """
-        count = cursor.pack_offset + max(received, default=-1) + 1
-        if not count:
-            return Served()
-        _, positions, slots = self.flat(cursor._replace(pack_offset=0), count)
-        slots -= cursor.pack_offset
-        return Served.of(cursor.position, positions[(slots < 0) | np.isin(slots, received)])
+        return Served.of(cursor.position, cursor.position + np.array(received)) if received else Served()
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:
         return Cursor(cursor.consumed + count, cursor.position + count)

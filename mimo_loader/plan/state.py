@@ -13,6 +13,7 @@ import xxhash
 from pydantic import BaseModel, Field, StrictStr, ValidationError
 
 from ..common.hashing import digest
+from ..common.packed import Packed
 from ..errors import StateError
 from ..order import Origin
 from ..order.bits import Bits, Served
@@ -26,6 +27,13 @@ from .slots import Cursor
 VERSION = 3
 Count = Annotated[int, Field(strict=True, ge=0)]
 Weights = Annotated[list[Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]], Field(min_length=1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mask(Packed):
+    """Of the served positions in a window, which may have millions."""
+
+    bits: Bits
 
 
 class StreamState(NamedTuple):
@@ -56,7 +64,7 @@ class StreamState(NamedTuple):
             "epoch": self.epoch,
             "position": start.position,
             "pack_offset": start.pack_offset,
-            "unfinished": [done, hex(served.mask), self.next_epoch],
+            "unfinished": [done, _Mask(served.mask).packed, self.next_epoch],
             "origin": self.origin and list(dataclasses.astuple(self.origin)),
             "stream": self.settings,
             "datasets": [[*counts, own.packed, [r.packed for r in revisions]] for *counts, own, revisions in datasets],
@@ -115,7 +123,7 @@ class _Version2(_Stored):
 
 
 class _Version3(_Stored):
-    unfinished: tuple[Count, Bits, Count]
+    unfinished: tuple[Count, StrictStr, Count]
     datasets: list[tuple[Count, Count, StrictStr, list[StrictStr]]] = Field(min_length=1)
     blend: StrictStr
 
@@ -135,10 +143,11 @@ def upgrade(state: Any) -> StreamState | EarlierState:
     if version < 3:  # version 1 is stored as version 2 is
         return _earlier(_checked(_Version2, state), version)
     stored = _checked(_Version3, state)
-    done, mask, next_epoch = stored.unfinished
+    done, packed_mask, next_epoch = stored.unfinished
     start = Cursor(stored.consumed_samples - done, stored.position, stored.pack_offset)
     samples, tokens, records, revisions = zip(*stored.datasets, strict=True)
     try:
+        mask = _Mask.unpack(packed_mask).bits
         return StreamState(
             epoch=stored.epoch,
             next_epoch=next_epoch,

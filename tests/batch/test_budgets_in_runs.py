@@ -28,6 +28,7 @@ from support.loading import (
     read,
     rows,
     state_after,
+    take,
     text,
     write_jsonl,
 )
@@ -225,16 +226,22 @@ def test_each_setting_has_its_own_index_and_is_claimed_to_the_guard(tmp_path):
     assert len(folders) == 1 + len(CHANGES)
 
 
-@pytest.mark.parametrize("plan", [{"packing": "full", "seq_length": 300}, {"balance": True}], ids=str)
-def test_other_budgets_are_other_lengths_at_a_resume(tmp_path, plan):
-    path = write_jsonl(tmp_path, rows(48))
+def test_other_budgets_are_other_lengths_for_packs(tmp_path):
+    path, plan = write_jsonl(tmp_path, rows(48)), {"packing": "full", "seq_length": 300}
     before, after = (config(dataset={"path": path, "max_image_tokens": most}, **plan) for most in (9, 4))
     state = state_after(1, before)
     with MimoLoader(after, ONE) as loader:
-        with pytest.raises(StateError, match=r"(?s)with budgets.*accept_changes"):
+        with pytest.raises(StateError, match=r"(?s)other lengths.*accept_changes"):
             loader.load_state_dict(state)
         loader.load_state_dict(state, accept_changes=True)
-        assert sorted(ids([*read(before, count=1), *loader])) == list(range(48)) or "packing" in plan
+        found = ids([*read(before, count=1), *take(loader, 1)])
+    assert len(found) == len(set(found))
+
+
+def test_other_budgets_lose_no_sample_inside_a_balanced_global_batch(tmp_path):
+    path, plan = write_jsonl(tmp_path, rows(48)), {"balance": True, "global_batch_size": 24}
+    before, after = (config(dataset={"path": path, "max_image_tokens": most}, **plan) for most in (9, 4))
+    assert sorted(ids([*read(before, count=1), *read(after, state=state_after(1, before))])) == list(range(48))
 
 
 def test_entries_that_differ_only_in_their_settings_may_swap_places(tmp_path):

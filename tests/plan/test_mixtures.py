@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from collections import Counter
 
 import numpy as np
@@ -18,6 +19,7 @@ from mimo_loader.plan.past import Past
 from mimo_loader.plan.schedule import Schedule
 from mimo_loader.plan.state import upgrade
 from support import loading
+from support.changing import Files
 from support.loading import ONE, TEXT, config, ids, read, rows, state_after, take, write_jsonl
 
 BLOCKS = OrderConfig(shuffle="block")
@@ -148,6 +150,32 @@ def test_one_dataset_may_repeat_and_a_resume_may_change_that(files):
     twice, once = config(dataset={"path": files[0], "repeats": 2}), config(files[0])
     assert Counter(ids(read(twice))) == dict.fromkeys(range(36), 2)
     assert ids(read(twice, state=state_after(2, once))) == ids(read(once, count=12))[12:]
+
+
+@pytest.mark.parametrize(("repeats", "epochs"), [(2, [96, 96]), (0.5, [24, 24])])
+def test_epochs_under_repeats_grow_with_appended_rows(tmp_path, repeats, epochs):
+    data, options = Files(tmp_path, a=[36]), {"dataset": {"repeats": repeats}}
+    first, state = data.launch(1, **options)
+    data.rows["a"]["10.jsonl"] += data.new(12)
+    rest, state = data.launch(None, state, accept_changes=True, **options)
+    second, _ = data.launch(None, state, **options)
+    assert [len(first + rest), len(second)] == epochs
+    assert Counter(first + rest + second) == dict.fromkeys(range(48), 2 * repeats)
+
+
+def test_lanes_are_kept_where_the_first_weights_draw_on_a_tiny_dataset():
+    own = stream([16, 8192], [1, 0], 4, order=BLOCKS)
+    own = own._replace(entries=[own.entries[0], dataclasses.replace(own.entries[1], weight_schedule={16: 99})])
+    sample_ids, slots = served(own, 8000)
+    readers = {(sample_id // 16, slot) for sample_id, slot in zip(sample_ids.tolist(), slots.tolist(), strict=True)}
+    assert len(readers) < 1.4 * 8192 / 16
+
+
+def test_a_state_inside_a_long_window_of_packs_is_short():
+    schedule = Schedule.new(stream([60_000, 40_000], [6, 4], 4, block=500, order=BLOCKS, packing="full"))
+    schedule.skip(1000)
+    state = resume.save(schedule, Identity([DatasetIdentity("a"), DatasetIdentity("b")]))
+    assert state.mark.served.mask.bit_length() > 50_000 and len(json.dumps(state.to_dict())) < 5000
 
 
 @pytest.mark.parametrize("packing", ["none", "full"])
