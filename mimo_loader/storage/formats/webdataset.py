@@ -86,7 +86,7 @@ class TarShard(RangeShard):
 
     def row_at(self, low: int, high: int) -> Members:
         """Only its headers are read."""
-        stream = open_stream(self.file, 2048)  # a header and its extension
+        stream = open_stream(self.file, 2048 if self.file.remote else 0)  # one request for a header and its extension
         stream.seek(low)
         return self._row(stream, high, lambda start, size: FileRange(self.file, start, size))
 
