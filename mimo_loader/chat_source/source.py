@@ -66,7 +66,15 @@ class ChatSource(SampleSource):
     def identity(self, earlier: EarlierState | None = None) -> Identity:
         config, processor = self.config, self.reader.processor
         datasets = [
-            DatasetIdentity("", own.adapter.reading, own.parts, own.starts_with, own.row_digests, own.selector.rule)
+            DatasetIdentity(
+                "",
+                own.adapter.reading,
+                own.parts,
+                own.starts_with,
+                own.row_digests,
+                own.selector.rule,
+                timed=own.is_timed,
+            )
             for own in self.datasets
         ]
         if earlier:

@@ -15,6 +15,8 @@ from ..order.bits import Bits
 from ..order.dataset import Numbering
 from .entries import LABELLED, BlendEntry, DatasetIdentity, Part
 
+_OR_COPIED = " or only has another modification time or ETag (`cp -p` and `rsync -a` keep times)"
+
 
 class PartRecord(NamedTuple):
     name: str
@@ -163,11 +165,9 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
             added, found = new.rows - old.rows, PartRecord(*new, old.spans, old.edited)
             change = f"has grown by {_rows(added)} at its end" if added else "is back" * (place >= len(saved.parts))  # type: ignore[operator]
         elif old and old.rows == new.rows:
-            added, found, change = (
-                0,
-                PartRecord(*new, old.spans, iterations),
-                "is edited, and has as many rows, which are taken to be in their old places",
-            )
+            added, found = 0, PartRecord(*new, old.spans, iterations)
+            cause = _OR_COPIED if identity.timed else ""
+            change = f"is edited{cause}, and has as many rows, which are taken to be in their old places"
         else:
             added, found, place = new.rows, PartRecord(*new, []), None
             change = f"is new, with {_rows(new.rows)}"

@@ -80,6 +80,7 @@ class DatasetIdentity(NamedTuple):
     row_digests: Callable[[Sequence[int]], list[str]] | None = None
     choosing: str = ""  # a digest of its filter and slice
     former: frozenset[str] = frozenset()  # those of a state's fingerprints that its rows gave under other settings
+    timed: bool = False  # whether its parts' digests may hold their files' times
 
 
 class Identity(NamedTuple):

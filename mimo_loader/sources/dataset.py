@@ -124,6 +124,11 @@ class Dataset:
             parts.append(Part(name if seen[name] == 1 else f"{name} ({seen[name]})", shard.rows, shard.digest))
         return parts
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether a file's time may stand in its part's digest for the rows that were not read."""
+        return bool(self.resolved.location.prepared and self.config.use_tar_idx)
+
     def starts_with(self, part_number: int, rows: int, digest: str) -> bool:
         """Whether the first `rows` rows of a part are those that once had `digest`."""
         shard = self.stored.shards[part_number]

@@ -216,6 +216,14 @@ def test_a_resume_takes_a_copy_and_refuses_a_shard_that_is_rewritten_at_its_size
         read(config(copy), count=1, state=state)
 
 
+def test_a_resume_on_a_copy_with_other_times_says_that_they_may_be_the_cause(tmp_path):
+    settings = config(prepared(tmp_path, train=[vqa(n) for n in range(40)]))
+    state = state_after(1, settings)
+    os.utime(tmp_path / "train.tar", (5, 5))
+    with pytest.raises(StateError, match=r"train\.tar is edited or only has another modification time.*cp -p"):
+        read(settings, count=1, state=state)
+
+
 def run_of_an_earlier_release(folder, agrees):
     """Whether its field_map agrees with what that release took for the question and the answer."""
     rows = [{"png": IMAGE, "json": {"question": f"Q{n}?", "answer": f"A{n}.", "q": "Other?"}} for n in range(12)]
