@@ -20,6 +20,10 @@ class DataError(MimoLoaderError):
     """Data that cannot be read or trained on."""
 
 
+class MissingSplit(ConfigError, DataError):
+    """A dataset that is sound, and has no such split."""
+
+
 class StateError(MimoLoaderError):
     """A saved state or position that cannot continue this stream."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config import DatasetConfig
 from ..config.secrets import bare
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, MissingSplit, suggest
 from ..storage.locate import format_of
 from ..storage.splits import split_name, with_name
 from .reading import Entry, Reader, only, says_how_to_read
@@ -54,7 +54,7 @@ def _member(reader: Reader, name: str, entry: Entry) -> DatasetConfig:
 def _place(reader: Reader, entry: Entry) -> dict[str, Any]:
     given, own = reader.outer.split, entry.take("split", str, None)
     if given and own and (split_name(given) not in ("train", split_name(own)) or ("[" in given and "[" in own)):
-        raise ConfigError(f"split={given!r} contradicts the split {own!r} of {entry.where}; keep one of them.")
+        raise MissingSplit(f"split={given!r} contradicts the split {own!r} of {entry.where}; keep one of them.")
     split = with_name(given, own) if given and own and "[" in given else own or given
 
     if repository := entry.take("hf_hub_url", str, None):
@@ -69,8 +69,13 @@ def _place(reader: Reader, entry: Entry) -> dict[str, Any]:
             f"{entry.where} has {other!r}, which mimo-loader cannot honour; give it a file_name or hf_hub_url."
         )
     path = reader.beside(reader.path, entry.take("file_name", str))
+    if path.lower().endswith(".txt"):
+        raise ConfigError(
+            f"{entry.where} names {bare(path)}, and plain text is not read. Save it as JSON Lines, with a row such as "
+            '{"text": "..."} for each line, or take it out of subset.'
+        )
     if split_name(split or "train") != "train":
-        raise ConfigError(f"{entry.where} has a file_name, so its only split is 'train', not {split!r}; remove that.")
+        raise MissingSplit(f"{entry.where} has a file_name, so its only split is 'train', not {split!r}; remove that.")
     return {
         "path": path,
         "split": split if format_of(path) else with_name(split or "train", "all"),  # a folder is read whole

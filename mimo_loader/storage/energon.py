@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..config.base import parse_yaml
-from ..errors import ConfigError, DataError, suggest
+from ..errors import ConfigError, DataError, MissingSplit, suggest
 from .files import File, MissingFile, Storage, is_remote
 from .limits import MAX_ROW_BYTES
 from .patterns import expand_braces
@@ -44,7 +44,7 @@ class SplitFile:
             is_whole = all(map(is_wanted, self.splits.get("train", ())))
             split = holding[0] if len(holding) == 1 and not is_whole else "train"
         if (name := listed_as(split, self.splits)) is None:
-            raise DataError(f"{self.name} lists no split {split!r}. {suggest(split, self.splits)}")
+            raise MissingSplit(f"{self.name} lists no split {split!r}. {suggest(split, self.splits)}")
         shards = self.splits[name] - self.excluded
         if absent := sorted(filter(is_wanted, shards.difference(files))):
             raise MissingFile(
@@ -52,7 +52,7 @@ class SplitFile:
                 "To continue a run that began without it on all the shards, set split='all'."
             )
         if shards.isdisjoint(files):
-            raise DataError(
+            raise MissingSplit(
                 f"{self.name} gives the split {name!r} none of these shards; set split to one of {holding}."
             )
         return [path for path in files if path in shards]

@@ -12,7 +12,7 @@ from ..common import discover
 from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide, reveal, scrub
-from ..errors import ConfigError, DataError, suggest
+from ..errors import ConfigError, DataError, MissingSplit, suggest
 from .arrow import open_rows
 from .cache import Cache
 from .energon import by_split_file
@@ -52,7 +52,7 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
         return _locate_by_pattern(path, config.split, storage, cache)._replace(top=fixed_folder(path))
     if format_of(path) and not os.path.isdir(path):
         if config.split not in (None, "train") or config.subset:
-            raise ConfigError(
+            raise MissingSplit(
                 f"{given} is one file, so it has no split or subset but 'train'; leave them unset, or take a "
                 "part of it, as in split='train[90%:]'."
             )
@@ -129,6 +129,12 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
     names = set() if is_remote(folder) else set(os.listdir(folder))
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
         return Location(path=folder, saved=True)
+    is_unknown = subset and "dataset_info.json" in names and not os.path.isdir(f"{folder}/{subset}")
+    if is_unknown and not card_subset(_card(folder, storage), subset, folder):
+        raise ConfigError(
+            f"subset={subset!r} is no subfolder of {folder}, and no dataset card there lists it. For LLaMA-Factory's "
+            f"datasets, give {folder}/dataset_info.json as the path."
+        )
     if subset and subset not in names and "README.md" in names:
         return Location(path=folder)
 
@@ -205,13 +211,13 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
             return open_rows(builder.as_dataset(split), path, storage, cache)
         rows, split = datasets.load_from_disk(path), str(split_name(split))
     except Exception as error:  # the hub client and each builder have their own kinds
-        raise DataError(
+        raise (MissingSplit if str(error).startswith("Unknown split") else DataError)(
             f"Hugging Face datasets cannot open {path!r} (subset {config.subset!r}, split {split!r}): "
             f"{scrub(error.__cause__ or error)} Check the name, or give the path of a file or folder that exists."
         ) from None
     splits = rows if isinstance(rows, dict) else {str(rows.split or "train"): rows, "train": rows}
     if split not in splits:
-        raise DataError(f"{path} has no split {split!r}. {suggest(split, splits)}")
+        raise MissingSplit(f"{path} has no split {split!r}. {suggest(split, splits)}")
     return open_rows(splits[split], path, storage, cache)
 
 

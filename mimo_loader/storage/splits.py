@@ -21,7 +21,7 @@ import yaml
 
 from ..common.hashing import digest
 from ..config.secrets import hide
-from ..errors import ConfigError, DataError, suggest
+from ..errors import ConfigError, DataError, MissingSplit, suggest
 from .cache import Cache
 from .files import MissingFile
 from .patterns import matcher
@@ -60,7 +60,7 @@ def files_of_split(files: list[str], folder: str, split: str, shown: str, cache:
         chosen = [path for path in free if marks[path] == wanted]
     present = list(found) or [name for name in _SPLITS if name in marks.values()]
     if not chosen and (split != "train" or present):
-        raise DataError(
+        raise MissingSplit(
             f"{shown} has no files of the split {split!r}; their names mark {present or 'no split'}. "
             "Set split to one of those, or to 'all' for every file."
         )
@@ -171,7 +171,7 @@ def files_on_card(
 
     by_split = cache.remembered("splits", [_rule(), repr(patterns)], sanitized)
     if split not in by_split:
-        raise DataError(f"The card in {folder} lists no split {split!r}. {suggest(split, by_split)}")
+        raise MissingSplit(f"The card in {folder} lists no split {split!r}. {suggest(split, by_split)}")
     names = {path: path[len(folder) :].lstrip("/") for path in files}
     table = cache.table("splits", digest(_rule(), folder, by_split[split]), set(names.values()).difference, match)
     matched = set(filter(table.get, names.values()))

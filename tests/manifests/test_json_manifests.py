@@ -186,3 +186,17 @@ def test_telling_a_manifest_reads_little_of_a_large_file(tmp_path, size):
 def test_a_missing_annotation_is_named(tmp_path):
     with pytest.raises(DataError, match=r"no file .*gone\.jsonl"):
         batches(internvl(tmp_path, annotation="gone.jsonl"))
+
+
+@pytest.mark.parametrize("card", [{}, {"README.md": "# Data"}])
+def test_the_folder_of_a_dataset_info_with_a_subset_points_to_the_file(tmp_path, card):
+    path = info(tmp_path, [ALPACA])
+    with pytest.raises(ConfigError, match=f"give {path} as the path"):
+        batches(write(tmp_path, card), subset="own")
+    assert len(batches(tmp_path, subset="rows")) == 1
+
+
+def test_a_text_file_of_a_dataset_info_is_refused_with_the_way_to_convert_it(tmp_path):
+    write(tmp_path, {"wiki.txt": "One.\nTwo.\n"})
+    with pytest.raises(ConfigError, match=r"'own' in .*wiki\.txt.*JSON Lines"):
+        batches(info(tmp_path, [], file_name="wiki.txt", columns={"prompt": "text"}), subset="own")
