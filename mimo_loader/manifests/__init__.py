@@ -58,6 +58,12 @@ def _shares(reader: Reader, members: Sequence[DatasetConfig]) -> list[float] | N
                 "every dataset of the config a weight, and none of them repeats."
             )
         sizes = [member.weight or 0 for member in members]
+    elif reader.config.blend_by == "tokens":
+        raise ConfigError(
+            f"{name} mixes its {len(members)} datasets by their rows, and blend_by='tokens' needs each one's share of "
+            f"the tokens. List the file once for each, with a weight and its name, as in subset={members[0].label!r}; "
+            "or keep its mix with blend_by='samples'."
+        )
     elif outer.weight is None:
         return None
     else:

@@ -1,6 +1,7 @@
 """An Energon metadataset, V1 or V2: the datasets of one split, with their weights or repetitions."""
 
 import dataclasses
+import logging
 import os
 import posixpath
 import re
@@ -8,13 +9,14 @@ from typing import NamedTuple
 
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, MissingSplit, suggest
 from ..storage.files import is_remote
 from ..storage.locate import format_of
 from ..storage.splits import listed_as, split_name, with_name
 from . import energon_folder
 from .reading import Entry, Reader
 
+logger = logging.getLogger("mimo_loader")
 _LISTS = {"datasets": "weight", "blend": "weight", "blend_epochized": "repetitions"}
 _MAX_DEPTH, _MAX_DATASETS = 16, 10_000
 _FIXES = {
@@ -32,13 +34,27 @@ def is_metadataset(path: str) -> bool:
 def read(reader: Reader) -> list[DatasetConfig] | None:
     if not is_metadataset(reader.path):
         return None
-    if subset := reader.outer.subset:
-        raise ConfigError(f"subset={subset!r} has no meaning for the metadataset {bare(reader.path)}; remove it.")
-    split, members = reader.outer.split or "train", []
-    for own in _Walk(reader).file((reader.path,), str(split_name(split))):
+    split, members, faults = reader.outer.split or "train", [], {}
+    listed = _chosen(reader, str(split_name(split)))
+    for own in listed:
+        _finish(own.entry)
         sliced = with_name(split, own.split)  # the user's slices hold for each dataset
         member = reader.member(own.label, own.path, split=sliced, weight=own.weight, repeats=own.repeats)
-        members.append(energon_folder.read(reader, member, own.described_in))
+        try:
+            members.append(energon_folder.read(reader, member, own.described_in))
+        except ConfigError as error:
+            if len(listed) == 1:
+                raise
+            faults[own.name] = error
+    if faults:
+        (first, fault), *others = faults.items()
+        sound = ",".join(dict.fromkeys(own.name for own in listed if own.name not in faults))
+        raise ConfigError(
+            f"{fault} A setting holds for all the datasets of {bare(reader.path)}, so "
+            + (f"go on with subset={sound!r}, and " if sound else "")
+            + f"to change this one alone, give the file an entry of its own in the config, with subset={first!r}."
+            + (f" These are refused too: {[name for name, _ in others]}." if others else "")
+        )
     if any(own.schema == "caption" for own in members):  # then the prompt is for those
         asked = ("qa", "chat", "document")
         return [
@@ -52,8 +68,52 @@ class _Listed(NamedTuple):
     path: str
     split: str
     described_in: str | None  # in the place of dataset.yaml
+    entry: Entry  # what is left of it, which is checked only if the dataset is chosen
     weight: float | None = None
     repeats: float | None = None
+
+    @property
+    def name(self) -> str:
+        """Its label without any `split_part`, and so the same in each split."""
+        return re.sub(":[^/]*", "", self.label)
+
+
+def _chosen(reader: Reader, split: str) -> list[_Listed]:
+    """Those that `subset` names. It holds for each split, so it may also name the datasets of another."""
+    walk, subset, file = _Walk(reader), reader.outer.subset, bare(reader.path)
+    listed = walk.file((reader.path,), split)
+    if not subset:
+        return listed
+    names = [name.strip() for name in subset.split(",")]
+    for name in names:
+        paths = sorted({bare(own.path) for own in listed if name in (own.name, own.label)})
+        if len(paths) > 1:
+            raise ConfigError(
+                f"subset has {name!r}, which in {file} may mean {' or '.join(paths)}; give the one that you mean as a "
+                "path in the config."
+            )
+        if not paths:
+            splits = reader.yaml(reader.path).inner("splits").left
+            known = {n for each in splits for own in walk.file((reader.path,), each) for n in (own.name, own.label)}
+            if name not in known:
+                raise ConfigError(f"subset has {name!r}, which {file} does not list. {suggest(name, sorted(known))}")
+            logger.warning(
+                "subset has %r, which the split %r of %s does not list, but another does.", name, split, file
+            )
+    if not (chosen := [own for own in listed if own.name in names or own.label in names]):
+        raise MissingSplit(
+            f"The split {split!r} of {file} lists none of subset={subset!r}; add one of {[own.name for own in listed]}."
+        )
+    return chosen
+
+
+def _finish(entry: Entry) -> None:
+    if entry.left.get("split_config") == "split.yaml":
+        entry.take("split_config", str)
+    entry.pass_over("subflavor", "it is for a task encoder")
+    entry.pass_over("subflavors", "they are for a task encoder", usual={})
+    entry.pass_over("shuffle_over_epochs_multiplier", "each pass is shuffled by itself", usual=1)
+    entry.finish(**_FIXES)
 
 
 class _Walk:
@@ -83,7 +143,7 @@ class _Walk:
         splits = entry.inner("splits")
         entry.finish()
         if (name := listed_as(split, splits.left)) is None:
-            raise ConfigError(f"{entry.where} has no split {split!r}. {suggest(split, splits.left)}")
+            raise MissingSplit(f"{entry.where} has no split {split!r}. {suggest(split, splits.left)}")
         return self._found.setdefault((files[-1], split), self._split(splits.inner(name), files, name))
 
     def _split(self, entry: Entry, files: tuple[str, ...], split: str) -> list[_Listed]:
@@ -115,15 +175,11 @@ class _Walk:
         path, label = self._reader.beside(files[-1], written), _label(written) + (f":{part}" if part else "")
         is_folder = not (is_metadataset(path) or format_of(path))
         described_in = entry.take("dataset_config", str, None) if is_folder else None
-        if entry.left.get("split_config") == "split.yaml":
-            entry.take("split_config", str)
-        entry.pass_over("subflavor", "it is for a task encoder")
-        entry.pass_over("subflavors", "they are for a task encoder", usual={})
-        entry.pass_over("shuffle_over_epochs_multiplier", "each pass is shuffled by itself", usual=1)
-        entry.finish(**_FIXES)
         if is_metadataset(path):
+            _finish(entry)
             return [own._replace(label=f"{label}/{own.label}") for own in self.file((*files, path), part or split)]
-        return [_Listed(label, path, (part or split) if is_folder else "train", described_in)]  # a file has no splits
+        split = (part or split) if is_folder else "train"  # a file has no splits
+        return [_Listed(label, path, split, described_in, entry)]
 
 
 def _label(written: str) -> str:
