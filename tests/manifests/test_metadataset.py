@@ -1,17 +1,20 @@
 import contextlib
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import fsspec
 import pytest
 import yaml
 
-from mimo_loader import ConfigError, MimoLoader, WorkerConfig, probe_horizon
+from mimo_bridge.sft.options import TrainOptions
+from mimo_bridge.sft.validation import Validation
+from mimo_loader import ConfigError, DataError, MimoLoader, WorkerConfig, probe_horizon
 from mimo_loader.config import datasets_of
 from mimo_loader.config.secrets import reveal
 from mimo_loader.manifests import expand
 from support.loading import ONE, assert_same, config, read, take
-from support.prepared import batches, described, learnt, prepared, words
+from support.prepared import VQA, batches, described, learnt, prepared, vqa, words
 from support.stored import qa, write
 from support.web import folder_behind, serving
 
@@ -94,19 +97,81 @@ def test_worker_processes_open_the_same_datasets(mix):
     assert_same(read(config(mix, workers=workers), count=2), read(config(mix), count=2))
 
 
-@pytest.mark.slow  # for importing Megatron
-@pytest.mark.megatron
-def test_mimo_sft_validates_on_the_val_split(mix, folder):
-    from mimo_bridge.sft.options import TrainOptions
-    from mimo_bridge.sft.validation import Validation
+def validated(*datasets):
+    """The name of the first file of each dataset that mimo-sft evaluates, by its label."""
+    with contextlib.ExitStack() as stack:
+        training = stack.enter_context(MimoLoader(config(dataset=datasets, micro_batch_size=1), ONE))
+        found = Validation(training, TrainOptions(do_validation=True), stack)
+        return dict(zip(found._labels, (Path(own.describe(0).file).name for own in found._loaders), strict=True))
 
-    for path, labels in ((mix, ["more/inner/b", "more/inner/c"]), (folder / "a", [str(folder / "a")])):
-        with contextlib.ExitStack() as stack:
-            found = Validation(
-                MimoLoader(config(path, micro_batch_size=1), ONE), TrainOptions(do_validation=True), stack
-            )
-            assert found._labels == labels
-            assert all(loader.describe(0).file.endswith("val.tar") for loader in found._loaders)
+
+@pytest.fixture
+def held_out(folder):
+    write(folder, {"h.jsonl": "".join(qa("A", question=f"Q{n}?") for n in range(20))})
+    return {"path": folder / "h.jsonl", "label": "h", "holdout": 0.5, "weight": 1}
+
+
+def test_mimo_sft_validates_on_the_val_split(mix, folder):
+    assert validated({"path": mix}) == {"more/inner/b": "val.tar", "more/inner/c": "val.tar"}
+    assert validated({"path": folder / "a"}) == {str(folder / "a"): "val.tar"}
+
+
+def test_mimo_sft_validates_on_val_splits_beside_a_holdout(mix, folder, held_out):
+    found = validated({"path": folder / "a", "label": "a", "weight": 1}, held_out, {"path": mix, "weight": 1})
+    assert found == {"a": "val.tar", "h": "h.jsonl", "more/inner/b": "val.tar", "more/inner/c": "val.tar"}
+
+
+@pytest.mark.parametrize("path", ["t.jsonl", "plain", "unsplit", "own.yaml"])
+def test_mimo_sft_names_the_dataset_that_has_nothing_to_validate_on(folder, held_out, caplog, path):
+    write(folder, {"t.jsonl": qa("T"), "plain/t.jsonl": qa("T")})
+    prepared(folder / "unsplit", train=[vqa(0)], val=[])
+    write(folder, {"unsplit/.nv-meta/split.yaml": "split_parts: {train: [train.tar], val: []}"})
+    meta(folder, "own.yaml", train={"path": "a"})
+    assert validated({"path": folder / path, "weight": 1}, held_out) == {"h": "h.jsonl"}
+    assert f"{folder / path} is not evaluated" in caplog.text
+
+
+def test_beside_a_holdout_a_val_split_that_is_trained_on_or_lost_is_refused(folder, held_out):
+    with pytest.raises(ConfigError, match="is trained on too"):
+        validated({"path": folder / "a", "split": "all", "weight": 1}, held_out)
+    (folder / "a" / "val.tar").unlink()
+    with pytest.raises(DataError, match=r"val\.tar is missing"):
+        validated({"path": folder / "a", "weight": 1}, held_out)
+
+
+@pytest.mark.parametrize("weight", [None, 2])
+def test_a_mix_of_rows_is_not_taken_for_shares_of_tokens(mix, folder, weight):
+    def weights(*datasets):
+        return [own.weight for own in datasets_of(expand(config(dataset=datasets, blend_by="tokens")))]
+
+    path = meta(folder, "rows.yaml", train={"blend_epochized": [{"path": "a"}, {"path": "b"}]})
+    with pytest.raises(ConfigError, match=r"mixes its 2 datasets by their rows.*subset='a'"):
+        weights({"path": path, "weight": weight})
+    assert weights({"path": path, "subset": "a", "weight": 1}, {"path": path, "subset": "b", "weight": 3}) == [1, 3]
+    assert weights({"path": mix, "weight": 4}) == [1, 2, 1]
+
+
+def test_the_advice_for_datasets_of_an_unknown_type_leaves_the_others_as_they_are(folder):
+    for name in "xy":
+        prepared(folder / name, described("MultiChoiceVQASample", VQA))
+    path = meta(folder, train={"blend": [{"path": "a"}, {"path": "x"}, {"path": "b", "weight": 3}, {"path": "y"}]})
+    with pytest.raises(ConfigError, match=r"MultiChoiceVQASample.*subset='a,b'.*subset='x'.*'y'"):
+        members({"path": path})
+    columns = {"question": "q", "answers": "a", "answer": None}
+    found = members(
+        {"path": path, "subset": "a, b", "weight": 4}, {"path": path, "subset": "x", "columns": columns, "weight": 2}
+    )
+    assert [(own.label, own.weight, own.schema) for own in found] == [("a", 1, "qa"), ("b", 3, "qa"), ("x", 2, None)]
+
+
+def test_a_subset_holds_for_each_split_and_only_its_entries_are_checked(folder, caplog):
+    train = [{"path": "a", "split_part": "train"}, {"path": "b", "aux": {"media": "x"}}]
+    path = meta(folder, train={"blend": train}, val={"blend": [{"path": "a", "split_part": "val"}, {"path": "c"}]})
+    assert validated({"path": path, "subset": "a"}) == {"a:val": "val.tar"} and "subset has" not in caplog.text
+    assert list(validated({"path": path, "subset": "a,c"})) == ["a:val", "c"]
+    assert "subset has 'c', which the split 'train'" in caplog.text
+    with pytest.raises(ConfigError, match="lists none of subset='c'"):
+        members({"path": path, "subset": "c"})
 
 
 @pytest.mark.parametrize(
@@ -125,7 +190,8 @@ def test_mimo_sft_validates_on_the_val_split(mix, folder):
         ({"path": "./own.yaml"}, {}, "form a cycle"),
         ({"path": "a/.nv-meta/dataset.yaml"}, {}, "no Energon metadataset"),
         ({"path": "a"}, {"split": "val"}, "has no split 'val'"),
-        ({"path": "a"}, {"subset": "a"}, "subset='a' has no meaning"),
+        ({"path": "a"}, {"subset": "a,aa"}, "subset has 'aa'.*Did you mean 'a'"),
+        ({"blend": [{"path": "/x/set"}, {"path": "/y/set"}]}, {"subset": "set"}, "may mean /x/set or /y/set"),
         ({"path": "mix.yaml"}, {"repeats": 2}, "blends by weight"),
     ],
 )
