@@ -61,9 +61,13 @@ def limits_of(adapter: MediaAdapter, config: DatasetConfig, own: Limits, clip: C
     """An item's `own`, within the dataset's."""
     if not isinstance(adapter, VideoAdapter):
         return own._replace(tokens=config.max_image_tokens or 0) if adapter.modality == "images" else own
-    fps = EVERY_FRAME if own.nframes else own.fps
-    if not own.nframes and (own.fps_is_a_column or header.is_frames) and header.has_rate(fps):
+    fps = own.fps
+    if own.nframes:
+        fps = EVERY_FRAME
+    elif (own.fps_is_a_column or header.is_frames) and header.has_rate(fps):
         fps = 0  # it describes the video
+    elif own.fps_is_a_column and fps >= (config.fps or adapter.own_rate(header.shape)):
+        fps = 0  # it may describe the video's source, so it never adds frames
     most = _least(own.max_frames, own.nframes)
     return own._replace(
         tokens=config.max_video_tokens or 0,

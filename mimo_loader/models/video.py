@@ -46,6 +46,10 @@ class VideoAdapter(MediaAdapter):
     def request(self, shape: Shape) -> FrameRequest:
         return FrameRequest(self.indices(shape), functools.partial(self.fit, shape))
 
+    def own_rate(self, shape: Shape) -> float:
+        """The frames that the processor takes from each second, by its rate or its number, or else all."""
+        return self.sampling.get("fps") or self.sampling.get("num_frames", shape[0]) * rate_of(shape) / shape[0]
+
     def choose_frames(self, shape: Shape) -> tuple[int, ...]:
         """The processor's choice; or evenly spaced ones, under a fitted shape's rate or if that choice has too many."""
         fps, most = sampling_of(shape) or (0, 0)

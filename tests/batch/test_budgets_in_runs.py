@@ -99,6 +99,24 @@ def test_a_column_fps_asks_for_frames_unless_it_describes_the_file():
         assert_same(batch({**uneven, "fps": rate}, "qwen3_vl"), batch(uneven, "qwen3_vl"))
 
 
+@pytest.mark.parametrize(
+    ("column", "budgets", "sampling", "frames"),
+    [
+        (8, {}, {}, 12),
+        (8, {"max_frames": 40}, {}, 12),
+        (8, {"fps": 4}, {}, 24),
+        (4, {"fps": 8}, {}, 24),
+        (4, {}, {"fps": 8}, 24),
+        (8, {}, {"num_frames": 10}, 10),
+        (1, {}, {"num_frames": 10}, 6),
+    ],
+)
+def test_a_column_fps_only_lowers_the_rate_in_force(column, budgets, sampling, frames):
+    how = {"processor": published.folder("qwen2_5_vl"), "processor_kwargs": {"videos_kwargs": sampling}}
+    found = one({**QA, "video": FILM, "fps": column}, seq_length=8192, dataset=DatasetConfig(**budgets), **how)
+    assert 2 * pixels(found)["grid_thw"][0, 0] == frames
+
+
 def test_frames_without_a_rate_take_the_datasets_and_are_all_kept():
     row = {**QA, "video": STILLS}
     spelt = published.spelt("qwen3_vl", batch(row, "qwen3_vl", fps=5))
