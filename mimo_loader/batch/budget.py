@@ -151,7 +151,7 @@ def check_settings(config: DatasetConfig, name: str, processor: Processor) -> No
             reason = f" ({processor.refused[modality]})" if modality in processor.refused else ""
             raise ConfigError(
                 f"{given[0]}={getattr(config, given[0])} of {name} has no effect, as {processor.name} takes no "
-                f"{modality}{reason}; remove it."
+                f"{modality}{reason}; remove it, or name a processor that does."
             )
         if adapter and (most := getattr(config, keys[0])):
             shapes = _ORDINARY_IMAGES if modality == "images" else [adapter.examples.cheapest]

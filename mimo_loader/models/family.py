@@ -123,6 +123,7 @@ class Family:
     position_type: ClassVar[type | None] = None  # of positions along three axes; None where they are simply counted
     position_models: ClassVar[tuple[str, ...]] = ()  # the model types whose own positions along three axes it gives
     interleaves_sound: ClassVar[bool] = False  # whether it takes a video together with its sound
+    why_untuned: ClassVar[str] = "this model has none"  # ends the refusal of what needs a tuned path
     gives_positions = False  # whether the user has written its positions
 
     def __init__(self, processor: Any, config: LoaderConfig) -> None:

@@ -81,6 +81,8 @@ class Processor:
                 difference = self._adopt(modality, way)
             except MemoryError:
                 raise
+            except SampleFault as fault:
+                difference = _in_brief(fault)
             except Exception as error:  # only the rows that have this modality are refused for it
                 difference = str(error) if isinstance(error, MimoLoaderError) else repr(error)
             if difference is None:
@@ -98,8 +100,8 @@ class Processor:
         adapter.placeholder = self._backend.id_to_token(ids[modality])
         if not adapter.needs_host and [*ids.values()].count(ids[modality]) > 1:
             return (
-                "it shares its placeholder with other media, which only a tuned path can keep in order; try "
-                "backend='torchvision' in processor_kwargs"
+                "it shares its placeholder with other media, which only a tuned path can keep in order, and "
+                + self.family.why_untuned
             )
         proof = prove(builder, adapter)
         if proof.difference is None:

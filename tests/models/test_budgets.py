@@ -250,6 +250,14 @@ def test_videos_that_the_processor_cannot_stack_are_refused():
         read(config(processor=stock, batch_format="transformers", micro_batch_size=2), source=source)
 
 
+def test_internvls_video_is_refused_without_advice_on_the_backend():
+    stock = families.internvl()
+    stock.chat_template = stock.chat_template.replace("{% else %}", "{% elif part.type == 'video' %}<video>{% else %}")
+    with pytest.raises(DataError, match=r"shares its placeholder.*name a processor that takes video") as refusal:
+        one({**QA, "video": FILM}, processor=stock)
+    assert "backend" not in str(refusal.value)
+
+
 def test_shrinking_gives_the_next_step_of_tiles_to_as_many_images_as_fit(family):
     row, dataset = {**QA, "images": [encoded(picture(0, 300, 150))] * 3}, DatasetConfig(overlong="shrink")
     assert one(row, processor=family("internvl"), dataset=dataset, seq_length=2000).media_tokens["images"] == [7 * 256]

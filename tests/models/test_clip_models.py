@@ -232,7 +232,7 @@ def test_an_untuned_processor_takes_a_rate_for_its_frame_count_and_an_image_limi
 
 def test_video_is_refused_where_the_general_path_could_mix_it_up_with_images(saved):
     model = Model(saved, "smolvlm2", processor_kwargs={"backend": "pil"})
-    with pytest.raises(DataError, match="has video, and only images"):
+    with pytest.raises(DataError, match=r"has video, and only images.*backend='torchvision'"):
         model.ours(turns(part("video", video(4))))
 
 

@@ -28,6 +28,8 @@ def family_for(processor: Any) -> type[Family] | None:
 
 
 class Idefics3(Family):
+    why_untuned = "this model's needs backend='torchvision' in processor_kwargs"
+
     def offers(self) -> dict[str, list[Way]]:
         images: dict[str, list[Way]] = {"images": [TunedIdefics3Images, general_images]}
         return {**images, "video": [_video]} if is_a(self.processor, "SmolVLMProcessor") else images
