@@ -235,11 +235,20 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
 
 def _section_of(values: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     """The mapping that holds a dotted key, and the key's name in it."""
-    *sections, name = key.split(".")
-    for section in sections:
+    section, *rest = key.split(".")
+    while rest:
         if values.get(section) is None:
             values[section] = {}
-        if not isinstance(values[section], dict):
+        inner = values[section]
+        if isinstance(inner, list) and inner and all(isinstance(entry, dict) for entry in inner):
+            if len(rest) < 2 or not rest[0].isdecimal() or int(rest[0]) >= len(inner):
+                raise ConfigError(
+                    f"Cannot set {key}, because {section} is a list of {len(inner)}. Name one entry's key by its "
+                    f"number from 0, as in --set {section}.0.{'KEY' if rest[-1].isdecimal() else rest[-1]}=VALUE."
+                )
+            entries, number = inner, int(rest.pop(0))
+            inner = entries[number] = dict(entries[number])  # with a YAML alias, entries share one mapping
+        if not isinstance(inner, dict):
             raise ConfigError(f"Cannot set {key}, because {section} is no single mapping; edit the config file.")
-        values = values[section]
-    return values, name
+        values, section = inner, rest.pop(0)
+    return values, section

@@ -78,6 +78,12 @@ class DatasetConfig(Config):
     weight_schedule: dict[int, float] | None = None
     version: str | int | None = None
 
+    _hints: ClassVar[Mapping[str, str]] = {
+        "max_pixels": "Set max_image_tokens, or max_video_tokens for a whole video. A token of Qwen's is 28 x 28 "
+        "pixels, or 32 x 32 from Qwen3 on.",
+        "nframes": "Set max_frames for the most frames of one video, and fps for their rate.",
+    }
+
     def __post_init__(self) -> None:
         if self.holdout is not None and not 0 < self.holdout < 1:
             raise ConfigError(f"holdout={self.holdout} must be a share between 0 and 1, such as 0.05.")

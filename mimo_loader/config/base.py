@@ -59,6 +59,7 @@ class Config:
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     _aliases: ClassVar[Mapping[str, str]] = {}
+    _hints: ClassVar[Mapping[str, str]] = {}  # for other tools' keys, what to write instead
 
     def __init_subclass__(cls) -> None:
         pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=_STRICT)
@@ -154,7 +155,8 @@ def _init_with_config_errors(kind: type[Config]) -> Any:
 def _explain(kind: type[Config], values: dict[str, Any], errors: Sequence[Any]) -> str:
     fields, first = {field.name: field for field in dataclasses.fields(kind)}, errors[0]
     if unknown := sorted(values.keys() - fields.keys()):  # first, since a misspelt key is also a missing one
-        return f"{kind.__name__} has no key {unknown[0]!r}. {_nearest_key(unknown[0], fields)}"
+        hint = kind._hints.get(unknown[0]) or _nearest_key(unknown[0], fields)
+        return f"{kind.__name__} has no key {unknown[0]!r}. {hint}"
     if isinstance(own_error := first.get("ctx", {}).get("error"), ConfigError):
         return str(own_error)
     name = first["loc"][0]

@@ -48,3 +48,18 @@ def test_the_keys_that_the_user_gave_in_any_way_are_known(tmp_path):
     (tmp_path / "a.yaml").write_text("workers: {kind: thread}")
     given = settings(f"--config {tmp_path}/a.yaml --num-workers 2 --set mtp=true").given
     assert given == {"workers", "workers.kind", "workers.num_workers", "mtp"}
+
+
+def test_set_reaches_one_entry_of_a_blend(tmp_path):
+    (tmp_path / "a.yaml").write_text("dataset: [&same {path: a, fps: 1}, *same]")
+    first, second = settings(f"--config {tmp_path}/a.yaml --set dataset.1.fps=3").config.dataset
+    assert (first.fps, second.fps, second.path) == (1, 3, "a")
+    for wrong in ("--fps 3", "--set dataset.2.fps=3", "--set dataset.-1.fps=3"):
+        with pytest.raises(ConfigError, match=r"dataset is a list of 2.*--set dataset\.0\.fps="):
+            settings(f"--config {tmp_path}/a.yaml {wrong}")
+
+
+@pytest.mark.parametrize(("key", "ours"), [("max_pixels", "max_image_tokens"), ("nframes", "max_frames")])
+def test_other_tools_keys_get_a_hint_to_ours(key, ours):
+    with pytest.raises(ConfigError, match=f"no key '{key}'. Set {ours}"):
+        settings(f"--set dataset.{key}=8")
