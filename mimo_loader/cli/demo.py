@@ -1,5 +1,6 @@
 """Small drawn datasets, Qwen processors and a tiny model, so that everything can be tried without a download."""
 
+import dataclasses
 import json
 import shutil
 import wave
@@ -11,11 +12,13 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ..common.hashing import digest
+from ..config import DatasetConfig, LoaderConfig
 from ..errors import ConfigError, suggest
 from ..media.containers import import_av
 from ..storage.cache import Cache
 
-PREFIX = "demo:"  # of a path that names a drawn set
+_PREFIX = "demo:"  # of a path that names a drawn set
+_FOLDER = "demo-1"  # in the cache
 _COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (50, 70, 220), "yellow": (230, 210, 40)}
 _CONTROL_TOKENS = ["<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _TEMPLATE = (
@@ -43,10 +46,27 @@ def dataset(cache_dir: str | None) -> str:
     return _made_once(cache_dir, "shapes", lambda folder: _draw_rows(folder, *rows))
 
 
+def with_drawn_sets(config: LoaderConfig) -> LoaderConfig:
+    """With a folder in the place of each path that names a drawn set."""
+
+    def drawn(own: DatasetConfig) -> DatasetConfig:
+        if own.path and own.path.startswith(_PREFIX):
+            return dataclasses.replace(own, path=named_dataset(own.path, config.cache_dir))
+        return own
+
+    given = config.dataset
+    return dataclasses.replace(config, dataset=tuple(map(drawn, given)) if isinstance(given, tuple) else drawn(given))
+
+
+def is_clips(path: str | None) -> bool:
+    """Whether it is the folder of `demo:clips`."""
+    return Path(path or "").parts[-2:] == (_FOLDER, "clips")
+
+
 def named_dataset(path: str, cache_dir: str | None) -> str:
     """The folder for a path such as `demo:pages`."""
     kinds = {"pages": ("images", ".png", _draw_page), "clips": ("videos", ".mp4", _draw_clip)}
-    if (name := path.removeprefix(PREFIX)) == "photos":
+    if (name := path.removeprefix(_PREFIX)) == "photos":
         return dataset(cache_dir)
     if name not in kinds:
         raise ConfigError(f"There is no drawn set {name!r}. {suggest(name, [*kinds, 'photos'])}")
@@ -76,7 +96,7 @@ def tiny_omni(cache_dir: str | None) -> str:
 
 def _made_once(cache_dir: str | None, name: str, make: Callable[[Path], None]) -> str:
     cache = Cache(cache_dir)
-    folder = cache.folder / "demo-1" / name
+    folder = cache.folder / _FOLDER / name
     with cache.lock(folder):
         if not folder.exists():
             draft = folder.with_suffix(".draft")

@@ -146,6 +146,8 @@ class Settings:
 
 def read_settings(args: argparse.Namespace, own_flags: Flags | None = None, default: Layout | None = None) -> Settings:
     """Where no layout is given, one rank runs the whole model, which fits any batch size; a trainer has a `default`."""
+    from . import demo
+
     values = read_yaml(args.config) if args.config else {}
     if args.scalable_dp is not None or any(item.startswith("scalable_dp=") for item in args.set):
         values.pop("megatron_mimo_scalable_dp", None)
@@ -165,7 +167,8 @@ def read_settings(args: argparse.Namespace, own_flags: Flags | None = None, defa
     if modules is not None:
         given, layout = given | {"layout"}, Layout(modules) if isinstance(modules, dict) else Layout.parse(modules)
     values.setdefault("micro_batch_size", _micro_batch(layout, values.get("global_batch_size")))
-    return Settings(LoaderConfig.from_dict(values), layout or Layout.data_parallel(1), train, given)
+    config = demo.with_drawn_sets(LoaderConfig.from_dict(values))
+    return Settings(config, layout or Layout.data_parallel(1), train, given)
 
 
 def _micro_batch(layout: Layout | None, global_batch: object) -> int:
@@ -183,17 +186,14 @@ def names_no_data(config: LoaderConfig) -> bool:
 def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True, clips: bool = False) -> LoaderConfig:
     """Fill in the built-in dataset and processor where none is named.
 
-    They have video and sound if a module takes sound, or if the data has such `clips`.
+    They have video and sound if a module takes sound, a dataset's settings tell of video, or the data has such `clips`.
     """
     from . import demo
 
     datasets = datasets_of(config)
+    clips |= any(own.fps or own.max_frames or own.max_video_tokens or demo.is_clips(own.path) for own in datasets)
     first, has_audio = datasets[0], clips or "audio" in layout.modules
-    if drawn := {own.path for own in datasets if own.path and own.path.startswith(demo.PREFIX)}:
-        paths = {path: demo.named_dataset(path, config.cache_dir) for path in drawn}
-        datasets = tuple(dataclasses.replace(own, path=paths.get(own.path or "", own.path)) for own in datasets)
-        config, has_audio = dataclasses.replace(config, dataset=datasets), True
-    elif names_no_data(config):
+    if names_no_data(config):
         path = (demo.mixed_dataset if has_audio else demo.dataset)(config.cache_dir)
         config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=path))
         if announce:
@@ -203,7 +203,7 @@ def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True,
     elif config.processor is None and announce:
         logger.warning(
             "No processor is named, so token counts are those of a small built-in one.%s",
-            "" if has_audio else " It takes only images.",
+            "" if has_audio else " It takes only images; for video or sound, pass --processor-path.",
         )
     if config.processor:
         return config

@@ -4,7 +4,7 @@ import dataclasses
 
 from ..chat_source.source import ChatSource
 from ..common import spread
-from ..config import LoaderConfig, datasets_of
+from ..config import LoaderConfig
 from ..errors import DataError
 from ..layout import IMAGES
 from ..sources.dataset import Dataset
@@ -23,7 +23,6 @@ def config_of_run(settings: Settings, announce: bool = True) -> LoaderConfig:
         )
     # A layout's modules choose the built-in processor. Without one, the data does.
     by_data = config.processor is None and "layout" not in settings.given and not names_no_data(config)
-    by_data &= not any(str(own.path).startswith(demo.PREFIX) for own in datasets_of(config))
     clips = by_data and any(map(_has_clips, ChatSource(config).datasets))
     return with_demo_parts(config, settings.layout, announce, clips)
 

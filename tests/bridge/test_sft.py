@@ -1,5 +1,6 @@
 """The recipe, run live."""
 
+import bisect
 import contextlib
 import json
 import os
@@ -16,7 +17,7 @@ from mimo_bridge.sft.main import read_run
 from mimo_loader import ConfigError, MimoLoader, MimoLoaderError
 from support import loading, processors
 from support.loading import rows
-from support.ranks import ENVIRONMENT, column, needs_megatron, read_log, sft
+from support.ranks import ENVIRONMENT, TESTS, column, needs_megatron, read_log, sft
 from support.sft_runs import PIPELINE, SMALL, assert_same_run, killed_run
 
 pytestmark = needs_megatron
@@ -30,6 +31,15 @@ def uninterrupted():
 
 def test_the_demos_loss_falls(uninterrupted):
     assert uninterrupted[-1]["loss"] < uninterrupted[0]["loss"] / 4
+
+
+@pytest.mark.slow
+def test_the_shipped_mixture_learns_each_of_its_datasets():
+    log = sft(f"--config {TESTS.parent}/configs/mixture.yaml --train-iters 6 --do-validation", key="iteration")
+    trained = [i for record in log for i in record.get("sample_ids", ())]
+    assert {bisect.bisect([48, 48 + 240], i) for i in trained} == {0, 1, 2}  # ids run through pages, photos and clips
+    before, *_, after = (record["validation_loss_by_dataset"] for record in log if "validation_loss" in record)
+    assert all(after[label] < 0.8 * before[label] for label in ("pages", "photos", "clips")), (before, after)
 
 
 @pytest.mark.parametrize("order", ["cyclic", "single"])

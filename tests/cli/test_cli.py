@@ -9,6 +9,7 @@ from mimo_loader.cli.flags import read_settings
 from mimo_loader.models.families.qwen_vl import TunedQwenImages
 from mimo_loader.models.processor import load_processor
 from support import loading
+from support.clips import video
 from support.loading import config, damaged, encoded, layout, picture, read, rows, write_jsonl
 from support.ranks import python
 
@@ -32,6 +33,16 @@ def test_every_shipped_config_plans_and_dry_runs(command, path):
     ranks = {"17_ranks": 17, "colocated": 6, "images2_audio3_language4": 9}.get(path.stem, 5)
     assert command(f"plan --config {path}")[1].startswith(f"{ranks} ranks")
     assert command(f"dry-run --config {path} --steps 1")[1].startswith(f"All {ranks} ranks hold the same samples")
+
+
+def test_the_built_in_processor_takes_video_for_a_dataset_with_a_video_budget(command, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(video(8))
+    path = write_jsonl(tmp_path, [{"video": "a.mp4", "question": "Q", "answer": "A"}] * 12)
+    for data in (f"{path} --max-frames 4", "demo:clips"):
+        assert command(f"dry-run {SPLIT} --dataset-path {data} --steps 1")[1].startswith("All 5 ranks")
+    with pytest.raises(DataError, match="name a processor that takes video") as refusal:
+        command(f"dry-run {SPLIT} --dataset-path {path} --steps 1")
+    assert "user turns" not in str(refusal.value)
 
 
 def test_dry_run_reports_each_roles_cost(command):
