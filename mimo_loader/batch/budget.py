@@ -61,9 +61,13 @@ def limits_of(adapter: MediaAdapter, config: DatasetConfig, own: Limits, clip: C
     """An item's `own`, within the dataset's."""
     if not isinstance(adapter, VideoAdapter):
         return own._replace(tokens=config.max_image_tokens or 0) if adapter.modality == "images" else own
-    fps = EVERY_FRAME if own.nframes else own.fps
-    if not own.nframes and (own.fps_is_a_column or header.is_frames) and header.has_rate(fps):
+    fps = own.fps
+    if own.nframes:
+        fps = EVERY_FRAME
+    elif (own.fps_is_a_column or header.is_frames) and header.has_rate(fps):
         fps = 0  # it describes the video
+    elif own.fps_is_a_column and fps >= (config.fps or adapter.own_rate(header.shape)):
+        fps = 0  # it may describe the video's source, so it never adds frames
     most = _least(own.max_frames, own.nframes)
     return own._replace(
         tokens=config.max_video_tokens or 0,
@@ -147,7 +151,7 @@ def check_settings(config: DatasetConfig, name: str, processor: Processor) -> No
             reason = f" ({processor.refused[modality]})" if modality in processor.refused else ""
             raise ConfigError(
                 f"{given[0]}={getattr(config, given[0])} of {name} has no effect, as {processor.name} takes no "
-                f"{modality}{reason}; remove it."
+                f"{modality}{reason}; remove it, or name a processor that does."
             )
         if adapter and (most := getattr(config, keys[0])):
             shapes = _ORDINARY_IMAGES if modality == "images" else [adapter.examples.cheapest]
