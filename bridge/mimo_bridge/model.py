@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class CanonicalMimoModel(MimoModel):
 
     _input_ids: Any = None
     _token_indices: Any = None
+    _embedding_indices: Mapping[str, torch.Tensor] = {}
 
     @functools.wraps(MimoModel.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -32,6 +34,8 @@ class CanonicalMimoModel(MimoModel):
         self._input_ids = arguments[0] if arguments else batch.get("input_ids")
         # An encoder's batch has these where it takes more than its own placeholder, as with images and video.
         self._token_indices = batch.get("modality_token_indices")
+        # A sample's sequences share its embeddings. These tell which one each placeholder takes.
+        self._embedding_indices = batch.pop("embedding_indices", None) or {}
         return super().forward(*arguments, **batch)
 
     def _build_colocated_communicators(self) -> None:
@@ -43,6 +47,7 @@ class CanonicalMimoModel(MimoModel):
         names, exchange = list(self.modality_submodules), next(iter(self.colocated_comms.values()))
         rows = {name: modality_embeddings.get(name, self._empty_encoder_output(name)) for name in names}
         wanted = {name: sum(self._placeholders(name, self._input_ids)) for name in names}
+        wanted |= {name: int(indices.max()) + 1 for name, indices in self._embedding_indices.items()}
         # One type, since a rank without media cannot know its encoder's.
         rows = exchange({name: own.to(self.config.params_dtype) for name, own in rows.items()}, wanted)
         if self._token_indices is not None:
@@ -93,6 +98,7 @@ class CanonicalMimoModel(MimoModel):
         # sends none. Reshaped, they fit, and still get their gradient.
         width = self.config.hidden_size
         fitted = {name: rows if len(rows) else rows.reshape(0, width) for name, rows in modality_embeddings.items()}
+        fitted |= {name: fitted[name].index_select(0, own) for name, own in self._embedding_indices.items()}
         return super().align_embeddings_by_token_positions(fitted, input_ids, special_token_ids, modality_token_indices)
 
 

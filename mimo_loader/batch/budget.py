@@ -18,7 +18,7 @@ from ..models.family import MediaAdapter
 from ..models.processor import Processor
 from ..models.search import largest
 from ..models.video import VideoAdapter
-from ..text.sequence import TokenSequence
+from ..text.sequence import Span, TokenSequence, overlong_of
 
 Fits = list[Fit | None]
 _KEYS = {"images": ("max_image_tokens",), "video": ("max_video_tokens", "fps", "max_frames")}
@@ -81,8 +81,8 @@ def _least(*limits: Any) -> Any:
     return min(filter(None, limits), default=0)
 
 
-def check_within(sequence: TokenSequence, items: Sequence[Item]) -> None:
-    for span in sequence.spans:
+def check_within(spans: Sequence[Span], items: Sequence[Item]) -> None:
+    for span in spans:
         adapter, shape, limits = items[span.item]
         if 0 < limits.tokens < span.placeholders:
             raise EveryRankFault(
@@ -93,8 +93,8 @@ def check_within(sequence: TokenSequence, items: Sequence[Item]) -> None:
 
 
 def shrink(
-    items: Sequence[Item], fits: Fits, seq_length: int, build: Callable[[Fits], TokenSequence]
-) -> tuple[Fits, TokenSequence]:
+    items: Sequence[Item], fits: Fits, seq_length: int, build: Callable[[Fits], list[TokenSequence]]
+) -> tuple[Fits, list[TokenSequence]]:
     """For a sample that is too long with `fits`. All its images and frames get one cap, so the largest shrink first."""
 
     def capped(item: Item, fit: Fit | None, tokens: int, frames: int) -> Fit | None:
@@ -111,7 +111,7 @@ def shrink(
     @functools.cache
     def excess(*trial: Fit | None) -> str:
         try:
-            return build(list(trial)).overlong
+            return overlong_of(build(list(trial)))
         except EveryRankFault as fault:
             if fault.cause != TOO_LONG:
                 raise
@@ -140,7 +140,11 @@ def shrink(
 
 def check_settings(config: DatasetConfig, name: str, processor: Processor) -> None:
     """Refuses what the processor can do for no row, or not for ordinary ones."""
-    if config.system is not None and not processor.builder.template.supports("a system turn"):
+    try:
+        template = processor.builder.template.with_options(config.chat_template_kwargs)
+    except EveryRankFault as fault:
+        raise ConfigError(f"For {name}, {str(fault).partition(', or leave')[0]}.") from None
+    if config.system is not None and not template.supports("a system turn"):
         raise ConfigError(
             f"{name} has a system prompt, which the chat template of {processor.name} would drop or refuse; remove "
             "`system`, or use another template."

@@ -1,6 +1,7 @@
 """A rank's samples -> arrays in a worker, and those -> tensors on the trainer's device."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class BatchArrays(NamedTuple):
     fields: dict[str, Any]  # of the text
     media: dict[str, Any]  # by modality, as its adapter joined them; still in their smallest type
     padded_tokens: int = 0
+    sequence_samples: Sequence[int] = ()
 
 
 def collate(
@@ -30,16 +32,28 @@ def collate(
         return BatchArrays(dict.fromkeys(batch_format.empty_fields), {})
     media = {}
     for module, share in shares.items():
-        slots = [list(slot) or [Sample(FILLER, [processor.builder.filler()])] for slot in share]
-        batch_format.add_fillers(slots, training)
-        samples = [sample for slot in slots for sample in slot]
+        for place, sample in enumerate(itertools.chain(*share)):
+            sample.place = place
+        slots = [list(slot) or [_filler(reader)] for slot in share]
+        packed = module == LANGUAGE and config.packing != "none"
+        rows = [[own for sample in slot for own in sample.apart()] for slot in slots]
+        if module == LANGUAGE and not packed:
+            rows = batch_format.in_order([[own] for row in rows for own in row])
+        batch_format.add_fillers(rows, training)
+        samples = list(itertools.chain(*(slots if batch_format.shares_media else rows)))
         for host in dict.fromkeys(inputs.hosts[name] for name in inputs.decodes[module]):
-            items = [[item for name, item in sample.encoded if inputs.hosts[name] == host] for sample in samples]
+            items = [[item for name, item in own.encoded.values() if inputs.hosts[name] == host] for own in samples]
             if any(items):
                 media[host] = processor.family.adapters[host].join(items)
-    sequences = [[sequence for sample in slot for sequence in sample.sequences] for slot in slots]
-    rows = TokenRows(sequences, config, inputs.multiple, packed=module == LANGUAGE and config.packing != "none")
-    return BatchArrays(batch_format.text_fields(rows, samples), media, rows.shape[0] * rows.shape[1])
+    tokens = TokenRows([[own.sequences[0] for own in row] for row in rows], config, inputs.multiple, packed)
+    places = [own.place for row in rows for own in (row if packed or module != LANGUAGE else row[:1])]
+    return BatchArrays(batch_format.text_fields(tokens, samples), media, tokens.shape[0] * tokens.shape[1], places)
+
+
+def _filler(reader: SampleReader) -> Sample:
+    """For an empty slot. Among pairs it is one too, so that each sequence's partner keeps its place."""
+    count = 2 if reader.config.objective == "preference" else 1
+    return Sample(FILLER, [reader.processor.builder.filler() for _ in range(count)])
 
 
 def finish(arrays: BatchArrays, reader: SampleReader, inputs: RankInputs, device: BatchDevice) -> dict[str, Any]:

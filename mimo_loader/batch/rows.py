@@ -13,7 +13,7 @@ IGNORED = -100
 
 
 class TokenRows:
-    """Lays sequences out in rows: one slot a row, or all of them in one row when packed."""
+    """Lays sequences out in rows: each list of them in a row, or all of them in one row when packed."""
 
     def __init__(
         self, slots: Sequence[Sequence[TokenSequence]], config: LoaderConfig, multiple: int, packed: bool

@@ -23,7 +23,7 @@ from ..sources.clips import check_not_extracted, without_listed_tracks
 from ..sources.conversation import Conversation
 from ..sources.dataset import Catalog, Dataset, Resolution
 from ..sources.user_functions import SampleSeed, UserFunction
-from ..text.sequence import ItemShape, Span, TokenSequence
+from ..text.sequence import ItemShape, Span, TokenSequence, overlong_of
 from .budget import Fits, Item, check_settings, check_within, limits_of, shrink
 
 FILLER = -1  # in place of a sample id
@@ -65,7 +65,8 @@ class Sample:
     schema: str = ""  # which read its row
     unread: Sequence[str] = ()  # the columns, keys and members of its row that went unused
     seed: SampleSeed | None = None  # for its transforms
-    encoded: list[tuple[str, Any]] = field(default_factory=list)  # what its adapters made of those that it decodes
+    encoded: dict[int, tuple[str, Any]] = field(default_factory=dict)  # by item: a modality, and what its adapter made
+    place: int = FILLER  # among its batch's samples
 
     @property
     def tokens(self) -> int:
@@ -82,18 +83,27 @@ class Sample:
 
     @property
     def truncated(self) -> list[str]:
-        return [cut for sequence in self.sequences for cut in sequence.truncated]
+        return list(dict.fromkeys(cut for sequence in self.sequences for cut in sequence.truncated))
 
     @property
     def overlong(self) -> str:
-        return next((sequence.overlong for sequence in self.sequences if sequence.overlong), "")
+        return overlong_of(self.sequences)
 
     @property
     def is_shrunk(self) -> bool:
         return any(item.fit and item.fit.is_shrunk for item in self.media)
 
     def placeholders(self, modality: str) -> int:
-        return sum(sequence.placeholders(modality) for sequence in self.sequences)
+        """The embeddings that an encoder makes for it."""
+        return sum(span.placeholders for span in self.spans if span.modality == modality)
+
+    def apart(self) -> list["Sample"]:
+        """One for each of its sequences, with the media that this holds."""
+        if len(self.sequences) == 1:
+            return [self]
+        held = ({s.item: self.encoded[s.item] for s in own.spans if s.item in self.encoded} for own in self.sequences)
+        pairs = zip(self.sequences, held, strict=True)
+        return [dataclasses.replace(self, sequences=[sequence], encoded=encoded) for sequence, encoded in pairs]
 
     def drop_loss(self) -> None:
         for sequence in self.sequences:
@@ -209,23 +219,24 @@ class SampleReader:
         builder, limit, shapes = self.processor.builder, self.config.seq_length, _shapes(media)
         shrinks = not indexed and self.catalog.locate(sample_id)[0].config.overlong == "shrink"
         try:
-            written = builder.write(conversation, shapes)
+            chats = builder.write(conversation)
             yield None
-            sequence = builder.tokenize(conversation, shapes, written, limit)
-            if shrinks and sequence.overlong:
-                raise EveryRankFault(TOO_LONG, sequence.overlong)
+            sequences = builder.tokenize(chats, shapes, limit)
+            if shrinks and (overlong := overlong_of(sequences)):
+                raise EveryRankFault(TOO_LONG, overlong)
         except EveryRankFault as fault:
             if not shrinks or fault.cause != TOO_LONG:
                 raise
-            fits, sequence = shrink(
+            fits, sequences = shrink(
                 items,
                 [item.fit for item in media],
                 limit,
                 lambda trial: builder.build(conversation, _shapes(_with_fits(media, trial)), limit),
             )
             media = _with_fits(media, fits)
-        check_within(sequence, items)
-        yield Sample(sample_id, [sequence], media, conversation.schema, conversation.unread, seed)
+        sample = Sample(sample_id, sequences, media, conversation.schema, conversation.unread, seed)
+        check_within(sample.spans, items)
+        yield sample
 
     def decode(self, sample: Sample, number: int, *, transform: bool = True) -> np.ndarray:
         """4. Whoever needs the content of one of its media decodes that, and transforms it."""
@@ -246,7 +257,7 @@ class SampleReader:
     ) -> Conversation:
         counts = self._own_counts(indexed) if indexed else None
         conversation = self.catalog.locate(sample_id)[0].conversation(row, counts, seed)
-        for item in conversation.media:
+        for item in conversation.all_media:
             if item.modality not in self.processor.modalities:
                 raise self.unsupported(item.modality)
         return without_listed_tracks(conversation, self._carried) if self._carried else conversation
@@ -305,7 +316,7 @@ class SampleReader:
             return MeasuredItem(name, header.shape, encoded, header, encoded.is_carried, limits, fit)
 
         media = []
-        for item in conversation.media:
+        for item in conversation.all_media:
             media.append(measured(item.modality, item))
             modality = self.modalities[item.modality]
             if modality.is_carrying(media[-1].shape):

@@ -140,7 +140,9 @@ class Planner:
             return np.minimum(lengths(sample_ids) + margins[numbers], self._config.seq_length)
 
         loads.append(Load(layout.modules[LANGUAGE].dp, lengths))
-        return Costs(loads, with_margins if margins.any() else lengths, tokens=lengths, recall=self._recall)
+        kept_free = with_margins if margins.any() else lengths
+        sequences = functools.partial(self._sum, [[index.sequences] for index in indexes])
+        return Costs(loads, kept_free, tokens=lengths, sequences=sequences, recall=self._recall)
 
     def _recall(self, index_digest: str, rows: int, seq_length: int) -> np.ndarray | None:
         digest, _, margin = index_digest.partition(_WITH_MARGIN)

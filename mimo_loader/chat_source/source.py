@@ -132,7 +132,7 @@ class ChatSource(SampleSource):
         return {
             "processor": self.reader.processor.settings,
             "budgets and system prompts": digest([sample_settings(own.config) for own in self.datasets]),
-            **{name: getattr(self.config, name) for name in ("seq_length", "packing", "reduced_jpeg")},
+            **{name: getattr(self.config, name) for name in ("objective", "seq_length", "packing", "reduced_jpeg")},
         }
 
     def stats(self, counts: Counter[str]) -> dict[str, Any]:

@@ -118,8 +118,7 @@ class ChatTask(BatchTask):
     def checksums(self, samples: Sequence[Sample]) -> Checksums:
         """Taken before decoding, which not every rank does."""
         counts = {name: tuple(sample.placeholders(name) for sample in samples) for name in self.inputs.input_keys}
-        sequences = (sequence for sample in samples for sequence in sample.sequences)
-        tokens = tuple(zlib.crc32(own.ids.data, zlib.crc32(own.weights.data)) for own in sequences)
+        tokens = tuple(map(_checksum, samples))
         return {**{f"{name} placeholder counts": own for name, own in counts.items()}, "tokens": tokens}
 
     def collate(self, source: "ChatSource", shares: Mapping[str, list[list[Sample]]], context: Context) -> BatchArrays:
@@ -134,6 +133,7 @@ class ChatTask(BatchTask):
             self._verify(reader, sample, context)
         arrays = collate(shares, reader, self.inputs, self.training)
         _count(source, main, report)
+        report.attributes["sequence_samples"] = list(arrays.sequence_samples)
         report.counts.update(padded_tokens=arrays.padded_tokens, bytes_read=reader.catalog.bytes_read.take())
         return arrays
 
@@ -168,7 +168,8 @@ class ChatTask(BatchTask):
         for pack in packs:
             growth = [sample.tokens - self.indexed[sample.sample_id].length for sample in pack]
             is_cut = any(grown > 0 and sample.truncated for sample, grown in zip(pack, growth, strict=True))
-            if is_cut or sum(sample.tokens for sample in pack) > room:
+            # A sample whose sequences are longer than a pack together has one of its own.
+            if is_cut or (len(pack) > 1 and sum(sample.tokens for sample in pack) > room):
                 where = source.describe(pack[growth.index(max(growth))].sample_id)
                 added = f"over {max(growth)}" if is_cut else max(growth)
                 raise DataError(
@@ -180,7 +181,7 @@ class ChatTask(BatchTask):
     def _verify(self, reader: SampleReader, sample: Sample, context: Context) -> None:
         """Finds what the rank that decodes the items for the model finds. That one reports it."""
         context.progress(sample.sample_id)
-        modalities = {*self.inputs.verifies} - {name for name, _ in sample.encoded}
+        modalities = {*self.inputs.verifies} - {name for name, _ in sample.encoded.values()}
         try:
             for span in sample.spans:
                 if span.modality in modalities:
@@ -211,9 +212,16 @@ class ChatTask(BatchTask):
                     report.counts[f"{name}_blank"] += 1
                 decoded = reader.blank(name, span.shape)
             report.lap("decode")
-            sample.encoded.append((name, reader.processor.family.adapters[name].encode(decoded, span.shape)))
+            sample.encoded[span.item] = name, reader.processor.family.adapters[name].encode(decoded, span.shape)
             report.counts[f"{name}_decoded"] += 1
             report.lap("resize")
+
+
+def _checksum(sample: Sample) -> int:
+    result = 0
+    for sequence in sample.sequences:
+        result = zlib.crc32(sequence.ids.data, zlib.crc32(sequence.weights.data, result))
+    return result
 
 
 def _count(source: "ChatSource", slots: list[list[Sample]], report: Report) -> None:

@@ -124,6 +124,10 @@ def _section(source: ChatSource, sample_id: int, seed: SampleSeed | None, trunca
     ]
     heading = f"<h2>{title}; {_text('; '.join(facts))}</small></h2>"
     texts = [f"<pre>{_tokens(reader.processor.builder, sequence)}</pre>" for sequence in sample.sequences]
+    if len(texts) > 1:
+        is_pair = reader.config.objective == "preference"
+        names = ["Chosen", "Rejected"] if is_pair else [f"Sequence {n + 1} of {len(texts)}" for n in range(len(texts))]
+        texts = [f"<h3>{name}</h3>{text}" for name, text in zip(names, texts, strict=True)]
     return f"<section>{heading}{''.join(figures + texts)}</section>"
 
 

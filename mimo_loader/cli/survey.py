@@ -54,7 +54,7 @@ class Survey:
 
     def __init__(self, source: ChatSource, selections: list[Selection | None], folder: Path) -> None:
         self._source, self._selections = source, selections
-        self._histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(source.config.seq_length + 1, np.int64))
+        self._histograms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(1, np.int64))
         self._tallies: dict[str, Counter[str]] = {name: Counter() for name in ("schemas", "cut_off", "unread")}
         self._findings: dict[str, dict[str, Any]] = {"faults": {}, "overlong": {}}
         self._copies, self._excluded = Copies(folder, source.first_ids), np.array(source.config.exclude_samples, int)
@@ -78,7 +78,11 @@ class Survey:
             "seq_length": self._source.config.seq_length,
             **{name: dict(tally.most_common(LISTED)) for name, tally in self._tallies.items()},
             **{name: by_count(own) for name, own in self._findings.items()},
-            "spread": {name: _quantiles(values) for name, values in self._histograms.items() if values.any()},
+            "spread": {
+                name: _quantiles(values)
+                for name, values in self._histograms.items()
+                if (len(values) > 2 if name == "sequences" else values.any())
+            },
         }
 
     def _blank_report(self, number: int) -> dict[str, Any]:
@@ -118,8 +122,10 @@ class Survey:
         modalities = self._source.reader.modalities
         media = {f"{modalities[name].noun} tokens": own["tokens"] for name, own in found.media.items()}
         counts = {"tokens": found.text["tokens"], **media, "supervised tokens": found.text["supervised"]}
-        for name, values in counts.items():
-            np.add.at(self._histograms[name], values[found.text["tokens"] > 0], 1)
+        for name, values in (counts | {"sequences": found.text["sequences"]}).items():
+            added = np.bincount(values[found.text["tokens"] > 0], minlength=len(self._histograms[name]))
+            added[: len(self._histograms[name])] += self._histograms[name]
+            self._histograms[name] = added
         for tally, more in zip(self._tallies.values(), (found.schemas, found.truncated, found.unread), strict=True):
             tally.update(more)
 
@@ -145,7 +151,7 @@ class Survey:
             low, high = selection.held_out.searchsorted((first, first + len(ids)))
             is_trained[selection.held_out[low:high] - first] = False
         self.tokens[ids] = tokens = planned.text["tokens"] * is_trained
-        media = sum(int(own["tokens"][is_trained].sum()) for own in planned.media.values())
+        media = int(planned.text["placeholders"][is_trained].sum())
         report["text_tokens"] += int(tokens.sum()) - media
         report["media_tokens"] += media
 

@@ -57,6 +57,8 @@ class DatasetConfig(Config):
     fps: float | None = flag(None, "the frames to take from each second of video (the processor's rate)", ge=0.001)
     max_frames: int | None = flag(None, "for each video (the processor's limit)", ge=1)
     system: str | None = flag(None, "a system prompt for the rows that have none")
+    learn: Literal["all", "last"] = flag("all", "which of a chat's answers")
+    chat_template_kwargs: dict[str, Any] = flag(dict, "as in enable_thinking=false")
     prompt: str = "Describe this image."
     image_root: str | None = flag(None, "the folder that image paths start from", secrets=True)
     allow_remote_images: bool = False
@@ -183,13 +185,14 @@ class LoaderConfig(Config):
 
     dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
     blend_by: Literal["samples", "tokens"] = flag("samples", "what the datasets' weights are shares of")
+    objective: Literal["sft", "preference"] = flag("sft", "preference serves pairs of a chosen and a rejected answer")
     processor: str | ProcessorObject | None = flag(
         None, "a hub name or folder (a small built-in one)", name="--processor-path", secrets=True
     )
     processor_kwargs: dict[str, Any] = flag(dict, "as in max_pixels=200704", for_family=True, secrets=True)
     family: str | Callable[..., Any] | None = None
     template_date: str = setting("2026-01-01", for_family=True)
-    seq_length: int = flag(2048, "the most tokens in a sample or pack", ge=2)
+    seq_length: int = flag(2048, "the most tokens in a sequence or pack", ge=2)
     micro_batch_size: int = flag(MISSING, "across all DP ranks (twice the grid)", ge=1)
     global_batch_size: int | None = flag(None, "for each optimizer step (one micro-batch)", ge=1)
     order: OrderConfig = field(default_factory=OrderConfig)
@@ -234,6 +237,11 @@ class LoaderConfig(Config):
             raise ConfigError(
                 f"template_date={hide(self.template_date)!r} is no date; write it as 2026-01-31."
             ) from None
+        if self.objective == "preference" and self.batch_format == "transformers" and self.packing != "none":
+            raise ConfigError(
+                f"packing={self.packing!r} cannot serve pairs in transformers' format, whose DPO loss takes a row for "
+                "each side; set packing='none'."
+            )
         self._validate_blend()
 
     def _validate_blend(self) -> None:
@@ -291,7 +299,10 @@ def sample_settings(dataset: DatasetConfig) -> dict[str, Any]:
     """Those that shape its samples and are set. The others are in no digest, so that older digests hold."""
     names = ("max_image_tokens", "max_video_tokens", "fps", "max_frames", "system", "turn_tags")
     found = {name: value for name in names if (value := getattr(dataset, name)) is not None}
-    return found | ({"overlong": "shrink"} if dataset.overlong == "shrink" else {})
+    options = sorted(dataset.chat_template_kwargs.items())
+    is_set = {"overlong": dataset.overlong == "shrink", "learn": dataset.learn == "last"}
+    found |= {name: getattr(dataset, name) for name, holds in is_set.items() if holds}
+    return found | ({"chat_template_kwargs": options} if options else {})
 
 
 def family_settings(config: LoaderConfig) -> dict[str, Any]:

@@ -117,7 +117,7 @@ def _build(
         return ScanTask(chunk.sample_ids, reader.config.verify_index, chunk.kept)
 
     widths = {name: len(reader.modalities[name].dimensions) for name in sorted(reader.processor.modalities)}
-    results = scanner.scan("Indexing", kept, task, [settings, widths, FIT_WIDTH], keys, _as_fields)
+    results = scanner.scan("Indexing", kept, task, [settings, widths, FIT_WIDTH, TEXT_MEASURES.names], keys, _as_fields)
     measures = functools.partial(_as_measures, widths)
     held, fitted = set[str](), set[str]()
     for own in map(measures, joined(results)):

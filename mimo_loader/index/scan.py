@@ -15,7 +15,10 @@ from ..media.budget import Fit
 from ..media.files import MissingMedia
 from ..sample_source.task import Progress
 
-TEXT_MEASURES = np.dtype([("tokens", "<u4"), ("supervised", "<u4"), ("truncated", "u1")])  # no tokens: not usable
+# Over all of a sample's sequences. A row with no tokens is not usable.
+TEXT_MEASURES = np.dtype(
+    [("tokens", "<u4"), ("supervised", "<u4"), ("placeholders", "<u4"), ("sequences", "<u4"), ("truncated", "u1")]
+)
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
 FIT_WIDTH = len(Fit._fields)
@@ -79,7 +82,8 @@ class ScanTask:
             if sample.overlong:
                 found.overlong.append(BadRow(sample_id, TOO_LONG, f"{dataset.describe(row)}: {sample.overlong}."))
             cut = OVERLONG if sample.overlong else bool(sample.truncated)
-            found.text[number] = sample.tokens, sample.supervised_tokens, cut
+            placeholders = sum(span.placeholders for own in sample.sequences for span in own.spans)
+            found.text[number] = sample.tokens, sample.supervised_tokens, placeholders, len(sample.sequences), cut
             for name in names:
                 own = [item for item in sample.media if item.modality == name]
                 found.media[name][number] = sample.placeholders(name), len(own)

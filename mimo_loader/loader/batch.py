@@ -23,13 +23,14 @@ class Batch(dict[str, Any]):
     A mapping from a `collate_fn` becomes a Batch too, which has only `sample_ids` and `datasets`.
     """
 
-    sample_ids: list[int]  # in the order of the rows, or of the packed samples
+    sample_ids: list[int]  # in the order of the slots
+    sequence_samples: list[int]  # for each row, or each packed sequence, its sample's place among those; -1 for filler
     datasets: list[str]  # for each of those, its dataset's label
     num_tokens: int
     num_supervised_tokens: int
     num_images: int
     num_media: dict[str, int]  # by modality
-    media_tokens: dict[str, list[int]]  # by modality, the placeholders in each slot
+    media_tokens: dict[str, list[int]]  # by modality, the embeddings that each slot needs
 
     def copy(self) -> Self:
         """A shallow one, with the attributes."""

@@ -40,10 +40,6 @@ def read(reader: Reader) -> list[DatasetConfig] | None:
 
 
 def _member(reader: Reader, name: str, entry: Entry) -> DatasetConfig:
-    if entry.take("ranking", bool, False):
-        raise ConfigError(
-            f"{entry.where} has ranking: true, so it is preference data, which is not supported; take it out of subset."
-        )
     member = reader.member(name, **_place(reader, entry), **_reading(reader.outer, entry))
     count = entry.take("num_samples", int, None)
     entry.pass_over("file_sha1", "LLaMA-Factory no longer checks it either")
@@ -85,15 +81,20 @@ def _place(reader: Reader, entry: Entry) -> dict[str, Any]:
 
 def _reading(outer: DatasetConfig, entry: Entry) -> dict[str, Any]:
     formatting, columns, tags = entry.take("formatting", str, "alpaca"), entry.inner("columns"), entry.inner("tags")
+    has_pairs = entry.take("ranking", bool, False)
     if formatting not in (known := ("alpaca", "sharegpt", "openai")):
         raise ConfigError(f"{entry.where} has formatting: {formatting!r}. {suggest(formatting, known)}")
     if says_how_to_read(outer):
         return {}
     names = _SHARED | (_ALPACA if formatting == "alpaca" else {"messages": "messages"})
+    names |= {"chosen": "chosen", "rejected": "rejected"} if has_pairs else {}
     mapped = {own: columns.take(name, str) for name, own in names.items() if name in columns.left}
-    columns.finish(**dict.fromkeys(("chosen", "rejected", "kto_tag"), "it marks preference data, so write a schema"))
+    columns.finish(kto_tag="KTO is not supported", **dict.fromkeys(("chosen", "rejected"), "add ranking: true"))
     turn_tags = {own: tags.take(name, str) for name, own in _TAGS.items() if name in tags.left}
     tags.finish()
+    if has_pairs:
+        usual = {"instruction": "instruction"} if formatting == "alpaca" else {"messages": "conversations"}
+        return {"schema": "preference", "columns": usual | mapped, "turn_tags": outer.turn_tags or turn_tags or None}
     if formatting != "alpaca":
         return {
             **only("chat", {"messages": "conversations", **mapped}),

@@ -26,11 +26,11 @@ def example_chat(modality: str, count: int) -> Conversation:
     items = [{"type": modalities()[modality].noun}] * count
     question = {"role": "user", "content": [*items, {"type": "text", "text": "What is shown, in 2 words?"}]}
     answer = {"role": "assistant", "content": [{"type": "text", "text": "Coloured noise."}]}
-    return Conversation([question, answer], [MediaItem(modality, None)] * count)
+    return Conversation([question, answer], [MediaItem(modality, None)] * count, weights=[1])
 
 
 def example_sequence(builder: SequenceBuilder, modality: str, shapes: Sequence[Shape]) -> TokenSequence:
-    return builder.build(example_chat(modality, len(shapes)), [ItemShape(modality, shape) for shape in shapes])
+    return builder.build(example_chat(modality, len(shapes)), [ItemShape(modality, shape) for shape in shapes])[0]
 
 
 def prove(builder: SequenceBuilder, adapter: MediaAdapter) -> Proof:
@@ -43,7 +43,7 @@ def prove(builder: SequenceBuilder, adapter: MediaAdapter) -> Proof:
 def _prove_batch(builder: SequenceBuilder, adapter: MediaAdapter, batch: Shapes) -> Proof:
     stock, modality = adapter.processor, adapter.modality
     samples = [[modalities()[modality].example(shape, adapter.request(shape)) for shape in shapes] for shapes in batch]
-    texts = [builder.template.render(example_chat(modality, len(shapes))) for shapes in batch]
+    texts = [builder.template.write(example_chat(modality, len(shapes)).messages) for shapes in batch]
     bos = stock.tokenizer.bos_token
     built = [example_sequence(builder, modality, shapes) for shapes in batch]  # first, since its errors are the clearer
     expected = stock(

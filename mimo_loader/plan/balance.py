@@ -131,8 +131,8 @@ class _Loads:
         self.totals[b // self.size] -= delta
 
 
-def with_attention(tokens: np.ndarray) -> np.ndarray:
-    return tokens + tokens * tokens // _ATTENTION_PARITY
+def with_attention(tokens: np.ndarray, sequences: np.ndarray | int = 1) -> np.ndarray:
+    return tokens + tokens * tokens // sequences // _ATTENTION_PARITY
 
 
 class Arranger:
@@ -144,7 +144,9 @@ class Arranger:
         """In which a global batch's slots are dealt out."""
         works, tokens, starts = self.works(slots)
         if self._costs.lengths:  # tokens stand for memory, and these for time
-            works += self._language_time(np.add.reduceat(with_attention(tokens), starts))
+            ids = np.array([draw.sample_id for slot in slots for draw in slot])
+            count = np.maximum(1, self._costs.sequences(ids)) if self._costs.sequences else 1
+            works += self._language_time(np.add.reduceat(with_attention(tokens, count), starts))
         return balance(works, self._size, self._lanes())
 
     def works(self, slots: Sequence[Slot]) -> tuple[list[Work], np.ndarray, np.ndarray]:

@@ -102,5 +102,6 @@ class Costs(NamedTuple):
     lengths: TokenCounts | None = None  # that a pack keeps free; None where the loads are no tokens, but plain work
     digest: int | None = None  # of the loads, where the identity does not cover them
     tokens: TokenCounts | None = None  # that a run's totals count
+    sequences: TokenCounts | None = None  # among which each sample's tokens are divided
     # From an earlier `index_digest`, its rows and its seq_length: each row's length then, or None if that is lost.
     recall: Callable[[str, int, int], np.ndarray | None] | None = None

@@ -14,7 +14,7 @@ from ..media import modalities, modality_of
 from ..media.files import Clip, MediaItem
 from ..storage.locate import local_path
 from ..storage.shard import Unread
-from . import leftovers, reasoning, schemas
+from . import leftovers, preference, reasoning, schemas
 from .clips import read_cells, time_columns
 from .columns import RowMapper, as_columns, names_for_any_schema
 from .conversation import DOCUMENT, Conversation, check_something_to_learn, check_text
@@ -22,7 +22,7 @@ from .item_limits import LIMIT_COLUMNS, with_row_limits
 from .placing import part_types, place_media
 from .row import Leftover, Row, listed, tidy
 from .schemas import Schema
-from .turns import read_chat
+from .turns import read_chat, template_options
 from .user_functions import UserFunction
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -36,11 +36,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 class Adapter:
     """Of one dataset. Call `detect` once, before any row is read."""
 
-    def __init__(self, config: DatasetConfig, here: str) -> None:
-        self._config = config
+    def __init__(self, config: DatasetConfig, here: str, has_pairs: bool = False) -> None:
+        self._config, self.has_pairs = config, has_pairs
         preset = PRESETS.get(config.schema, {}) if isinstance(config.schema, str) else {}
-        self._schema, self.function = _choose(preset.get("schema", config.schema), here)
-        self._mapper = RowMapper(config, {**preset.get("columns", {}), **(config.columns or {})})
+        self._schema, self.function = _choose(preset.get("schema", config.schema), here, has_pairs)
+        columns = {**preset.get("columns", {}), **(config.columns or {})}
+        self._mapper = RowMapper(config, columns, preference.OWN_COLUMNS if has_pairs else ())
         self.first_modalities: set[str] = set()  # of the row that told its schema
         self.first_unread: set[str] = set()  # those of them whose column was left unread
         # What a rank that does not decode a modality may leave unread. A user's function may need any column.
@@ -54,25 +55,36 @@ class Adapter:
         """`counts` has the sample's number of items by modality, for when their column was left unread."""
         row, schema = self._open(stored, counts)  # which column is what
 
-        turns, tools = read_chat(schema.messages(row), row)
-        weights = [turn.pop("weight") for turn in turns if turn["role"] == "assistant"]
+        conversation = self._chat(schema.messages(row), row, stored, counts)
+        if self.has_pairs:
+            preference.join(conversation, self._chat(preference.rejected(row), row, stored, counts))
 
-        media = place_media(turns, row, counts or {}, strict=self._config.stray_tags == "error")
-        media = read_cells(media, row, _made_anew(media, stored) if self.function else ())
-        conversation = Conversation(turns, with_row_limits(media, row), tools, weights)
-
-        check_text([turns, tools, self._config.system])
         left = row.ledger.leftovers()
         conversation.unread = leftovers.judge(_not_given(left, stored) if self.function else left, row, conversation)
-        check_something_to_learn(turns, weights)
+        for side in conversation.sides:
+            check_something_to_learn(side.messages, side.weights, may_be_empty=side is conversation.rejected)
         conversation.schema = DOCUMENT if conversation.is_document else schemas.name_of(schema)
         return conversation
 
+    def _chat(self, content: Any, row: Row, stored: Any, counts: Mapping[str, int] | None) -> Conversation:
+        turns, tools = read_chat(content, row)
+        weights = [turn.pop("weight") for turn in turns if turn["role"] == "assistant"]
+        if self._config.learn == "last":
+            last = max((number for number, weight in enumerate(weights) if weight), default=0)
+            weights = [0] * last + weights[last:]
+
+        media = place_media(turns, row, counts or {}, strict=self._config.stray_tags == "error")
+        media = read_cells(media, row, _made_anew(media, stored) if self.function else ())
+
+        options = self._config.chat_template_kwargs | template_options(row)
+        check_text([turns, tools, self._config.system, options])
+        return Conversation(turns, with_row_limits(media, row), tools, weights, options)
+
     def with_system(self, conversation: Conversation) -> Conversation:
         """With the dataset's system prompt. It is no part of the row, so a holdout is drawn without it."""
-        system, turns = self._config.system, conversation.messages
-        if system is not None and not any(turn["role"] in ("system", DOCUMENT) for turn in turns):
-            turns.insert(0, {"role": "system", "content": [{"type": "text", "text": system}]})
+        for side in conversation.sides if self._config.system is not None else ():
+            if not any(turn["role"] in ("system", DOCUMENT) for turn in side.messages):
+                side.messages.insert(0, {"role": "system", "content": [{"type": "text", "text": self._config.system}]})
         return conversation
 
     def listed_media(self, stored: Any) -> list[Any]:
@@ -87,6 +99,8 @@ class Adapter:
         if counts is not None and not self.function:  # a function's media are never left unread
             row.drop_media_if_none(counts)
         schema = self._schema or schemas.match(row, schemas.by_name().values())  # a function may mix schemas
+        if self.has_pairs and not schemas.match(row, [preference]):
+            raise _no_pair([key for key, value in row.values.items() if value is not None])
         if schema is None:
             raise ConfigError(f"The schema function returned the columns {list(values)}. {schemas.nearest(values)}")
         return row, schema
@@ -139,7 +153,7 @@ class Adapter:
     def identity(self) -> list[Any]:
         """All that decides what conversation a row gives and how large its media are, but for a user's function."""
         config = self._config
-        schema = None if self.function else schemas.name_of(self._schema)
+        schema = None if self.function and not self.has_pairs else schemas.name_of(self._schema)
         settings = [config.prompt, sorted(config.ignore), config.stray_tags, *sample_settings(config).items()]
         return [schema, config.schema is None, self._mapper.text, self._mapper.media, *settings]
 
@@ -152,11 +166,19 @@ class Adapter:
         return digest(schema, config.columns, config.prompt, sorted(config.ignore), config.image_root, *settings)
 
 
-def _choose(schema: Any, here: str) -> tuple[Schema | None, UserFunction | None]:
-    if schema is None:
-        return None, None
+def _choose(schema: Any, here: str, has_pairs: bool) -> tuple[Schema | None, UserFunction | None]:
+    usual = preference if has_pairs else None
+    if schema is None or (has_pairs and schema == "preference"):
+        return usual, None
     if callable(schema) or ":" in schema:
-        return None, UserFunction(schema, "schema", here)
+        return usual, UserFunction(schema, "schema", here)
+    if schema == "preference":
+        raise ConfigError("A dataset has schema='preference', and so holds pairs; set objective='preference'.")
+    if has_pairs:
+        raise ConfigError(
+            f"A dataset has schema={schema!r}, which gives one answer, and objective='preference' needs two. Leave "
+            "out the schema, or that dataset."
+        )
     if schema not in schemas.by_name():
         raise ConfigError(
             f"schema={schema!r} is not known. {suggest(schema, schemas.by_name())} Or name your own function, "
@@ -234,10 +256,21 @@ def detect_schema(name: str, examples: Iterable[Any], mapper: RowMapper, named: 
     for schema in sorted(uncertain.keys() & allowed, key=lambda schema: schema.PRIORITY):
         if not hasattr(schema, "is_plausible") or schema.is_plausible(seen):
             return schema, uncertain[schema]
-    raise _undetected(name, seen, mapped, unclear)
+    raise _undetected(name, seen, mapped, unclear, named is preference)
 
 
-def _undetected(name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]], unclear: list[Any]) -> Exception:
+def _no_pair(columns: list[Any]) -> EveryRankFault:
+    if "kto_tag" in columns or {"label", "completion"} <= {*columns}:
+        return leftovers.preference_data("kto_tag" if "kto_tag" in columns else "label")
+    return malformed(
+        f"the columns {columns} hold no pair, which objective='preference' needs; give `chosen` and `rejected`, or a "
+        "`rejected_response` beside a chat, or map others, as in columns={'chosen': 'better', 'rejected': 'worse'}"
+    )
+
+
+def _undetected(
+    name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]], unclear: list[Any], wants_pairs: bool
+) -> Exception:
     for key, column in mapped:
         if column and column not in seen:
             return ConfigError(
@@ -245,12 +278,13 @@ def _undetected(name: str, seen: Mapping[Any, Any], mapped: list[tuple[str, Any]
                 f"{suggest(column, map(str, seen))}"
             )
     causes = [leftovers.preference_data(key) for key in seen if leftovers.is_preference(key)] + unclear
-    if causes:
-        return DataError(f"In {name}, {causes[0]}.")
     empty = [key for key, value in seen.items() if value is None]
+    if causes or wants_pairs:
+        return DataError(f"In {name}, {_no_pair([k for k in seen if k not in empty]) if wants_pairs else causes[0]}.")
+    no_answer = " A prompt alone, as for online RL, has no answer to learn or to score." * ("prompt" in seen)
     return DataError(
         f"The rows of {name} have the columns {list(seen)}{f' (of which {empty} are empty)' if empty else ''}, "
-        f"which fit no schema that is allowed here. {schemas.nearest([key for key in seen if key not in empty])}"
+        f"which fit no schema that is allowed here.{no_answer} {schemas.nearest([k for k in seen if k not in empty])}"
     )
 
 

@@ -167,6 +167,8 @@ def _is_name(value: Any) -> bool:
 
 def without_listed_tracks(conversation: Conversation, carried: Mapping[str, str]) -> Conversation:
     """`carried` maps a modality to the one that its files bring along. A sound that is a whole turn stays."""
+    if conversation.rejected:
+        conversation = dataclasses.replace(conversation, rejected=without_listed_tracks(conversation.rejected, carried))
     media = conversation.media
     carriers = [item for item in media if item.modality in carried]
     doubled = [any(carried[c.modality] == item.modality and _is_track(item, c) for c in carriers) for item in media]

@@ -6,7 +6,7 @@ The config and the columns' names settle most of that, once for each set of colu
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ EXTRA_COLUMNS = {
     "system": ("system", "system_prompt", "system_message"),
     "tools": ("tools", "functions"),
     "reasoning": reasoning.KEYS,
+    "chat_template_kwargs": ("chat_template_kwargs",),
 }
 _PLACE = r"s?(_?(path|file|filename|url|uri|base64|b64|\d+)s?)?"
 
@@ -35,11 +36,12 @@ _PLACE = r"s?(_?(path|file|filename|url|uri|base64|b64|\d+)s?)?"
 class RowMapper:
     """Of one dataset. `text` and `media` are the two parts of its `columns`: by our name, and by modality."""
 
-    def __init__(self, config: DatasetConfig, columns: Mapping[str, Any]) -> None:
+    def __init__(self, config: DatasetConfig, columns: Mapping[str, Any], of_pairs: Collection[str] = ()) -> None:
+        """`of_pairs` are the further columns that preference data may have."""
         self._config, self._ignored = config, frozenset(config.ignore)
-        self.text, self.media = _text_columns(columns), _media_columns(columns)
+        self.text, self.media = _text_columns(columns, of_pairs), _media_columns(columns)
         required = (name for schema in schemas.by_name().values() for name in schemas.required_columns(schema))
-        self._never_media = {*required, *EXTRA_COLUMNS, *self.text.values()}
+        self._never_media = {*required, *of_pairs, *EXTRA_COLUMNS, *self.text.values()}
         self.guessed: dict[Any, Modality] = {}  # of the row that told the schema; later rows may have them unread
         self._mapping_of = functools.lru_cache(256)(self._map)
 
@@ -146,9 +148,9 @@ def names_for_any_schema() -> set[str]:
     return {*EXTRA_COLUMNS, *LIMIT_COLUMNS, *times}
 
 
-def _text_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
+def _text_columns(columns: Mapping[str, Any], of_pairs: Collection[str]) -> dict[str, Any]:
     media = {column for modality in modalities().values() for column in modality.columns}
-    known = names_for_any_schema().union(*map(schemas.readable_columns, schemas.by_name().values()))
+    known = names_for_any_schema().union(of_pairs, *map(schemas.readable_columns, schemas.by_name().values()))
     mapping = {name: column for name, column in columns.items() if name not in media}
     for name, column in mapping.items():
         if name not in known:

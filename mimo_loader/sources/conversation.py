@@ -21,7 +21,9 @@ class Conversation:
     messages: list[Message]
     media: list[MediaItem] = field(default_factory=list)  # one for each part that is no text, in their order
     tools: list[Any] | None = None
-    weights: Sequence[float] | None = None  # of each answer's loss; None is 1 for all
+    weights: list[float] = field(default_factory=list)  # of each answer's loss
+    options: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    rejected: "Conversation | None" = None  # of a pair, whose chosen side this is. Shared media are the same objects
     schema: str = ""  # which read it
     unread: Sequence[str] = ()  # the columns, keys and members of its row that went unused
 
@@ -29,10 +31,20 @@ class Conversation:
     def is_document(self) -> bool:
         return self.messages[0]["role"] == DOCUMENT
 
+    @property
+    def sides(self) -> list["Conversation"]:
+        return [self, self.rejected] if self.rejected else [self]
 
-def check_something_to_learn(turns: list[Message], weights: Sequence[float]) -> None:
+    @property
+    def all_media(self) -> list[MediaItem]:
+        """Of both sides, each once."""
+        others = self.rejected.media if self.rejected else ()
+        return self.media + [item for item in others if not any(item is own for own in self.media)]
+
+
+def check_something_to_learn(turns: list[Message], weights: Sequence[float], may_be_empty: bool = False) -> None:
     def says_something(turn: Message) -> bool:
-        return "tool_calls" in turn or any(part.get("text", "").strip() for part in turn["content"])
+        return may_be_empty or "tool_calls" in turn or any(part.get("text", "").strip() for part in turn["content"])
 
     if turns and turns[0]["role"] == DOCUMENT:
         if not says_something(turns[0]):

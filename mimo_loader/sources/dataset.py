@@ -81,7 +81,7 @@ class Dataset:
         self.rows = self.stored.count
         root = config.image_root and bare(config.image_root)
         self._finder = MediaFinder(dataclasses.replace(config, image_root=root), storage, catalog.here)
-        self.adapter = Adapter(config, catalog.here)
+        self.adapter = Adapter(config, catalog.here, catalog.config.objective == "preference")
         self.slices = None if location.slices_itself else sliced_rows(config.split, self.rows)
         self.selector, self.transforms = Selector(config, catalog.here), Transforms(config, catalog.here)
         self.unread_names = self.adapter.detect(self.name, self._examples())  # in the row that told its schema
@@ -106,7 +106,8 @@ class Dataset:
 
     def unneeded_columns(self, opened: Collection[str]) -> tuple[str, ...]:
         """Those that a rank may leave unread if it opens only these modalities."""
-        if self.adapter.function or self.transforms.changes_rows:
+        # The sides of a pair share the media that are equal, and all ranks must find the same.
+        if self.adapter.function or self.adapter.has_pairs or self.transforms.changes_rows:
             return ()
         return tuple(column for name, own in self.adapter.media_columns.items() if name not in opened for column in own)
 

@@ -20,9 +20,10 @@ from ..storage.shard import Member
 from .conversation import Conversation
 from .row import PART, TURN, Ledger, Leftover, Row, tidy
 
+PAIR_COLUMNS = ("chosen", "rejected", "rejected_response", "rejected_messages")
 _PREFERENCE = re.compile(r"chosen|rejected(_\w+)?|kto_tag")
 _CHANGES_MEANING = {
-    *("choices", "options", "objects", "history", "corrected", "chat_template_kwargs", "candidates"),
+    *("choices", "options", "objects", "history", "corrected", "candidates", "rejected_tools"),
     *("loss_weight", "sample_weight", "loss_scale", "loss_mask"),
 }
 _SWITCHES = ("weight", "loss", "train")  # of a whole row, where they say not to learn it
@@ -121,11 +122,11 @@ def _to_inner_key(left: Leftover, key: str, read: Conversation) -> _Objection | 
 
 def _to_column(left: Leftover, key: str, row: Row, read: Conversation) -> _Objection | None:
     name, value = left.name, left.value
-    if is_preference(name) or (key == "label" and _is_false(value)):
+    if (is_preference(name) and not read.rejected) or key == "kto_tag" or (key == "label" and _is_false(value)):
         raise preference_data(name)
     is_off = key in _SWITCHES and (_is_false(value) or _is_zero(value))
     is_lost_answer = key in _ANSWERS and bool(read.messages) and read.messages[-1]["role"] == "user"
-    if key in _CHANGES_MEANING or is_off or is_lost_answer:
+    if key in _CHANGES_MEANING or key in PAIR_COLUMNS or is_off or is_lost_answer:
         return _Objection("changes what the row means", _fix_for(key))
     if name in row.passed_over or name in row.mapping.replaced or (read.media and key.endswith("_id")):
         return None
@@ -178,10 +179,13 @@ def is_preference(name: object) -> bool:
 
 
 def preference_data(name: str) -> EveryRankFault:
+    reason = "a preference pair; set objective='preference', or"
+    if tidy(str(name)) in ("label", "kto_tag"):
+        reason = "a good or a bad answer, as for KTO, whose loss needs answers mismatched across a batch;"
     return EveryRankFault(
         "preference data",
-        f"the column {name!r} changes what the row means: it marks preference data, as for DPO or KTO, which is "
-        "not supported; pass a function as schema that gives the turns to learn from",
+        f"the column {name!r} changes what the row means: it marks {reason} pass a function as schema that gives the "
+        "turns to learn from",
     )
 
 

@@ -44,7 +44,7 @@ def _listed_items(turns: list[Message], row: Row, counts: Mapping[str, int]) -> 
         is_unread = any(isinstance(item, Unread) for item in items)
         inline = _count_inline(turns, modalities()[name]) if is_unread or name in row.guessed else 0
         if inline and name in row.guessed:
-            row.used.remove(row.guessed[name])
+            row.used.discard(row.guessed[name])
             row.passed_over.add(str(row.guessed[name]))
         elif not is_unread:
             listed[name] = items

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import malformed
 from ..media import Modality, modality_of_column
+from ..storage.limits import parse_json
 from . import reasoning
 from .columns import EXTRA_COLUMNS
 from .conversation import DOCUMENT, Message, Part
@@ -39,6 +40,15 @@ def read_chat(content: Any, row: Row) -> tuple[list[Message], list[Any] | None]:
     return turns, tool_definitions(row.take_filled(*EXTRA_COLUMNS["tools"]))
 
 
+def template_options(row: Row) -> dict[str, Any]:
+    given = row.take_filled(*EXTRA_COLUMNS["chat_template_kwargs"])
+    given = parse_json(given, "chat_template_kwargs") if isinstance(given, str) else given
+    if not isinstance(given, Mapping | None):
+        raise malformed(f'chat_template_kwargs is {str(given)[:60]!r}; give an object, as {{"enable_thinking": false}}')
+    # Arrow fills in None for the keys that only other rows have.
+    return {str(key): value for key, value in (given or {}).items() if value is not None}
+
+
 def _with_system(turns: list[Message], row: Row) -> list[Message]:
     if turns and turns[0]["role"] == "system":  # the turn counts, and another text in the column is a leftover
         if [{"type": "text", "text": row.peek(*EXTRA_COLUMNS["system"])}] == turns[0]["content"]:
@@ -48,7 +58,8 @@ def _with_system(turns: list[Message], row: Row) -> list[Message]:
     return _read_turns([{"role": "system", "content": system}], row.ledger) + turns if system else turns
 
 
-def _read_turns(messages: Any, ledger: Ledger) -> list[Message]:
+def turn_list(messages: Any) -> list[Any]:
+    """The turns, still as the row gives them."""
     if isinstance(messages, Mapping) and all(isinstance(column, list) for column in messages.values()):
         # As Arrow stores a sequence of objects: a list for each key.
         if len({*(lengths := {key: len(column) for key, column in messages.items()}).values()}) > 1:
@@ -56,9 +67,18 @@ def _read_turns(messages: Any, ledger: Ledger) -> list[Message]:
         messages = [dict(zip(messages, values, strict=True)) for values in zip(*messages.values(), strict=True)]
     if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
         raise malformed(f"the turns are {str(messages)[:60]!r}; they must be a list of {{role, content}} objects")
+    return list(messages)
+
+
+def role_of(turn: Mapping[str, Any]) -> str | None:
+    """Of a turn as the row gives it. None for a pair of a question and its answer."""
+    return _ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower())
+
+
+def _read_turns(messages: Any, ledger: Ledger) -> list[Message]:
     turns: list[Message] = []
     follows_item = False
-    for message in messages:
+    for message in turn_list(messages):
         fields = Fields(message, ledger, TURN)
         modality = _modality_of_item(fields) if "type" in message else None
         for turn in _turns(fields, modality):

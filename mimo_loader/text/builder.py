@@ -1,4 +1,4 @@
-"""A conversation and the shapes of its media -> a sample: tokens, their loss weights, and where the media stand."""
+"""A conversation and the shapes of its media -> sequences: tokens, their loss weights, and where the media stand."""
 
 import bisect
 import datetime
@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from ..errors import TOO_LONG, EveryRankFault
 from ..media import Shape, modalities
 from ..sources.conversation import Conversation
+from .chats import Chat, chats_of
 from .sequence import Expansion, GridPositions, ItemShape, MediaText, Span, TokenSequence
 from .template import Template
 from .tokens import Tokenizer, Tokens
@@ -39,7 +40,7 @@ class _Placed(NamedTuple):
     expansion: Expansion
 
 
-_Written = tuple[str, list[_Placed]]
+_Expansions = dict[str, list[tuple[int, Expansion]]]  # by modality, each with its item's place among the media
 
 
 class SequenceBuilder:
@@ -77,29 +78,43 @@ class SequenceBuilder:
         adds_bos = self._bos and self.backend.encode("x").ids[0] == stock.bos_token_id
         self._document_start = self._bos if adds_bos or (self._bos and self.template.starts_with(self._bos)) else ""
 
-    def build(self, conversation: Conversation, media: Sequence[ItemShape], limit: int = UNLIMITED) -> TokenSequence:
-        """`media` has the conversation's, each followed by any that it carries. The sample is cut to `limit` tokens."""
-        return self.tokenize(conversation, media, self.write(conversation, media), limit)
+    def build(self, source: Conversation, media: Sequence[ItemShape], limit: int = UNLIMITED) -> list[TokenSequence]:
+        """`media` has all of the conversation's, each followed by any that it carries. `limit` cuts each sequence."""
+        return self.tokenize(self.write(source), media, limit)
 
-    def write(self, conversation: Conversation, media: Sequence[ItemShape]) -> _Written:
-        """The first half of `build`: the text, and where the media stand in it."""
-        expansions = self._expand(media)
-        if conversation.is_document:
-            text = self._document_start + self.template.render_document(conversation) + self._eos
-        else:
-            text = self.template.render(conversation)
-        return self._place(text, expansions)
+    def write(self, conversation: Conversation) -> Iterable[Chat]:
+        """The first half of `build`."""
+        if not conversation.is_document:
+            return chats_of(conversation, self.template)
+        text = self._document_start + self.template.render_document(conversation) + self._eos
+        return [Chat(text, range(len(conversation.media)))]
 
-    def tokenize(
-        self, conversation: Conversation, media: Sequence[ItemShape], written: _Written, limit: int
-    ) -> TokenSequence:
+    def tokenize(self, chats: Iterable[Chat], media: Sequence[ItemShape], limit: int) -> list[TokenSequence]:
         """The second half."""
-        text, placed = written
-        has_start = conversation.is_document or (self._bos and text.startswith(self._bos))
+        marked = [number for number, item in enumerate(media) if not item.is_carried]
+        of_all, sequences = self._expand(marked, media), list[TokenSequence]()
+        for chat in chats:
+            own = [marked[item] for item in chat.items]
+            expansions = of_all if own == marked else _checked_against(of_all, self._expand(own, media))
+            try:
+                sequences.append(self._sequence(chat, expansions, media, limit))
+            except EveryRankFault as fault:
+                if fault.cause != TOO_LONG or chat.is_of_pair or not sequences:
+                    raise
+                # The earlier answers stand, as they would in one sequence that is cut.
+                last = sequences[-1]
+                last.truncated = tuple(dict.fromkeys([*last.truncated, "answers"]))
+                last.overlong = last.overlong or _overlong(f"over {limit}", limit)
+                break
+        return sequences
+
+    def _sequence(self, chat: Chat, expansions: _Expansions, media: Sequence[ItemShape], limit: int) -> TokenSequence:
+        (text, placed), is_document = self._place(chat.text, expansions), chat.template is None
+        has_start = is_document or (self._bos and text.startswith(self._bos))
         tokens, seen = self._tokenize_enough(text, placed, limit, add_special_tokens=not has_start)
-        learnt = self._learnt(conversation, text)
-        weights, first_word = self._weigh(text, tokens, learnt)
-        self._leave_out_media(weights, tokens, placed, media, conversation.is_document)
+        learnt = chat.learnt(text)
+        weights = self._weigh(tokens, learnt)
+        self._leave_out_media(weights, tokens, placed, media, is_document)
 
         within = [each for each in placed if each.characters[1] <= seen]
         repeats, run_tokens = self._repeats(tokens, within)
@@ -119,13 +134,15 @@ class SequenceBuilder:
 
         kept = bisect.bisect_left(edges, limit)
         if edges[-1] > limit:
-            lost = [item.modality for item in media[len(spans) :]]
+            held = {span.item for span in spans}
+            cut_off = [(media[own.item], _carried_by(own.item, media)) for own in placed if own.item not in held]
+            lost = [item.modality for pair in cut_off for item in pair if item]
             if weights[kept:].any() or learnt[-1][0][1] > seen:
-                lost.append("text" if conversation.is_document else "answers")
+                lost.append("text" if is_document else "answers")
             truncated += lost or ["context"]
         ids = np.array(tokens.ids[:kept], np.int64).repeat(repeats[:kept])[:limit]
         weights = weights[:kept].repeat(repeats[:kept])[:limit]
-        if first_word >= kept or not weights.any():
+        if not weights.any():
             raise EveryRankFault(TOO_LONG, _overlong(length, limit, "remove every answer token"))
         overlong = _overlong(length, limit) if edges[-1] > limit else ""
         return TokenSequence(ids, weights, spans, tuple(dict.fromkeys(truncated)), overlong)
@@ -144,12 +161,10 @@ class SequenceBuilder:
             types[ids == token] = self._adapters[name].token_type
         return types
 
-    def _expand(self, media: Sequence[ItemShape]) -> dict[str, list[tuple[int, Expansion]]]:
-        """For each modality, the place among the media of each of its items that has a marker, and its expansion."""
+    def _expand(self, numbers: Sequence[int], media: Sequence[ItemShape]) -> _Expansions:
         items: dict[str, list[int]] = {}
-        for number, item in enumerate(media):
-            if not item.is_carried:
-                items.setdefault(item.modality, []).append(number)
+        for number in numbers:
+            items.setdefault(media[number].modality, []).append(number)
         expansions = {}
         for name, own in items.items():
             adapter = self._adapters[name]
@@ -175,7 +190,7 @@ class SequenceBuilder:
             Span(placed.item + 1, carried.modality, carried.shape, theirs),
         ]
 
-    def _place(self, text: str, expansions: dict[str, list[tuple[int, Expansion]]]) -> _Written:
+    def _place(self, text: str, expansions: _Expansions) -> tuple[str, list[_Placed]]:
         """Swap each marker for its item's expansion."""
         pieces = self._markers.split(text)  # texts, with a marker between each two
         for marker, name in self._modality_of.items():
@@ -223,23 +238,12 @@ class SequenceBuilder:
             seen *= 2
         return self._tokenizer.tokenize(text, add_special_tokens), len(text)
 
-    def _learnt(self, conversation: Conversation, text: str) -> list[tuple[Range, float]]:
-        """The characters that carry loss, and their weights."""
-        if conversation.is_document:
-            return [((0, len(text)), 1)]
-        count = sum(message["role"] == "assistant" for message in conversation.messages)
-        pairs = zip(self.template.marks.answers(text, count), conversation.weights or [1] * count, strict=True)
-        return [(characters, weight) for characters, weight in pairs if weight]
-
-    def _weigh(self, text: str, tokens: Tokens, learnt: list[tuple[Range, float]]) -> tuple[np.ndarray, int]:
-        """Each token's loss weight, and the first token to learn that is the row's own and not the template's."""
+    def _weigh(self, tokens: Tokens, learnt: list[tuple[Range, float]]) -> np.ndarray:
         weights = np.zeros(len(tokens.ids), np.float32)
         for characters, weight in learnt:
             weights[slice(*tokens.covering(characters))] = weight
-        (start, stop), lead_in = learnt[0][0], self.template.marks.lead_in
-        first_word = tokens.covering((start + len(lead_in) if text.startswith(lead_in, start) else start, stop))[0]
         weights[0] = 0  # nothing comes before it to predict it from
-        return weights, first_word
+        return weights
 
     def _leave_out_media(
         self, weights: np.ndarray, tokens: Tokens, placed: list[_Placed], media: Sequence[ItemShape], brackets: bool
@@ -271,6 +275,19 @@ class SequenceBuilder:
         named = {**vars(processor), **processor.tokenizer.special_tokens_map}
         roles = {str(value) for name, value in named.items() if name.endswith("_token") and name != "unk_token"}
         return {token for number, token in added.items() if number in in_expansions or token in roles}
+
+
+def _checked_against(of_all: _Expansions, own: _Expansions) -> _Expansions:
+    """A sample's media are encoded once, so an item must have the same tokens in each of its sequences."""
+    for name, items in own.items():
+        texts = {number: expansion.text for number, expansion in of_all[name]}
+        if any(texts[number] != expansion.text for number, expansion in items):
+            raise EveryRankFault(
+                "template",
+                f"the processor gives {name} other tokens beside further {name}, so its sequences cannot share "
+                "them; give each sequence all of the row's media, or a row of its own",
+            )
+    return own
 
 
 def _carried_by(number: int, media: Sequence[ItemShape]) -> ItemShape | None:

@@ -65,6 +65,10 @@ class TokenSequence:
         return sum(span.placeholders for span in self.spans if span.modality == modality)
 
 
+def overlong_of(sequences: Sequence[TokenSequence]) -> str:
+    return next((sequence.overlong for sequence in sequences if sequence.overlong), "")
+
+
 class ItemShape(NamedTuple):
     """All that tokenising needs of an item."""
 

@@ -1,11 +1,14 @@
 """Writes a conversation out with the model's own chat template, or a document without it."""
 
+import copy
 import datetime
 import functools
+import inspect
 import itertools
+import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..errors import ConfigError, EveryRankFault
 from ..sources.conversation import Conversation, Message
@@ -63,8 +66,9 @@ class Template:
         self.writes_date = "strftime_now" in self.source
         self._dated_source = _fixed_clock(date) + self.source if self.writes_date else self.source
         added = [token for token in self._tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        self.marks = learn_turn_marks(self._apply, [token.content for token in added])
-        self.supports = functools.cache(self._try_feature)
+        self._added = [token.content for token in added]
+        self._learn({})
+        self._variant = functools.lru_cache(64)(self._make_variant)
         self._in_brackets = {noun: self._with_brackets(noun, marker, added) for noun, marker in markers.items()}
         special = [token.content for token in added if token.special]
         brackets = [token for token in special if token in "".join(self._in_brackets.values())]
@@ -73,8 +77,12 @@ class Template:
             self.protected.add(self.marks.closing)
         self.escaper = Escaper({*self.protected, self.marks.opening, self.marks.closing})
 
-    def render(self, conversation: Conversation) -> str:
-        """A chat's text, still escaped."""
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        """As it is under `chat_template_kwargs`, which may change what stands around an answer."""
+        return self._variant(json.dumps(options, default=str)) if options else self
+
+    def escaped(self, conversation: Conversation) -> tuple[list[Message], Any]:
+        """A chat's messages and tools, as `write` takes them."""
         messages, tools = conversation.messages, conversation.tools
         used = {
             "tool definitions": tools,
@@ -92,15 +100,15 @@ class Template:
         texts = [part.get("text", "") for message in messages for part in message["content"]]
         if tools or any(len(message) > 2 for message in messages) or self.escaper.is_needed(texts):
             messages, tools = self.escaper.escape(messages), self.escaper.escape(tools)
-        messages = list(map(_with_reasoning_keys, messages))
+        return list(map(_with_reasoning_keys, messages)), tools
+
+    def write(self, messages: list[Message], tools: Any = None) -> str:
         try:
-            text = self._closed(messages, tools)
+            return self._closed(messages, tools)
         except Exception as error:  # a template may raise anything, and does so alike on every rank
             if isinstance(error, MemoryError) or self._can_write(messages, tools):  # such as from a signal's handler
                 raise
             raise EveryRankFault("template", f"the chat template refuses the row: {error}; mend its turns") from None
-        self._check_reasoning(messages, text)
-        return text
 
     def render_document(self, conversation: Conversation) -> str:
         """A document's text, still escaped, with its media written as in a chat."""
@@ -126,24 +134,36 @@ class Template:
         text = self._apply(two_rounds())
         return text.startswith(token) and text.count(token) == 1
 
-    def _check_reasoning(self, messages: list[Message], text: str) -> None:
-        """A thinking template drops the reasoning of earlier rounds on purpose. Any other loss is a fault."""
-        thoughts = {number: own for number, message in enumerate(messages) if (own := _reasoning_of(message))}
-        if not thoughts:
-            return
-        answers = self.marks.answers(text, sum(message["role"] == "assistant" for message in messages))
-        learnt = " ".join(text[start:stop] for start, stop in answers)
-        lost = [number for number, own in thoughts.items() if own not in learnt]
-        if lost and not (self._writes_reasoning and any(later["role"] == "user" for later in messages[lost[-1] :])):
+    def _learn(self, options: Mapping[str, Any]) -> None:
+        """`empty_thoughts` are what it writes at the start of an answer only if that has no reasoning."""
+        self._options = options
+        self.marks = learn_turn_marks(self._apply, self._added)
+        self.supports = functools.cache(self._try_feature)
+        reasoned = self._answers([_QUESTION, _with_reasoning_keys({**_ANSWER, "reasoning_content": "RRR"})])
+        self.writes_reasoning = any("RRR" in answer for answer in reasoned)
+        starts = (answer.partition("AAA")[0] for answer in self._answers(two_rounds()) if self.writes_reasoning)
+        self.empty_thoughts = {start for start in starts if not reasoned[0].startswith(start)}
+
+    def _make_variant(self, options_as_json: str) -> Self:
+        options, variant = json.loads(options_as_json), copy.copy(self)
+        taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"documents"}
+        taken |= {"messages", "strftime_now", "raise_exception", *self._tokenizer.special_tokens_map}
+        for key in options:
+            if key in taken or not key.isidentifier() or not re.search(rf"\b{key}\b", self.source):
+                raise EveryRankFault(
+                    "template",
+                    f"chat_template_kwargs has {key[:60]!r}, which is no option of this model's chat template; remove "
+                    "it, or leave a row's own out with the dataset's ignore=['chat_template_kwargs']",
+                )
+        try:
+            variant._learn(self.escaper.escape(options))
+        except ConfigError as error:
             raise EveryRankFault(
                 "template",
-                "the row has reasoning, for which this model's chat template has no place; use another template, or "
-                "train without it: ignore=['reasoning'] leaves out any that is not in an answer's own text",
-            )
-
-    @functools.cached_property
-    def _writes_reasoning(self) -> bool:
-        return "RRR" in self._split([_QUESTION, _with_reasoning_keys({**_ANSWER, "reasoning_content": "RRR"})])[1]
+                f"the chat template fails with chat_template_kwargs={options_as_json[:200]} "
+                f"({error.__cause__ or 'it marks no answers'}); give it other values",
+            ) from None
+        return variant
 
     def _apply(self, messages: Any, tools: Any = None, prompt: bool = False) -> str:
         source = self._dated_source
@@ -151,7 +171,7 @@ class Template:
             types = (part["type"] for message in messages for part in message["content"])
             source = next((self._own_sources[name] for name in types if name in self._own_sources), source)
         return self._tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=prompt
+            messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=prompt, **self._options
         )
 
     def _closed(self, messages: list[Message], tools: Any = None) -> str:
@@ -166,15 +186,22 @@ class Template:
             return False
         return True
 
-    def _split(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
-        """A made-up chat's text outside its answers and inside them; or nothing, if the template refuses it."""
+    def _pieces(self, messages: list[Message], tools: Any = None) -> list[str]:
+        """A made-up chat's text, cut around each answer; or nothing, if the template refuses it."""
         try:
             text = self._closed(messages, tools)
             answers = self.marks.answers(text, sum(message["role"] == "assistant" for message in messages))
         except Exception:  # the template's own refusal, which is the fault of a row that meets it
-            return "", ""
+            return []
         edges = [0, *(edge for answer in answers for edge in answer), len(text)]
-        pieces = [text[start:stop] for start, stop in itertools.pairwise(edges)]
+        return [text[start:stop] for start, stop in itertools.pairwise(edges)]
+
+    def _answers(self, messages: list[Message]) -> list[str]:
+        return self._pieces(messages)[1::2]
+
+    def _split(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
+        """A made-up chat's text outside its answers and inside them."""
+        pieces = self._pieces(messages, tools)
         return " ".join(pieces[::2]), " ".join(pieces[1::2])
 
     def _try_feature(self, feature: str) -> bool:
@@ -207,14 +234,6 @@ class Template:
 def _with_reasoning_keys(message: Message) -> Message:
     reasoning = message.get("reasoning_content")
     return {**message, **dict.fromkeys(_REASONING_KEYS, reasoning)} if reasoning else message
-
-
-def _reasoning_of(message: Message) -> str:
-    """An answer's, whether beside its text or at the start of that."""
-    if message["role"] != "assistant":
-        return ""
-    thought, end, _ = "".join(part.get("text", "") for part in message["content"]).partition("</think>")
-    return (message.get("reasoning_content") or (thought.rpartition("<think>")[2] if end else "")).strip()
 
 
 def _fixed_clock(date: datetime.date) -> str:

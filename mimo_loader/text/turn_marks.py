@@ -24,7 +24,6 @@ class TurnMarks:
     closes_last_answer: bool  # some templates write the end token only when another turn follows
     prefill: str  # what the generation prompt writes after the opening, such as the start of a thought
     gap: str  # the space that it writes after the opening
-    lead_in: str  # what the template itself writes at the start of a last answer, such as an empty thought
 
     def answers(self, text: str, expected: int) -> list[Range]:
         """The characters of each answer, with its end-of-turn token."""
@@ -90,7 +89,6 @@ def learn_turn_marks(render: Callable[..., str], added_tokens: Sequence[str]) ->
         closes_last_answer=not end_tokens or closing in after_second,
         prefill=prompted.rstrip(),
         gap=prompted.removesuffix(prompted.lstrip()),
-        lead_in=before_second.partition(opening)[2].removeprefix(prompted.rstrip()).lstrip(),
     )
 
 

@@ -79,7 +79,7 @@ def test_a_template_whose_last_answer_has_no_closing_token_loads(tmp_path):
     row = {"messages": messages(("user", "Q"), ("assistant", "one"), ("user", "R"), ("assistant", "two"))}
     processor.save_pretrained(tmp_path)
     learnt = loading.text(one(row, processor=str(tmp_path)), str(tmp_path), supervised=True)
-    assert learnt == "</think>one<|user|></think>two<|user|>"
+    assert learnt == "one<|user|>two<|user|>"
 
 
 def test_a_processor_object_gives_the_batches_of_its_folder(saved):

@@ -19,6 +19,7 @@ class BatchFormat(ABC):
     """The names and shapes that one kind of model takes. A subclass writes `text_fields`."""
 
     one_tensor_per_module = False  # whether a module takes all its modalities joined, as images and video
+    shares_media = False  # whether a sample's sequences share its media, or else each has a copy
     empty_fields: tuple[str, ...] = ()  # that are None in the batch of a stage which reads nothing
 
     def __init__(self, reader: SampleReader, inputs: "RankInputs") -> None:
@@ -31,8 +32,12 @@ class BatchFormat(ABC):
     def check_sample(self, sample: Sample) -> None:  # noqa: B027
         """Raise `DataError` for one that it cannot express."""
 
+    def in_order(self, rows: list[list[Sample]]) -> list[list[Sample]]:
+        """The rows of an unpacked batch, each with one sequence. They come sample by sample."""
+        return rows
+
     def add_fillers(self, slots: list[list[Sample]], training: bool) -> None:  # noqa: B027
-        """Add to a share's slots whatever samples without loss the model needs."""
+        """Add to a share's rows whatever samples without loss the model needs."""
 
     @abstractmethod
     def text_fields(self, rows: TokenRows, samples: list[Sample]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The arguments of `MimoModel.forward`. Those that a rank's stage does not take are None."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,17 @@ MEGATRON_FIELDS = (
 
 
 class MegatronFormat(BatchFormat):
-    one_tensor_per_module, empty_fields = True, MEGATRON_FIELDS
+    one_tensor_per_module, shares_media, empty_fields = True, True, MEGATRON_FIELDS
 
     def text_fields(self, rows: TokenRows, samples: list[Sample]) -> dict[str, Any]:
         sequences, wanted = rows.sequences, self.inputs.fields
         ids = rows.fill([sequence.ids for sequence in sequences], self.processor.builder.pad_id)
         fields: dict[str, Any] = {"input_ids": ids}
+        shared = self._embedding_indices(samples)
+        if "position_ids" not in wanted:  # an encoder counts its rows by the placeholders, so repeats must not show
+            for key, indices in shared.items():
+                places = self._token_indices(ids.ravel())[key]
+                ids.flat[np.delete(places, np.unique(indices, return_index=True)[1])] = self.processor.builder.pad_id
         if "position_ids" in wanted:
             fields["position_ids"] = rows.positions(self.processor)
         if "labels" in wanted:
@@ -41,11 +47,14 @@ class MegatronFormat(BatchFormat):
             fields["cu_seqlens_padded"] = padded = rows.bounds()[None]
             fields["max_seqlen"] = np.diff(padded).max(axis=1)
         # An encoder counts its rows by its own placeholder, and must be told where it also takes another.
-        if any(self.inputs.hosts[name] != name for sample in samples for name, _ in sample.encoded):
+        if any(self.inputs.hosts[name] != name for sample in samples for name, _ in sample.encoded.values()):
             wanted += ("modality_token_indices",)
         if "modality_token_indices" in wanted:
             fields["modality_token_indices"] = self._token_indices(ids.ravel())
-        return {name: fields.get(name) if name in wanted else None for name in MEGATRON_FIELDS}
+        batch = {name: fields.get(name) if name in wanted else None for name in MEGATRON_FIELDS}
+        # Only where it is needed, since MimoModel itself does not take it.
+        is_embedded_here = "position_ids" in wanted and "modality_token_indices" in wanted
+        return batch | {"embedding_indices": shared} if shared and is_embedded_here else batch
 
     def with_media(self, fields: dict[str, Any], media: dict[str, dict[str, torch.Tensor]]) -> dict[str, Any]:
         inputs: dict[str, Any] = {}
@@ -55,6 +64,20 @@ class MegatronFormat(BatchFormat):
             encoders = inputs.setdefault(self.inputs.input_keys[modality], {})
             encoders[encoder_key(self.config, self.processor, modality)] = renamed
         return fields | {"modality_inputs": inputs or None}
+
+    def _embedding_indices(self, samples: list[Sample]) -> dict[str, np.ndarray]:
+        """For each encoder of which an embedding is used twice: the row that each of its placeholders takes."""
+        if all(len(sample.sequences) == 1 for sample in samples):
+            return {}
+        keys, rows, indices = self.inputs.input_keys, Counter[str](), defaultdict(list)
+        for sample in samples:
+            own = {}
+            for span in sample.spans:
+                own[span.item] = rows[keys[span.modality]] + np.arange(span.placeholders)
+                rows[keys[span.modality]] += span.placeholders
+            for span in (span for sequence in sample.sequences for span in sequence.spans):
+                indices[keys[span.modality]].append(own[span.item])
+        return {key: np.concatenate(own) for key, own in indices.items() if sum(map(len, own)) > rows[key]}
 
     def _token_indices(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         # MimoModel wants an entry for every encoder that sends to it, even one that sends no rows.

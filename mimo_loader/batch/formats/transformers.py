@@ -9,7 +9,7 @@ from ...errors import ConfigError, DataError, EveryRankFault
 from ...layout import LANGUAGE, Layout, encoders
 from ...models.checks import needs_bounds
 from ...models.proof import example_sequence
-from ..rows import TokenRows
+from ..rows import IGNORED, TokenRows
 from ..sample import FILLER, Sample
 from . import BatchFormat
 
@@ -48,6 +48,10 @@ class TransformersFormat(BatchFormat):
                 "out; use batch_format='megatron', whose loss_mask carries weights, or give only 0 and 1"
             )
 
+    def in_order(self, rows: list[list[Sample]]) -> list[list[Sample]]:
+        """TRL takes all chosen sides, and then all rejected ones."""
+        return rows[::2] + rows[1::2] if self.config.objective == "preference" else rows
+
     def add_fillers(self, slots: list[list[Sample]], training: bool) -> None:
         """One for each call of a tower that this share would not make.
 
@@ -70,6 +74,8 @@ class TransformersFormat(BatchFormat):
         sequences, processor = rows.sequences, self.processor
         ids = rows.fill([sequence.ids for sequence in sequences], processor.builder.pad_id)
         fields: dict[str, Any] = {"input_ids": ids, "labels": rows.labels()}
+        if self.config.objective == "preference":
+            fields["completion_mask"] = (fields.pop("labels") != IGNORED).astype(np.int64)
         fields |= {name: processor.builder.token_types(ids) for name in processor.type_fields}
         if not rows.packed:
             if processor.family.overrules_positions(sequences):
@@ -108,7 +114,7 @@ class TransformersFormat(BatchFormat):
                 f"A shard without {modality} needs a blank one, to keep in step with other ranks, but {fault}."
             ) from None
         sample.drop_loss()
-        sample.encoded = [(modality, adapter.encode(self.reader.blank(modality, shape), shape))]
+        sample.encoded[0] = modality, adapter.encode(self.reader.blank(modality, shape), shape)
         return sample
 
 

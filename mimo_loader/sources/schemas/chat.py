@@ -15,11 +15,11 @@ def messages(row: Row) -> Any:
     turns = row.take("messages", "conversations", "conversation")
     turns = parse_json(turns, "the turns") if isinstance(turns, str) else turns
     if row.turn_tags and isinstance(turns, Mapping):  # a list for each key, as Arrow may store them
-        return _retagged(turns, row.turn_tags)
-    return [_retagged(turn, row.turn_tags) for turn in turns] if row.turn_tags and isinstance(turns, list) else turns
+        return retagged(turns, row.turn_tags)
+    return [retagged(turn, row.turn_tags) for turn in turns] if row.turn_tags and isinstance(turns, list) else turns
 
 
-def _retagged(turn: Any, tags: Mapping[Any, str]) -> Any:
+def retagged(turn: Any, tags: Mapping[Any, str]) -> Any:
     """With our keys and roles in the place of the dataset's own."""
     if not isinstance(turn, Mapping):
         return turn
