@@ -89,7 +89,9 @@ def _reading(outer: DatasetConfig, entry: Entry) -> dict[str, Any]:
     names = _SHARED | (_ALPACA if formatting == "alpaca" else {"messages": "messages"})
     names |= {"chosen": "chosen", "rejected": "rejected"} if has_pairs else {}
     mapped = {own: columns.take(name, str) for name, own in names.items() if name in columns.left}
-    columns.finish(kto_tag="KTO is not supported", **dict.fromkeys(("chosen", "rejected"), "add ranking: true"))
+    columns.finish(
+        kto_tag="it marks unpaired preference data", **dict.fromkeys(("chosen", "rejected"), "add ranking: true")
+    )
     turn_tags = {own: tags.take(name, str) for name, own in _TAGS.items() if name in tags.left}
     tags.finish()
     if has_pairs:

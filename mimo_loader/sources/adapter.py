@@ -76,7 +76,9 @@ class Adapter:
         media = place_media(turns, row, counts or {}, strict=self._config.stray_tags == "error")
         media = read_cells(media, row, _made_anew(media, stored) if self.function else ())
 
-        options = self._config.chat_template_kwargs | template_options(row)
+        options = (
+            {} if isinstance(content, schemas.Document) else self._config.chat_template_kwargs | template_options(row)
+        )
         check_text([turns, tools, self._config.system, options])
         return Conversation(turns, with_row_limits(media, row), tools, weights, options)
 

@@ -23,8 +23,8 @@ from .row import PART, TURN, Ledger, Leftover, Row, tidy
 PAIR_COLUMNS = ("chosen", "rejected", "rejected_response", "rejected_messages")
 _PREFERENCE = re.compile(r"chosen|rejected(_\w+)?|kto_tag")
 _CHANGES_MEANING = {
-    *("choices", "options", "objects", "history", "corrected", "candidates", "rejected_tools"),
-    *("loss_weight", "sample_weight", "loss_scale", "loss_mask"),
+    *("choices", "options", "objects", "history", "corrected", "chat_template_kwargs", "candidates"),
+    *("loss_weight", "sample_weight", "loss_scale", "loss_mask", "rejected_tools"),
 }
 _SWITCHES = ("weight", "loss", "train")  # of a whole row, where they say not to learn it
 _ANSWERS = ("response", "completion", "output", "answer")
@@ -179,9 +179,9 @@ def is_preference(name: object) -> bool:
 
 
 def preference_data(name: str) -> EveryRankFault:
-    reason = "a preference pair; set objective='preference', or"
+    reason = "preference data; set objective='preference', or"
     if tidy(str(name)) in ("label", "kto_tag"):
-        reason = "a good or a bad answer, as for KTO, whose loss needs answers mismatched across a batch;"
+        reason = "unpaired preference data, as for KTO, whose loss needs answers mismatched across a batch;"
     return EveryRankFault(
         "preference data",
         f"the column {name!r} changes what the row means: it marks {reason} pass a function as schema that gives the "

@@ -10,6 +10,7 @@ from mimo_loader import ConfigError, DataError, probe_horizon
 from mimo_loader.config import datasets_of
 from mimo_loader.manifests import expand
 from mimo_loader.storage.files import File
+from support import loading
 from support.loading import assert_same, config, one
 from support.prepared import IMAGE, batches, learnt
 from support.stored import qa, write
@@ -68,6 +69,32 @@ def test_llama_factorys_own_demo_loads(shared_data, tmp_path):
     assert_same(batches(folder / "dataset_info.json", subset="mllm_demo"), batches(folder / "mllm_demo.json"))
 
 
+@pytest.mark.parametrize(
+    ("entry", "row"),
+    [
+        ({"columns": {"prompt": "ask", "chosen": "good", "rejected": "bad"}}, {"ask": "Q?", "good": "A.", "bad": "B."}),
+        (
+            {
+                "formatting": "sharegpt",
+                "columns": {"chosen": "chosen", "rejected": "rejected"},
+                "tags": {"assistant_tag": "x"},
+            },
+            {
+                "conversations": CHAT[:1],
+                "chosen": {"from": "x", "value": "A."},
+                "rejected": {"from": "x", "value": "B."},
+            },
+        ),
+    ],
+)
+def test_a_ranking_gives_pairs(tmp_path, entry, row):
+    dataset = {"path": info(tmp_path, [row], ranking=True, **entry), "subset": "own"}
+    (batch,) = loading.read(config(dataset=dataset, objective="preference", micro_batch_size=1))
+    assert loading.text(batch, supervised=True) == "A.<|im_end|>\nB.<|im_end|>\n"
+    with pytest.raises(ConfigError, match="set objective='preference'"):
+        loading.read(config(dataset=dataset))
+
+
 @pytest.mark.parametrize("count", [3, 7, 29])
 def test_num_samples_is_the_length_of_an_epoch(tmp_path, count):
     dataset = {"path": info(tmp_path, [ALPACA] * 7, num_samples=count), "subset": "own"}
@@ -95,7 +122,7 @@ def test_a_folder_is_read_whole_and_hub_entries_keep_their_subset_split_and_fold
         ({}, {"subset": None}, "lists 4 datasets; name those"),
         ({}, {"subset": "onw"}, "Did you mean 'own'"),
         ({}, {"subset": "own,own"}, "'own' twice"),
-        ({}, {"subset": "dpo"}, "ranking: true"),
+        ({"columns": {"chosen": "a"}}, {}, "'chosen'.*ranking: true"),
         ({}, {"subset": "script"}, "'script_url'"),
         ({}, {"subset": "note"}, "must be a mapping"),
         ({}, {"split": "validation"}, "its only split is 'train'"),

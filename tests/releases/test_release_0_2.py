@@ -18,6 +18,7 @@ from support.loading import ids, take
 FOLDER = Path(__file__).parents[1] / "fixtures" / "release_0_2"
 SAME, CHANGED = json.loads((FOLDER / "states.json").read_text()).values()
 FILMS = json.loads((FOLDER / "film_states.json").read_text())
+REASONED = json.loads((FOLDER / "reasoned_states.json").read_text())
 pytestmark = pytest.mark.filterwarnings("error:An earlier release saved")
 
 
@@ -116,3 +117,17 @@ def test_a_run_on_video_goes_on_with_the_corrected_tokens(tmp_path, name):
         assert sorted([*case["served"], *following][: films.ROWS]) == list(range(films.ROWS))
     else:
         assert following == case["next"]
+
+
+@pytest.mark.parametrize("name", REASONED)
+def test_a_run_on_reasoning_goes_on_with_the_same_samples_although_they_are_split_now(name, tmp_path):
+    shutil.copytree(FOLDER / "reasoned_index", tmp_path / "index")
+    case, template = REASONED[name], {"chat_template": (FOLDER / "thinking.jinja").read_text()}
+    own = loading.config(FOLDER / "reasoned.jsonl", processor_kwargs=template, cache_dir=tmp_path, **case["config"])
+    batches = loading.read(own, count=11, state=case["state"])
+    assert any(len(batch.sequence_samples) > len(batch.sample_ids) for batch in batches)
+    left = 24 - len(case["served"])
+    assert sorted(ids(batches)[:left]) == sorted(case["next_ids"][:left])
+    # Packs are filled anew, and a global batch is balanced anew.
+    same = {"padded": 22, "balanced": 6, "packed": 0}[name]
+    assert ids(batches)[:same] == case["next_ids"][:same]

@@ -92,7 +92,7 @@ LOADS = {
     "pre-training text": [({"text": "First Say"}, "Say", "Say")],
 }
 REFUSED = {
-    "DPO, KTO and other preference data": (
+    "preference data, under the default objective": (
         "preference data",
         [
             {"instruction": "Ask", "chosen": "a", "rejected": "b"},
@@ -109,10 +109,6 @@ REFUSED = {
             {"messages": messages(("user", "Ask", {"train": True}), ("assistant", "Say"))},
             {"messages": messages(("user", "Ask"), ("assistant", "Say", {"train_detail": [{"begin_offset": 0}]}))},
         ],
-    ),
-    "options for one row's template": (
-        "'chat_template_kwargs'",
-        [{"messages": PAIR, "chat_template_kwargs": {"a": 1}}],
     ),
     "reflection, and multiple choice": (
         "'corrected'|'choices'",

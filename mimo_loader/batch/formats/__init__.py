@@ -36,7 +36,7 @@ class BatchFormat(ABC):
         """The rows of an unpacked batch, each with one sequence. They come sample by sample."""
         return rows
 
-    def add_fillers(self, slots: list[list[Sample]], training: bool) -> None:  # noqa: B027
+    def add_fillers(self, rows: list[list[Sample]], training: bool) -> None:  # noqa: B027
         """Add to a share's rows whatever samples without loss the model needs."""
 
     @abstractmethod
