@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import common
-from mimo_loader import MimoLoader, WorkerConfig
+from mimo_loader import Layout, MimoLoader, WorkerConfig
 from mimo_loader.index import build, scan, store
 from mimo_loader.plan.entries import BlendEntry, Costs
 from mimo_loader.plan.history import Stream
@@ -60,7 +60,7 @@ def _packed_blend(datasets, rows=1_000_000):
     lengths, each = np.minimum(workload.costs(rows, 1)[1], 8192), rows // datasets
     settings = config(micro_batch_size=8, global_batch_size=4096, packing="full", seq_length=8192)
     entries = [BlendEntry(each, number, number * each) for number in range(datasets)]
-    return Schedule.new(Stream.of(settings, entries, [1], Costs([], lengths.__getitem__)))
+    return Schedule.new(Stream.of(settings, entries, [1], Costs(Layout.data_parallel(1), [], lengths.__getitem__)))
 
 
 def global_batch(folder, datasets):

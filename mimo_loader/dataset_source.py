@@ -80,9 +80,9 @@ class DatasetSource(SampleSource):
         # In an order that no layout changes, since the balancer's result depends on it.
         modules = sorted(given if isinstance(given, dict) else layout.modules)
         costs = [self._checked_costs(module) for module in modules]
-        loads = [Load(layout.modules[name].dp, own.__getitem__) for name, own in zip(modules, costs, strict=True)]
+        loads = [Load(name, own.__getitem__) for name, own in zip(modules, costs, strict=True)]
         # Of 48 bits, which JSON's readers keep exact.
-        return Costs(loads, digest=int(digest([digest_bytes(own.data) for own in costs])[:12], 16))
+        return Costs(layout, loads, digest=int(digest([digest_bytes(own.data) for own in costs])[:12], 16))
 
     def task(self, task: BatchTask, entries: Sequence[BlendEntry]) -> BatchTask:
         return task if self._in_threads else _KeepingGenerators(**vars(task))

@@ -118,6 +118,16 @@ class CanonicalPipelineCommunicator(MultiModulePipelineCommunicator):
             for destination in self.topology[source]
         )
 
+    @property
+    def current_stage(self) -> int:
+        """Counted back from the last. From its own start, the shallower of two encoders runs too far ahead, and hangs."""
+        name, own = next(iter(self.rank_module_map.items()))
+        return self.total_stages - self._stages_from(name) + own.pp_rank
+
+    def _stages_from(self, module: str) -> int:
+        grid = self.module_to_grid_map[module]
+        return grid.shape[grid.dim_names.index("pp")] + max(map(self._stages_from, self.topology[module]), default=0)
+
     def set_forward_only(self, forward_only: bool) -> None:
         super().set_forward_only(forward_only)
         for bridge in self.bridge_comms:

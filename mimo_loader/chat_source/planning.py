@@ -132,17 +132,19 @@ class Planner:
         routes, loads = routes_of(self._config, layout, self._reader.processor), []
         for module in dict.fromkeys(routes.values()):
             columns = [[a.tokens for name, a in i.media.items() if routes.get(name) == module] for i in indexes]
-            loads.append(Load(layout.modules[module].dp, functools.partial(self._sum, columns)))
+            name = next(iter(routes)) if module == LANGUAGE else module
+            loads.append(Load(name, functools.partial(self._sum, columns)))
         margins = np.array([dataset.config.pack_margin for dataset in self._catalog.datasets])
 
         def with_margins(sample_ids: np.ndarray) -> np.ndarray:
             numbers = np.searchsorted(self._catalog.first_ids, sample_ids, "right") - 1
             return np.minimum(lengths(sample_ids) + margins[numbers], self._config.seq_length)
 
-        loads.append(Load(layout.modules[LANGUAGE].dp, lengths))
+        loads.append(Load(LANGUAGE, lengths))
         kept_free = with_margins if margins.any() else lengths
         sequences = functools.partial(self._sum, [[index.sequences] for index in indexes])
-        return Costs(loads, kept_free, tokens=lengths, sequences=sequences, recall=self._recall)
+        longest = functools.partial(self._sum, [[index.longest] for index in indexes])
+        return Costs(layout, loads, kept_free, None, lengths, sequences, longest, self._recall)
 
     def _recall(self, index_digest: str, rows: int, seq_length: int) -> np.ndarray | None:
         digest, _, margin = index_digest.partition(_WITH_MARGIN)

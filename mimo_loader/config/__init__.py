@@ -199,7 +199,10 @@ class LoaderConfig(Config):
     scalable_dp: bool = flag(True, "each rank reads only its share")
     packing: Literal["none", "in_batch", "full"] = flag("none", "join samples into sequences")
     pack_window: int = setting(1024, ge=1)
-    balance: bool = flag(False, "even out the ranks' work")
+    balance: bool = flag(False, "arrange each global batch for the shortest step")
+    encoder_work: dict[str, float] = flag(dict, "for balancing: forward work over the language model's, as images=0.3")
+    frozen_encoders: tuple[str, ...] = flag((), "for balancing: those that have no backward pass")
+    sharded: bool | None = flag(None, "for balancing: DP ranks meet at every micro-batch, as under FSDP")
     use_index: bool = False
     verify_index: bool = False
     on_bad_sample: Literal["error", "skip"] = flag("error", "for a sample that cannot be trained on")
@@ -225,6 +228,9 @@ class LoaderConfig(Config):
                 f"global_batch_size={whole} must be whole micro-batches of {micro}; "
                 f"use {nearest_multiples(whole, micro)}."
             )
+        for name, work in self.encoder_work.items():
+            if not work > 0:
+                raise ConfigError(f"encoder_work gives {name!r} {work}; give a ratio above 0, or leave it out.")
         if len(self.image_background) != 3 or not all(0 <= v <= 255 for v in self.image_background):
             raise ConfigError(
                 f"image_background={self.image_background} must be three values from 0 to 255, such as (255, 255, 255)."

@@ -17,7 +17,7 @@ from ..sample_source.task import Progress
 
 # Over all of a sample's sequences. A row with no tokens is not usable.
 TEXT_MEASURES = np.dtype(
-    [("tokens", "<u4"), ("supervised", "<u4"), ("placeholders", "<u4"), ("sequences", "<u4"), ("truncated", "u1")]
+    [*((name, "<u4") for name in ("tokens", "supervised", "placeholders", "sequences", "longest")), ("truncated", "u1")]
 )
 OVERLONG = 2  # in `truncated`, for a sample that was cut to seq_length; 1 is for any other cut
 MEDIA_MEASURES = np.dtype([("tokens", "<u4"), ("items", "<u4")])
@@ -83,7 +83,8 @@ class ScanTask:
                 found.overlong.append(BadRow(sample_id, TOO_LONG, f"{dataset.describe(row)}: {sample.overlong}."))
             cut = OVERLONG if sample.overlong else bool(sample.truncated)
             placeholders = sum(span.placeholders for own in sample.sequences for span in own.spans)
-            found.text[number] = sample.tokens, sample.supervised_tokens, placeholders, len(sample.sequences), cut
+            sequences = len(sample.sequences), max(len(own.ids) for own in sample.sequences)
+            found.text[number] = sample.tokens, sample.supervised_tokens, placeholders, *sequences, cut
             for name in names:
                 own = [item for item in sample.media if item.modality == name]
                 found.media[name][number] = sample.placeholders(name), len(own)

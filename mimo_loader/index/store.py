@@ -3,7 +3,7 @@
 `records.npy` has an entry for each row, with its text's measures and its images', and `sizes.npy` has each image's
 shape. Any other modality that the data holds adds `NAME.records.npy` and `NAME.shapes.npy`. Where any of a
 modality's items has limits, `NAME.fits.npy` has a `Fit` beside each shape. `sequences.npy` has each row's count of
-those; an index without it has one for each row.
+sequences, and `longest.npy` the longest one's tokens; an index without them has one sequence for each row.
 """
 
 import contextlib
@@ -100,6 +100,7 @@ class Index:
             self.fits = {name: self._load(f"{name}.fits") for name in fitted}
             has_counts = "sequences.npy" in (self.summary.checksums or ())
             self.sequences = self._load("sequences") if has_counts else np.broadcast_to(1, len(self.records))
+            self.longest = self._load("longest") if has_counts else self.tokens
             if len(self.usable) + sum(self.summary.faults.values()) + self.summary.left_out != len(self.records):
                 raise ValueError(f"{SUMMARY} does not fit its arrays")
             if self.summary.checksums is None:
@@ -161,7 +162,7 @@ def write_index(
         def array_file(name: str) -> _GrowingArray:
             return _GrowingArray(stack.enter_context(atomic_write(folder / f"{name}.npy")))
 
-        records, usable, sequences = map(array_file, ("records", "usable", "sequences"))
+        records, usable, sequences, longest = map(array_file, ("records", "usable", "sequences", "longest"))
         media = {name: array_file(f"{name}.records") for name in others}
         shapes = {_IN_RECORDS: array_file("sizes")} | {name: array_file(f"{name}.shapes") for name in others}
         fits = {name: array_file(f"{name}.fits") for name in fitted}
@@ -171,6 +172,7 @@ def write_index(
             records.append(_records(chunk.text, by_modality[_IN_RECORDS]))
             usable.append(good)
             sequences.append(chunk.text["sequences"])
+            longest.append(chunk.text["longest"])
             for name in others:
                 media[name].append(by_modality[name])
             for name in shapes:

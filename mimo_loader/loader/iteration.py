@@ -286,7 +286,7 @@ class MimoLoader:
             **self._source.claims(),
             "layout": self.layout,
             "micro_batch_size": config.micro_batch_size,
-            "balance": config.balance,
+            "balance": config.balance and (sorted(config.encoder_work.items()), config.frozen_encoders, config.sharded),
             "costs": costs and costs.digest,
         }
         if not isinstance(self._schedule, Schedule):

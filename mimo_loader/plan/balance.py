@@ -7,30 +7,18 @@ best round in which no module waits longer than before. All of it is integer wor
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from ..config import LoaderConfig, keeps_lanes
 from ..order.permutation import derive, seed_key
-from .entries import Costs
-from .slots import Slot
+from .workload import Work
 
 _POOLS = (20, 48)  # the fewest and the most places among which a slot looks for a partner in one round
-_ROUNDS = (8, 24)
+_ROUNDS, _FITTING_ROUNDS = (8, 24), 6
 _PAIRS = 1 << 19  # that are weighed for a global batch, as far as those bounds allow
 _TOTAL = 1 << 24  # to which a micro-batch's work is scaled, so that all kinds of work count alike
 _NEGLIGIBLE = 200  # a wait of one part in so many ends the search
 _NEVER = 1 << 58
-# A sample of this many tokens costs as much in attention as in all else, in a model about 2,700 wide.
-_ATTENTION_PARITY = 32_768
-
-
-class Work(NamedTuple):
-    """One kind of work. A micro-batch is cut into `ranks` equal parts, and takes as long as its heaviest."""
-
-    costs: np.ndarray  # of each slot
-    ranks: int
 
 
 def balance(works: Sequence[Work], micro_batch_size: int, lanes: np.ndarray | None = None) -> list[int]:
@@ -39,22 +27,40 @@ def balance(works: Sequence[Work], micro_batch_size: int, lanes: np.ndarray | No
     loads = [_Loads(work, micro_batch_size) for work in works if work.costs.any()]
     if all(own.ranks == 1 for own in loads):
         return list(range(count))
-    lanes = np.resize(0 if lanes is None else lanes, count)
-    pool = min(count, _bounded(_PAIRS // (_ROUNDS[1] * count), _POOLS))
     order, before = list(range(count)), [own.time() for own in loads]
     best, least, busy = list(order), sum(before), sum(sum(own.totals) for own in loads)
-    for number in range(_bounded(_PAIRS // (pool * count), _ROUNDS)):
-        for a, b in _proposals(loads, _pools(lanes, pool, number), lanes):
-            if sum(own.change(a, b) for own in loads) < 0:  # earlier swaps may have spoilt it
-                order[a], order[b] = order[b], order[a]
-                for own in loads:
-                    own.swap(a, b)
+    for number in range(_bounded(_PAIRS // (_pool_size(count) * count), _ROUNDS)):
+        _swap(order, loads, lanes, number)
         times = [own.time() for own in loads]
         if sum(times) < least and all(now <= then for now, then in zip(times, before, strict=True)):
             best, least = list(order), sum(times)
         if (least - busy) * _NEGLIGIBLE < busy:
             break
     return best
+
+
+def fit(
+    works: Sequence[Work], shares: Sequence[np.ndarray], micro_batch_size: int, lanes: np.ndarray | None = None
+) -> list[int]:
+    """As `balance`, but towards a given share of each work in each micro-batch."""
+    order, pairs = list(range(len(works[0].costs))), zip(works, shares, strict=True)
+    loads = [_Loads(work, micro_batch_size, own) for work, own in pairs if work.costs.any() and own.any()]
+    for number in range(_FITTING_ROUNDS if loads else 0):
+        _swap(order, loads, lanes, number)
+    return order
+
+
+def _swap(order: list[int], loads: Sequence["_Loads"], lanes: np.ndarray | None, round_number: int) -> None:
+    lanes = np.resize(0 if lanes is None else lanes, len(order))
+    for a, b in _proposals(loads, _pools(lanes, _pool_size(len(order)), round_number), lanes):
+        if sum(own.change(a, b) for own in loads) < 0:  # earlier swaps may have spoilt it
+            order[a], order[b] = order[b], order[a]
+            for own in loads:
+                own.swap(a, b)
+
+
+def _pool_size(count: int) -> int:
+    return min(count, _bounded(_PAIRS // (_ROUNDS[1] * count), _POOLS))
 
 
 def _bounded(value: int, bounds: tuple[int, int]) -> int:
@@ -84,7 +90,7 @@ def _pairs(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
 class _Loads:
     """One kind of work: its cost in each place, and its load on each rank of each micro-batch."""
 
-    def __init__(self, work: Work, micro_batch_size: int) -> None:
+    def __init__(self, work: Work, micro_batch_size: int, shares: np.ndarray | None = None) -> None:
         self.ranks, self.per_rank, self.size = work.ranks, micro_batch_size // work.ranks, micro_batch_size
         cost = work.costs.astype(np.int64)
         cost = cost * max(1, _TOTAL * len(cost) // (micro_batch_size * int(cost.sum())))
@@ -92,6 +98,10 @@ class _Loads:
         self.loads: list[int] = cost.reshape(-1, self.per_rank).sum(axis=1).tolist()
         self.totals: list[int] = cost.reshape(-1, self.size).sum(axis=1).tolist()
         self.peak = max(self.loads)
+        self.follows = shares is None  # whether `totals`, which the ranks aim at, follow the swaps
+        if shares is not None:
+            total, whole = sum(self.totals), int(shares.sum())
+            self.totals = [total * share // whole for share in shares.tolist()]
 
     def time(self) -> int:
         """That all its ranks spend on the global batch, working or waiting."""
@@ -107,14 +117,14 @@ class _Loads:
             return _NEVER
         batch_a, batch_b = a // self.size, b // self.size
         excess = self.ranks * (load_a - load_b) - self.totals[batch_a] + self.totals[batch_b]
-        return delta * (excess + delta * (self.ranks - (batch_a != batch_b)))
+        return delta * (excess + delta * (self.ranks - (self.follows and batch_a != batch_b)))
 
     def changes(self, pools: np.ndarray) -> np.ndarray:
         """`change` for every two places of each pool."""
         rank, batch = pools // self.per_rank, pools // self.size
         load = np.array(self.loads)[rank]
         delta = _pairs(np.subtract, -np.array(self.cost)[pools])
-        result = delta * (self.ranks - _pairs(np.not_equal, batch))
+        result = delta * (self.ranks - (self.follows and _pairs(np.not_equal, batch)))
         result += _pairs(np.subtract, self.ranks * load - np.array(self.totals)[batch])
         result *= delta
         too_high = delta > (self.peak - load)[:, :, None]
@@ -127,44 +137,6 @@ class _Loads:
         self.cost[a], self.cost[b] = self.cost[b], self.cost[a]
         self.loads[a // self.per_rank] += delta
         self.loads[b // self.per_rank] -= delta
-        self.totals[a // self.size] += delta
-        self.totals[b // self.size] -= delta
-
-
-def with_attention(tokens: np.ndarray, sequences: np.ndarray | int = 1) -> np.ndarray:
-    return tokens + tokens * tokens // sequences // _ATTENTION_PARITY
-
-
-class Arranger:
-    def __init__(self, config: LoaderConfig, costs: Costs) -> None:
-        self._config, self._costs, self._loads, self._size = config, costs, costs.loads, config.micro_batch_size
-        self._is_packed = config.packing != "none"
-
-    def order(self, slots: Sequence[Slot]) -> list[int]:
-        """In which a global batch's slots are dealt out."""
-        works, tokens, starts = self.works(slots)
-        if self._costs.lengths:  # tokens stand for memory, and these for time
-            ids = np.array([draw.sample_id for slot in slots for draw in slot])
-            count = np.maximum(1, self._costs.sequences(ids)) if self._costs.sequences else 1
-            works += self._language_time(np.add.reduceat(with_attention(tokens, count), starts))
-        return balance(works, self._size, self._lanes())
-
-    def works(self, slots: Sequence[Slot]) -> tuple[list[Work], np.ndarray, np.ndarray]:
-        """Each module's. Also the last one's cost for each sample, and where each slot starts among those."""
-        ids = np.array([draw.sample_id for slot in slots for draw in slot])
-        starts = np.cumsum([0, *map(len, slots[:-1])])
-        tokens = [load.tokens(ids) for load in self._loads]
-        works = [Work(np.add.reduceat(own, starts), load.dp) for own, load in zip(tokens, self._loads, strict=True)]
-        return works, tokens[-1], starts
-
-    def _language_time(self, compute: np.ndarray) -> list[Work]:
-        if self._is_packed:
-            return [Work(compute, self._loads[-1].dp)]
-        # A rank pads to its longest sample, so a micro-batch takes as long as if each slot had its own rank.
-        return [] if self._config.pad_to_seq_length else [Work(compute, self._size)]
-
-    def _lanes(self) -> np.ndarray | None:
-        """A number for each stretch of the micro-batch that lies within one rank of every module."""
-        if not keeps_lanes(self._config):
-            return None
-        return np.sum([np.arange(self._size) * load.dp // self._size for load in self._loads], axis=0)
+        if self.follows:
+            self.totals[a // self.size] += delta
+            self.totals[b // self.size] -= delta

@@ -143,7 +143,7 @@ def _place(state: EarlierState, schedule: Schedule, consumed: int | None) -> Pla
     if state.done:
         config, arranger, by_first_rule = schedule.config, schedule.arranger, _RULE_FOLLOWS not in state.geometry
         slots = schedule.slots.take(state.start, global_batch_size(config))
-        works = arranger.works(slots)[0] if arranger else []
+        works = arranger.given_work(slots) if arranger else []
         now = [config.micro_batch_size, len(slots), *(work.ranks for work in works)]
         if not by_first_rule:
             now += [_RULE_FOLLOWS, config.packing != "none", config.pad_to_seq_length, keeps_lanes(config)]
@@ -155,7 +155,7 @@ def _place(state: EarlierState, schedule: Schedule, consumed: int | None) -> Pla
                 "saved between global batches."
             )
         costs, ranks = [work.costs for work in works], [work.ranks for work in works]
-        dealt = first_balance(costs, ranks, config.micro_batch_size) if by_first_rule else arranger.order(slots)
+        dealt = first_balance(costs, ranks, config.micro_batch_size) if by_first_rule else arranger.evened(slots)
         return Place(state.start, state.done, dealt)
     return Place(state.start)
 

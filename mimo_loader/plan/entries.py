@@ -9,6 +9,7 @@ import numpy as np
 
 from ..config import OrderConfig, order_kind, weight_at
 from ..errors import ConfigError
+from ..layout import Layout
 from .slots import TokenCounts
 
 BY_ROW_NUMBER = "row_number"  # the holdout that is drawn anew when rows come or go
@@ -91,17 +92,19 @@ class Identity(NamedTuple):
 
 
 class Load(NamedTuple):
-    """The work that samples give one module, which shares it among `dp` ranks."""
+    """The work that samples give one module of the layout, or a tower inside an unsplit model."""
 
-    dp: int
+    module: str
     tokens: TokenCounts
 
 
 class Costs(NamedTuple):
+    layout: Layout
     loads: Sequence[Load]  # for tokens, of each module that takes media, and then of the language model
     lengths: TokenCounts | None = None  # that a pack keeps free; None where the loads are no tokens, but plain work
     digest: int | None = None  # of the loads, where the identity does not cover them
     tokens: TokenCounts | None = None  # that a run's totals count
     sequences: TokenCounts | None = None  # among which each sample's tokens are divided
+    longest: TokenCounts | None = None  # of those sequences
     # From an earlier `index_digest`, its rows and its seq_length: each row's length then, or None if that is lost.
     recall: Callable[[str, int, int], np.ndarray | None] | None = None

@@ -11,10 +11,11 @@ from ..errors import ConfigError, StateError
 from ..order.bits import Served
 from ..order.blend import Blend
 from ..order.dataset import GONE, DatasetOrder, Revision
-from .balance import Arranger
+from .arrange import Arranger
 from .changes import DatasetRecord
 from .history import History, Mark, Plan, Stream, first_orders
 from .slots import Cursor, Slot
+from .workload import Workload
 
 Totals = tuple[tuple[int, ...], tuple[int, ...]]  # of each dataset: samples, and tokens
 
@@ -39,7 +40,8 @@ class Schedule:
     def __init__(self, stream: Stream, blend: Blend, history: History, place: Place) -> None:
         self.stream, self.config, self.entries = stream, stream.config, stream.present
         self.history, self.place, self.micro_batches = history, place, micro_batches(self.config)
-        self.arranger = Arranger(self.config, stream.costs) if stream.costs and self.config.balance else None
+        costs = stream.costs if self.config.balance else None
+        self.arranger = costs and Arranger(Workload(self.config, costs, self.entries))
         self._excluded = frozenset(self.config.exclude_samples)
         self.resumed_at: Cursor | None = None
         self.epochs_gained = 0  # by the changes that a resume has accepted

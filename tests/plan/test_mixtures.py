@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mimo_loader import ConfigError, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig, probe_horizon
+from mimo_loader import Layout, ConfigError, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig, probe_horizon
 from mimo_loader.order import dealing
 from mimo_loader.plan import resume
 from mimo_loader.plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, Load
@@ -36,7 +36,7 @@ def stream(sizes, weights, micro_batch_size, block=16, **options):
     if own.order.shuffle == "full":
         entries = [dataclasses.replace(entry, block_starts=None) for entry in entries]
     lengths = np.random.default_rng(0).integers(4, 30, 1 << 17).__getitem__
-    return Stream.of(own, entries, [1], Costs([Load(1, lengths)], lengths))
+    return Stream.of(own, entries, [1], Costs(Layout.data_parallel(1), [Load("language", lengths)], lengths))
 
 
 def served(own, count):

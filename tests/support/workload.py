@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from mimo_loader import LoaderConfig, OrderConfig
+from mimo_loader import Layout, LoaderConfig, OrderConfig
+from mimo_loader.layout import encoders
 from mimo_loader.order.blend import Draw
-from mimo_loader.plan.balance import Arranger
-from mimo_loader.plan.entries import Costs, Load
+from mimo_loader.plan.arrange import Arranger, as_slots
+from mimo_loader.plan.entries import BlendEntry, Costs, Load
+from mimo_loader.plan.workload import Work, Workload
 
 # micro-batch, global batch, DP sizes
 SHAPES = [(12, 96, (2, 3)), (32, 256, (2, 8)), (16, 128, (4, 8)), (992, 992, (31, 32))]
@@ -29,11 +31,36 @@ def waiting(cost, micro_batch, dp):
     return by_rank.max(axis=1).sum() / by_rank.mean(axis=1).sum() - 1
 
 
-def balanced(costs, micro_batch, whole, dp_sizes, packing="in_batch", keep_lanes=False):
-    """The samples in the order that a loader gives them."""
+def arranger(costs, micro_batch, layout, keep_lanes=False, **settings):
+    """`costs` has each sample's tokens for each encoder, and last for the language model."""
     order = OrderConfig(shuffle="block", keep_lanes=keep_lanes)
-    config = LoaderConfig(micro_batch_size=micro_batch, global_batch_size=whole, packing=packing, order=order)
-    loads = [Load(dp, cost.__getitem__) for cost, dp in zip(costs, dp_sizes, strict=True)]
-    arranger = Arranger(config, Costs(loads, loads[-1].tokens))
-    batches = (np.arange(start, start + whole) for start in range(0, len(costs[0]), whole))
-    return np.concatenate([ids[arranger.order([(Draw(i),) for i in ids.tolist()])] for ids in batches])
+    config = LoaderConfig(micro_batch_size=micro_batch, order=order, **{"packing": "in_batch", **settings})
+    names = [*(encoders(layout) or ["images"]), "language"]
+    loads = [Load(name, cost.__getitem__) for name, cost in zip(names, costs, strict=True)]
+    return Arranger(Workload(config, Costs(layout, loads, loads[-1].tokens), [BlendEntry(len(costs[0]))]))
+
+
+def separate(dp_sizes, pp=1):
+    return Layout({"images": {"dp": dp_sizes[0]}, "language": {"dp": dp_sizes[1], "pp": pp}})
+
+
+def global_batches(count, whole):
+    return [[(Draw(i),) for i in range(start, start + whole)] for start in range(0, count, whole)]
+
+
+def evened(costs, micro_batch, whole, dp_sizes, **settings):
+    """The samples in the order that they get where ranks meet at every micro-batch."""
+    own = arranger(costs, micro_batch, separate(dp_sizes), **settings)
+    return np.concatenate([np.add(own.evened(b), b[0][0].sample_id) for b in global_batches(len(costs[0]), whole)])
+
+
+def step_ratio(arranger, batches, orders):
+    """The simulated time of those steps, over their time with no idling or padding."""
+    pipeline, size = arranger.workload.pipeline, arranger.workload.config.micro_batch_size
+    ratios, weights = [], []
+    for batch, order in zip(batches, orders, strict=True):
+        times = [work.take(np.array(order)) for work in arranger.workload.times(as_slots(batch))]
+        least = pipeline.time_without_idling([Work(work.unpadded(), work.ranks).loads(size) for work in times])
+        ratios.append(pipeline.step_time([work.loads(size)[..., None] for work in times])[0] / least)
+        weights.append(arranger.workload.tokens(as_slots(batch))[-1].costs.sum())
+    return np.average(ratios, weights=weights)
