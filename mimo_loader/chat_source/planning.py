@@ -69,16 +69,20 @@ class Planner:
 
     def __init__(self, source: SampleSource, reader: SampleReader, rank: int, opens_indexes: bool = True) -> None:
         self._source, self._reader, self._catalog, self._config = source, reader, reader.catalog, reader.config
-        count = len(self._catalog.datasets) if opens_indexes and uses_index(self._config) else 0
+        self._rank = rank
         with running(source, rank) as run:
             self.selections = select_all(reader, run)
-            self.indexes = [open_index(reader, number, run, self.selections[number]) for number in range(count)]
-        self._rank = rank
-        for number in range(count):
+        self.indexes = self.open_indexes() if opens_indexes and uses_index(self._config) else []
+        for number in range(len(self.indexes)):
             # A state may yet say that this run truncates, so overlong rows are judged before the first batch.
             verdict = self._verdict(number, truncates=True)
             if verdict.refusal or not self._may_truncate(number):
                 verdict.apply(rank)
+
+    def open_indexes(self) -> list[Index]:
+        """Those that are missing are built."""
+        with running(self._source, self._rank) as run:
+            return [open_index(self._reader, number, run, own) for number, own in enumerate(self.selections)]
 
     def judge_overlong_rows(self, entries: Sequence[BlendEntry]) -> None:
         for entry in entries if self.indexes else ():
@@ -127,7 +131,8 @@ class Planner:
                 found[sample_id] = self.indexes[number].lookup(sample_id - self._catalog.first_ids[number])
         return found
 
-    def costs(self, layout: Layout, indexes: Sequence[Index]) -> Costs:
+    def costs(self, layout: Layout, indexes: Sequence[Index], entries: Sequence[BlendEntry] = ()) -> Costs:
+        """Give `entries` if they were made without these indexes, and so still hold the overlong rows."""
         lengths = functools.partial(self._sum, [[index.tokens] for index in indexes])
         routes, loads = routes_of(self._config, layout, self._reader.processor), []
         for module in dict.fromkeys(routes.values()):
@@ -144,7 +149,9 @@ class Planner:
         kept_free = with_margins if margins.any() else lengths
         sequences = functools.partial(self._sum, [[index.sequences] for index in indexes])
         longest = functools.partial(self._sum, [[index.longest] for index in indexes])
-        return Costs(layout, loads, kept_free, None, lengths, sequences, longest, self._recall)
+        uncut = [own for own in entries if own.number not in self.truncating([own])]
+        passed_over = [row + own.first_id for own in uncut for row in indexes[own.number].overlong.tolist()]
+        return Costs(layout, loads, kept_free, None, lengths, sequences, longest, passed_over, self._recall)
 
     def _recall(self, index_digest: str, rows: int, seq_length: int) -> np.ndarray | None:
         digest, _, margin = index_digest.partition(_WITH_MARGIN)

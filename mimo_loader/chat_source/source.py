@@ -89,6 +89,9 @@ class ChatSource(SampleSource):
     def measure(self, layout: Layout) -> Costs | None:
         return self.planner.costs(layout, self.planner.indexes) if self.planner.indexes else None
 
+    def measure_anyway(self, layout: Layout, entries: Sequence[BlendEntry]) -> Costs:
+        return self.planner.costs(layout, self.planner.open_indexes(), entries)
+
     def load(self, draw: Draw, modules: Sequence[str], context: Context) -> Sample | None:
         return context.task.load(self, draw, modules, context)
 

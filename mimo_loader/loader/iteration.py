@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, cast
 
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from ..layout import LANGUAGE, Layout, check_micro_batch, leads, share
 from ..plan import resume
 from ..plan.entries import Identity
 from ..plan.evaluation import EvaluationSchedule
+from ..plan.heaviest import heaviest
 from ..plan.history import Stream
 from ..plan.past import Past
 from ..plan.resume import Request
@@ -152,6 +153,20 @@ class MimoLoader:
         """The past iterations, counted from 1, that trained on a sample. It replays the order, and reads no row."""
         return Past.of(self._training_schedule()).iterations_of([self._source.check_id(sample_id)])[0]
 
+    def heaviest_batch(self, module: str = LANGUAGE) -> Batch:
+        """This rank's share of the epoch's micro-batch that gives a rank of `module` the most tokens, with padding.
+
+        Try it before training, to see that memory suffices. It builds a missing index, and the stream does not move.
+        Where the search would take too long, it gives a batch that is at least as heavy.
+        """
+        schedule = self._training_schedule()
+        costs = schedule.stream.costs or self._source.measure_anyway(self.layout, schedule.entries)
+        with contextlib.closing(self._new_feed()) as feed:
+            feed.follow(self._work([Step(heaviest(schedule, costs, module).slots, None)]))
+            _, (batch, _) = feed.next()
+        self._device.hand_over(batch)
+        return batch
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches received so far: plain JSON, the same on every rank, valid in any layout."""
         return resume.save(self._training_schedule(), self._identity).to_dict()
@@ -231,10 +246,13 @@ class MimoLoader:
             self.close()  # so the next call meets the same batch
             raise
 
-    def _open_feed(self) -> Feed:
+    def _new_feed(self) -> Feed:
         # Nothing that the feed holds may refer to the loader, or a dropped loader would keep its workers.
-        work = self._work()
-        feed = Feed(self._source, self.role.rank, functools.partial(finish, self._source, self._device))
+        return Feed(self._source, self.role.rank, functools.partial(finish, self._source, self._device))
+
+    def _open_feed(self) -> Feed:
+        work = self._work(self._schedule.steps())
+        feed = self._new_feed()
         self._close_feed = weakref.finalize(self, feed.close)
         self._feed = feed
         feed.follow(work)
@@ -247,17 +265,16 @@ class MimoLoader:
         try:
             yield
             if self._feed and self._schedule.place is not before:
-                self._feed.follow(self._work())
+                self._feed.follow(self._work(self._schedule.steps()))
         except BaseException as error:
             if self._schedule.place is not before or not isinstance(error, MimoLoaderError):
                 self.close()
             raise
 
-    def _work(self) -> Iterator[tuple[Step, BatchTask]]:
-        """The steps from the current place on, each with this rank's task."""
+    def _work(self, steps: Iterable[Step]) -> Iterator[tuple[Step, BatchTask]]:
+        """Each with this rank's task."""
         source, task = self._source, self._task()
         places = task.places if self.config.scalable_dp else range(self.config.micro_batch_size)
-        steps = self._schedule.steps()
         return ((step, task.with_slots({place: step.slots[place] for place in places}, source)) for step in steps)
 
     def _task(self) -> BatchTask:

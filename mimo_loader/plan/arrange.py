@@ -22,7 +22,7 @@ class Arranger:
 
     def order(self, batch: Sequence[Slot]) -> list[int]:
         """Its simulated step is no slower than that of the stream's own order, and no rank's peak load is higher."""
-        workload, pipeline, size, slots = self.workload, self.workload.pipeline, self._size, as_slots(batch)
+        workload, pipeline, size, slots = self.workload, self.workload.pipeline, self._size, Slots.of(batch)
         tokens, times = workload.tokens(slots), workload.times(slots)
         held = [*tokens, *(work for work in workload.padded(slots) if work.widths is not None)]
         limits = [Limit(work, int(work.loads(size).max())) for work in held]
@@ -46,7 +46,7 @@ class Arranger:
 
     def evened(self, batch: Sequence[Slot]) -> list[int]:
         """So that a module's ranks have equal work in each micro-batch. Release 0.2.0's states rely on this rule."""
-        slots, config = as_slots(batch), self._config
+        slots, config = Slots.of(batch), self._config
         works = self.given_work(batch)
         if self.workload.costs.lengths and (config.packing != "none" or not config.pad_to_seq_length):
             # A rank pads to its longest sample, so a micro-batch takes as long as if each slot had its own rank.
@@ -55,8 +55,4 @@ class Arranger:
 
     def given_work(self, batch: Sequence[Slot]) -> list[Work]:
         """Of the modules whose costs the source knows."""
-        return self.workload.tokens(as_slots(batch))[: len(self.workload.costs.loads)]
-
-
-def as_slots(batch: Sequence[Slot]) -> Slots:
-    return Slots(np.array([draw.sample_id for slot in batch for draw in slot]), np.cumsum([0, *map(len, batch[:-1])]))
+        return self.workload.tokens(Slots.of(batch))[: len(self.workload.costs.loads)]

@@ -106,5 +106,6 @@ class Costs(NamedTuple):
     tokens: TokenCounts | None = None  # that a run's totals count
     sequences: TokenCounts | None = None  # among which each sample's tokens are divided
     longest: TokenCounts | None = None  # of those sequences
+    passed_over: Sequence[int] = ()  # ids that the stream holds, and that are left out once they are read
     # From an earlier `index_digest`, its rows and its seq_length: each row's length then, or None if that is lost.
     recall: Callable[[str, int, int], np.ndarray | None] | None = None

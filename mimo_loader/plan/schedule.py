@@ -102,6 +102,16 @@ class Schedule:
         rest = len(self) + self.place.done + self._before(start) // self.config.micro_batch_size
         return max(0, -((self._before(start) - passed) // global_batch_size(self.config))) * self.micro_batches + rest
 
+    def epoch_span(self) -> tuple[Cursor, int]:
+        """The start of the current epoch's first whole global batch under this plan, and how many there are."""
+        start, blend, whole = self.place.start, self.slots.blend, global_batch_size(self.config)
+        first = max(blend.epoch_start(self.epoch), blend.segments[0].start)
+        if start.position >= first:
+            passed = self.slots.count_until(Cursor(0, first), start.position) + start.pack_offset
+            start = self.slots.advance(Cursor(start.consumed - passed, first), 0)
+        start = self.slots.advance(start, -self._before(start) % whole)
+        return start, max(0, self.slots.count_until(start, blend.epoch_start(self.epoch + 1)) // whole)
+
     def global_batches_until(self, epoch: int) -> int:
         slots = self.slots.count_until(self.place.start, self.slots.blend.epoch_start(epoch))
         return (self._before(self.place.start) + slots) // global_batch_size(self.config)
@@ -176,14 +186,14 @@ class Schedule:
     def begin_iteration(self) -> None:
         """An iteration goes on from wherever the last one stopped."""
 
-    def steps(self) -> Iterator[Step]:
-        """The micro-batches from the current place on. Taking one does not move the place."""
-        (start, done, dealt, totals), size = self.place, self.config.micro_batch_size
+    def steps(self, place: Place | None = None) -> Iterator[Step]:
+        """The micro-batches from a place on, by default the current one. Taking one does not move the place."""
+        (start, done, dealt, totals), size = place or self.place, self.config.micro_batch_size
         while not self._ends(start):
             slots = self.slots.take(start, self._size_from(start))
             dealt, following = dealt or self._deal(start, slots), self.slots.advance(start, len(slots))
             for number in range(done + 1, len(slots) // size + 1):
-                own = [slots[place] for place in dealt[(number - 1) * size : number * size]]
+                own = [slots[index] for index in dealt[(number - 1) * size : number * size]]
                 if self._excluded:  # last, so that every other sample keeps its place
                     own = [tuple(draw for draw in slot if draw.sample_id not in self._excluded) for slot in own]
                 ids = np.array([draw.sample_id for slot in own for draw in slot], np.int64)

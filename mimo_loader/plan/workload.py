@@ -10,6 +10,7 @@ import numpy as np
 from ..config import LoaderConfig
 from ..order.permutation import derive, seed_key
 from .entries import BlendEntry, Costs, Load, shares_of
+from .slots import Slot
 from .timing import Pipeline
 
 # A sample of this many tokens costs as much in attention as in all else, in a model about 2,700 wide.
@@ -42,13 +43,16 @@ class Work(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Consecutive slots, none of them empty."""
-
     ids: np.ndarray  # of their samples
-    starts: np.ndarray  # of each slot, among those
+    edges: np.ndarray  # where each slot starts among those, and where the last one ends
+
+    @classmethod
+    def of(cls, slots: Sequence[Slot]) -> Self:
+        ids = np.array([draw.sample_id for slot in slots for draw in slot], np.int64)
+        return cls(ids, np.cumsum([0, *map(len, slots)]))
 
     def sums(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, self.starts)
+        return np.diff(np.append(0, np.cumsum(values))[self.edges])
 
 
 def with_attention(tokens: np.ndarray, sequences: np.ndarray | int = 1) -> np.ndarray:
@@ -74,9 +78,12 @@ class Workload:
         works, config, costs = self.tokens(slots), self.config, self.costs
         if costs.lengths and (config.packing == "none" or config.pad_to_seq_length):
             if config.packing == "none":
-                rows, widths = self._sequences(slots.ids), (costs.longest or self._loads[-1].tokens)(slots.ids)
+                rows = np.maximum(1, slots.sums(self._sequences(slots.ids)))  # an empty slot has filler
+                widths = np.zeros_like(rows)
+                places = np.repeat(np.arange(len(rows)), np.diff(slots.edges))
+                np.maximum.at(widths, places, (costs.longest or self._loads[-1].tokens)(slots.ids))
             else:
-                rows, widths = np.ones_like(slots.starts), works[-1].costs
+                rows, widths = np.ones_like(works[-1].costs), works[-1].costs
             works[-1] = Work(rows, works[-1].ranks, np.maximum(widths, config.pad_to_seq_length * config.seq_length))
         return works
 
@@ -122,4 +129,4 @@ class Workload:
         starts = np.arange(len(ids))
         if self.config.packing == "full" and self.costs.lengths:
             starts = np.unique(np.cumsum(self.costs.lengths(ids)) // self.config.seq_length, return_index=True)[1]
-        return [int(own.unpadded().sum()) for own in self._unscaled_times(Slots(ids, starts))]
+        return [int(own.unpadded().sum()) for own in self._unscaled_times(Slots(ids, np.append(starts, len(ids))))]

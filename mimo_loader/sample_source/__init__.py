@@ -97,6 +97,10 @@ class SampleSource(ABC):
             raise ConfigError(f"balance=True needs the samples' costs; give {type(self).__name__} a `measure`.")
         return None
 
+    def measure_anyway(self, layout: Layout, entries: Sequence[BlendEntry]) -> Costs:
+        """The costs of a stream for which `measure` gave none."""
+        raise ConfigError("Only the samples' costs can tell which batch is heaviest; give costs, with balance=True.")
+
     @abstractmethod
     def load(self, draw: Draw, modules: Sequence[str], context: Context) -> Any:
         """One sample, for those of this rank's modules that hold it. None leaves it out.

@@ -5,9 +5,9 @@ import numpy as np
 from mimo_loader import Layout, LoaderConfig, OrderConfig
 from mimo_loader.layout import encoders
 from mimo_loader.order.blend import Draw
-from mimo_loader.plan.arrange import Arranger, as_slots
+from mimo_loader.plan.arrange import Arranger
 from mimo_loader.plan.entries import BlendEntry, Costs, Load
-from mimo_loader.plan.workload import Work, Workload
+from mimo_loader.plan.workload import Slots, Work, Workload
 
 # micro-batch, global batch, DP sizes
 SHAPES = [(12, 96, (2, 3)), (32, 256, (2, 8)), (16, 128, (4, 8)), (992, 992, (31, 32))]
@@ -59,8 +59,8 @@ def step_ratio(arranger, batches, orders):
     pipeline, size = arranger.workload.pipeline, arranger.workload.config.micro_batch_size
     ratios, weights = [], []
     for batch, order in zip(batches, orders, strict=True):
-        times = [work.take(np.array(order)) for work in arranger.workload.times(as_slots(batch))]
+        times = [work.take(np.array(order)) for work in arranger.workload.times(Slots.of(batch))]
         least = pipeline.time_without_idling([Work(work.unpadded(), work.ranks).loads(size) for work in times])
         ratios.append(pipeline.step_time([work.loads(size)[..., None] for work in times])[0] / least)
-        weights.append(arranger.workload.tokens(as_slots(batch))[-1].costs.sum())
+        weights.append(arranger.workload.tokens(Slots.of(batch))[-1].costs.sum())
     return np.average(ratios, weights=weights)
