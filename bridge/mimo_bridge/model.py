@@ -98,7 +98,14 @@ class CanonicalMimoModel(MimoModel):
         # sends none. Reshaped, they fit, and still get their gradient.
         width = self.config.hidden_size
         fitted = {name: rows if len(rows) else rows.reshape(0, width) for name, rows in modality_embeddings.items()}
-        fitted |= {name: fitted[name].index_select(0, own) for name, own in self._embedding_indices.items()}
+        for name, indices in self._embedding_indices.items():
+            # Megatron counts only the gathered rows, which always fit.
+            if (arrived := len(fitted.get(name, ()))) != (wanted := int(indices.max()) + 1):
+                raise AlignmentError(
+                    f"The encoder {name!r} gave {arrived} embeddings, and this rank's media have {wanted}. Use the "
+                    "processor that belongs to this model, and draw one batch on every rank in each step."
+                )
+            fitted[name] = fitted[name].index_select(0, indices)
         return super().align_embeddings_by_token_positions(fitted, input_ids, special_token_ids, modality_token_indices)
 
 

@@ -51,7 +51,7 @@ def with_drawn_sets(config: LoaderConfig) -> LoaderConfig:
 
     def drawn(own: DatasetConfig) -> DatasetConfig:
         if own.path and own.path.startswith(_PREFIX):
-            return dataclasses.replace(own, path=named_dataset(own.path, config.cache_dir))
+            return dataclasses.replace(own, path=for_objective(named_dataset(own.path, config.cache_dir), config))
         return own
 
     given = config.dataset
@@ -60,7 +60,14 @@ def with_drawn_sets(config: LoaderConfig) -> LoaderConfig:
 
 def is_clips(path: str | None) -> bool:
     """Whether it is the folder of `demo:clips`."""
-    return Path(path or "").parts[-2:] == (_FOLDER, "clips")
+    return Path(path or "").parts[-2:] in ((_FOLDER, "clips"), (_FOLDER, "clips-pairs"))
+
+
+def for_objective(folder: str, config: LoaderConfig) -> str:
+    """A drawn set, or its copy in which each answer is chosen over a wrong one."""
+    if config.objective != "preference":
+        return folder
+    return _made_once(config.cache_dir, f"{Path(folder).name}-pairs", lambda draft: _copy_as_pairs(folder, draft))
 
 
 def named_dataset(path: str, cache_dir: str | None) -> str:
@@ -123,6 +130,22 @@ def _draw_rows(
             colours = [draw(folder, name) for name in names]
             rows.append({column: names, "question": "Which colours?", "answer": " ".join(colours) or "none"})
         (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _copy_as_pairs(source: str, folder: Path) -> None:
+    for path in shutil.copytree(source, folder).glob("*.jsonl"):
+        rows = list(map(json.loads, path.read_text().splitlines()))
+        for number, row in enumerate(rows):
+            words = row["answer"].split()
+            wrong = [_another(word, digest(path.name, number, place)) for place, word in enumerate(words)]
+            row.update(chosen=row.pop("answer"), rejected=" ".join(wrong))
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _another(word: str, choice: str) -> str:
+    """Of the same kind, so that only the media tell which is right."""
+    others = [own for own in (_NOTES if word in _NOTES else _COLOURS) if own != word]
+    return others[int(choice, 16) % len(others)]
 
 
 def _draw_page(folder: Path, name: str) -> str:

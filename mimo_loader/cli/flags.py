@@ -194,7 +194,7 @@ def with_demo_parts(config: LoaderConfig, layout: Layout, announce: bool = True,
     clips |= any(own.fps or own.max_frames or own.max_video_tokens or demo.is_clips(own.path) for own in datasets)
     first, has_audio = datasets[0], clips or "audio" in layout.modules
     if names_no_data(config):
-        path = (demo.mixed_dataset if has_audio else demo.dataset)(config.cache_dir)
+        path = demo.for_objective((demo.mixed_dataset if has_audio else demo.dataset)(config.cache_dir), config)
         config = dataclasses.replace(config, dataset=dataclasses.replace(first, path=path))
         if announce:
             logger.info(

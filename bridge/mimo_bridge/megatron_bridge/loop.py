@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -36,12 +36,16 @@ def pretrain(
     `cfg` is Bridge's `ConfigContainer`, with a `MegatronMIMOProvider` as its model; its `dataset` may be None.
     A run resumes from `cfg.checkpoint.load` under any layout, and so does `validation`; with `accept_changes`, also
     on data that has changed. During the run, a forward step finds the loader at `data_iterator.loader`. Afterwards
-    Bridge and `cfg` have none of our hooks.
+    Bridge and `cfg` have none of our hooks. Preference pairs need a forward step with a loss of your own.
     """
-    for each in [config] if validation is None else [config, validation]:
+    configs = [config] if validation is None else [config, validation]
+    for each in configs:
         if not isinstance(each, LoaderConfig):
             raise ConfigError(f"pretrain() takes LoaderConfigs after the forward step, not a {type(each).__name__}.")
     loop = _import_bridge("training.pretrain_megatron_mimo")
+    has_pairs = any(each.objective == "preference" for each in configs)
+    if has_pairs and forward_step_func is _import_bridge("training.megatron_mimo_step").forward_step:
+        _refuse_pairs()
     if not dist.is_initialized():
         raise ConfigError("Bridge's MIMO loop needs torch.distributed; call init_process_group() before pretrain().")
     layout = _layout_of(cfg.model)
@@ -57,9 +61,18 @@ def pretrain(
         stack.enter_context(_canonical_routing(cfg.model))
         stack.enter_context(groups_with_timeout(group_timeout(config)))
         stack.enter_context(_exact_mean())
+        if has_pairs:  # for a forward step that only wraps Bridge's
+            stack.enter_context(patched(_import_bridge("training.megatron_mimo_step"), "loss_func", _refuse_pairs))
         stack.enter_context(run.guarding())
         loop.pretrain_megatron_mimo(cfg, forward_step_func, run.build_data_iterators)
     return run.training.loader
+
+
+def _refuse_pairs(*_: Any, **__: Any) -> NoReturn:
+    raise ConfigError(
+        "The loader has objective='preference', and Bridge's next-token loss would take the rejected answers for "
+        "right ones. Give pretrain() a forward step with a loss for pairs, or use mimo-sft --objective preference."
+    )
 
 
 class _GuardedRun:

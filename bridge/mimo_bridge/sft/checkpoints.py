@@ -1,6 +1,7 @@
 """Saves the model: as a checkpoint, or for `from_pretrained`.
 
 A checkpoint has weights and optimizer moments under their names in the unsplit model, so that any layout loads them.
+That of a DPO run also has the reference's value of each weight that has learnt, and is known by those.
 For an export, weights go to the first rank's CPU memory, one at a time.
 """
 
@@ -30,13 +31,14 @@ from .tuning import merge_adapters
 Moments = dict[Any, dict[str, torch.Tensor]]  # the optimizer's, by weight
 
 
-def save(
-    options: TrainOptions, iteration: int, chunks: Sequence[ModelChunk], moments: Moments, loader: MimoLoader
-) -> None:
+def save(options: TrainOptions, iteration: int, trainer: Trainer, moments: Moments, loader: MimoLoader) -> None:
     folder, layout, config = str(options.checkpoint_dir), loader.layout, loader.config
-    for chunk in chunks:
+    for chunk in trainer.chunks:
         if name := _file_of(chunk.role):
             tensors = {key: {"weight": weight.data, **moments.get(weight, {})} for key, weight in chunk.weights.items()}
+            for key, weight in chunk.weights.items():
+                if weight in trainer.reference:
+                    tensors[key]["reference"] = trainer.reference[weight]
             split = {key: dim for key, weight in chunk.weights.items() if (dim := split_dim(weight)) is not None}
             with atomic_write(Path(folder, iteration_name(iteration), name)) as out:
                 torch.save({"tensors": tensors, "split": split}, out)
@@ -52,7 +54,15 @@ def save(
             shutil.rmtree(Path(folder, iteration_name(old)))
 
 
-def load(folder: str, summary: Summary, options: TrainOptions, chunks: Sequence[ModelChunk], moments: Moments) -> None:
+def load(
+    folder: str,
+    summary: Summary,
+    options: TrainOptions,
+    chunks: Sequence[ModelChunk],
+    moments: Moments,
+    reference: dict[Any, torch.Tensor] | None = None,
+) -> None:
+    """Into the chunks, `moments` and, for a DPO run, `reference`."""
     if summary.lora != _adapter_sizes(options):
         flags = "--lora --lora-dim {} --lora-alpha {:g}".format(*summary.lora) if summary.lora else "no --lora"
         raise StateError(
@@ -60,6 +70,12 @@ def load(folder: str, summary: Summary, options: TrainOptions, chunks: Sequence[
             "otherwise, start a new run from that export."
         )
     shards, split = _open(folder, summary)
+    is_dpo = any("reference" in own[0] for own in shards.values())
+    if is_dpo != (reference is not None):
+        raise StateError(
+            f"The checkpoint in {folder} was written with --objective {'preference' if is_dpo else 'sft'}; resume it "
+            "so, also for an export. To train otherwise, start a new run from that export."
+        )
     for chunk in chunks:
         for key, weight in chunk.weights.items():
             names = shards[key][0] if shards[key] else ()
@@ -70,6 +86,8 @@ def load(folder: str, summary: Summary, options: TrainOptions, chunks: Sequence[
                     "model, processor and seq_length that wrote it."
                 )
             weight.data.copy_(values.pop("weight"))
+            if reference is not None and "reference" in values:
+                reference[weight] = values.pop("reference").to(weight.device, copy=True).contiguous()
             if values and weight.requires_grad:
                 moments[weight] = {k: v.to(weight.device if v.ndim else "cpu", copy=True) for k, v in values.items()}
 

@@ -61,6 +61,8 @@ def read_run(argv: Sequence[str] | None) -> Run:
     _check_layout(layout, options, packed=config.packing != "none")
     if config.batch_format != "megatron":
         raise ConfigError("batch_format='transformers' is for unsplit models; leave it unset for mimo-sft.")
+    if options.dpo_beta and config.objective != "preference":
+        raise ConfigError("--dpo-beta has no effect without --objective preference; pass that too.")
     require_megatron()
     for name, package in {"lora": "peft", "tensorboard_dir": "tensorboard"}.items():
         if getattr(options, name) and not importlib.util.find_spec(package):

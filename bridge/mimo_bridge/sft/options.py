@@ -21,6 +21,7 @@ class TrainOptions(RunLength):
     moe_aux_loss_coeff: float | None = flag(
         None, "the weight of the loss that balances experts (the model's own)", ge=0
     )
+    dpo_beta: float | None = flag(None, "with --objective preference, how firmly the reference holds the model (0.1)")
     bf16: bool = flag(False, "compute in bfloat16, and export in it")
     recompute_granularity: Literal["full"] | None = flag(None, "keep only each layer's input for the backward pass")
     lora: bool = flag(False, "train adapters beside the linear layers, and merge them into the export")
@@ -48,6 +49,10 @@ class TrainOptions(RunLength):
         return (2e-5 if self.hf_model else 3e-3) if self.lr is None else self.lr
 
     @property
+    def beta(self) -> float:
+        return self.dpo_beta or 0.1
+
+    @property
     def adapter_sizes(self) -> tuple[int, float]:
         """LoRA's rank and alpha. The defaults are Megatron-Bridge's."""
         return self.lora_dim or 32, 32 if self.lora_alpha is None else self.lora_alpha
@@ -64,6 +69,8 @@ class TrainOptions(RunLength):
             raise ConfigError("--min-lr and --lr-decay-iters shape a decay; pass --lr-decay-style linear or cosine.")
         if self.min_lr > self.peak_lr:
             raise ConfigError(f"--min-lr {self.min_lr:g} is above the rate of {self.peak_lr:g}; lower it.")
+        if self.dpo_beta is not None and not self.dpo_beta > 0:
+            raise ConfigError(f"--dpo-beta is {self.dpo_beta:g}, and must be above 0; 0.1 is usual.")
         needs = {
             "most_recent_k": "checkpoint_dir",
             "lora": "hf_model",

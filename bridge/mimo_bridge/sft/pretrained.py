@@ -175,7 +175,7 @@ class Stage(nn.Module):
             raise ConfigError(f"{model.config.model_type} has no experts to balance; leave out --moe-aux-loss-coeff.")
         if aux_loss_coeff is None:
             aux_loss_coeff = self._text.router_aux_loss_coef if _has_experts(base) else 0.0
-        self.model, self._is_last, self._marks, self._aux_coeff = model, is_last, _marks_media(base), aux_loss_coeff
+        self.model, self._is_last, self._marks, self.aux_coeff = model, is_last, _marks_media(base), aux_loss_coeff
         self._width, self._row_width = self._text.hidden_size, _row_width(model)
         self._features = self._row_width - _has_last_column(base)
         self._received: Any = None
@@ -199,14 +199,14 @@ class Stage(nn.Module):
         wanted = loss_mask.bool()
         logits = self.model.lm_head(rows[..., : self._width][wanted])
         losses = F.cross_entropy(logits.float(), labels[wanted], reduction="none")
-        if self._aux_coeff:
-            losses = losses + self._aux_coeff * rows[..., -1][wanted]
+        if self.aux_coeff:
+            losses = losses + self.aux_coeff * rows[..., -1][wanted]
         return torch.zeros_like(loss_mask).masked_scatter(wanted, losses)
 
     def _layers(self, rows: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
         """The rows after this stage. Each of the batch holds one sample."""
         hidden, *levels = rows[..., : self._features].split(self._width, -1)
-        last, balances = rows[..., self._features :], self.training and self._aux_coeff > 0
+        last, balances = rows[..., self._features :], self.training and self.aux_coeff > 0
         inputs: dict[str, Any] = {"inputs_embeds": hidden.contiguous(), "position_ids": position_ids}
         if self._marks:
             inputs["token_type_ids"] = last[..., 0].long()

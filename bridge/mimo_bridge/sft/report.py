@@ -1,6 +1,7 @@
 """What a run shows: who reads what, each iteration's loss, and what the loading cost. Only rank 0 speaks."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from mimo_loader.layout import LANGUAGE, leads
 
 from ..encoders import encoder_inputs
 from .options import TrainOptions
-from .trainer import Update
+from .trainer import Loss, Update
+
+_RECENT = 10  # iterations that the summary's rewards are taken over
 
 
 class Report:
@@ -23,6 +26,7 @@ class Report:
     def __init__(self, loader: MimoLoader, options: TrainOptions, first: int, last: int) -> None:
         self._loader, self._options, self._last = loader, options, last
         self._ids: list[list[int]] = []
+        self._recent: deque[Loss] = deque(maxlen=_RECENT)
         self._board = _open_board(options.tensorboard_dir, first) if loader.role.rank == 0 else None
         if loader.layout.grid_size <= 24:
             size = loader.config.micro_batch_size
@@ -35,34 +39,39 @@ class Report:
             self._ids.append(batch.sample_ids)
             yield batch
 
-    def iteration(self, number: int, loss: float, update: Update) -> None:
+    def iteration(self, number: int, loss: Loss, update: Update) -> None:
+        self._recent.append(loss)
         own, self._ids, role = self._ids, [], self._loader.role
         if self._options.log_file:
             by_rank = filter(None, self._gather(own if role.module == LANGUAGE and leads(role) else None))
             ids = [i for micro_batch in zip(*by_rank, strict=True) for share in micro_batch for i in share]
-            self._log({"iteration": number, "loss": loss, **update._asdict(), "sample_ids": ids})
+            self._log({"iteration": number, **loss.means, **update._asdict(), "sample_ids": ids})
         if self._options.tensorboard_dir:
             stats = {f"loader/{name}": value for name, value in self._stats().items()}
-            self._plot(number, {"lm loss": loss, "learning-rate": update.lr, "grad-norm": update.grad_norm, **stats})
-        self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  loss {loss:.6f}")
+            self._plot(number, _curves(loss) | {"learning-rate": update.lr, "grad-norm": update.grad_norm, **stats})
+        self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  loss {_in_words(loss)}")
 
     def skipped(self, number: int) -> None:
         self._log({"iteration": number, "skipped": True})
         self._say(f"iteration {number:>{len(str(self._last))}}/{self._last}  skipped")
 
-    def validation(self, number: int, loss: float, by_dataset: dict[str, float]) -> None:
-        blend = by_dataset if len(by_dataset) > 1 else {}
-        self._log(
-            {"iteration": number, "validation_loss": loss} | ({"validation_loss_by_dataset": blend} if blend else {})
-        )
-        self._plot(number, {"lm loss validation": loss, **{f"validation/{name}": own for name, own in blend.items()}})
-        self._say(f"held-out loss after iteration {number}: {loss:.6f}")
+    def validation(self, number: int, by_dataset: dict[str, Loss]) -> None:
+        loss, blend = Loss.joined(list(by_dataset.values())), by_dataset if len(by_dataset) > 1 else {}
+        record: dict[str, Any] = {f"validation_{name}": value for name, value in loss.means.items()}
+        for name in loss.means if blend else ():
+            record[f"validation_{name}_by_dataset"] = {label: own.means[name] for label, own in blend.items()}
+        self._log({"iteration": number, **record})
+        self._plot(number, {f"{name} validation": value for name, value in _curves(loss).items()})
+        self._plot(number, {f"validation/{label}": own.mean for label, own in blend.items()})
+        self._say(f"held-out loss after iteration {number}: {_in_words(loss)}")
         for label, own in blend.items():
-            self._say(f"  {printable(label)}: {own:.6f}")
+            self._say(f"  {printable(label)}: {_in_words(own)}")
 
     def summary(self) -> None:
         stats, ranks = self._stats(), self._loader.layout.world_size
         self._say("")
+        if self._recent and (recent := Loss.joined(self._recent)).others:
+            self._say(f"Over the last {recent.weight:,.0f} pairs: loss {_in_words(recent)}")
         for name in (key.removesuffix("_decoded") for key in stats if key.endswith("_decoded")):
             if stats.get(name):
                 self._say(
@@ -100,6 +109,15 @@ class Report:
     def _say(self, text: str) -> None:
         if self._loader.role.rank == 0:
             print(text, flush=True)
+
+
+def _in_words(loss: Loss) -> str:
+    return f"{loss.mean:.6f}" + "".join(f"  {name.replace('_', ' ')} {loss.means[name]:.3f}" for name in loss.others)
+
+
+def _curves(loss: Loss) -> dict[str, float]:
+    """Under TensorBoard's names, of which the loss has Megatron's."""
+    return {"lm loss": loss.mean} | {name.replace("_", "-"): loss.means[name] for name in loss.others}
 
 
 def job_stats(loader: MimoLoader, by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..encoders import encoder_inputs
 from ..timeouts import group_timeout, groups_with_timeout
 from . import checkpoints, pretrained, tiny
 from .checkpoints import export
+from .dpo import PreferenceTrainer
 from .groups import Grids
 from .launch import has_gpus_for
 from .options import Run, TrainOptions
@@ -54,13 +55,15 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
     config, trainer = loader.config, make_trainer(options, loader)
     optimizer = Optimizer(trainer, options)
     first = _resume(options, trainer, optimizer, loader)
+    if isinstance(trainer, PreferenceTrainer):
+        trainer.fix_reference()
     micro_batches = global_batch_size(config) // config.micro_batch_size
     last = _last_iteration(options, loader, first, micro_batches)
     report = stack.enter_context(contextlib.closing(Report(loader, options, first, last)))
 
     def validate(iteration: int) -> None:
         if held_out is not None:
-            report.validation(iteration, *held_out.run(trainer))
+            report.validation(iteration, held_out.run(trainer))
 
     validate(first)
     batches = report.watch(loader.stream()) if first < last else iter(())
@@ -69,11 +72,11 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
             loader.skip(1)
             report.skipped(iteration)
         else:
-            loss = trainer.run(batches, micro_batches).mean
+            loss = trainer.run(batches, micro_batches)
             loader.check_alignment()
             report.iteration(iteration, loss, optimizer.step(iteration, last))
         if options.checkpoint_dir and (iteration == last or iteration % (options.checkpoint_interval or last) == 0):
-            checkpoints.save(options, iteration, trainer.chunks, optimizer.state, loader)
+            checkpoints.save(options, iteration, trainer, optimizer.state, loader)
         if iteration == last or iteration % (options.eval_interval or last) == 0:
             validate(iteration)
     report.summary()
@@ -98,7 +101,15 @@ def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
             chunk = tiny.build(grids, role, processor, config.seq_length, modality)
         chunks.append(tuned(chunk, options))
         chunk.module.to(config.device)
-    return Trainer(grids, chunks, inputs, config.device, options.bf16)
+    parts = grids, chunks, inputs, config.device, options.bf16
+    if config.objective == "sft":
+        return Trainer(*parts)
+    if coeff := getattr(chunks[-1].module, "aux_coeff", 0):
+        raise ConfigError(
+            f"The loss that balances experts has the weight {coeff:g}, and --objective preference trains without that "
+            "loss; pass --moe-aux-loss-coeff 0."
+        )
+    return PreferenceTrainer(*parts, beta=options.beta)
 
 
 def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loader: MimoLoader) -> int:
@@ -110,7 +121,8 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loade
             "on from it, or choose another --checkpoint-dir."
         )
     if source and (summary := read_summary(source)):
-        checkpoints.load(source, summary, options, trainer.chunks, optimizer.state)
+        reference = trainer.reference if isinstance(trainer, PreferenceTrainer) else None
+        checkpoints.load(source, summary, options, trainer.chunks, optimizer.state, reference)
         loader.restore_state(
             source,
             summary.iteration,

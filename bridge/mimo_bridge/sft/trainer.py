@@ -1,7 +1,7 @@
 """One rank's chunks of the model, their steps on Megatron's schedule, and their optimizer."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,14 +24,24 @@ from .options import TrainOptions
 
 
 class Loss(NamedTuple):
-    """Over all supervised tokens, by their weights."""
+    """Sums over all supervised tokens, by their weights, or over all pairs."""
 
     total: float
-    tokens: float
+    weight: float
+    others: Mapping[str, float]
 
     @property
     def mean(self) -> float:
-        return self.total / (self.tokens or 1)
+        return self.total / (self.weight or 1)
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: own / (self.weight or 1) for name, own in {"loss": self.total, **self.others}.items()}
+
+    @classmethod
+    def joined(cls, parts: Sequence["Loss"]) -> "Loss":
+        others = {name: sum(own.others[name] for own in parts) for name in parts[0].others}
+        return cls(sum(own.total for own in parts), sum(own.weight for own in parts), others)
 
 
 class _Built:
@@ -44,6 +54,8 @@ class _Built:
 class Trainer:
     """`chunks` has one for each of the rank's modules. With `bf16`, the weights stay float32 under autocast."""
 
+    others: tuple[str, ...] = ()  # what its loss function sums, after the loss and its weight
+
     def __init__(
         self,
         grids: Grids,
@@ -54,6 +66,7 @@ class Trainer:
     ) -> None:
         self.chunks, self.device, self._bf16 = chunks, device, bf16
         self.weights = {name: weight for chunk in chunks for name, weight in chunk.weights.items()}
+        self.reference: dict[Any, torch.Tensor] = {}  # by weight, what DPO compares it with
         by_module, last = {chunk.role.module: chunk for chunk in chunks}, chunks[-1]
         specs = MimoModelConfig(
             language_model_spec=_spec_of(last),  # only language ranks build it, and the others read its config
@@ -85,11 +98,15 @@ class Trainer:
     def run(self, batches: Iterator[Batch], micro_batches: int, *, training: bool = True) -> Loss:
         """In training, it also leaves the gradients of the mean loss on the weights."""
         self.model.train(training).zero_grad()
+        return self._mean(self._pass(batches, micro_batches, _loss, training), training)
+
+    def _pass(self, batches: Iterator[Batch], micro_batches: int, loss: Callable[..., Any], training: bool) -> Any:
+        """What `loss` reports for each micro-batch. Only the last language stage calls it."""
         # Megatron's own layers carry autocast over into their backward pass only on a GPU.
         backward_cast = torch.autocast("cpu", torch.bfloat16, enabled=self._bf16 and self.device == "cpu")
         with torch.set_grad_enabled(training), backward_cast:
-            sums = self._schedule(
-                forward_step_func=self._forward_step,
+            return self._schedule(
+                forward_step_func=functools.partial(self._forward_step, loss),
                 data_iterator=batches,
                 model=self.model,
                 num_microbatches=micro_batches,
@@ -97,19 +114,23 @@ class Trainer:
                 micro_batch_size=0,
                 forward_only=not training,
             )
-        totals = sum(sums if self._role.tp_rank == 0 else [], torch.zeros(2, dtype=torch.float64, device=self.device))
+
+    def _mean(self, sums: list[torch.Tensor], training: bool) -> Loss:
+        """Joins the ranks' sums, and their gradients."""
+        zeros = torch.zeros(2 + len(self.others), dtype=torch.float64, device=self.device)
+        totals = sum(sums if self._role.tp_rank == 0 else [], zeros)
         dist.all_reduce(totals)
-        loss, tokens = totals.tolist()
+        loss, weight, *others = totals.tolist()
         if training:
             for chunk in self.chunks:
-                _average_gradients(chunk, tokens or 1)
-        return Loss(loss, tokens)
+                _average_gradients(chunk, weight or 1)
+        return Loss(loss, weight, dict(zip(self.others, others, strict=True)))
 
-    def _forward_step(self, batches: Iterator[Batch], model: CanonicalMimoModel) -> tuple[Any, Any]:
+    def _forward_step(self, loss: Callable[..., Any], batches: Iterator[Batch], model: Any) -> tuple[Any, Any]:
         batch = next(batches)
         with torch.autocast(self.device, torch.bfloat16, enabled=self._bf16):
             output, loss_mask = model(**batch)
-        return output, functools.partial(_loss, loss_mask)
+        return output, functools.partial(loss, batch, loss_mask)
 
 
 def _spec_of(chunk: ModelChunk) -> ModuleSpec:
@@ -123,14 +144,14 @@ def _encoder_spec(chunk: ModelChunk, key: str) -> ModuleSpec:
     return ModuleSpec(VisionModalitySubmodules, submodules={"input_projections": [_spec_of(chunk)]})
 
 
-def _average_gradients(chunk: ModelChunk, tokens: float) -> None:
+def _average_gradients(chunk: ModelChunk, divisor: float) -> None:
     learning = {name: weight for name, weight in chunk.weights.items() if weight.requires_grad}
     # An encoder whose share had no media has no gradients, but must still take part.
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in learning.values()]
     for work in [dist.all_reduce(g, group=chunk.groups.dp_cp, async_op=True) for g in gradients]:
         work.wait()
     for weight, gradient in zip(learning.values(), gradients, strict=True):
-        weight.grad = gradient.div_(tokens)
+        weight.grad = gradient.div_(divisor)
     if chunk.tied in learning and chunk.groups.pp.size() > 1:
         _sum_over_pipeline_ends(chunk, learning[chunk.tied].grad)
 
@@ -144,7 +165,7 @@ def _sum_over_pipeline_ends(chunk: ModelChunk, gradient: Any) -> None:
     gradient += other
 
 
-def _loss(loss_mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _loss(batch: Batch, loss_mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, ...]:
     total, tokens = (losses.float() * loss_mask).sum(), loss_mask.sum()
     return total, tokens.int(), torch.stack([total.detach(), tokens]).double()
 

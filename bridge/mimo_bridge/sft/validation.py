@@ -20,7 +20,7 @@ from mimo_loader.storage.splits import split_name
 from .options import TrainOptions
 
 if TYPE_CHECKING:
-    from .trainer import Trainer
+    from .trainer import Loss, Trainer
 
 logger = logging.getLogger("mimo_loader")
 
@@ -73,7 +73,8 @@ class Validation:
                     "%s is not evaluated: it has no validation split. To change that, give it a holdout.", name
                 )
 
-    def run(self, trainer: "Trainer") -> tuple[float, dict[str, float]]:
+    def run(self, trainer: "Trainer") -> dict[str, "Loss"]:
+        """By dataset."""
         sums = []
         for loader in self._loaders:
             truncate_like(self._training, loader)
@@ -81,8 +82,7 @@ class Validation:
             loader.check_alignment()
             if len(self._loaders) > 1:  # or a large blend would keep hundreds of workers
                 loader.close()
-        whole = sum(own.total for own in sums) / (sum(own.tokens for own in sums) or 1)
-        return whole, {label: own.mean for label, own in zip(self._labels, sums, strict=True)}
+        return dict(zip(self._labels, sums, strict=True))
 
 
 def _validation_split(dataset: DatasetConfig) -> DatasetConfig:
