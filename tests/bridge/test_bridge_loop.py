@@ -9,7 +9,7 @@ import torch
 
 from mimo_loader import AlignmentError, ConfigError, DatasetConfig, OrderConfig
 from mimo_loader.loader import saved_states
-from support import bridge_runs, loading
+from support import bridge_runs, loading, sequences
 from support.bridge_runs import run
 from support.ranks import HAS_BRIDGE, needs_megatron, on_ranks
 
@@ -128,6 +128,61 @@ def test_a_difference_that_shows_later_stops_the_job_before_that_optimizer_step(
     for rank in run(ONE_ONE, change=functools.partial(own_schema, path)):
         assert isinstance(rank.error, AlignmentError) and "tokens" in str(rank.error)
         assert (len(rank.norms), rank.forwards) == (1, 4)
+
+
+def thinking(path, processor, rank, cfg, config):
+    return dataclasses.replace(in_order(path, config), processor=processor)
+
+
+@pytest.mark.slow
+def test_chats_that_share_their_images_train_as_their_sequences_do_alone(tmp_path):
+    source = sequences.reasoned(18)  # each six have twelve answers
+    whole, apart = (
+        functools.partial(thinking, loading.write_jsonl(tmp_path, rows, name), sequences.thinking_processor())
+        for name, rows in (("whole.jsonl", source), ("apart.jsonl", loading.flat(map(sequences.apart, source))))
+    )
+    ranks = run(TWO_THREE, "--global-batch-size 6", change=whole)
+    assert_same_run(ranks, run(ONE_ONE, change=apart))
+    assert sum(rank.note["stats"]["images_decoded"] for rank in ranks) == sum(len(row["images"]) for row in source)
+
+
+def on_pairs(rank, path, is_own):
+    """With a forward step that has a loss of its own, or else one that wraps Bridge's."""
+    cfg, config, _ = bridge_runs.job(ONE_ONE, "--train-iters 1")
+    from megatron.bridge.training.megatron_mimo_step import forward_step
+
+    import mimo_bridge
+
+    config, seen = dataclasses.replace(in_order(path, config), objective="preference"), []
+
+    def margin(mask, losses):
+        chosen, rejected = (losses * mask).sum(1).view(-1, 2).T
+        total, pairs = (chosen - rejected).sum(), torch.tensor(len(chosen), dtype=torch.int)
+        return total, pairs, {"lm loss": torch.stack([total.detach(), pairs])}
+
+    def forward(state, data_iterator, model):
+        if not is_own:
+            output, loss = forward_step(state, data_iterator, model)
+            if loss:
+                with pytest.raises(ConfigError, match="rejected answers"):
+                    loss(output)
+            return output, loss and functools.partial(margin, loss.args[0])
+        batch = next(data_iterator)
+        seen.append(batch.sequence_samples)
+        output, mask = model(**batch)
+        return output, functools.partial(margin, mask)
+
+    with mimo_bridge.cpu_mode():
+        with pytest.raises(ConfigError, match=r"rejected answers.*mimo-sft --objective preference"):
+            mimo_bridge.pretrain(cfg, forward_step, config)
+        mimo_bridge.pretrain(cfg, forward, config)
+    return seen
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_pairs_go_to_a_loss_of_ones_own_and_never_to_bridges(tmp_path, is_own):
+    seen = on_ranks(2, on_pairs, loading.write_jsonl(tmp_path, sequences.pairs(12)), is_own)[-1]
+    assert not is_own or seen == [sorted([*range(6)] * 2)] * 2
 
 
 def deep_stack(path, rank, cfg, config):

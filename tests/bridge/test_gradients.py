@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText
 
 from mimo_loader import ConfigError, Layout, MimoLoader, OrderConfig
 from mimo_loader.models.processor import load_processor
-from support.gradients import TOLERANCE, difference, gradients_of, merged, run_split, unsplit_transformers
+from support.gradients import TOLERANCE, difference, gradients_of, merged, run_split, stock_model, unsplit_transformers
 from support.loading import ONE, colocated, config, layout, rows
 from support.models import saved_model
 from support.ranks import needs_megatron, on_ranks
@@ -32,14 +32,9 @@ def second_encoder():
 
 def unsplit_tiny(rank, source, two_encoders=False):
     """The stock `MimoModel` in one process, on one unpacked batch, with no bridge and no schedule."""
-    from megatron.core.models.mimo import MimoModel, MimoModelConfig
-    from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
-    from megatron.core.transformer.spec_utils import ModuleSpec
-
     from mimo_bridge import cpu_mode
     from mimo_bridge.sft import tiny
     from mimo_bridge.sft.groups import Grids
-    from mimo_bridge.sft.trainer import _Built
 
     with cpu_mode(), MimoLoader(config(micro_batch_size=len(source), order=SINGLE), ONE, source=source) as loader:
         grids, processor, batch = Grids(colocated(1, 1)), load_processor(loader.config), next(iter(loader))
@@ -51,17 +46,7 @@ def unsplit_tiny(rank, source, two_encoders=False):
             encoders["second"], tokens["second"] = second_encoder(), 300
             batch["modality_inputs"]["second"] = add_second_modality(batch, 300, 5)
             weights |= dict(encoders["second"].named_parameters("second"))
-        specs = {
-            name: ModuleSpec(
-                VisionModalitySubmodules,
-                submodules={"encoders": {"qwen_visual": ModuleSpec(_Built, {"built": module})}},
-            )
-            for name, module in encoders.items()
-        }
-        spec = ModuleSpec(_Built, {"built": language.module, "config": language.config})
-        whole = MimoModelConfig(spec, specs, special_token_ids=tokens)
-        model = MimoModel(whole, language.groups.cp, language.groups.tp)
-        losses, mask = model(**batch)
+        losses, mask = stock_model(language, encoders, tokens)(**batch)
         loss = (losses * mask).sum() / mask.sum()
         loss.backward()
     return loss.item(), {name: weight.grad for name, weight in weights.items()}

@@ -82,6 +82,24 @@ def run_split(settings, job, source, model=None, fault=None, train=None):
     return results[-1][0], merged(gradients for _, gradients, _ in results), sorted(ids)
 
 
+def stock_model(language, encoders, tokens):
+    """Megatron's own `MimoModel`, around a language chunk and encoder modules."""
+    from megatron.core.models.mimo import MimoModel, MimoModelConfig
+    from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
+    from megatron.core.transformer.spec_utils import ModuleSpec
+
+    from mimo_bridge.sft.trainer import _Built
+
+    specs = {
+        name: ModuleSpec(
+            VisionModalitySubmodules, submodules={"encoders": {"qwen_visual": ModuleSpec(_Built, {"built": module})}}
+        )
+        for name, module in encoders.items()
+    }
+    spec = ModuleSpec(_Built, {"built": language.module, "config": language.config})
+    return MimoModel(MimoModelConfig(spec, specs, special_token_ids=tokens), language.groups.cp, language.groups.tp)
+
+
 def unsplit_transformers(folder, source, **options):
     network = AutoModelForImageTextToText.from_pretrained(folder)
     settings = config(processor=folder, micro_batch_size=len(source), batch_format="transformers", **options)

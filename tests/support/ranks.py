@@ -22,7 +22,8 @@ HAS_MEGATRON = bool(importlib.util.find_spec("megatron") and importlib.util.find
 HAS_BRIDGE = HAS_MEGATRON and any(importlib.metadata.distributions(name="megatron-bridge"))
 needs_megatron = pytest.mark.megatron  # conftest.py skips these where it is missing
 TESTS = Path(__file__).parents[1]
-ENVIRONMENT = {"PYTHONPATH": f"{TESTS}:{TESTS.parent / 'examples'}", "GLOO_SOCKET_IFNAME": "lo"}
+_PATHS = [str(TESTS), str(TESTS.parent / "examples"), os.environ.get("PYTHONPATH")]  # which may name a worktree
+ENVIRONMENT = {"PYTHONPATH": ":".join(filter(None, _PATHS)), "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def fork_server():
