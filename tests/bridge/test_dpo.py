@@ -39,7 +39,7 @@ def test_a_run_resumes_with_its_reference_under_another_layout_and_only_as_dpo(t
 
 @pytest.mark.slow
 def test_an_sft_checkpoint_is_no_start_for_dpo(tmp_path):
-    sft(f"{ONE} --checkpoint-dir {tmp_path} --train-iters 1")
+    sft(f"{ONE} --micro-batch-size 4 --checkpoint-dir {tmp_path} --train-iters 1")
     with pytest.raises(MimoLoaderError, match="written with --objective sft"):
         sft(f"{DPO} {ONE} --load-checkpoint {tmp_path}")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from mimo_loader import CanonicalGroupBatchSampler, MimoLoader, OrderConfig
+from mimo_loader import CanonicalGroupBatchSampler, MimoLoader, OrderConfig, StateError
 from mimo_loader.index.store import Index
 from mimo_loader.plan.balance import Arranger
 from mimo_loader.plan.first_balance import first_balance
@@ -102,7 +102,7 @@ def test_a_version_1_index_opens_and_equals_one_built_today():
 
 
 @needs_megatron
-@pytest.mark.parametrize(("version", "sizes"), [(1, (None, None)), (2, (2, 4))])
+@pytest.mark.parametrize(("version", "sizes"), [(1, (None, None)), (2, (2, 4)), (3, (2, 4))])
 def test_a_checkpoint_of_the_recipe_loads_with_its_optimizer_state(version, sizes):
     from mimo_bridge.sft import checkpoints
     from mimo_bridge.sft.options import TrainOptions
@@ -112,6 +112,10 @@ def test_a_checkpoint_of_the_recipe_loads_with_its_optimizer_state(version, size
     groups = SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
     chunk = SimpleNamespace(weights={"w": weight}, role=layout().role(0), groups=groups)
     summary = read_summary(folder)
-    checkpoints.load(folder, summary, TrainOptions(), [chunk], moments)
+    reference, other = ({}, None) if version == 3 else (None, {})  # that one is of a DPO run
+    with pytest.raises(StateError, match=f"written with --objective {'preference' if version == 3 else 'sft'};"):
+        checkpoints.load(folder, summary, TrainOptions(), [chunk], moments, other)
+    checkpoints.load(folder, summary, TrainOptions(), [chunk], moments, reference)
+    assert reference is None or (reference[weight].tolist() == [0, 3, 6, 9] and "reference" not in moments[weight])
     assert weight.tolist() == [0, 1, 2, 3] and moments[weight]["exp_avg"].tolist() == [0, 2, 4, 6]
     assert (summary.micro_batch_size, summary.global_batch_size) == sizes

@@ -43,8 +43,9 @@ def pretrain(
         if not isinstance(each, LoaderConfig):
             raise ConfigError(f"pretrain() takes LoaderConfigs after the forward step, not a {type(each).__name__}.")
     loop = _import_bridge("training.pretrain_megatron_mimo")
+    step = _import_bridge("training.megatron_mimo_step")
     has_pairs = any(each.objective == "preference" for each in configs)
-    if has_pairs and forward_step_func is _import_bridge("training.megatron_mimo_step").forward_step:
+    if has_pairs and forward_step_func is step.forward_step:
         _refuse_pairs()
     if not dist.is_initialized():
         raise ConfigError("Bridge's MIMO loop needs torch.distributed; call init_process_group() before pretrain().")
@@ -61,8 +62,8 @@ def pretrain(
         stack.enter_context(_canonical_routing(cfg.model))
         stack.enter_context(groups_with_timeout(group_timeout(config)))
         stack.enter_context(_exact_mean())
-        if has_pairs:  # for a forward step that only wraps Bridge's
-            stack.enter_context(patched(_import_bridge("training.megatron_mimo_step"), "loss_func", _refuse_pairs))
+        if has_pairs:  # for a forward step that wraps Bridge's, or has imported its loss_func
+            stack.enter_context(patched(step, "masked_next_token_loss", _refuse_pairs))
         stack.enter_context(run.guarding())
         loop.pretrain_megatron_mimo(cfg, forward_step_func, run.build_data_iterators)
     return run.training.loader

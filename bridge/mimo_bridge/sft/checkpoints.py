@@ -1,7 +1,7 @@
 """Saves the model: as a checkpoint, or for `from_pretrained`.
 
 A checkpoint has weights and optimizer moments under their names in the unsplit model, so that any layout loads them.
-That of a DPO run also has the reference's value of each weight that has learnt, and is known by those.
+That of a DPO run also has the reference's value of each weight that has learnt.
 For an export, weights go to the first rank's CPU memory, one at a time.
 """
 
@@ -48,7 +48,7 @@ def save(options: TrainOptions, iteration: int, trainer: Trainer, moments: Momen
     loader.save_state(folder, iteration)
     files = [name for rank in range(layout.world_size) for role in layout.roles(rank) if (name := _file_of(role))]
     sizes = config.micro_batch_size, global_batch_size(config)
-    write_summary(folder, Summary(iteration, files, *sizes, _adapter_sizes(options)))
+    write_summary(folder, Summary(iteration, files, *sizes, _adapter_sizes(options), config.objective))
     if options.most_recent_k:  # only now, so that a whole checkpoint exists at every moment
         for old in [saved for saved in saved_iterations(folder) if saved <= iteration][: -options.most_recent_k]:
             shutil.rmtree(Path(folder, iteration_name(old)))
@@ -69,13 +69,12 @@ def load(
             f"The checkpoint in {folder} was written with {flags}; resume it so, also for an export. To train "
             "otherwise, start a new run from that export."
         )
-    shards, split = _open(folder, summary)
-    is_dpo = any("reference" in own[0] for own in shards.values())
-    if is_dpo != (reference is not None):
+    if (summary.objective == "preference") != (reference is not None):
         raise StateError(
-            f"The checkpoint in {folder} was written with --objective {'preference' if is_dpo else 'sft'}; resume it "
-            "so, also for an export. To train otherwise, start a new run from that export."
+            f"The checkpoint in {folder} was written with --objective {summary.objective}; resume it so, also for an "
+            "export. To train otherwise, start a new run from that export."
         )
+    shards, split = _open(folder, summary)
     for chunk in chunks:
         for key, weight in chunk.weights.items():
             names = shards[key][0] if shards[key] else ()

@@ -14,7 +14,7 @@ from mimo_loader.loader.saved_states import read_state, saved_iterations
 from mimo_loader.plan.state import upgrade
 
 logger = logging.getLogger("mimo_loader")
-_VERSION = 2
+_VERSION = 3
 _LATEST = "latest.json"  # written last, so it never names a checkpoint that is not whole
 
 
@@ -24,6 +24,7 @@ class Summary(NamedTuple):
     micro_batch_size: int | None = None
     global_batch_size: int | None = None
     lora: list[float] | None = None  # its rank and alpha
+    objective: str = "sft"  # the only one before version 3
 
 
 def read_summary(folder: str) -> Summary | None:
