@@ -125,6 +125,8 @@ class Adapter:
                 self._mapper.guessed[row.guessed[name]] = modality
         try:
             typed = part_types(read_chat(schema.messages(row), row)[0])
+            if self.has_pairs:
+                typed |= part_types(read_chat(preference.rejected(row), row)[0])
         except EveryRankFault:  # reported when its turn comes
             return []
         held = [modality for name, modality in modalities().items() if name in row.media or modality.noun in typed]

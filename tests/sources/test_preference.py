@@ -154,3 +154,8 @@ def test_what_is_no_clear_pair_is_refused(row, message):
 def test_settings_that_cannot_give_pairs_are_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         pair(PLAIN, **options)
+
+
+def test_the_rejected_side_is_not_reported_as_unread(caplog):
+    pair({**PLAIN, "image": IMAGE, "rejected_images": [OTHER], "judge": "someone"})
+    assert "Not read in the source: ['judge']" in caplog.text
