@@ -179,9 +179,9 @@ def on_pairs(rank, path, is_own):
     return seen
 
 
-@pytest.mark.parametrize("is_own", [True, False])
+@pytest.mark.parametrize("is_own", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_pairs_go_to_a_loss_of_ones_own_and_never_to_bridges(tmp_path, is_own):
-    seen = on_ranks(2, on_pairs, loading.write_jsonl(tmp_path, sequences.pairs(12)), is_own)[-1]
+    seen = on_ranks(2, on_pairs, loading.write_jsonl(tmp_path, sequences.pairs(15)[3:]), is_own)[-1]
     assert not is_own or seen == [sorted([*range(6)] * 2)] * 2
 
 

@@ -26,6 +26,7 @@ def test_the_shipped_config_learns_to_prefer_the_right_colours():
     assert after["validation_reward_accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_reference_under_another_layout_and_only_as_dpo(tmp_path):
     saving = f"--checkpoint-dir {tmp_path} --load-checkpoint"
     expected = sft(f"{DPO} {ONE} --train-iters 4")
@@ -56,7 +57,8 @@ def test_the_reference_outlasts_other_tuning_and_a_changed_source_and_has_no_dro
     assert first["reward_margin"] == 0 != saved["validation_reward_margin"]
     weights = load_file(folder / "model.safetensors")
     save_file({name: 2 * own for name, own in weights.items()}, folder / "model.safetensors", {"format": "pt"})
-    resumed, *_ = sft(f"{flags} {SMALL} {after} --train-iters 2", "iteration")
+    # The 22 held-out pairs needed filler in micro-batches of 4, and now need none.
+    resumed, *_ = sft(f"{flags} {SMALL} {after} --train-iters 2 --micro-batch-size 2", "iteration")
     assert resumed == pytest.approx(saved, abs=1e-5)
 
 

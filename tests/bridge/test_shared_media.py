@@ -23,7 +23,9 @@ PACKS = {"packing": "full", "global_batch_size": 6}
 
 
 def settings(**options):
-    return config(**{"global_batch_size": 12, "seq_length": 320, "order": OrderConfig(dataloader_type="single"), **options})
+    return config(
+        **{"global_batch_size": 12, "seq_length": 288, "order": OrderConfig(dataloader_type="single"), **options}
+    )
 
 
 def move_away(weights):
@@ -69,7 +71,7 @@ def unsplit(rank, own, source, model):
         ids = batch["input_ids"]
         assert len(ids) == 1 and "embedding_indices" not in batch
         learnt = (batch["labels"][:, 1:] if model else batch["labels"][:, :-1]) >= 0
-        learnt = learnt.cumsum(1) > 0 if has_pairs else learnt  # a side is scored on all that follows its prompt
+        learnt = learnt | learnt.roll(1) if has_pairs else learnt  # as in TRL, with the line break after its end
         if model:
             logits = network(**{key: batch[key] for key in batch.keys() - {"labels", "position_ids"}}).logits
             return -F.cross_entropy(logits[:, :-1][learnt], ids[:, 1:][learnt], reduction="none").double()
