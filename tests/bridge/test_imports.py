@@ -22,6 +22,9 @@ INNER_NAMES = {
 SFT_NAMES = {
     "common.atomic": {"atomic_write"},
     "common.hashing": {"digest"},
+    "config": {"has_holdout"},
+    "config.secrets": {"bare"},
+    "errors": {"MissingSplit"},
     "layout": {"DIMENSIONS", "IMAGES", "Role", "check_micro_batch", "encoders", "leads"},
     "loader.iteration": {"source_of"},
     "loader.saved_states": {"iteration_name"},
@@ -29,6 +32,7 @@ SFT_NAMES = {
     "models.model_config": {"model_class", "towers_of"},
     "plan.state": {"upgrade"},
     "sample_source": {"distinct_labels"},
+    "storage.splits": {"split_name"},
     "workers.process": {"exit_with_parent"},
 }
 SFT_MODULES = ("mimo_loader.cli.", "mimo_loader.config.base.")
