@@ -1,4 +1,4 @@
-"""Balancing beside Megatron-Bridge's, the fill of packs, and the speed of planning."""
+"""Balancing for ranks that meet at every micro-batch, beside Megatron-Bridge's, and the fill of packs."""
 
 import argparse
 import time
@@ -7,7 +7,6 @@ import numpy as np
 
 import common
 from mimo_loader.plan.packs import fill_in_order, fill_packs
-from pipeline import step_time
 from support import oracles, workload
 
 SAMPLES = 24_000
@@ -24,7 +23,7 @@ def orders_for(micro, whole, dp_sizes):
     """The workload, its order without balancing, by Bridge and by us, and our milliseconds for a global batch."""
     count = max(3, SAMPLES // whole)
     costs, began = np.array(workload.costs(count * whole, 1)), time.perf_counter()
-    ours = workload.balanced(costs, micro, whole, dp_sizes)
+    ours = workload.evened(costs, micro, whole, dp_sizes)
     each = 1e3 * (time.perf_counter() - began) / count
     return costs, [np.arange(count * whole), by_bridge(costs, micro, int(np.lcm(*dp_sizes))), ours], each
 
@@ -43,39 +42,21 @@ def peak(costs, order, micro, whole, dp_sizes):
 
 
 def balancing():
-    table, steps = [], []
+    table = []
     for micro, whole, dp_sizes in [*workload.SHAPES, (512, 4096, (16, 64))]:
         costs, orders, milliseconds = orders_for(micro, whole, dp_sizes)
         shape = f"{micro}, {whole}, <{dp_sizes[0]},{dp_sizes[1]}>"
-        in_lanes = workload.balanced(costs, micro, whole, dp_sizes, keep_lanes=True)
+        in_lanes = workload.evened(costs, micro, whole, dp_sizes, keep_lanes=True)
         peaks = ", ".join(f"{peak(costs, order, micro, whole, dp_sizes):.2f}" for order in orders[1:])
         table.append(
             [shape, *(waits(costs, o, micro, dp_sizes) for o in [*orders, in_lanes]), peaks, f"{milliseconds:.0f}"]
         )
-        for stages in (1, 4) if whole > micro else ():
-            times = [step_time(costs[:, order], micro, whole, dp_sizes, stages) for order in orders]
-            steps.append([shape, stages, *(f"{own / times[0]:.2f}" for own in times[1:])])
         if len(table) == 1:
-            draw(costs, {"before": orders[0][:whole], "after": orders[2][:whole]}, micro, dp_sizes)
-            padded = workload.balanced(costs, micro, whole, dp_sizes, packing="none")
+            padded = workload.evened(costs, micro, whole, dp_sizes, packing="none")
             longest = [costs[1][order].reshape(-1, micro).max(axis=1).sum() for order in (orders[0], padded)]
             print(f"Without packing at {shape}, padded lengths fall to {longest[1] / longest[0]:.2f}.\n")
     names = ["unbalanced", "Megatron-Bridge", "mimo-loader", "in lanes", "peak: Bridge, ours", "planning, ms"]
     common.show(["micro-batch, global batch, DP", *names], table)
-    common.show(["micro-batch, global batch, DP", "language PP", "Megatron-Bridge", "mimo-loader"], steps)
-
-
-def draw(costs, orders, micro, dp_sizes):
-    picture, axes = common.figure(2, 2, figsize=(9, 4.4), sharex=True, sharey="row")
-    for row, module, cost, dp in zip(axes, ("images", "language"), costs, dp_sizes, strict=True):
-        for own, (name, order) in zip(row, orders.items(), strict=True):
-            loads = workload.loads(cost[order], micro, dp)
-            for rank, colour in zip(range(dp), (common.OURS, common.OTHERS, "#e3a33b"), strict=False):
-                own.bar(np.arange(len(loads)) + (rank + 0.5) * 0.8 / dp + 0.6, loads[:, rank], 0.8 / dp, color=colour)
-            own.set_title(f"{module} ranks {name}: {workload.waiting(cost[order], micro, dp):.0%} waiting")
-        row[0].set_ylabel("tokens on each rank")
-    picture.supxlabel("micro-batches of one global batch", fontsize=10)
-    common.save_figure(picture, "balance")
 
 
 def packing():

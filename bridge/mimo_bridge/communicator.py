@@ -120,7 +120,7 @@ class CanonicalPipelineCommunicator(MultiModulePipelineCommunicator):
 
     @property
     def current_stage(self) -> int:
-        """Counted back from the last. From its own start, the shallower of two encoders runs too far ahead, and hangs."""
+        """Counted back from the last, or the shallower of two encoders would run too far ahead, and hang."""
         name, own = next(iter(self.rank_module_map.items()))
         return self.total_stages - self._stages_from(name) + own.pp_rank
 

@@ -13,6 +13,7 @@ from ..chat_source.source import ChatSource
 from ..config import uses_index
 from ..errors import ConfigError, DataError
 from ..layout import Layout
+from ..plan.heaviest import heaviest
 from ..plan.history import Stream
 from ..plan.schedule import Schedule
 from .check_text import draw
@@ -44,12 +45,14 @@ def check(settings: Settings) -> dict[str, Any]:
     with scratch as folder:
         survey = Survey(source, planner.selections, Path(folder))
         report: dict[str, Any] = survey.totals() | {"datasets": survey.datasets, "run": None, "refusal": None}
+        report["heaviest"] = {}
         shares: dict[str, list[Any]] = dict.fromkeys(("epoch", "run"), [None] * len(survey.datasets))
         try:
             schedule = _schedule(source, planner, survey, settings.layout)
             shares["epoch"] = in_first_epoch(schedule)
             if length:
                 report["run"], shares["run"] = in_run(schedule, length)
+            report["heaviest"] = _heaviest(schedule)
         except (ConfigError, DataError) as error:  # reported beside the scan, which may have taken hours
             report["refusal"] = str(error)
     for number, own in enumerate(survey.datasets):
@@ -63,9 +66,18 @@ def _schedule(source: ChatSource, planner: Planner, survey: Survey, layout: Layo
         for dataset, index in zip(source.datasets, survey.indexes, strict=True):
             if refusal := judge_bad_rows(source.config, dataset, index, dataset.config.overlong).refusal:
                 raise DataError(refusal)
-    costs = planner.costs(Layout.data_parallel(1), survey.indexes)._replace(tokens=survey.tokens.__getitem__)
+    entries = planner.training()
+    costs = planner.costs(layout, survey.indexes, () if planner.indexes else entries)
     dp_sizes = [module.dp for module in layout.modules.values()]
-    return Schedule.new(Stream.of(source.config, planner.training(), dp_sizes, costs))
+    return Schedule.new(Stream.of(source.config, entries, dp_sizes, costs._replace(tokens=survey.tokens.__getitem__)))
+
+
+def _heaviest(schedule: Schedule) -> dict[str, dict[str, int | None]]:
+    """Each module's micro-batch in the first epoch. Data that fills no global batch has none."""
+    costs = schedule.stream.costs
+    modules = [load.module for load in costs.loads] if costs and schedule.global_batches_until(1) else []
+    found = {name: heaviest(schedule, costs, name) for name in modules if costs}
+    return {name: {"tokens": own.tokens, "iteration": own.iteration} for name, own in found.items() if own.tokens}
 
 
 def _assumed(settings: Settings, source: ChatSource, length: RunLength | None, bad_rows: int) -> list[str]:

@@ -94,6 +94,11 @@ def _notes(report: Report) -> Iterator[str]:
             yield "Its shares and passes are estimates, from the packs of a part of it."
     elif not report["refusal"]:
         yield "For the shares and passes of a whole run, give --train-iters and --global-batch-size."
+    for module, own in report["heaviest"].items():
+        size = f"{own['tokens']:,} tokens" + (
+            f", in iteration {own['iteration']:,}" if own["iteration"] else " at most"
+        )
+        yield f"In the first epoch, the heaviest micro-batch for {module} gives one rank {size}."
     yield from report["assumed"]
     if report["refusal"]:
         yield f"The run would be refused: {report['refusal']}"

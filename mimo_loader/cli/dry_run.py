@@ -6,17 +6,22 @@ import itertools
 import json
 import logging
 import math
+import statistics
 from collections import Counter, defaultdict
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from ..config import LoaderConfig, micro_batches
+from ..config import LoaderConfig, global_batch_size, micro_batches
 from ..errors import ConfigError
 from ..layout import Layout
 from ..loader.guard import misalignment
-from ..loader.iteration import MimoLoader, claims_of
+from ..loader.iteration import MimoLoader, claims_of, schedule_of
+from ..plan.arrange import Arranger
+from ..plan.schedule import Schedule
+from ..plan.slots import Cursor
+from ..plan.workload import Slots, Workload
 from .console import table
 from .flags import read_settings
 from .run_config import config_of_run
@@ -45,6 +50,8 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
     claims, by_role = {}, defaultdict(list)
     for rank in tqdm(range(layout.world_size), unit="rank", disable=None, leave=False):
         with MimoLoader(inline, layout, rank) as loader:
+            schedule = schedule_of(loader)
+            first = schedule.place.start
             for _ in itertools.islice(loader.stream(), steps * micro_batches(config)):
                 pass
             claims[rank] = claims_of(loader)
@@ -57,7 +64,22 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
         {"module": module, "pp_rank": stage, **_cost(stats, step_time * played)}
         for (module, stage), stats in by_role.items()
     ]
-    return {"aligned": True, "world_size": layout.world_size, "steps": played, "step_time": step_time, "roles": roles}
+    sizes = {"world_size": layout.world_size, "steps": played, "step_time": step_time}
+    return {"aligned": True, **sizes, "roles": roles, "step_ratios": _step_ratios(schedule, first, played)}
+
+
+def _step_ratios(schedule: Schedule, start: Cursor, steps: int) -> dict[str, float] | None:
+    """Simulated step time over the time with no idling. Only an index tells what the samples cost."""
+    if schedule.stream.costs is None:
+        return None
+    workload, size = (
+        Workload(schedule.config, schedule.stream.costs, schedule.entries),
+        global_batch_size(schedule.config),
+    )
+    plain = list(itertools.batched(schedule.slots.take(start, steps * size), size))
+    balanced = [[batch[place] for place in Arranger(workload).order(batch)] for batch in plain]
+    orders = {"unbalanced": plain, "balanced": balanced}
+    return {name: statistics.fmean(workload.step_ratio(Slots.of(b)) for b in own) for name, own in orders.items()}
 
 
 def _cost(stats: list[dict[str, Any]], seconds_allowed: float) -> dict[str, Any]:
@@ -98,8 +120,15 @@ def draw(report: dict[str, Any]) -> str:
     header = ["role", "ranks", "ms a sample", "mostly", "media decoded", "token fill", "cut, skipped", "workers"]
     ranks = report["world_size"]
     outcome = f"All {ranks} ranks hold the same samples over" if ranks > 1 else "One rank has played"
+    timing = "With --balance, it also simulates the step's time. That builds the index."
+    if ratios := report["step_ratios"]:
+        timing = (
+            "In simulation, a step takes {balanced:.2f} times as long as with no idling or padding if it is balanced, "
+            "and {unbalanced:.2f} times if not."
+        ).format_map(ratios)
     return (
         f"{outcome} {report['steps']} steps.\n\n"
         f"{table(header, map(row, report['roles']))}\n\n"
-        f"The last column is how many workers a rank needs to keep up with steps of {report['step_time']:g} s."
+        f"The last column is how many workers a rank needs to keep up with steps of {report['step_time']:g} s.\n"
+        f"{timing}"
     )

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..config import LoaderConfig, WorkerConfig
+from ..config import LoaderConfig, WorkerConfig, micro_batches
 from ..device import tensors_in
 from ..errors import ConfigError
 from ..layout import IMAGES, LANGUAGE, Layout, encoders
 from ..loader.iteration import MimoLoader
 from ..models.model_config import model_class, towers_of
 from ..plan.packs import fill_packs
+from ..plan.timing import Pipeline
+from ..plan.workload import Work
 from .console import table
 from .flags import Settings, names_no_data, read_settings, with_demo_parts
 
@@ -26,6 +28,7 @@ TP_LOSS = 0.05  # of a rank's time, for each doubling of TP
 _TP, _PP = (1, 2, 4, 8), (1, 2, 4, 8, 16)
 _ACTIVATION_BYTES = 34  # for each position, layer and unit of width (Korthikanti et al., 2022)
 _DRAWN_SLOTS = 8192
+_MOST_MICRO_BATCHES = 256  # of a step, that are simulated
 _NEAR = 4  # ranks around an encoder's fair share that are tried where there are several
 _SAMPLES, _DECODED = 256, 8
 _SLOTS_PER_GPU = 8  # in a global batch, unless its size is given
@@ -116,36 +119,32 @@ def _splits(ranks: int, work: Mapping[str, float]) -> Iterator[dict[str, int]]:
         yield from ({first: own, **rest} for rest in _splits(ranks - own, {name: work[name] for name in others}))
 
 
-def estimate(layout: Layout, demands: Mapping[str, Demand], micro_batch_size: int, global_batch: int) -> Estimate:
-    """A module takes as long over a micro-batch as its heaviest rank."""
-    count, known = max(4, _DRAWN_SLOTS // micro_batch_size), len(demands[LANGUAGE].flops)
-    drawn = np.random.default_rng(0).integers(known, size=(count, micro_batch_size))
+def estimate(layout: Layout, demands: Mapping[str, Demand], config: LoaderConfig) -> Estimate:
+    """Simulates steps on drawn slots. The config gives the batch sizes, and what is frozen or sharded."""
+    size, pipeline = config.micro_batch_size, Pipeline(config, layout, list(demands))
+    count = min(micro_batches(config), _MOST_MICRO_BATCHES)
+    steps = max(2, _DRAWN_SLOTS // (count * size))
+    drawn = np.random.default_rng(0).integers(len(demands[LANGUAGE].flops), size=steps * count * size)
+
+    def loads(costs: np.ndarray, dp: int, is_padded: bool) -> np.ndarray:
+        work = Work(np.ones(len(drawn)), dp, costs[drawn]) if is_padded else Work(costs[drawn], dp)
+        return work.loads(size).reshape(steps, count, dp).transpose(1, 2, 0)
+
     depth = layout.modules[LANGUAGE].pp + (not layout.colocated)
-    times, memory = [], []
+    times, useful, memory = [], [], []
     for name, demand in demands.items():
         module = layout.modules[name]
-        heaviest = _heaviest(demand.flops[drawn], module.dp, demand.is_padded)
-        times.append(heaviest / (module.tp * module.pp) * (1 + TP_LOSS * math.log2(module.tp)))
+        flops = demand.flops / (module.tp * module.pp)
+        times.append(loads(flops, module.dp, demand.is_padded) * (1 + TP_LOSS * math.log2(module.tp)))
+        useful.append(loads(flops, module.dp, False))
         # bfloat16 weights, float32 gradients, and a distributed Adam. An early stage holds several micro-batches.
         weights = demand.size.weights * (6 + 12 / module.dp)
         held = depth if name in encoders(layout) else module.pp
-        positions = _heaviest(demand.positions[drawn], module.dp, demand.is_padded).max() * held
+        positions = loads(demand.positions, module.dp, demand.is_padded).max() * held
         activations = _ACTIVATION_BYTES * positions * demand.size.layers * demand.size.width
         memory.append((weights + activations) / (module.tp * module.pp) / 1e9)
-    # Colocated modules take turns. Separate ones are a pipeline, which must fill and drain in each global batch.
-    each = np.sum(times, 0).mean() if layout.colocated else np.max(times, 0).mean()
-    micro_batches = max(1, global_batch // micro_batch_size)
-    filling = sum(own.mean() * layout.modules[name].pp for name, own in zip(demands, times, strict=True)) - each
-    step = micro_batches * each + max(0, filling)
-    work = micro_batches * sum(demand.flops[drawn].sum() for demand in demands.values()) / count
-    gigabytes = sum(memory) if layout.colocated else max(memory)
-    return Estimate(layout, micro_batch_size, float(1 - work / (layout.world_size * step)), float(gigabytes))
-
-
-def _heaviest(costs: np.ndarray, dp: int, is_padded: bool) -> np.ndarray:
-    """The highest load on a rank, in each micro-batch."""
-    shares = costs.reshape(len(costs), dp, -1)
-    return (shares.max(axis=2) * shares.shape[2] if is_padded else shares.sum(axis=2)).max(axis=1)
+    idle = 1 - pipeline.time_without_idling(useful).sum() / pipeline.step_time(times).sum()
+    return Estimate(layout, size, float(idle), float(sum(memory) if layout.colocated else max(memory)))
 
 
 def run(args: argparse.Namespace) -> None:
@@ -172,6 +171,9 @@ def run(args: argparse.Namespace) -> None:
         "modules": {
             name: {"weights": own.size.weights, "work": own.flops.sum() / sum(d.flops.sum() for d in demands.values())}
             for name, own in demands.items()
+        },
+        "encoder_work": {
+            name: own.flops.sum() / demands[LANGUAGE].flops.sum() for name, own in demands.items() if name != LANGUAGE
         },
         "layouts": list(map(_described, _best(args, settings, demands, global_batch))),
     }
@@ -232,7 +234,9 @@ def _best(
     fixed = micro_batch_size or config.global_batch_size
     for layout in candidates(args.gpus, demands, fixed or global_batch):
         if not fixed or fixed % layout.grid_size == 0:
-            found.append(estimate(layout, demands, micro_batch_size or layout.grid_size, global_batch))
+            size = micro_batch_size or layout.grid_size
+            sizes = {"micro_batch_size": size, "global_batch_size": max(1, global_batch // size) * size}
+            found.append(estimate(layout, demands, dataclasses.replace(config, **sizes)))
     if not found:
         raise ConfigError(
             f"No layout on {args.gpus} GPUs has a grid that divides the batch size of {fixed}; choose a size with "
@@ -269,7 +273,9 @@ def _draw(report: dict[str, Any], data: str) -> str:
         components = " ".join(f"--component {text}" for text in own["components"])
         micro = own["micro_batch_size"]
         whole = max(1, report["global_batch_size"] // micro) * micro
-        return f"--micro-batch-size {micro} --global-batch-size {whole} --packing {report['packing']} {components}"
+        sizes = f"--micro-batch-size {micro} --global-batch-size {whole} --packing {report['packing']}"
+        work = ",".join(f"{name}={ratio:.3g}" for name, ratio in report["encoder_work"].items())
+        return f"{sizes} {components} --balance --encoder-work {work}"
 
     layouts = report["layouts"]
     shares = (f"{name} {own['weights'] / 1e6:,.0f}M, {own['work']:.0%}" for name, own in report["modules"].items())

@@ -50,7 +50,9 @@ class Arranger:
         works = self.given_work(batch)
         if self.workload.costs.lengths and (config.packing != "none" or not config.pad_to_seq_length):
             # A rank pads to its longest sample, so a micro-batch takes as long as if each slot had its own rank.
-            works.append(Work(self.workload.compute(slots), self._size if config.packing == "none" else works[-1].ranks))
+            works.append(
+                Work(self.workload.compute(slots), self._size if config.packing == "none" else works[-1].ranks)
+            )
         return balance(works, self._size, self._lanes)
 
     def given_work(self, batch: Sequence[Slot]) -> list[Work]:

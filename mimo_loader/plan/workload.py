@@ -107,6 +107,12 @@ class Workload:
             for own, factor in zip(works, factors, strict=True)
         ]
 
+    def step_ratio(self, slots: Slots) -> float:
+        """The simulated time of a global batch in this order, over its time with no idling or padding."""
+        times, size = self.times(slots), self.config.micro_batch_size
+        least = self.pipeline.time_without_idling([Work(own.unpadded(), own.ranks).loads(size) for own in times])
+        return float(self.pipeline.step_time([own.loads(size)[..., None] for own in times])[0] / least)
+
     def _unscaled_times(self, slots: Slots) -> list[Work]:
         *others, last = self.padded(slots)
         if last.widths is not None:

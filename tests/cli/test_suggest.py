@@ -1,13 +1,14 @@
 """`mimo-loader plan --gpus`."""
 
 import json
+import re
 import shlex
 
 import numpy as np
 import pytest
 import transformers
 
-from mimo_loader import Layout
+from mimo_loader import Layout, LoaderConfig
 from mimo_loader.cli.demo import tiny_omni
 from mimo_loader.cli.main import main
 from mimo_loader.cli.suggest import Demand, ModuleSize, estimate, module_sizes
@@ -37,6 +38,7 @@ def test_it_ends_with_flags_that_plan_takes_and_says_what_it_estimates_from(job,
     shown = capsys.readouterr().out
     assert all(words in shown for words in ("These are estimates", "20 samples of your data", "colocated", "separate"))
     assert "--global-batch-size 128 --packing none" in shown.splitlines()[-1]
+    assert re.search(r"--balance --encoder-work images=0\.[23]\d*$", shown.splitlines()[-1])
     assert main(["plan", *shlex.split(shown.splitlines()[-1])]) == 0 and "16 ranks" in capsys.readouterr().out
 
 
@@ -64,9 +66,14 @@ def test_the_idle_share_of_even_work_is_what_arithmetic_gives():
     demands = {
         name: Demand(size, np.ones(1), np.array([work]), False) for name, work in (("images", 1.0), ("language", 3.0))
     }
-    assert estimate(loading.layout(1, 3), demands, 3, 27).idle == pytest.approx(1 / 10)  # 9 steps, and 1 to fill
-    assert estimate(loading.layout(2, 2), demands, 2, 2000).idle == pytest.approx(1 / 3, abs=1e-3)
-    assert estimate(loading.colocated(4, 4), demands, 4, 8).idle == pytest.approx(0)
+
+    def idle(layout, micro, whole, **settings):
+        return estimate(layout, demands, LoaderConfig(micro_batch_size=micro, global_batch_size=whole, **settings)).idle
+
+    assert idle(loading.layout(1, 3), 3, 27) == pytest.approx(1 / 10)  # 9 micro-batches, and 1 to fill
+    assert idle(loading.layout(2, 2), 2, 2000) == pytest.approx(1 / 3, abs=1e-3)
+    assert idle(loading.layout(2, 2), 2, 2000, frozen_encoders=["images"]) == pytest.approx(4 / 9, abs=1e-3)
+    assert idle(loading.colocated(4, 4), 4, 8) == pytest.approx(0)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mimo_loader.plan.balance import Work, balance, with_attention
+from mimo_loader.plan.balance import balance
+from mimo_loader.plan.workload import Work, with_attention
 from support import records, workload
 from support.loading import ONE, config, flat, joined, layout, read, rows, state_after, take
 from support.records import RECORDS
@@ -22,7 +23,7 @@ def global_batches(steps, count):
 def test_balancing_brings_waiting_under_its_target(shape, target):
     micro, whole, dp_sizes = shape
     costs = np.array(workload.costs(max(2, 2000 // whole) * whole, 0))
-    order = workload.balanced(costs, micro, whole, dp_sizes)
+    order = workload.evened(costs, micro, whole, dp_sizes)
     assert sorted(order) == list(range(costs.shape[1]))
     for cost, dp in zip(costs, dp_sizes, strict=True):
         assert workload.waiting(cost[order], micro, dp) < target < workload.waiting(cost, micro, dp)
@@ -54,7 +55,7 @@ def test_unpacked_batches_get_less_padding():
 def test_long_samples_count_for_their_attention_too():
     costs = np.array(workload.costs(960, 0)) * [[0], [16]]
     plain = [s + i for s in range(0, 960, 96) for i in balance([Work(costs[1, s : s + 96], 3)], 12)]
-    ours, compute = workload.balanced(costs, 12, 96, (1, 3)), with_attention(costs[1])
+    ours, compute = workload.evened(costs, 12, 96, (1, 3)), with_attention(costs[1])
     assert workload.waiting(compute[ours], 12, 3) < workload.waiting(compute[plain], 12, 3) / 2
 
 

@@ -8,7 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mimo_loader import Layout, ConfigError, DatasetConfig, LoaderConfig, MimoLoader, OrderConfig, StateError, WorkerConfig
+from mimo_loader import (
+    ConfigError,
+    DatasetConfig,
+    Layout,
+    LoaderConfig,
+    MimoLoader,
+    OrderConfig,
+    StateError,
+    WorkerConfig,
+)
 from mimo_loader.plan.entries import BlendEntry, Costs, Load
 from mimo_loader.plan.history import Stream
 from mimo_loader.plan.packs import fill_in_order
@@ -35,7 +44,12 @@ def epoch(dp, datasets=1, **options):
     entries = [BlendEntry(size, n, n * size, block_starts=np.arange(0, size, block)) for n in range(datasets)]
     settings = LoaderConfig(micro_batch_size=12, global_batch_size=96, seq_length=8192, **options)
     schedule = Schedule.new(
-        Stream.of(settings, entries, [dp], Costs(Layout.data_parallel(dp), [Load("language", lengths.__getitem__)], lengths.__getitem__))
+        Stream.of(
+            settings,
+            entries,
+            [dp],
+            Costs(Layout.data_parallel(dp), [Load("language", lengths.__getitem__)], lengths.__getitem__),
+        )
     )
     slots = flat(step.slots for step, _ in zip(schedule.steps(), range(len(schedule)), strict=False))
     reads = {(number % 12 * dp // 12, draw.sample_id // block) for number, slot in enumerate(slots) for draw in slot}

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mimo_loader import Layout, ConfigError, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig, probe_horizon
+from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig, probe_horizon
 from mimo_loader.order import dealing
 from mimo_loader.plan import resume
 from mimo_loader.plan.entries import BlendEntry, Costs, DatasetIdentity, Identity, Load

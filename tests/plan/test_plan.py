@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mimo_loader import Layout, DatasetConfig, LoaderConfig, MimoLoader, StateError, probe_horizon
+from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, StateError, probe_horizon
 from mimo_loader.order import SequentialOrder
 from mimo_loader.order.bits import Served
 from mimo_loader.order.blend import Blend, Segment
@@ -100,7 +100,12 @@ def test_a_run_whose_lengths_change_draws_each_sample_once_through_further_resum
 
     def stream(seed):
         lengths = np.random.default_rng(seed).integers(1, 21, 40).__getitem__
-        return Stream.of(own, [BlendEntry(40, index_digest=str(seed))], [2], Costs(Layout.data_parallel(2), [Load("language", lengths)], lengths))
+        return Stream.of(
+            own,
+            [BlendEntry(40, index_digest=str(seed))],
+            [2],
+            Costs(Layout.data_parallel(2), [Load("language", lengths)], lengths),
+        )
 
     def run(schedule, count):
         for step in itertools.islice(schedule.steps(), count):
@@ -174,7 +179,9 @@ def test_a_lone_datasets_epochs_stay_its_passes_while_files_come_and_go(data):
         parts = [Part(str(n), sizes[n], str(n)) for n in data.draw(st.sets(st.integers(0, 4), min_size=2))]
         names = [(part.name, row) for part in parts for row in range(part.rows)]
         lengths = np.array([1 + (7 * row + 5 * int(name)) % 20 for name, row in names]).__getitem__
-        stream = Stream.of(own, [BlendEntry(len(names))], [2], Costs(Layout.data_parallel(2), [Load("language", lengths)], lengths))
+        stream = Stream.of(
+            own, [BlendEntry(len(names))], [2], Costs(Layout.data_parallel(2), [Load("language", lengths)], lengths)
+        )
         identity, request = Identity([DatasetIdentity(parts=parts)]), resume.Request(accept_changes=True)
         schedule = resume.restore(stream, state, identity, request) if state else Schedule.new(stream)
         for step in itertools.islice(schedule.steps(), data.draw(st.integers(0, 7))):

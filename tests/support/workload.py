@@ -7,7 +7,7 @@ from mimo_loader.layout import encoders
 from mimo_loader.order.blend import Draw
 from mimo_loader.plan.arrange import Arranger
 from mimo_loader.plan.entries import BlendEntry, Costs, Load
-from mimo_loader.plan.workload import Slots, Work, Workload
+from mimo_loader.plan.workload import Slots, Workload
 
 # micro-batch, global batch, DP sizes
 SHAPES = [(12, 96, (2, 3)), (32, 256, (2, 8)), (16, 128, (4, 8)), (992, 992, (31, 32))]
@@ -55,12 +55,5 @@ def evened(costs, micro_batch, whole, dp_sizes, **settings):
 
 
 def step_ratio(arranger, batches, orders):
-    """The simulated time of those steps, over their time with no idling or padding."""
-    pipeline, size = arranger.workload.pipeline, arranger.workload.config.micro_batch_size
-    ratios, weights = [], []
-    for batch, order in zip(batches, orders, strict=True):
-        times = [work.take(np.array(order)) for work in arranger.workload.times(Slots.of(batch))]
-        least = pipeline.time_without_idling([Work(work.unpadded(), work.ranks).loads(size) for work in times])
-        ratios.append(pipeline.step_time([work.loads(size)[..., None] for work in times])[0] / least)
-        weights.append(arranger.workload.tokens(Slots.of(batch))[-1].costs.sum())
-    return np.average(ratios, weights=weights)
+    slots = (Slots.of([batch[place] for place in order]) for batch, order in zip(batches, orders, strict=True))
+    return np.mean(list(map(arranger.workload.step_ratio, slots)))

@@ -11,6 +11,7 @@ from mimo_loader.config.base import flag
 class TrainOptions(RunLength):
     hf_model: str | None = flag(None, "a Qwen, Gemma 3, LLaVA or SmolVLM model; or tiny-omni (a tiny new model)")
     iterations_to_skip: tuple[int, ...] = flag((), "pass over these iterations and their batches")
+    try_heaviest_batch: bool = flag(False, "first run each module's heaviest micro-batch, to see that memory suffices")
     lr: float | None = flag(None, "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)", ge=0)
     lr_warmup_iters: int = flag(0, "iterations over which the rate rises from 0", ge=0)
     lr_decay_style: Literal["constant", "linear", "cosine"] = flag("constant", "how the rate falls after that")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 
 import torch
@@ -39,6 +40,8 @@ def train(run: Run, rendezvous: str) -> None:
     config = dataclasses.replace(
         with_demo_parts(run.config, run.layout, announce=rank == 0), device="cuda" if on_gpu else "cpu"
     )
+    if run.options.freeze_vision:
+        config = dataclasses.replace(config, frozen_encoders=tuple(encoders(run.layout)))
     with (
         contextlib.nullcontext() if on_gpu else cpu_mode(),
         groups_with_timeout(timeout),
@@ -65,6 +68,8 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
         if held_out is not None:
             report.validation(iteration, held_out.run(trainer))
 
+    if options.try_heaviest_batch and first < last:
+        _try_heaviest(trainer, optimizer, loader, micro_batches)
     validate(first)
     batches = report.watch(loader.stream()) if first < last else iter(())
     for iteration in range(first + 1, last + 1):
@@ -82,6 +87,19 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
     report.summary()
     if options.output_dir:
         export(options, trainer, load_processor(config).stock)
+
+
+def _try_heaviest(trainer: Trainer, optimizer: Optimizer, loader: MimoLoader, micro_batches: int) -> None:
+    """As often as the pipeline holds at once, and beside the memory that Adam takes in its first step."""
+    learning = [own for own in trainer.weights.values() if own.requires_grad and own not in optimizer.state]
+    moments = [own.new_zeros(2, *own.shape) for own in learning]
+    count = min(micro_batches, 1 + sum(module.pp for module in loader.layout.modules.values()))
+    with torch.random.fork_rng([torch.cuda.current_device()] if trainer.device == "cuda" else []):
+        for module in loader.layout.modules:
+            trainer.run(itertools.repeat(loader.heaviest_batch(module)), count)
+            if loader.role.rank == 0:
+                print(f"The epoch's heaviest micro-batch for {module} fits.", flush=True)
+    del moments
 
 
 def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
