@@ -24,6 +24,7 @@ class RankInputs:
     voids_blanks: bool  # whether a sample with a blank loses its loss; all who hold its labels must then know of it
     verifies: tuple[str, ...]  # the modalities that it decodes in its main module's share only to know that
     is_sharded: bool = False  # whether a trainer has said that they gather an unsplit model's weights from each other
+    drops_idle_pairs: bool = False  # whether a trainer has asked for no rows of pairs without loss
 
     @classmethod
     def of(cls, config: LoaderConfig, layout: Layout, rank: int, processor: Processor) -> Self:

@@ -26,6 +26,7 @@ class WeightedBatch(Batch):
     """
 
     loss_weight: torch.Tensor  # torch.compile would specialise on a float's value
+    num_pairs: int  # 0 for other data, and for a rank that has only a pair without loss
 
     def __init__(self, items: Any = (), /, **attributes: Any) -> None:
         super().__init__(items)
@@ -39,9 +40,9 @@ class WeightedBatch(Batch):
 
 
 def weighted_loss(loss: torch.Tensor, batch: Any) -> torch.Tensor:
-    """The mean loss of one rank's batch, weighted by its supervised tokens.
+    """The mean loss of one rank's batch, weighted by its supervised tokens, or by its pairs if it has pairs.
 
-    Averaged over ranks and accumulation steps, the results are the mean over the global batch's supervised tokens.
+    Averaged over ranks and accumulation steps, the results are the mean over all of those in the global batch.
     In evaluation a loss keeps its value. That of a batch without supervised tokens becomes 0, and not NaN.
     """
     if not hasattr(batch, "loss_weight"):
@@ -50,6 +51,11 @@ def weighted_loss(loss: torch.Tensor, batch: Any) -> torch.Tensor:
             "MimoDataModule served it; dict(batch) and {**batch} lose its counts, and batch.copy() keeps them."
         )
     return torch.where(batch.loss_weight > 0, loss, loss.nan_to_num()) * batch.loss_weight
+
+
+def loss_terms(batch: Batch) -> int:
+    """How many things its loss is a mean over."""
+    return _pairs_in(batch) or batch.num_supervised_tokens
 
 
 class TrainingBatches:
@@ -111,9 +117,9 @@ class TrainingBatches:
         self._state_before, self.drawn = self.loader.state_dict(), self.drawn + 1
         batches, ranks = list(itertools.islice(self.loader.stream(), self.accumulation)), self.loader.layout.world_size
         self.loader.check_alignment()
-        own = sum(batch.num_supervised_tokens for batch in batches)
+        own = sum(map(loss_terms, batches))
         mean = (sum_over_ranks(own) if ranks > 1 else own) / (ranks * self.accumulation)
-        self._waiting.extend(_weighted(batch, batch.num_supervised_tokens / (mean or 1)) for batch in batches)
+        self._waiting.extend(_weighted(batch, loss_terms(batch) / (mean or 1)) for batch in batches)
 
 
 class EvaluationBatches:
@@ -153,12 +159,18 @@ def _open(config: LoaderConfig, ranks: int, rank: int, is_sharded: bool, evaluat
     unsplit = dataclasses.replace(config, batch_format="transformers")
     loader = MimoLoader(unsplit, Layout.data_parallel(ranks), rank, evaluation=evaluation)
     source = source_of(loader)
-    source.inputs = dataclasses.replace(source.inputs, is_sharded=is_sharded)
+    source.inputs = dataclasses.replace(source.inputs, is_sharded=is_sharded, drops_idle_pairs=True)
     return loader
 
 
 def _weighted(batch: Batch, weight: float) -> WeightedBatch:
-    return WeightedBatch(batch, **vars(batch), loss_weight=torch.tensor(weight, dtype=torch.float32))
+    loss_weight = torch.tensor(weight, dtype=torch.float32)
+    return WeightedBatch(batch, **vars(batch), loss_weight=loss_weight, num_pairs=_pairs_in(batch))
+
+
+def _pairs_in(batch: Batch) -> int:
+    """With `drops_idle_pairs`, either all of its rows have a loss or none has."""
+    return len(batch["input_ids"]) // 2 if "completion_mask" in batch and batch.num_supervised_tokens else 0
 
 
 def _upgraded(saved: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -13,6 +13,8 @@ from ..config import LoaderConfig
 from ..errors import ConfigError
 from ..models.checks import check_loaded_model
 from ..models.processor import load_processor
+from .batches import check_config
+from .dpo import is_dpo
 
 # What each would change is the loader's to do, under the config's key that stands beside it.
 _REFUSED = {
@@ -29,6 +31,35 @@ _OVERRULED = {
     "dataloader_num_workers": "workers.num_workers",
     "per_device_eval_batch_size": "micro_batch_size",
 }
+# DPOConfig's, each with the values that ask nothing of the loader, and what else to do.
+_REFUSED_FOR_DPO = {
+    "pad_to_multiple_of": (("auto", None), "for rows of one length, set the LoaderConfig's pad_to_seq_length"),
+    "pad_token": ((None,), "set the pad token in the LoaderConfig's processor"),
+    "padding_free": ((False,), "each side of a pair has a padded row"),
+    "precompute_ref_log_probs": ((False,), "the reference runs in each step, and with PEFT it needs no second model"),
+    "truncation_mode": (("keep_start",), "the LoaderConfig's seq_length and its dataset's overlong decide what is cut"),
+}
+
+
+def check_objective(trainer: object, config: LoaderConfig) -> None:
+    check_config(config)
+    if is_dpo(trainer) and config.objective != "preference":
+        raise ConfigError(
+            f"DPOTrainer takes pairs, but the LoaderConfig has objective={config.objective!r}; set "
+            "objective='preference', or use MimoTrainer alone."
+        )
+    packages = {own.__module__.partition(".")[0] for own in type(trainer).__mro__ if "compute_loss" in vars(own)}
+    if config.objective == "preference" and not is_dpo(trainer) and packages <= {"mimo_loader", "transformers", "trl"}:
+        raise ConfigError(
+            f"objective='preference' serves pairs without labels, and {type(trainer).__name__} has no loss for them; "
+            "use `class Mine(MimoTrainer, trl.DPOTrainer)`, or put a class with your own compute_loss in its place."
+        )
+
+
+def check_dpo_arguments(args: Any) -> None:
+    for name, (harmless, advice) in _REFUSED_FOR_DPO.items():
+        if (value := getattr(args, name, harmless[0])) not in harmless:
+            raise ConfigError(f"{name}={value!r} cannot be honoured on the loader's pairs. Leave it out; {advice}.")
 
 
 def check_arguments(args: Any, options: dict[str, Any], config: LoaderConfig | None) -> None:

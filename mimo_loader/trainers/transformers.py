@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,16 +24,18 @@ from ..layout import check_micro_batch
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
 from ..models.processor import load_processor
+from . import dpo
 from .batches import (
     CHECKPOINT_KEY,
     EvaluationBatches,
     TrainingBatches,
     WeightedBatch,
     accumulation_of,
-    check_config,
+    loss_terms,
     weighted_loss,
 )
-from .checks import check_arguments, check_model, is_sharded, set_batch_sizes
+from .checks import check_arguments, check_dpo_arguments, check_model, check_objective, is_sharded, set_batch_sizes
+from .towers import encoding_once
 
 
 class MimoTrainer(Trainer):
@@ -41,12 +44,14 @@ class MimoTrainer(Trainer):
         trainer = MimoTrainer(model, args, train_dataset=config, eval_dataset=held_out)
         trainer.train(resume_from_checkpoint=True)
 
-    For a subclass of `Trainer`, put this one first: `class Mine(MimoTrainer, trl.SFTTrainer)`. Once training has
-    begun, `loader` has the stats. With `accept_changes`, a resume goes on with data that has changed.
+    For a subclass of `Trainer`, put this one first: `class Mine(MimoTrainer, trl.SFTTrainer)`, or
+    `trl.DPOTrainer` for pairs. Once training has begun, `loader` has the stats. With `accept_changes`, a resume goes
+    on with data that has changed.
     """
 
     loader: MimoLoader
 
+    @dpo.taking_reference
     def __init__(
         self,
         model: Any = None,
@@ -57,12 +62,15 @@ class MimoTrainer(Trainer):
         accept_changes: bool = False,
         **options: Any,
     ) -> None:
-        args = args or TrainingArguments()
-        first = train_dataset or (
-            next(iter(eval_dataset.values()), None) if isinstance(eval_dataset, dict) else eval_dataset
-        )
-        if first is not None:
-            check_config(first)
+        args = args or (dpo.default_arguments() if dpo.is_dpo(self) else TrainingArguments())
+        held_out = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
+        configs = [own for own in (train_dataset, *held_out) if own is not None]
+        for config in configs:
+            check_objective(self, config)
+        first = next(iter(configs), None)
+        if dpo.is_dpo(self):
+            check_dpo_arguments(args)
+            args.pad_to_multiple_of = None  # on some GPUs TRL would make a number of "auto", for its own collator
         check_arguments(args, options, first)
         if first is not None:  # so that checkpoints hold the processor that was trained with
             options["processing_class"] = copy.deepcopy(load_processor(first).stock)
@@ -77,13 +85,13 @@ class MimoTrainer(Trainer):
         args.ignore_data_skip = False  # nothing is replayed, and so Trainer keeps its count within the epoch
         # Constructors only look at the datasets. TRL leaves one alone that has images.
         stand_in = datasets.Dataset.from_dict({"images": [[]]})
-        super().__init__(model, args, train_dataset=stand_in, eval_dataset=eval_dataset and stand_in, **options)
+        super().__init__(model, args=args, train_dataset=stand_in, eval_dataset=eval_dataset and stand_in, **options)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         if train_dataset is not None:  # accelerator_config may have set it since
             accumulation_of(train_dataset, self.args.gradient_accumulation_steps, "accelerator_config's num_steps")
         self._check_model([] if first is None else [first])
         self._evaluations: dict[int, tuple[LoaderConfig, EvaluationBatches]] = {}
-        self._evaluated: list[torch.Tensor] | None = None  # each batch's summed loss, its tokens and its rows
+        self._evaluated: list[torch.Tensor] | None = None  # each batch's summed loss, its terms and its samples
         self._keeper = _StateKeeper(accept_changes)
         self.add_callback(self._keeper)
         if self.compute_loss_func is None:
@@ -93,6 +101,12 @@ class MimoTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         self._keeper.resumed = _saved_in(resume_from_checkpoint, self.args.output_dir)
+        if self._keeper.resumed and getattr(self.args, "sync_ref_model", False):
+            warnings.warn(
+                "sync_ref_model=True moves the reference, and a checkpoint does not hold it, so this run goes on from "
+                "the reference that it was given now. Leave sync_ref_model out for a run that must resume exactly.",
+                stacklevel=2,
+            )
         # The loader seeks, so there is nothing to pass over at a resume.
         with patched(transformers.trainer, "skip_first_batches", lambda batches, *_, **__: batches):
             return super().train(resume_from_checkpoint, *arguments, **options)
@@ -121,6 +135,7 @@ class MimoTrainer(Trainer):
         if config is None:
             raise ConfigError("There is nothing to evaluate on; pass a LoaderConfig as eval_dataset.")
         if id(config) not in self._evaluations:
+            check_objective(self, config)
             batches = EvaluationBatches(config, *self._parallelism())
             self._check_model([config])
             self._evaluations[id(config)] = config, batches
@@ -148,13 +163,27 @@ class MimoTrainer(Trainer):
         if counts_itself and self._evaluated is None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         own_tokens = torch.tensor(max(1, inputs.num_supervised_tokens), device=self.args.device)
-        with patched(self.args, "average_tokens_across_devices", False):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(self.args, "average_tokens_across_devices", False))
+            if dpo.is_dpo(self):
+                stack.enter_context(dpo.metrics_by_pairs(self, inputs.num_pairs))
+                # With dropout the sides' embeddings differ, and a compiled model would be traced again in each step.
+                if self.args.disable_dropout and not self.args.torch_compile:
+                    stack.enter_context(encoding_once(self.model, self.ref_model))
             result = super().compute_loss(model, inputs, return_outputs, own_tokens if counts_itself else None)
         loss = weighted_loss(result[0] if return_outputs else result, inputs)
         if self._evaluated is not None:
-            tokens = inputs.num_supervised_tokens
-            self._evaluated.append(torch.tensor([loss.item() * tokens, tokens, len(inputs.sample_ids)]).double())
+            terms = loss_terms(inputs)
+            self._evaluated.append(torch.tensor([loss.item() * terms, terms, len(inputs.sample_ids)]).double())
         return (loss, result[1]) if return_outputs else loss
+
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        """Trainer computes no loss for a batch without labels, and filler is told by its labels."""
+        if "completion_mask" not in inputs:
+            return super().prediction_step(model, inputs, *arguments, **options)
+        with patched(self, "label_names", ["completion_mask"]):
+            loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
+        return loss, logits, labels if labels is None or inputs.num_pairs else torch.full_like(labels, IGNORED)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
         """Trainer's own loss is the mean of the batches' means, and its rows include the filler."""
@@ -162,14 +191,20 @@ class MimoTrainer(Trainer):
         with contextlib.ExitStack() as stack:
             stack.callback(dataloader.loader.close)
             stack.enter_context(patched(self, "_evaluated", evaluated))
+            if not self.args.eval_use_gather_object:
+                stack.enter_context(patched(self, "gather_function", self._gather_rows))
             if metrics := self.compute_metrics:
                 stack.enter_context(patched(self, "compute_metrics", functools.partial(_on_real_rows, metrics)))
             output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
         own = torch.stack(evaluated).sum(dim=0).to(self.args.device)
-        total, tokens, rows = self.accelerator.reduce(own, "sum").tolist()
-        output.metrics[f"{metric_key_prefix}_loss"] = total / (tokens or 1)
+        total, terms, samples = self.accelerator.reduce(own, "sum").tolist()
+        output.metrics[f"{metric_key_prefix}_loss"] = total / (terms or 1)
         predictions, labels = _real_rows(output.label_ids, output.predictions, output.label_ids)
-        return output._replace(predictions=predictions, label_ids=labels, num_samples=int(rows))
+        return output._replace(predictions=predictions, label_ids=labels, num_samples=int(samples))
+
+    def _gather_rows(self, values: Any) -> Any:
+        """A sample may have several rows, so ranks have unequally many. Those that are added look like filler."""
+        return self.accelerator.gather(self.accelerator.pad_across_processes(values, dim=0, pad_index=IGNORED))
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Trainer moves each tensor itself, and a moved `input_ids` carries no attributes."""

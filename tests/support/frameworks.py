@@ -1,6 +1,7 @@
 """Runs transformers' Trainer, TRL's and Lightning's on one rank, and notes what each step held."""
 
 import contextlib
+import importlib.util
 import io
 import os
 import warnings
@@ -25,6 +26,13 @@ class Outcome(NamedTuple):
 
 class Stopped(Exception):
     pass
+
+
+def has_trl():
+    from packaging.version import Version
+    from transformers import __version__
+
+    return importlib.util.find_spec("trl") and Version(__version__) >= Version("5.15")
 
 
 def as_under_torchrun(rank):

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import importlib.util
 import pickle
 
 import pytest
@@ -15,7 +14,7 @@ from mimo_loader.trainers import weighted_loss
 from mimo_loader.trainers.batches import TrainingBatches
 from mimo_loader.trainers.transformers import MimoTrainer
 from support import frameworks, loading
-from support.frameworks import EPOCHS, RATE
+from support.frameworks import EPOCHS, RATE, has_trl
 from support.loading import ONE, config, read, rows
 from support.models import saved_model
 from support.plain_training import check, plain_loop
@@ -40,13 +39,6 @@ def settings(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(settings):
     return plain_loop(settings)
-
-
-def has_trl():
-    from packaging.version import Version
-    from transformers import __version__
-
-    return importlib.util.find_spec("trl") and Version(__version__) >= Version("5.15")
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,12 @@ class TransformersFormat(BatchFormat):
             )
 
     def in_order(self, rows: list[list[Sample]]) -> list[list[Sample]]:
-        """TRL takes all chosen sides, and then all rejected ones."""
-        return rows[::2] + rows[1::2] if self.config.objective == "preference" else rows
+        """TRL takes all chosen sides, and then all rejected ones. Its mean would count a pair that has no loss."""
+        if self.config.objective != "preference":
+            return rows
+        if self.inputs.drops_idle_pairs:  # one stays if there is no other, since every rank must run the model
+            rows = [row for row in rows if row[0].supervised_tokens] or rows[:2]
+        return rows[::2] + rows[1::2]
 
     def add_fillers(self, slots: list[list[Sample]], training: bool) -> None:
         """One for each call of a tower that this share would not make.
