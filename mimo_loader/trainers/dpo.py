@@ -58,5 +58,5 @@ def metrics_by_pairs(trainer: Any, pairs: int) -> Iterator[None]:
         for name, values in metrics.items():
             if name == "num_tokens":  # a running total
                 trainer._metrics[mode][name] = values
-            elif any(counts):
+            elif any(counts):  # once for each pair, so that TRL's plain mean is one over pairs
                 trainer._metrics[mode][name] += values * sum(counts)

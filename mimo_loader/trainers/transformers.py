@@ -70,7 +70,7 @@ class MimoTrainer(Trainer):
         first = next(iter(configs), None)
         if dpo.is_dpo(self):
             check_dpo_arguments(args)
-            args.pad_to_multiple_of = None  # on some GPUs TRL would make a number of "auto", for its own collator
+            args.pad_to_multiple_of = None  # TRL would turn "auto" into 128, and `args` could not be used again
         check_arguments(args, options, first)
         if first is not None:  # so that checkpoints hold the processor that was trained with
             options["processing_class"] = copy.deepcopy(load_processor(first).stock)

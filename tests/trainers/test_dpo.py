@@ -162,6 +162,20 @@ def test_so_they_are_on_two_ranks_that_stop_and_resume(settings, expected, tmp_p
         check(found, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_losses_that_span_a_batch_are_weighted_by_its_pairs_and_survive_one_without_any(trl, settings, tmp_path):
+    mixed = {"loss_type": ["ipo", "sft", "aot"], "loss_weights": [0.1, 1, 1]}
+    stock, on = stock_loss(settings, tmp_path, pairs(17), **mixed)
+    for shares in ([[0, 2, 3], [4, 5, 7]], [STEPS[1]]):
+        (sum(on(own)[0] for own in shares) / len(shares)).backward()
+        torch.optim.SGD(stock.parameters(), 0.05).step()
+        stock.zero_grad()
+    trainer = ours(*models(settings), arguments(tmp_path, **mixed), train_dataset=settings)
+    trainer.train()
+    torch.testing.assert_close(frameworks.flat(trainer.model), frameworks.flat(stock), atol=1e-5, rtol=0)
+
+
 def tower_rows(model):
     """Grows by the length of what each call of the tower takes."""
     seen, tower = [], model.get_encoder(modality="image")

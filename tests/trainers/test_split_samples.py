@@ -9,19 +9,21 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainingArguments
 
-from mimo_loader import OrderConfig
+from mimo_loader import DatasetConfig, OrderConfig
 from mimo_loader.trainers.transformers import MimoTrainer
 from support import frameworks, loading, processors
 from support.models import saved_model
+from support.plain_training import check, plain_loop
 from support.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
 ANSWERS = [3, 2, 1, 1, 1, 1, 2, 3, 2]  # in each chat; the last micro-batch leaves a rank with only filler
 
 
-def chats():
-    for number, row in enumerate(loading.rows(len(ANSWERS), (1, 0, 0, 0, 2))):
+def chats(count):
+    for number, row in enumerate(loading.rows(count, (1, 0, 0, 0, 2))):
         turns = []
-        for turn in range(ANSWERS[number]):
+        for turn in range(ANSWERS[number % len(ANSWERS)]):
             turns.append({"role": "user", "content": "<image>" * len(row["images"]) * (turn == 0) + row["question"]})
             turns.append({"role": "assistant", "reasoning_content": "Hm. " * (turn + 1), "content": row["answer"]})
         yield {"images": row["images"], "messages": turns}
@@ -30,8 +32,8 @@ def chats():
 def launch(rank, settings, folder):
     frameworks.as_under_torchrun(rank)
     warnings.simplefilter("ignore")
-    model = AutoModelForImageTextToText.from_pretrained(folder / "model")
-    plain = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 1, "save_strategy": "no"}
+    model = AutoModelForImageTextToText.from_pretrained(settings.processor)
+    plain = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "max_steps": 1, "logging_steps": 1}
     args = TrainingArguments(folder, use_cpu=True, report_to=[], include_for_metrics=["inputs"], **plain)
 
     def counts(seen):
@@ -44,15 +46,35 @@ def launch(rank, settings, folder):
         return trainer.train().training_loss, trainer.evaluate(), frameworks.flat(model)
 
 
-@pytest.mark.slow
-def test_two_ranks_train_and_evaluate_on_them_as_one_process_does(tmp_path):
-    processor = AutoProcessor.from_pretrained(saved_model("bytes"))
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    folder, processor = tmp_path_factory.mktemp("model"), AutoProcessor.from_pretrained(saved_model("bytes"))
     processor.chat_template = processors.trl_template("qwen3_5_think")
-    model = AutoModelForImageTextToText.from_pretrained(saved_model("bytes"))
-    for part in (processor, model):
-        part.save_pretrained(tmp_path / "model")
-    options = {"processor": str(tmp_path / "model"), "order": OrderConfig(dataloader_type="single")}
-    settings = loading.config(loading.write_jsonl(tmp_path, chats()), micro_batch_size=4, global_batch_size=8, **options)
+    for part in (processor, AutoModelForImageTextToText.from_pretrained(saved_model("bytes"))):
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def run(thinker, tmp_path_factory):
+    path = loading.write_jsonl(tmp_path_factory.mktemp("chats"), chats(48))
+    dataset = DatasetConfig(path=path, holdout=0.15, holdout_by="row_number")
+    settings = loading.config(dataset=dataset, processor=thinker, global_batch_size=12)
+    return settings, plain_loop(settings)
+
+
+@pytest.mark.parametrize(
+    "framework",
+    ["lightning", pytest.param("trl", marks=pytest.mark.skipif(not frameworks.has_trl(), reason="needs TRL"))],
+)
+def test_a_run_on_two_ranks_equals_one_process(framework, run, tmp_path):
+    check([on_ranks(2, frameworks.run, framework, run[0], str(tmp_path))], run[1])
+
+
+def test_trainer_has_the_loss_of_one_process_and_its_metrics_get_each_row_once(thinker, tmp_path):
+    model, path = AutoModelForImageTextToText.from_pretrained(thinker), loading.write_jsonl(tmp_path, chats(9))
+    options = {"processor": thinker, "order": OrderConfig(dataloader_type="single")}
+    settings = loading.config(path, micro_batch_size=4, global_batch_size=8, **options)
 
     def whole(size, **options):
         sizes = {"micro_batch_size": size, "global_batch_size": size}

@@ -52,9 +52,10 @@ class TransformersFormat(BatchFormat):
         """TRL takes all chosen sides, and then all rejected ones. Its mean would count a pair that has no loss."""
         if self.config.objective != "preference":
             return rows
+        pairs = list(zip(rows[::2], rows[1::2], strict=True))
         if self.inputs.drops_idle_pairs:  # one stays if there is no other, since every rank must run the model
-            rows = [row for row in rows if row[0].supervised_tokens] or rows[:2]
-        return rows[::2] + rows[1::2]
+            pairs = [pair for pair in pairs if any(row[0].supervised_tokens for row in pair)] or pairs[:1]
+        return [chosen for chosen, _ in pairs] + [rejected for _, rejected in pairs]
 
     def add_fillers(self, slots: list[list[Sample]], training: bool) -> None:
         """One for each call of a tower that this share would not make.
