@@ -16,7 +16,7 @@ from mimo_loader import ConfigError, OrderConfig
 from mimo_loader.trainers import towers, weighted_loss
 from mimo_loader.trainers.batches import EvaluationBatches, TrainingBatches
 from mimo_loader.trainers.transformers import MimoTrainer
-from support import frameworks, loading
+from support import clips, frameworks, loading
 from support.models import saved_model
 from support.ranks import on_ranks
 
@@ -191,7 +191,11 @@ def gradients(model):
     "kind", [own if own == "qwen3_vl" else pytest.param(own, marks=pytest.mark.slow) for own in towers.MODEL_TYPES]
 )
 def test_a_tower_that_encodes_each_image_once_gets_the_same_gradients(kind, tmp_path):
-    settings, found = settings_for(tmp_path, pairs(4, (2, 0, 1, 1)), kind, global_batch_size=4), []
+    source, found, has_video = pairs(4, (2, 0, 1, 1)), [], kind.startswith("qwen3")
+    for number in (0, 1) * has_video:  # these models encode it with their function for images
+        (tmp_path / f"{number}.mp4").write_bytes(clips.video(8, 4, (64, 64), number))
+        source[number]["videos"] = [f"{number}.mp4"]
+    settings = settings_for(tmp_path, source, kind, global_batch_size=4)
     model, batch = models(settings)[0], next(iter(TrainingBatches(settings, 1, 0)))
     labels, seen = batch["input_ids"].masked_fill(batch.pop("completion_mask") == 0, -100), tower_rows(model)
     for way in (contextlib.nullcontext(), towers.encoding_once(model, None)):
@@ -200,7 +204,8 @@ def test_a_tower_that_encodes_each_image_once_gets_the_same_gradients(kind, tmp_
             (loss := model(**batch, labels=labels).loss).backward()
         found.append((loss, gradients(model)))
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
-    assert model.config.model_type == kind and seen == [2 * seen[1], seen[1]]
+    assert model.config.model_type == kind and len(seen) == 2 * (calls := 1 + has_video)
+    assert seen[:calls] == [2 * rows for rows in seen[calls:]]
 
 
 @pytest.mark.parametrize(("change", "share"), [({}, 0.5), ({"disable_dropout": False}, 1), (None, 1)], ids=str)
