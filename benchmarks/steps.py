@@ -140,9 +140,7 @@ def stall():
             tensor.add_(1)
             gaps.append(time.perf_counter() - began)
         lost, longest = 1e3 * sum(gap for gap in gaps if gap > 1e-4) / 5, 1e3 * max(gaps)
-        print(
-            f"Planning {whole} slots holds up such a trainer for {lost:.0f} ms, up to {longest:.0f} ms at once."
-        )
+        print(f"Planning {whole} slots holds up such a trainer for {lost:.0f} ms, up to {longest:.0f} ms at once.")
 
 
 if __name__ == "__main__":

@@ -149,6 +149,11 @@ def accumulation_of(config: LoaderConfig, given: int = 1, name: str = "") -> int
     return steps
 
 
+def telling_balancer(config: LoaderConfig, ranks_meet: bool) -> LoaderConfig:
+    """Whether the framework makes its ranks meet at every micro-batch, unless the config says so itself."""
+    return dataclasses.replace(config, sharded=ranks_meet) if config.sharded is None else config
+
+
 def check_config(config: object) -> None:
     if not isinstance(config, LoaderConfig):
         raise ConfigError(f"The data is given as a {type(config).__name__}; pass a LoaderConfig that names it.")

@@ -9,7 +9,7 @@ from ..config import LoaderConfig
 from ..errors import ConfigError, StateError
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
-from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config
+from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config, telling_balancer
 from .checks import check_model, is_sharded
 
 
@@ -56,7 +56,8 @@ class MimoDataModule(LightningDataModule):
                 )
             given = trainer.accumulate_grad_batches
             trainer.accumulate_grad_batches = accumulation_of(self._config, given, "accumulate_grad_batches")
-            self._opened["training"] = batches = TrainingBatches(self._config, *parallelism)
+            config = telling_balancer(self._config, sharded or bool(self._deepspeed()))
+            self._opened["training"] = batches = TrainingBatches(config, *parallelism)
             self.loader = batches.loader
             for earlier in trainer.callbacks:  # a further fit() on the same data goes on in the stream
                 if isinstance(earlier, _StateKeeper) and trainer.global_step and earlier.config == self._config:

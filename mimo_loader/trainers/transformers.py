@@ -32,6 +32,7 @@ from .batches import (
     WeightedBatch,
     accumulation_of,
     loss_terms,
+    telling_balancer,
     weighted_loss,
 )
 from .checks import check_arguments, check_dpo_arguments, check_model, check_objective, is_sharded, set_batch_sizes
@@ -123,7 +124,12 @@ class MimoTrainer(Trainer):
     def get_train_dataloader(self) -> TrainingBatches:
         if self.train_dataset is None:
             raise ConfigError("There is nothing to train on; pass a LoaderConfig as train_dataset.")
-        self._keeper.batches = TrainingBatches(self.train_dataset, *self._parallelism())
+        ranks, rank, sharded = self._parallelism()
+        # TRL gathers its metrics at every micro-batch.
+        gathers = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
+        syncs = self.is_deepspeed_enabled or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        config = telling_balancer(self.train_dataset, sharded or gathers or syncs)
+        self._keeper.batches = TrainingBatches(config, ranks, rank, sharded)
         if self._keeper.resumed:  # Trainer counts its steps before it loads its state
             self._keeper.batches.keep_epoch_length(self._keeper.resumed)
         self.loader = self._keeper.batches.loader

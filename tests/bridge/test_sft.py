@@ -34,6 +34,11 @@ def test_the_demos_loss_falls(uninterrupted):
 
 
 @pytest.mark.slow
+def test_trying_the_heaviest_batch_changes_nothing_in_the_run(uninterrupted):
+    assert sft("--train-iters 3 --try-heaviest-batch") == uninterrupted[:3]
+
+
+@pytest.mark.slow
 def test_the_shipped_mixture_learns_each_of_its_datasets():
     log = sft(f"--config {TESTS.parent}/configs/mixture.yaml --train-iters 6 --do-validation", key="iteration")
     trained = [i for record in log for i in record.get("sample_ids", ())]

@@ -51,6 +51,22 @@ def test_dry_run_reports_each_roles_cost(command):
     assert slow[0]["workers_needed"] == 1 < fast[0]["workers_needed"]
 
 
+def test_dry_run_simulates_the_step_once_it_has_an_index(command):
+    assert "With --balance" in command(f"dry-run {SPLIT} --steps 1")[1]
+    ratios = command(f"dry-run {SPLIT} --steps 1 --global-batch-size 48 --balance --json")[1]["step_ratios"]
+    assert 1 < ratios["balanced"] < 0.9 * ratios["unbalanced"]
+
+
+def test_check_names_the_heaviest_micro_batch_and_its_iteration(command, tmp_path):
+    path = write_jsonl(tmp_path, rows(48))
+    flags = f"check {SPLIT} --dataset-path {path} --micro-batch-size 6 --global-batch-size 12"
+    by_rank = [read(config(path, global_batch_size=12), layout(), rank) for rank in (2, 3, 4)]
+    sizes = [max(batch["input_ids"].numel() for batch in step) for step in zip(*by_rank, strict=True)]
+    expected = {"tokens": max(sizes), "iteration": sizes.index(max(sizes)) // 2 + 1}
+    assert command(f"{flags} --json")[1]["heaviest"]["language"] == expected
+    assert f"for language gives one rank {max(sizes):,} tokens, in iteration" in command(flags)[1]
+
+
 def test_dry_run_notices_a_rank_that_differs(command, monkeypatch):
     stream = MimoLoader.stream
 

@@ -76,7 +76,7 @@ def test_in_the_middle_of_a_balanced_global_batch_a_resume_finishes_it_under_any
     source, settings = rows(60), config(global_batch_size=24, balance=True)
     state = state_after(5, settings, layout(), source=source)
     whole = joined(settings, layout(), 11, source=source)
-    assert joined(settings, layout(pp=2), 6, state=state, source=source) == whole[5:]
+    assert joined(settings, layout(tp=2), 6, state=state, source=source) == whole[5:]
     others = [(layout(3, 2), {}), (layout(), {"packing": "in_batch"}), (ONE, {"balance": False, "use_index": True})]
     for job, changes in others:
         found = joined(dataclasses.replace(settings, **changes), job, 7, state=state, source=source)

@@ -71,6 +71,12 @@ def test_balancing_shortens_the_step(micro, whole, dp_sizes, pp, most):
     assert ours < most < even
 
 
+def test_every_machine_finds_the_same_plan():
+    arranger = workload.arranger(np.arange(48).reshape(2, 24) ** 2 % 97 + [[0], [100]], 6, separate((2, 3), 2))
+    order = arranger.order(workload.global_batches(24, 24)[0])
+    assert order == [15, 6, 10, 4, 18, 5, 13, 21, 8, 17, 20, 19, 23, 16, 9, 7, 22, 12, 1, 0, 11, 14, 3, 2]
+
+
 @st.composite
 def jobs(draw):
     sizes = st.fixed_dictionaries({"dp": st.integers(1, 4), "pp": st.integers(1, 3), "ep": st.sampled_from([1, 1, 2])})

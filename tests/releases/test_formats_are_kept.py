@@ -10,7 +10,7 @@ import torch
 
 from mimo_loader import CanonicalGroupBatchSampler, MimoLoader, OrderConfig, StateError
 from mimo_loader.index.store import Index
-from mimo_loader.plan.balance import Arranger
+from mimo_loader.plan.arrange import Arranger
 from mimo_loader.plan.first_balance import first_balance
 from mimo_loader.trainers.batches import TrainingBatches
 from support.changing import Files
@@ -37,7 +37,8 @@ def test_orders_are_pinned(case):
 
 
 def _by_first_rule(arranger, slots):
-    return first_balance(*zip(*arranger.works(slots)[0], strict=True), 6)
+    works = arranger.given_work(slots)
+    return first_balance([work.costs for work in works], [work.ranks for work in works], 6)
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

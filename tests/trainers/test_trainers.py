@@ -277,3 +277,19 @@ def test_a_run_goes_on_with_appended_rows_once_they_are_accepted(framework, tmp_
     (rest,) = on_ranks(1, frameworks.run, framework, grown, str(tmp_path / "run"), 6, True)
     trained = sorted({*range(70)} - {*loading.ids(read(grown, evaluation=True))})
     assert sorted(loading.flat(first.ids + second.ids + rest.ids)[: len(trained)]) == trained
+
+
+@pytest.mark.skipif(not has_trl(), reason="needs TRL")
+def test_a_trainer_tells_the_balancer_whether_its_ranks_meet(settings, tmp_path):
+    import trl
+
+    def told(bases, arguments, **given):
+        model, data = (
+            AutoModelForImageTextToText.from_pretrained(settings.processor),
+            dataclasses.replace(settings, **given),
+        )
+        args = arguments(tmp_path, use_cpu=True, bf16=False, report_to=[])
+        return type("Mine", bases, {})(model, args, train_dataset=data).get_train_dataloader().loader.config.sharded
+
+    assert told((MimoTrainer,), TrainingArguments) is False
+    assert told((MimoTrainer,), TrainingArguments, sharded=True) and told((MimoTrainer, trl.SFTTrainer), trl.SFTConfig)
