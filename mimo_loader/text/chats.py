@@ -4,14 +4,21 @@ A thinking template drops the reasoning of earlier turns. An answer that would l
 ends before that happens, so a conversation may give several.
 """
 
-import json
+import dataclasses
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import EveryRankFault
 from ..sources.conversation import Conversation, Message
 from .template import Template
-from .turn_marks import Range
+from .turn_marks import Range, reasoned
+
+# It stands in each thought while the template runs, since a short thought's own text may also stand elsewhere.
+_TRACER = "\udfff"
+# Where a thought within an answer's text would begin: after a tag, or at the start of a text that only closes one.
+_THOUGHT = re.compile(r"\s*+(?:<[^<>\s/]+>(?!\s*</think>)|[^<](?=.*</think>))", re.DOTALL)
 
 
 class Chat(NamedTuple):
@@ -35,10 +42,13 @@ class Chat(NamedTuple):
 
 def chats_of(conversation: Conversation, template: Template) -> Iterable[Chat]:
     """Those of a split conversation are written only when their turn comes, since a long one may be cut."""
+    sides = conversation.sides
+    thinks = any(_has_thought_to_learn(side, template) for side in sides)
+    template = (template.with_thinking if thinks else template.with_options)(conversation.options)
     if conversation.rejected is None:
         return _chats(conversation, template)
     media, pair = conversation.all_media, []
-    for side in conversation.sides:
+    for side in sides:
         chats = iter(_chats(side, template))
         chat = next(chats)
         if next(chats, None):
@@ -53,23 +63,22 @@ def chats_of(conversation: Conversation, template: Template) -> Iterable[Chat]:
 
 
 def _chats(conversation: Conversation, template: Template) -> Iterable[Chat]:
-    template = template.with_options(conversation.options)
-    messages, tools = template.escaped(conversation)
-    whole = Chat(template.write(messages, tools), range(len(conversation.media)), conversation.weights, template)
-    answers = [message for message in messages if message["role"] == "assistant"]
-    if not any(thoughts := list(map(_reasoning_of, answers))):
-        return [whole]
-    written = [whole.text[start:stop] for start, stop in template.marks.answers(whole.text, len(answers))]
-    if not template.writes_reasoning and not all(map(str.__contains__, written, thoughts)):
-        raise _no_place()
-    for answer, text, thought, weight in zip(answers, written, thoughts, whole.weights, strict=True):
-        # A short thought may also be a part of the answer.
-        if weight and thought and text.count(thought) <= _without_reasoning(answer).count(thought):
-            return _split(messages, tools, whole.weights, template)
-    return [whole]
+    if template.writes_reasoning:
+        untagged = [_untagged(message, template) for message in conversation.messages]
+        conversation = dataclasses.replace(conversation, messages=untagged)
+    (messages, tools), weights = template.escaped(conversation), conversation.weights
+    traced = list(map(_traced, messages))
+    thoughts = [new is not old for new, old in zip(traced, messages, strict=True) if old["role"] == "assistant"]
+    if not any(thoughts):
+        return [Chat(template.write(messages, tools), range(len(conversation.media)), weights, template)]
+    text = template.write_reasoned(traced, tools)
+    for thought, weight, span in zip(thoughts, weights, template.marks.answers(text, len(weights)), strict=True):
+        if weight and thought and text.find(_TRACER, *span) < 0:
+            return _split(traced, thoughts, tools, weights, template)
+    return [Chat(text.replace(_TRACER, ""), range(len(conversation.media)), weights, template)]
 
 
-def _split(messages: list[Message], tools: Any, weights: Sequence[float], template: Template) -> Iterator[Chat]:
+def _split(messages: list[Message], thoughts: list[bool], tools: Any, weights: Sequence[float], template: Template) -> Iterator[Chat]:
     """Each answer is written as the last turn. It shares a later one's chat if that begins with the same text."""
     places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     chat, beginning, first = None, "", 0
@@ -77,32 +86,57 @@ def _split(messages: list[Message], tools: Any, weights: Sequence[float], templa
         if not weights[number]:
             continue
         turns = messages[: place + 1]
-        text = template.write(turns, tools)
+        text = template.write_reasoned(turns, tools)
         start, stop = template.marks.answers(text, number + 1)[-1]
-        if _reasoning_of(turns[-1]) not in text[start:stop]:
+        if thoughts[number] and _TRACER not in text[start:stop]:
             raise _no_place()
         if chat and not text.startswith(beginning):
             yield chat
             first = number
         items = range(sum(part["type"] != "text" for turn in turns for part in turn["content"]))
-        chat, beginning = Chat(text, items, [0] * first + [*weights[first : number + 1]], template), text[:stop]
+        own = [0] * first + [*weights[first : number + 1]]
+        chat, beginning = Chat(text.replace(_TRACER, ""), items, own, template), text[:stop]
     if chat:
         yield chat
 
 
-def _reasoning_of(answer: Message) -> str:
-    """Whether beside its text or at the start of that."""
-    thought, end, _ = _text_of(answer).partition("</think>")
-    return (answer.get("reasoning_content") or (thought.rpartition("<think>")[2] if end else "")).strip()
+def _has_thought_to_learn(conversation: Conversation, template: Template) -> bool:
+    answers = (message for message in conversation.messages if message["role"] == "assistant")
+    for answer in itertools.compress(answers, conversation.weights):
+        if "reasoning_content" not in answer and (untagged := _untagged(answer, template)) is not answer:
+            answer = untagged if template.with_thinking({}).writes_reasoning else answer  # or else tags are just text
+        if answer.get("reasoning_content", "").strip():
+            return True
+    return False
 
 
-def _without_reasoning(answer: Message) -> str:
-    calls = json.dumps(answer.get("tool_calls", ""), ensure_ascii=False, default=str)
-    return _text_of(answer).split("</think>", 1)[-1] + calls
+def _untagged(message: Message, template: Template) -> Message:
+    """A thought at the start of an answer's text goes beside it, so that the template writes it in its own way."""
+    text = _only_text(message).lstrip()
+    for start, end in template.thought_tags.items():
+        if text.startswith(start) and end in text:
+            thought, _, rest = text.removeprefix(start).partition(end)
+            both = dict.fromkeys(filter(None, [message.get("reasoning_content", "").strip(), thought.strip()]))
+            rest = rest.lstrip("\n")
+            content = [{"type": "text", "text": rest}] if rest or "tool_calls" not in message else []
+            return {**message, "content": content, **({"reasoning_content": "\n\n".join(both)} if both else {})}
+    return message
 
 
-def _text_of(message: Message) -> str:
-    return "".join(part.get("text", "") for part in message["content"])
+def _traced(message: Message) -> Message:
+    """An answer with the tracer in its thought, whether that is beside its text or ends within it."""
+    if (thought := message.get("reasoning_content", "")).strip():
+        at = len(thought.rstrip())
+        return reasoned(message, thought[:at] + _TRACER + thought[at:])
+    if first := _THOUGHT.match(text := _only_text(message)):
+        return {**message, "content": [{"type": "text", "text": first[0] + _TRACER + text[first.end() :]}]}
+    return message
+
+
+def _only_text(message: Message) -> str:
+    """An answer's, which is one part unless it has media."""
+    parts = message["content"]
+    return parts[0].get("text", "") if message["role"] == "assistant" and len(parts) == 1 else ""
 
 
 def _no_place() -> EveryRankFault:

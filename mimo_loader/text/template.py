@@ -13,30 +13,35 @@ from typing import Any, NamedTuple, Self
 from ..errors import ConfigError, EveryRankFault
 from ..sources.conversation import Conversation, Message
 from .tokens import Escaper
-from .turn_marks import learn_turn_marks, turn, two_rounds
+from .turn_marks import learn_turn_marks, reasoned, tool_round, turn, two_rounds
 
 _QUESTION, _ANSWER = turn("user", "QQQ"), turn("assistant", "AAA")
 _FUNCTION = {"name": "FFF", "description": "", "parameters": {"type": "object", "properties": {}}}
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "AAA1", "arguments": {}}}
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
+_SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "reasoning_effort": ("none", "high")}
+_THINK = ("<think>", "</think>")  # as rows spell a thought within an answer's text
+_WORD = re.compile(r"(?:AAA|QQQ|SSS|TTT|FFF)\d?")
 
 
 class _Trial(NamedTuple):
-    """A made-up chat. Its words must come out, and just those that start with AAA must be learnt."""
+    """A made-up chat. Its words must come out, each answer's within that answer and no others there."""
 
     messages: list[Message]
-    words: list[str]
     tools: Any = None
 
 
 _FEATURES = {
-    "tool definitions": _Trial([_QUESTION, _ANSWER], ["FFF"], [{"type": "function", "function": _FUNCTION}]),
-    "tool calls": _Trial(
-        [_QUESTION, {"role": "assistant", "content": [], "tool_calls": [_CALL]}, turn("tool", "TTT"), _ANSWER],
-        ["AAA1", "TTT"],
-    ),
-    "a system turn": _Trial([turn("system", "SSS"), _QUESTION, _ANSWER], ["SSS"]),
-    "a later system turn": _Trial([_QUESTION, _ANSWER, turn("system", "SSS"), _QUESTION, _ANSWER], ["SSS"]),
+    "tool definitions": _Trial([_QUESTION, _ANSWER], [{"type": "function", "function": _FUNCTION}]),
+    "tool calls": _Trial([*tool_round(), _QUESTION, _ANSWER]),
+    "several tool calls in one answer": _Trial(tool_round(calls=2)),
+    "text beside a tool call": _Trial(tool_round(text="AAA4")),
+    "a system turn": _Trial([turn("system", "SSS"), _QUESTION, _ANSWER]),
+    "a later system turn": _Trial([_QUESTION, _ANSWER, turn("system", "SSS"), *two_rounds()[2:]]),
+}
+_ROLES = {
+    "user": two_rounds(),
+    "assistant": two_rounds(),
+    "system": _FEATURES["a system turn"].messages,
+    "tool": tool_round(),
 }
 
 
@@ -67,6 +72,9 @@ class Template:
         self._dated_source = _fixed_clock(date) + self.source if self.writes_date else self.source
         added = [token for token in self._tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self._added = [token.content for token in added]
+        self._options: Mapping[str, Any] = {}
+        self._string_roles: Collection[str] = ()
+        self._string_roles = {role for role in _ROLES if self._needs_strings(role)}
         self._learn({})
         self._variant = functools.lru_cache(64)(self._make_variant)
         self._in_brackets = {noun: self._with_brackets(noun, marker, added) for noun, marker in markers.items()}
@@ -74,19 +82,33 @@ class Template:
         brackets = [token for token in special if token in "".join(self._in_brackets.values())]
         self.protected = {*always_protected, *markers.values(), *brackets, *self._chat_tokens(special)}
         if self.marks.has_end_token:
-            self.protected.add(self.marks.closing)
-        self.escaper = Escaper({*self.protected, self.marks.opening, self.marks.closing})
+            self.protected |= self.marks.closings
+        self.escaper = Escaper({*self.protected, *self.marks.prefills, *self.marks.closings})
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
         """As it is under `chat_template_kwargs`, which may change what stands around an answer."""
         return self._variant(json.dumps(options, default=str)) if options else self
 
+    def with_thinking(self, options: Mapping[str, Any]) -> Self:
+        """The same for reasoning that is learnt, which must follow the prompt of inference with thinking on."""
+        for key, (off, _) in _SWITCHES.items():
+            if key in options and options[key] == off:
+                raise EveryRankFault(
+                    "template",
+                    f"the row has reasoning to learn, and chat_template_kwargs turns thinking off with {key}={off!r}; "
+                    "remove that, or train without reasoning: ignore=['reasoning']",
+                )
+        return self.with_options({**self._thinking_on, **options})
+
     def escaped(self, conversation: Conversation) -> tuple[list[Message], Any]:
         """A chat's messages and tools, as `write` takes them."""
         messages, tools = conversation.messages, conversation.tools
+        callers = [message for message in messages if "tool_calls" in message]
         used = {
             "tool definitions": tools,
-            "tool calls": any("tool_calls" in message or message["role"] == "tool" for message in messages),
+            "tool calls": callers or any(message["role"] == "tool" for message in messages),
+            "several tool calls in one answer": callers and any(len(own["tool_calls"]) > 1 for own in callers),
+            "text beside a tool call": callers and any(_text_of(own).strip() for own in callers),
             "a system turn": messages[0]["role"] == "system",
             "a later system turn": any(message["role"] == "system" for message in messages[1:]),
         }
@@ -100,7 +122,7 @@ class Template:
         texts = [part.get("text", "") for message in messages for part in message["content"]]
         if tools or any(len(message) > 2 for message in messages) or self.escaper.is_needed(texts):
             messages, tools = self.escaper.escape(messages), self.escaper.escape(tools)
-        return list(map(_with_reasoning_keys, messages)), tools
+        return messages, tools
 
     def write(self, messages: list[Message], tools: Any = None) -> str:
         try:
@@ -109,6 +131,14 @@ class Template:
             if isinstance(error, MemoryError) or self._can_write(messages, tools):  # such as from a signal's handler
                 raise
             raise EveryRankFault("template", f"the chat template refuses the row: {error}; mend its turns") from None
+
+    def write_reasoned(self, messages: list[Message], tools: Any) -> str:
+        """The last answer follows the generation prompt, which may keep a thought that the whole chat drops."""
+        text, opening = self.write(messages, tools), self.marks.opening
+        if self._prompt_keeps_more and messages[-1]["role"] == "assistant":
+            prompt = self._apply(messages[:-1], tools, prompt=True)
+            return prompt.rpartition(opening)[0] + opening + text.rpartition(opening)[2]
+        return text
 
     def render_document(self, conversation: Conversation) -> str:
         """A document's text, still escaped, with its media written as in a chat."""
@@ -135,14 +165,49 @@ class Template:
         return text.startswith(token) and text.count(token) == 1
 
     def _learn(self, options: Mapping[str, Any]) -> None:
-        """`empty_thoughts` are what it writes at the start of an answer only if that has no reasoning."""
+        """`thought_tags` stand around a thought. `empty_thoughts` are what an answer without one may start with."""
         self._options = options
         self.marks = learn_turn_marks(self._apply, self._added)
         self.supports = functools.cache(self._try_feature)
-        reasoned = self._answers([_QUESTION, _with_reasoning_keys({**_ANSWER, "reasoning_content": "RRR"})])
-        self.writes_reasoning = any("RRR" in answer for answer in reasoned)
-        starts = (answer.partition("AAA")[0] for answer in self._answers(two_rounds()) if self.writes_reasoning)
-        self.empty_thoughts = {start for start in starts if not reasoned[0].startswith(start)}
+        before, thought, _ = "".join(self._answers([_QUESTION, reasoned(_ANSWER, "RRR")])).partition("RRR")
+        self.writes_reasoning, end = bool(thought), self.marks.bridge.strip()
+        self.thought_tags = dict([_THINK])
+        if thought and before.strip() and end:
+            self.thought_tags.setdefault(before.strip(), end)
+        chat = [_QUESTION, reasoned(turn("assistant", "<think>RRR</think>AAA"), "RRR"), _QUESTION, _ANSWER]
+        whole = "".join(self._pieces(chat))
+        self._prompt_keeps_more = whole and "RRR" not in whole and "RRR" in self._apply(chat[:3], prompt=True)
+        starts = (answer.partition("AAA")[0] for answer in self._answers(two_rounds()))
+        self.empty_thoughts = {start for start in starts if (end or _THINK[1]) in start}
+
+    @functools.cached_property
+    def _thinking_on(self) -> dict[str, Any]:
+        """The options that turn thinking on, where it is off by default."""
+
+        def prompt(**options: Any) -> str:
+            try:
+                return self.with_options(options)._apply([_QUESTION], prompt=True)
+            except EveryRankFault:  # it has no such option
+                return ""
+
+        default, options = prompt(), {}
+        for key, (off, on) in _SWITCHES.items():
+            # A template may take an effort that it does not know for its default one.
+            if (not off or str(off) in default) and prompt(**{key: off}) == default:
+                options |= {key: on} if prompt(**{key: on}) not in ("", default) else {}
+        return options
+
+    def _needs_strings(self, role: str) -> bool:
+        """Whether it refuses a role's list of parts, drops it or prints it as Python does, and takes a string."""
+
+        def is_sound(roles: Collection[str]) -> bool:
+            try:
+                text = self._apply(_with_strings(_ROLES[role], roles))
+            except Exception:  # a template may raise anything
+                return False
+            return not re.search("""['"]text['"]:""", text) and _words(_ROLES[role]) <= _words(text)
+
+        return not is_sound(_ROLES.keys() - {role}) and is_sound(_ROLES)
 
     def _make_variant(self, options_as_json: str) -> Self:
         options, variant = json.loads(options_as_json), copy.copy(self)
@@ -168,16 +233,19 @@ class Template:
     def _apply(self, messages: Any, tools: Any = None, prompt: bool = False) -> str:
         source = self._dated_source
         if self._own_sources:
-            types = (part["type"] for message in messages for part in message["content"])
+            types = (part["type"] for message in messages for part in message["content"] if isinstance(part, dict))
             source = next((self._own_sources[name] for name in types if name in self._own_sources), source)
+        if self._string_roles:
+            messages = _with_strings(messages, self._string_roles)
         return self._tokenizer.apply_chat_template(
             messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=prompt, **self._options
         )
 
     def _closed(self, messages: list[Message], tools: Any = None) -> str:
         text = self._apply(messages, tools)
-        is_open = not self.marks.closes_last_answer and messages[-1]["role"] == "assistant"
-        return text + self.marks.closing if is_open else text
+        if self.marks.last_closing or messages[-1]["role"] != "assistant":
+            return text
+        return text + (self.marks.call_closing if "tool_calls" in messages[-1] else self.marks.closing)
 
     def _can_write(self, messages: list[Message], tools: Any) -> bool:
         try:
@@ -205,20 +273,20 @@ class Template:
         return " ".join(pieces[::2]), " ".join(pieces[1::2])
 
     def _try_feature(self, feature: str) -> bool:
-        trial = _FEATURES[feature]
-        outside, inside = self._split(trial.messages, trial.tools)
-        learnt = [word for word in trial.words if word.startswith("AAA")]
-        context = [word for word in trial.words if word not in learnt]
-        return all(word in inside for word in learnt) and all(
-            word in outside and word not in inside for word in context
-        )
+        messages, tools = _FEATURES[feature]
+        pieces = self._pieces(messages, tools)
+        answers = [_words(message) for message in messages if message["role"] == "assistant"]
+        context = _words([messages, tools]).difference(*answers)
+        return list(map(_words, pieces[1::2])) == answers and context <= _words(pieces[::2])
 
     def _chat_tokens(self, special: list[str]) -> list[str]:
         """Those that the template writes around answers. Those that answers hold are the model's to write."""
-        plain = self._split(two_rounds())[0].replace(self.marks.opening + self.marks.prefill, self.marks.opening)
+        opening, prefill = self.marks.opening, self.marks.prefills[self.marks.opening].rstrip()
+        plain = self._split(two_rounds())[0].replace(opening + prefill, opening)
         trials = [self._split(trial.messages, trial.tools) for trial in _FEATURES.values()]
         outside = " ".join(text for text, _ in trials)
-        inside = " ".join([self.marks.prefill, *(text for _, text in trials)])
+        inside = " ".join([prefill, *(text for _, text in trials)])
+        special = [token for token in special if token not in _THINK]
         return [token for token in special if token in plain or (token in outside and token not in inside)]
 
     def _with_brackets(self, noun: str, marker: str, added: list[Any]) -> str:
@@ -231,9 +299,17 @@ class Template:
         return found[0] if found else marker
 
 
-def _with_reasoning_keys(message: Message) -> Message:
-    reasoning = message.get("reasoning_content")
-    return {**message, **dict.fromkeys(_REASONING_KEYS, reasoning)} if reasoning else message
+def _text_of(message: Message) -> str:
+    return "".join(part.get("text", "") for part in message["content"])
+
+
+def _with_strings(messages: list[Message], roles: Collection[str]) -> list[Message]:
+    """Media in such turns get no marker, for which their row is refused."""
+    return [{**own, "content": _text_of(own)} if own["role"] in roles else own for own in messages]
+
+
+def _words(value: Any) -> set[str]:
+    return set(_WORD.findall(str(value)))
 
 
 def _fixed_clock(date: datetime.date) -> str:
