@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 from ..errors import EveryRankFault
 from ..sources.conversation import Conversation, Message
-from .template import Template
+from .template import THINK, Template
 from .turn_marks import Range, reasoned
 
 # It stands in each thought while the template runs, since a short thought's own text may also stand elsewhere.
 _TRACER = "\udfff"
-# Where a thought within an answer's text would begin: after a tag, or at the start of a text that only closes one.
-_THOUGHT = re.compile(r"\s*+(?:<[^<>\s/]+>(?!\s*</think>)|[^<](?=.*</think>))", re.DOTALL)
+_FIRST_TAG = re.compile(r"\s*<[^<>\s/]+>")  # of an answer's text, which may open a thought in the model's own way
 
 
 class Chat(NamedTuple):
@@ -63,10 +62,17 @@ def chats_of(conversation: Conversation, template: Template) -> Iterable[Chat]:
 
 
 def _chats(conversation: Conversation, template: Template) -> Iterable[Chat]:
+    weights = conversation.weights
     if template.writes_reasoning:
-        untagged = [_untagged(message, template) for message in conversation.messages]
-        conversation = dataclasses.replace(conversation, messages=untagged)
-    (messages, tools), weights = template.escaped(conversation), conversation.weights
+        # A template that reads the tags itself gets them as they are, unless there is a thought beside them too.
+        turns = [
+            own if template.reads_tags and "reasoning_content" not in own else _untagged(own, template)
+            for own in conversation.messages
+        ]
+        conversation = dataclasses.replace(conversation, messages=turns)
+    elif template.doubles_tags and any(_only_text(own).lstrip().startswith(THINK[0]) for own in _learnt(conversation)):
+        raise _no_place()
+    messages, tools = template.escaped(conversation)
     traced = list(map(_traced, messages))
     thoughts = [new is not old for new, old in zip(traced, messages, strict=True) if old["role"] == "assistant"]
     if not any(thoughts):
@@ -78,31 +84,64 @@ def _chats(conversation: Conversation, template: Template) -> Iterable[Chat]:
     return [Chat(text.replace(_TRACER, ""), range(len(conversation.media)), weights, template)]
 
 
-def _split(messages: list[Message], thoughts: list[bool], tools: Any, weights: Sequence[float], template: Template) -> Iterator[Chat]:
+class _Draft(NamedTuple):
+    """A chat that ends with some answer."""
+
+    last: int  # that answer's number
+    text: str
+    stop: int  # where that answer ends
+    lost: set[int]  # the answers whose thoughts it lacks
+
+
+def _split(
+    messages: list[Message], thoughts: list[bool], tools: Any, weights: Sequence[float], template: Template
+) -> Iterator[Chat]:
     """Each answer is written as the last turn. It shares a later one's chat if that begins with the same text."""
     places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    chat, beginning, first = None, "", 0
-    for number, place in enumerate(places):
-        if not weights[number]:
-            continue
-        turns = messages[: place + 1]
-        text = template.write_reasoned(turns, tools)
-        start, stop = template.marks.answers(text, number + 1)[-1]
-        if thoughts[number] and _TRACER not in text[start:stop]:
+    learnt = [number for number, weight in enumerate(weights) if weight]
+
+    def write(last: int) -> _Draft:
+        text = template.write_reasoned(messages[: places[last] + 1], tools)
+        spans = template.marks.answers(text, last + 1)
+        lost = {number for number, span in enumerate(spans) if thoughts[number] and text.find(_TRACER, *span) < 0}
+        if last in lost:
             raise _no_place()
-        if chat and not text.startswith(beginning):
-            yield chat
-            first = number
+        return _Draft(last, text, spans[-1][1], lost)
+
+    def end_of_round(first: int) -> int:
+        """The last learnt answer before a question follows a thought, which is where templates drop that."""
+        thought = next((places[own] for own in range(first, len(places)) if thoughts[own]), len(messages))
+        question = next((own for own in range(thought, len(messages)) if messages[own]["role"] == "user"), len(messages))
+        return max(own for own in learnt if places[own] < question)
+
+    def finish(first: int, draft: _Draft) -> Chat:
+        turns = messages[: places[draft.last] + 1]
         items = range(sum(part["type"] != "text" for turn in turns for part in turn["content"]))
-        own = [0] * first + [*weights[first : number + 1]]
-        chat, beginning = Chat(text.replace(_TRACER, ""), items, own, template), text[:stop]
-    if chat:
-        yield chat
+        return Chat(draft.text.replace(_TRACER, ""), items, [0] * first + [*weights[first : draft.last + 1]], template)
+
+    first, draft = learnt[0], write(learnt[0])
+    for number in learnt:
+        if number <= draft.last:
+            continue
+        before, draft = draft, write(number)
+        if not draft.text.startswith(before.text[: before.stop]):
+            yield finish(first, before)
+            first = number
+        elif before.last == first and (end := end_of_round(first)) > number:
+            # Writing the chat again for each of a long run of tool calls would take quadratic time.
+            far = write(end)
+            if far.text.startswith(draft.text[: draft.stop]) and far.lost <= draft.lost:
+                draft = far
+    yield finish(first, draft)
+
+
+def _learnt(conversation: Conversation) -> Iterator[Message]:
+    answers = (message for message in conversation.messages if message["role"] == "assistant")
+    return itertools.compress(answers, conversation.weights)
 
 
 def _has_thought_to_learn(conversation: Conversation, template: Template) -> bool:
-    answers = (message for message in conversation.messages if message["role"] == "assistant")
-    for answer in itertools.compress(answers, conversation.weights):
+    for answer in _learnt(conversation):
         if "reasoning_content" not in answer and (untagged := _untagged(answer, template)) is not answer:
             answer = untagged if template.with_thinking({}).writes_reasoning else answer  # or else tags are just text
         if answer.get("reasoning_content", "").strip():
@@ -128,9 +167,12 @@ def _traced(message: Message) -> Message:
     if (thought := message.get("reasoning_content", "")).strip():
         at = len(thought.rstrip())
         return reasoned(message, thought[:at] + _TRACER + thought[at:])
-    if first := _THOUGHT.match(text := _only_text(message)):
-        return {**message, "content": [{"type": "text", "text": first[0] + _TRACER + text[first.end() :]}]}
-    return message
+    thought, end, _ = (text := _only_text(message)).partition(THINK[1])
+    if end:
+        at = len(thought.rstrip()) if thought.replace(THINK[0], "").strip() else 0
+    else:
+        at = tag.end() if (tag := _FIRST_TAG.match(text)) else 0
+    return {**message, "content": [{"type": "text", "text": text[:at] + _TRACER + text[at:]}]} if at else message
 
 
 def _only_text(message: Message) -> str:

@@ -7,8 +7,8 @@ import inspect
 import itertools
 import json
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 from ..errors import ConfigError, EveryRankFault
 from ..sources.conversation import Conversation, Message
@@ -18,7 +18,13 @@ from .turn_marks import learn_turn_marks, reasoned, tool_round, turn, two_rounds
 _QUESTION, _ANSWER = turn("user", "QQQ"), turn("assistant", "AAA")
 _FUNCTION = {"name": "FFF", "description": "", "parameters": {"type": "object", "properties": {}}}
 _SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "reasoning_effort": ("none", "high")}
-_THINK = ("<think>", "</think>")  # as rows spell a thought within an answer's text
+THINK = ("<think>", "</think>")  # as rows spell a thought within an answer's text
+_TAGGED = turn("assistant", "<think>RRR</think>AAA")
+_WITH_EARLIER_THOUGHT = (
+    [_QUESTION, reasoned(_TAGGED, "RRR"), _QUESTION, _ANSWER],
+    [reasoned(own, "RRR") if "tool_calls" in own else own for own in tool_round()],
+)
+_TAG = re.compile("<[^<>]+>")
 _WORD = re.compile(r"(?:AAA|QQQ|SSS|TTT|FFF)\d?")
 
 
@@ -76,7 +82,7 @@ class Template:
         self._string_roles: Collection[str] = ()
         self._string_roles = {role for role in _ROLES if self._needs_strings(role)}
         self._learn({})
-        self._variant = functools.lru_cache(64)(self._make_variant)
+        self._variant: Callable[[str], Template] = functools.lru_cache(64)(self._make_variant)
         self._in_brackets = {noun: self._with_brackets(noun, marker, added) for noun, marker in markers.items()}
         special = [token.content for token in added if token.special]
         brackets = [token for token in special if token in "".join(self._in_brackets.values())]
@@ -85,11 +91,11 @@ class Template:
             self.protected |= self.marks.closings
         self.escaper = Escaper({*self.protected, *self.marks.prefills, *self.marks.closings})
 
-    def with_options(self, options: Mapping[str, Any]) -> Self:
+    def with_options(self, options: Mapping[str, Any]) -> "Template":
         """As it is under `chat_template_kwargs`, which may change what stands around an answer."""
         return self._variant(json.dumps(options, default=str)) if options else self
 
-    def with_thinking(self, options: Mapping[str, Any]) -> Self:
+    def with_thinking(self, options: Mapping[str, Any]) -> "Template":
         """The same for reasoning that is learnt, which must follow the prompt of inference with thinking on."""
         for key, (off, _) in _SWITCHES.items():
             if key in options and options[key] == off:
@@ -115,8 +121,8 @@ class Template:
         if lost := [name for name, present in used.items() if present and not self.supports(name)]:
             raise EveryRankFault(
                 "template",
-                f"the row has {lost[0]}, which this model's chat template would drop, refuse or mix into an answer; "
-                "use another template, or change the row",
+                f"the row has {lost[0]}, which this model's chat template would drop, refuse, mix into an answer "
+                "or write otherwise than at inference; use another template, or change the row",
             )
         # Walking the row costs as much as rendering it, and is needed only if its text has a match.
         texts = [part.get("text", "") for message in messages for part in message["content"]]
@@ -136,8 +142,9 @@ class Template:
         """The last answer follows the generation prompt, which may keep a thought that the whole chat drops."""
         text, opening = self.write(messages, tools), self.marks.opening
         if self._prompt_keeps_more and messages[-1]["role"] == "assistant":
-            prompt = self._apply(messages[:-1], tools, prompt=True)
-            return prompt.rpartition(opening)[0] + opening + text.rpartition(opening)[2]
+            start, _ = self.marks.answers(text, _count_answers(messages))[-1]
+            history = self._apply(messages[:-1], tools, prompt=True).rpartition(opening)[0]
+            return history + text[text.rfind(opening, 0, start) :]
         return text
 
     def render_document(self, conversation: Conversation) -> str:
@@ -165,20 +172,33 @@ class Template:
         return text.startswith(token) and text.count(token) == 1
 
     def _learn(self, options: Mapping[str, Any]) -> None:
-        """`thought_tags` stand around a thought. `empty_thoughts` are what an answer without one may start with."""
+        """`thought_tags` stand around a thought. `empty_thoughts` are what an answer without one may start with.
+
+        A thought in <think> tags may come out as one beside the text does (`reads_tags`), or after a tag of the
+        template's own (`doubles_tags`).
+        """
         self._options = options
         self.marks = learn_turn_marks(self._apply, self._added)
         self.supports = functools.cache(self._try_feature)
+        # The generation prompt may hold a whole empty thought, which the template leaves out of a finished chat.
+        prefill = self.marks.prefills[self.marks.opening]
+        is_closed = THINK[1] in prefill or len(_TAG.findall(prefill)) > 1
+        self.added_thought = prefill if is_closed and prefill.strip() not in self._apply(two_rounds()) else ""
         before, thought, _ = "".join(self._answers([_QUESTION, reasoned(_ANSWER, "RRR")])).partition("RRR")
         self.writes_reasoning, end = bool(thought), self.marks.bridge.strip()
-        self.thought_tags = dict([_THINK])
+        self.thought_tags = dict([THINK])
         if thought and before.strip() and end:
             self.thought_tags.setdefault(before.strip(), end)
-        chat = [_QUESTION, reasoned(turn("assistant", "<think>RRR</think>AAA"), "RRR"), _QUESTION, _ANSWER]
-        whole = "".join(self._pieces(chat))
-        self._prompt_keeps_more = whole and "RRR" not in whole and "RRR" in self._apply(chat[:3], prompt=True)
+        self._prompt_keeps_more = any(map(self._only_prompt_keeps_thought, _WITH_EARLIER_THOUGHT))
+        by_tags, by_key = ("".join(self._pieces([_QUESTION, own] * 2)) for own in (_TAGGED, reasoned(_ANSWER, "RRR")))
+        self.reads_tags = "".join(by_tags.split()) == "".join(by_key.split())
+        self.doubles_tags = by_tags.rpartition("QQQ")[2].partition("RRR")[0].count("think>") > 1
         starts = (answer.partition("AAA")[0] for answer in self._answers(two_rounds()))
-        self.empty_thoughts = {start for start in starts if (end or _THINK[1]) in start}
+        self.empty_thoughts = {start for start in starts if (end or THINK[1]) in start}
+
+    def _only_prompt_keeps_thought(self, chat: list[Message]) -> bool:
+        whole = "".join(self._pieces(chat))
+        return bool(whole) and "RRR" not in whole and "RRR" in self._apply(chat[:-1], prompt=True)
 
     @functools.cached_property
     def _thinking_on(self) -> dict[str, Any]:
@@ -209,7 +229,7 @@ class Template:
 
         return not is_sound(_ROLES.keys() - {role}) and is_sound(_ROLES)
 
-    def _make_variant(self, options_as_json: str) -> Self:
+    def _make_variant(self, options_as_json: str) -> "Template":
         options, variant = json.loads(options_as_json), copy.copy(self)
         taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"documents"}
         taken |= {"messages", "strftime_now", "raise_exception", *self._tokenizer.special_tokens_map}
@@ -243,9 +263,16 @@ class Template:
 
     def _closed(self, messages: list[Message], tools: Any = None) -> str:
         text = self._apply(messages, tools)
-        if self.marks.last_closing or messages[-1]["role"] != "assistant":
+        marks, last = self.marks, messages[-1]
+        if last["role"] != "assistant":
             return text
-        return text + (self.marks.call_closing if "tool_calls" in messages[-1] else self.marks.closing)
+        if not marks.last_closing:
+            text += marks.call_closing if "tool_calls" in last else marks.closing
+        if self.added_thought and "reasoning_content" not in last:
+            start, _ = marks.answers(text, _count_answers(messages))[-1]
+            if text.endswith(marks.opening + marks.gap, 0, start):
+                return text[: start - len(marks.gap)] + self.added_thought + text[start:]
+        return text
 
     def _can_write(self, messages: list[Message], tools: Any) -> bool:
         try:
@@ -258,7 +285,7 @@ class Template:
         """A made-up chat's text, cut around each answer; or nothing, if the template refuses it."""
         try:
             text = self._closed(messages, tools)
-            answers = self.marks.answers(text, sum(message["role"] == "assistant" for message in messages))
+            answers = self.marks.answers(text, _count_answers(messages))
         except Exception:  # the template's own refusal, which is the fault of a row that meets it
             return []
         edges = [0, *(edge for answer in answers for edge in answer), len(text)]
@@ -277,7 +304,14 @@ class Template:
         pieces = self._pieces(messages, tools)
         answers = [_words(message) for message in messages if message["role"] == "assistant"]
         context = _words([messages, tools]).difference(*answers)
-        return list(map(_words, pieces[1::2])) == answers and context <= _words(pieces[::2])
+        if list(map(_words, pieces[1::2])) != answers or not context <= _words(pieces[::2]):
+            return False
+        return self._unprompted(tool_round()) <= self._unprompted(two_rounds()) if feature == "tool calls" else True
+
+    def _unprompted(self, chat: list[Message]) -> int:
+        """The openings that it has, and that the generation prompt of its last answer lacks."""
+        opening = self.marks.opening
+        return self._apply(chat).count(opening) - self._apply(chat[:-1], prompt=True).count(opening)
 
     def _chat_tokens(self, special: list[str]) -> list[str]:
         """Those that the template writes around answers. Those that answers hold are the model's to write."""
@@ -286,7 +320,7 @@ class Template:
         trials = [self._split(trial.messages, trial.tools) for trial in _FEATURES.values()]
         outside = " ".join(text for text, _ in trials)
         inside = " ".join([prefill, *(text for _, text in trials)])
-        special = [token for token in special if token not in _THINK]
+        special = [token for token in special if token not in THINK]
         return [token for token in special if token in plain or (token in outside and token not in inside)]
 
     def _with_brackets(self, noun: str, marker: str, added: list[Any]) -> str:
@@ -297,6 +331,10 @@ class Template:
         around = f"(?:{'|'.join(map(re.escape, extra))})*" if extra else ""
         found = re.search(f"{around}{re.escape(marker)}{around}", with_item)
         return found[0] if found else marker
+
+
+def _count_answers(messages: list[Message]) -> int:
+    return sum(message["role"] == "assistant" for message in messages)
 
 
 def _text_of(message: Message) -> str:

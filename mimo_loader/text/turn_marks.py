@@ -33,6 +33,12 @@ class TurnMarks:
     def closings(self) -> set[str]:
         return {self.closing, self.last_closing or self.closing, self.call_closing}
 
+    @property
+    def gap(self) -> str:
+        """The space that the generation prompt writes after `opening`."""
+        prefill = self.prefills[self.opening]
+        return prefill.removesuffix(prefill.lstrip())
+
     def answers(self, text: str, expected: int) -> list[Range]:
         """The characters of each answer, with its end-of-turn token."""
         spans: list[Range] = []
@@ -103,7 +109,8 @@ def learn_turn_marks(render: Callable[..., str], added_tokens: Sequence[str]) ->
     except Exception as error:  # a template may raise anything
         raise _unfit(f"write out a plain chat of two rounds ({error!r})", "takes lists of typed parts") from error
 
-    common = _common(before_first, before_second, with_thought)
+    # <think> and </think> begin alike, and an opening must not end within either.
+    common = _common(before_first, before_second, with_thought).removesuffix("<")
     if prompt != question_end and common.startswith(prompt):  # the rest is the model's to write
         common = prompt
     opening = _opening(text, common.rstrip(), added_tokens)
@@ -112,6 +119,8 @@ def learn_turn_marks(render: Callable[..., str], added_tokens: Sequence[str]) ->
     if end_token and bridge.startswith(end_token):  # it ends a thought too, and a further token may end the turn
         end_token = _last_token(_common(after_first, after_second), added_tokens) or end_token
     closing = end_token or after_first.strip()
+    if opening and opening in after_second:
+        raise _unfit("end a chat with its last answer: it always opens another", "reads add_generation_prompt")
     if not opening or not closing or text.count(opening) != 2:
         raise _unfit(f"set answers apart from questions: it writes {text!r}", "names each turn's role")
 

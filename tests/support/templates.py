@@ -29,6 +29,8 @@ STOP = re.compile(
 WORD = re.compile(r"(?:ask|say|mull|call|got|rule)_\d+_")
 NEVER_DROPPED = r"(?:ask|say|got|rule)_\d+_"
 EMPTY = re.compile(r"\s*((<think>)?\s*</think>|<\|channel>thought\n<channel\|>)\s*")
+PRINTED = re.compile("""['"]text['"]""")  # a list of parts, where the template wanted a string
+OPEN = re.compile(r"(<think>|<\|channel>thought)\n?\Z")
 DATE = datetime.date(2025, 1, 1)
 
 
@@ -53,7 +55,7 @@ def load(name):
             given = [turn | {"content": text_of(turn)} if turn["role"] in roles else turn for turn in turns]
             with contextlib.suppress(Exception):
                 text = words.apply_chat_template(given, **options)
-                if "'text'" not in text and {*WORD.findall(text)} >= {*re.findall(NEVER_DROPPED, str(turns))}:
+                if not PRINTED.search(text) and {*WORD.findall(text)} >= {*re.findall(NEVER_DROPPED, str(turns))}:
                     return text
         return words.apply_chat_template(given, **options)
 
@@ -120,30 +122,29 @@ def judge(name, plan, weights=None, options=None, tags=False):
         return {re.sub(r", which this.*|, for which.*|;.*|:.*", "", str(fault).removeprefix("the row has "))}
     places = [place for place, weight in zip(places, weights, strict=True) if weight]
     thoughts = [turns[place]["reasoning_content"] for place in places if "reasoning_content" in turns[place]]
-    options = (thinking_on(name) if thoughts else {}) | (options or {})
-    if "mull_1_" not in stock(turns_of("uA"), **options):  # it knows thoughts only as text
-        turns = given
+    if tags and "mull_1_" not in stock(turns_of("uA"), **thinking_on(name)):  # tags are just text to it
+        turns, options = given, options or {}
+    else:
+        options = (thinking_on(name) if thoughts else {}) | (options or {})
     whole, notes = stock(turns, **options), set()
     is_lossless = all(thought in whole for thought in thoughts)
     assert len(sequences) == 1 or not is_lossless
     for place, (before, learnt) in zip(places, (answer for own in sequences for answer in own), strict=True):
         assert {*WORD.findall(learnt)} == {*WORD.findall(str(turns[place]))}, learnt
-        assert STOP.search(learnt) and "'text'" not in before + learnt, (before, learnt)
+        assert STOP.search(learnt) and not PRINTED.search(before + learnt), (before, learnt)
         assert not EMPTY.match(learnt), learnt
         assert {*re.findall(NEVER_DROPPED, str(turns[:place]))} <= {*WORD.findall(before)}
         prompt, alone = stock(turns[:place], True, **options), stock(turns[: place + 1], **options)
         if len(sequences) == 1 and place != places_of(turns)[-1] and not whole.startswith(alone.rstrip()):
             continue  # one sequence shows an earlier answer as history
-        shared = os.path.commonprefix([prompt, alone])  # noqa: RUF071 (no paths)
-        if WORD.search(prompt, len(shared)):
-            notes.add("! its prompt has another history")
-            assert before == prompt and learnt in alone, (before, prompt)
+        assert alone.rstrip().endswith((learnt, STOP.sub("", learnt))) or learnt in alone, (learnt, alone)
+        if before == prompt:
             continue
-        assert (before + learnt).startswith(alone.rstrip()) or alone.startswith(before + learnt), (learnt, alone)
-        if before == prompt or (before.startswith(shared) and is_empty_thought(before, shared)):
+        assert "mull" not in learnt, (before, prompt)
+        if EMPTY.fullmatch(before, len(opened := OPEN.sub("", prompt))) and before.startswith(opened):
             continue
-        assert shared != prompt or name.startswith("diffusion_gemma"), (before, prompt)  # which adds a turn's opening
-        notes.add("! its prompt ends otherwise")
+        assert before == opened != prompt, (before, prompt)
+        notes.add("! no thought")
     return notes
 
 
