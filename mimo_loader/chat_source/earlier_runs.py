@@ -44,7 +44,8 @@ def with_fingerprints(
 def had_other_digest(saved: EarlierState, reader: SampleReader) -> bool:
     """Whether the release that saved the state would have had another digest for the same processor."""
     may_have_ignored_size = "size" in reader.config.processor_kwargs
-    return may_have_ignored_size or (saved.had_the_days_date and reader.processor.builder.template.writes_date)
+    template = reader.processor.builder.template
+    return may_have_ignored_size or bool(template.added_thought) or (saved.had_the_days_date and template.writes_date)
 
 
 def carry_over(found: Match, reader: SampleReader, planner: Planner, layout: Layout) -> Match:

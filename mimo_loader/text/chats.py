@@ -63,25 +63,20 @@ def chats_of(conversation: Conversation, template: Template) -> Iterable[Chat]:
 
 def _chats(conversation: Conversation, template: Template) -> Iterable[Chat]:
     weights = conversation.weights
-    if template.writes_reasoning:
-        # A template that reads the tags itself gets them as they are, unless there is a thought beside them too.
-        turns = [
-            own if template.reads_tags and "reasoning_content" not in own else _untagged(own, template)
-            for own in conversation.messages
-        ]
+    if template.writes_reasoning or template.doubles_tags:  # or else tags are just text
+        turns = [_as_template_reads(message, template) for message in conversation.messages]
         conversation = dataclasses.replace(conversation, messages=turns)
-    elif template.doubles_tags and any(_only_text(own).lstrip().startswith(THINK[0]) for own in _learnt(conversation)):
-        raise _no_place()
     messages, tools = template.escaped(conversation)
     traced = list(map(_traced, messages))
     thoughts = [new is not old for new, old in zip(traced, messages, strict=True) if old["role"] == "assistant"]
     if not any(thoughts):
         return [Chat(template.write(messages, tools), range(len(conversation.media)), weights, template)]
-    text = template.write_reasoned(traced, tools)
+    text = template.write(traced, tools)
     for thought, weight, span in zip(thoughts, weights, template.marks.answers(text, len(weights)), strict=True):
         if weight and thought and text.find(_TRACER, *span) < 0:
             return _split(traced, thoughts, tools, weights, template)
-    return [Chat(text.replace(_TRACER, ""), range(len(conversation.media)), weights, template)]
+    text = template.as_prompted(text, traced, tools).replace(_TRACER, "")
+    return [Chat(text, range(len(conversation.media)), weights, template)]
 
 
 class _Draft(NamedTuple):
@@ -101,7 +96,8 @@ def _split(
     learnt = [number for number, weight in enumerate(weights) if weight]
 
     def write(last: int) -> _Draft:
-        text = template.write_reasoned(messages[: places[last] + 1], tools)
+        turns = messages[: places[last] + 1]
+        text = template.as_prompted(template.write(turns, tools), turns, tools)
         spans = template.marks.answers(text, last + 1)
         lost = {number for number, span in enumerate(spans) if thoughts[number] and text.find(_TRACER, *span) < 0}
         if last in lost:
@@ -135,18 +131,21 @@ def _split(
     yield finish(first, draft)
 
 
-def _learnt(conversation: Conversation) -> Iterator[Message]:
-    answers = (message for message in conversation.messages if message["role"] == "assistant")
-    return itertools.compress(answers, conversation.weights)
-
-
 def _has_thought_to_learn(conversation: Conversation, template: Template) -> bool:
-    for answer in _learnt(conversation):
+    answers = (message for message in conversation.messages if message["role"] == "assistant")
+    for answer in itertools.compress(answers, conversation.weights):
         if "reasoning_content" not in answer and (untagged := _untagged(answer, template)) is not answer:
             answer = untagged if template.with_thinking({}).writes_reasoning else answer  # or else tags are just text
         if answer.get("reasoning_content", "").strip():
             return True
     return False
+
+
+def _as_template_reads(message: Message, template: Template) -> Message:
+    """A template that reads <think> tags gets a thought in them as it is, with the row's own spaces."""
+    untagged = _untagged(message, template)
+    is_only_in_tags = "reasoning_content" in untagged and "reasoning_content" not in message
+    return message if is_only_in_tags and template.reads_tags("tool_calls" in message) else untagged
 
 
 def _untagged(message: Message, template: Template) -> Message:

@@ -138,9 +138,9 @@ class Template:
                 raise
             raise EveryRankFault("template", f"the chat template refuses the row: {error}; mend its turns") from None
 
-    def write_reasoned(self, messages: list[Message], tools: Any) -> str:
-        """The last answer follows the generation prompt, which may keep a thought that the whole chat drops."""
-        text, opening = self.write(messages, tools), self.marks.opening
+    def as_prompted(self, text: str, messages: list[Message], tools: Any) -> str:
+        """A written chat's last answer after its generation prompt, which may keep a thought that the chat drops."""
+        opening = self.marks.opening
         if self._prompt_keeps_more and messages[-1]["role"] == "assistant":
             start, _ = self.marks.answers(text, _count_answers(messages))[-1]
             history = self._apply(messages[:-1], tools, prompt=True).rpartition(opening)[0]
@@ -174,8 +174,7 @@ class Template:
     def _learn(self, options: Mapping[str, Any]) -> None:
         """`thought_tags` stand around a thought. `empty_thoughts` are what an answer without one may start with.
 
-        A thought in <think> tags may come out as one beside the text does (`reads_tags`), or after a tag of the
-        template's own (`doubles_tags`).
+        `doubles_tags` is whether it writes a think tag of its own before those in an answer's text.
         """
         self._options = options
         self.marks = learn_turn_marks(self._apply, self._added)
@@ -190,11 +189,20 @@ class Template:
         if thought and before.strip() and end:
             self.thought_tags.setdefault(before.strip(), end)
         self._prompt_keeps_more = any(map(self._only_prompt_keeps_thought, _WITH_EARLIER_THOUGHT))
-        by_tags, by_key = ("".join(self._pieces([_QUESTION, own] * 2)) for own in (_TAGGED, reasoned(_ANSWER, "RRR")))
-        self.reads_tags = "".join(by_tags.split()) == "".join(by_key.split())
+        self.reads_tags = functools.cache(self._try_tags)
+        by_tags = "".join(self._pieces([_QUESTION, _TAGGED]))
         self.doubles_tags = by_tags.rpartition("QQQ")[2].partition("RRR")[0].count("think>") > 1
         starts = (answer.partition("AAA")[0] for answer in self._answers(two_rounds()))
         self.empty_thoughts = {start for start in starts if (end or THINK[1]) in start}
+
+    def _try_tags(self, has_calls: bool) -> bool:
+        """Whether a thought in <think> tags comes out as one beside the text does, but for spaces."""
+        question, call, *rest = tool_round(text="AAA") if has_calls else [_QUESTION, _ANSWER]
+        by_tags, by_key = (
+            "".join("".join(self._pieces([question, answer, *rest] * 2)).split())
+            for answer in (call | _TAGGED, reasoned(call, "RRR"))
+        )
+        return bool(by_tags) and by_tags == by_key
 
     def _only_prompt_keeps_thought(self, chat: list[Message]) -> bool:
         whole = "".join(self._pieces(chat))

@@ -54,7 +54,8 @@ class TurnMarks:
             raise EveryRankFault(
                 "template",
                 f"the row has {expected} answers, but {len(spans)} stand between {self.opening!r} and "
-                f"{self.closing!r} in the template's output; make user and assistant turns alternate",
+                f"{self.closing!r} in the template's output; make user and assistant turns alternate, or use "
+                "another template",
             )
         return spans
 
@@ -153,11 +154,9 @@ def _opening(text: str, common: str, added_tokens: Sequence[str]) -> str:
 
     It starts at a control token, since what comes before that may differ after a tool's turn.
     """
-    for start in sorted((common.rfind(token) for token in added_tokens if token in common), reverse=True):
-        ending = common[start:].lstrip()
-        if text.count(ending) == 2 and ending not in added_tokens:
-            return ending
-    return common.lstrip()
+    endings = (common[common.rfind(token) :].lstrip() for token in added_tokens if token in common)
+    telling = [ending for ending in endings if text.count(ending) == 2]
+    return min(telling, key=lambda ending: (ending in added_tokens, len(ending)), default=common.lstrip())
 
 
 def _common(*texts: str) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import functools
 import importlib.util
-import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -31,6 +30,16 @@ NEVER_DROPPED = r"(?:ask|say|got|rule)_\d+_"
 EMPTY = re.compile(r"\s*((<think>)?\s*</think>|<\|channel>thought\n<channel\|>)\s*")
 PRINTED = re.compile("""['"]text['"]""")  # a list of parts, where the template wanted a string
 OPEN = re.compile(r"(<think>|<\|channel>thought)\n?\Z")
+ROLES = {"s": ("system", "rule"), "u": ("user", "ask"), "i": ("user", "ask")}
+AS_STOCK, AS_PROMPTED, SPLIT, PAIR, NO_IMAGES = "one sequence", "one sequence, shorter or as prompted", "split", "pair", "images"
+REFUSED_PLANS = {
+    "tool calls": "ucaua",
+    "answers": "ucca",
+    "several tool calls in one answer": "uda",
+    "text beside a tool call": "uta",
+    "a system turn": "sua",
+    "a later system turn": "uasua",
+}
 DATE = datetime.date(2025, 1, 1)
 
 
@@ -49,7 +58,7 @@ def load(name):
 
     def stock(turns, prompt=False, **options):
         """With lists of parts, or else with strings in as many roles as it takes to get all words out."""
-        turns = [turn | dict.fromkeys(("reasoning", "thinking"), turn["reasoning_content"]) if "reasoning_content" in turn else turn for turn in turns]
+        turns = list(map(with_all_keys, turns))
         options |= {"chat_template": clock + source, "tokenize": False, "add_generation_prompt": prompt}
         for roles in ((), ("tool",), ("system",), ("tool", "system"), ("tool", "system", "user", "assistant")):
             given = [turn | {"content": text_of(turn)} if turn["role"] in roles else turn for turn in turns]
@@ -63,30 +72,42 @@ def load(name):
 
 
 def text_of(turn):
-    return "".join(part["text"] for part in turn["content"])
+    return "".join(part.get("text", "") for part in turn["content"])
+
+
+def said(role, text):
+    return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
 def turns_of(plan, thought="mull_{}_"):
-    """A letter for each turn: system, user, answer, call, text with a call, double call. A capital has reasoning."""
+    """A letter for each turn: system, user, image, answer, call, text with a call, double call. Capitals reason."""
     turns = []
     for number, letter in enumerate(plan):
         kind = letter.lower()
-        role, word = {"s": ("system", "rule"), "u": ("user", "ask")}.get(kind, ("assistant", "say"))
-        text = f"{word}_{0 if number == plan.index('u') else number + 1}_"
-        turn = {"role": role, "content": [] if kind in "cd" else [{"type": "text", "text": text}]}
-        turns.append(turn | ({"reasoning_content": thought.format(number)} if letter.isupper() else {}))
+        role, word = ROLES.get(kind, ("assistant", "say"))
+        turn = {"role": role, "content": []} if kind in "cd" else said(role, f"{word}_{number}_")
+        if kind == "i":
+            turn["content"].insert(0, {"type": "image"})
+        if letter.isupper():
+            turn["reasoning_content"] = thought.format(number)
+        turns.append(turn)
         for own in range(2 * number, 2 * number + {"c": 1, "t": 1, "d": 2}.get(kind, 0)):
             call = {"id": f"{own:09}", "type": "function", "function": {"name": f"call_{own}_", "arguments": {"x": 1}}}
-            next(turn for turn in turns[::-1] if turn["role"] == "assistant").setdefault("tool_calls", []).append(call)
-            turns.append({"role": "tool", "tool_call_id": call["id"], "content": [{"type": "text", "text": f"got_{own}_"}]})
+            turn.setdefault("tool_calls", []).append(call)
+            turns.append(said("tool", f"got_{own}_") | {"tool_call_id": call["id"]})
     return turns
+
+
+def with_all_keys(turn):
+    thought = turn.get("reasoning_content")
+    return turn | {"reasoning": thought, "thinking": thought} if thought else turn
 
 
 def tagged(turns):
     """With the reasoning in the answers' own text."""
     for turn in map(dict, turns):
         if thought := turn.pop("reasoning_content", ""):
-            turn["content"] = [{"type": "text", "text": f"<think>\n{thought}\n</think>\n\n{text_of(turn)}"}]
+            turn |= said("assistant", f"<think>\n{thought}\n</think>\n\n{text_of(turn)}")
         yield turn
 
 
@@ -94,13 +115,19 @@ def places_of(turns):
     return [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
 
 
-def written(name, turns, weights=None, options=None, rejected=None):
-    """For each sequence, the text before each learnt answer and that answer."""
-    weights = weights or [1] * len(places_of(turns))
-    other = rejected and Conversation(rejected, weights=weights, options=options or {})
-    conversation = Conversation(turns, weights=weights, options=options or {}, rejected=other)
-    chats = chats_of(conversation, load(name)[0])
-    return [[(chat.text[:a], chat.text[a:b]) for (a, b), _ in chat.learnt(chat.text)] for chat in chats]
+def images_in(turns):
+    return sum(part["type"] == "image" for turn in turns for part in turn["content"])
+
+
+def chats(name, turns, weights=None, options=None, rejected=None):
+    weights, media = weights or [1] * len(places_of(turns)), [object() for _ in range(images_in(turns))]
+    other = rejected and Conversation(rejected, media, weights=weights, options=options or {})
+    return chats_of(Conversation(turns, media, weights=weights, options=options or {}, rejected=other), load(name)[0])
+
+
+def answers_of(chat):
+    """The text before each learnt answer, and that answer."""
+    return [(chat.text[:start], chat.text[start:stop]) for (start, stop), _ in chat.learnt(chat.text)]
 
 
 def thinking_on(name):
@@ -110,63 +137,93 @@ def thinking_on(name):
     return {"thinking": True} if name.startswith("deepseekv3") else {"enable_thinking": True}
 
 
-def judge(name, plan, weights=None, options=None, tags=False):
-    """Asserts what must hold. Returns the reason for a refusal, or where the template contradicts itself."""
+def judge(name, plan, weights=None, tags=False):
+    """Asserts what must hold, and returns how the chat was written or why it was refused."""
     turns, stock = turns_of(plan), load(name)[1]
-    places = places_of(turns)
-    weights = weights or [1] * len(places)
-    given = list(tagged(turns)) if tags else turns
-    try:
-        sequences = written(name, given, weights, options)
-    except EveryRankFault as fault:
-        return {re.sub(r", which this.*|, for which.*|;.*|:.*", "", str(fault).removeprefix("the row has "))}
-    places = [place for place, weight in zip(places, weights, strict=True) if weight]
+    weights = weights or [1] * len(places_of(turns))
+    places = [place for place, weight in zip(places_of(turns), weights, strict=True) if weight]
     thoughts = [turns[place]["reasoning_content"] for place in places if "reasoning_content" in turns[place]]
-    if tags and "mull_1_" not in stock(turns_of("uA"), **thinking_on(name)):  # tags are just text to it
-        turns, options = given, options or {}
-    else:
-        options = (thinking_on(name) if thoughts else {}) | (options or {})
-    whole, notes = stock(turns, **options), set()
-    is_lossless = all(thought in whole for thought in thoughts)
-    assert len(sequences) == 1 or not is_lossless
-    for place, (before, learnt) in zip(places, (answer for own in sequences for answer in own), strict=True):
+    given, options = list(tagged(turns)) if tags else turns, thinking_on(name) if thoughts else {}
+    if images_in(turns) and stock(turns_of("i")) == stock(turns_of("u")):
+        return NO_IMAGES  # the builder counts the markers
+    try:
+        sequences = list(chats(name, given, weights))
+    except EveryRankFault as fault:
+        return judge_refusal(name, given, places, fault)
+    if tags and "mull_1_" not in stock(turns_of("uA"), **options):  # tags are just text to it
+        turns, options, thoughts = given, {}, []
+    # A thought in tags keeps the row's own spaces.
+    tidy = (lambda text: "".join(text.split())) if tags else str
+    whole = stock(turns, **options)
+    assert len(sequences) == 1 or not all(thought in whole for thought in thoughts)
+    answers = [(chat, *answer) for chat in sequences for answer in answers_of(chat)]
+    for place, (chat, before, learnt) in zip(places, answers, strict=True):
         assert {*WORD.findall(learnt)} == {*WORD.findall(str(turns[place]))}, learnt
-        assert STOP.search(learnt) and not PRINTED.search(before + learnt), (before, learnt)
-        assert not EMPTY.match(learnt), learnt
+        assert learnt.count("say_") <= 1 and learnt.count("mull_") <= 1, learnt
+        assert STOP.search(learnt) and not EMPTY.match(learnt) and not PRINTED.search(before + learnt), learnt
         assert {*re.findall(NEVER_DROPPED, str(turns[:place]))} <= {*WORD.findall(before)}
         prompt, alone = stock(turns[:place], True, **options), stock(turns[: place + 1], **options)
-        if len(sequences) == 1 and place != places_of(turns)[-1] and not whole.startswith(alone.rstrip()):
-            continue  # one sequence shows an earlier answer as history
-        assert alone.rstrip().endswith((learnt, STOP.sub("", learnt))) or learnt in alone, (learnt, alone)
-        if before == prompt:
-            continue
-        assert "mull" not in learnt, (before, prompt)
-        if EMPTY.fullmatch(before, len(opened := OPEN.sub("", prompt))) and before.startswith(opened):
-            continue
-        assert before == opened != prompt, (before, prompt)
-        notes.add("! no thought")
-    return notes
+        is_history = len(sequences) == 1 and place != places_of(turns)[-1]
+        assert any(tidy(STOP.sub("", learnt)) in tidy(text) for text in (alone, whole)), (learnt, alone)
+        if tidy(before) != tidy(prompt):
+            assert not (thoughts and "mull" in learnt), (before, prompt)
+            assert is_without_thought(before, prompt) or (is_history and whole.startswith(before)), (before, prompt)
+        last = int(re.findall(r"ask_(\d+)_", chat.text)[-1])
+        assert list(chat.items) == list(range(plan[: last + 1].count("i")))
+    if len(sequences) > 1:
+        return SPLIT
+    return AS_STOCK if tidy(whole) in (tidy(sequences[0].text), tidy(STOP.sub("", sequences[0].text))) else AS_PROMPTED
 
 
-def is_empty_thought(before, prompt):
-    return any(EMPTY.fullmatch(before, start) for start in range(max(len(prompt) - 9, 0), len(prompt) + 1))
+def is_without_thought(before, prompt):
+    """Whether the thought that the prompt opens is empty here, or left out."""
+    opened = OPEN.sub("", prompt)
+    return before == opened or (before.startswith(opened) and EMPTY.fullmatch(before, len(opened)))
+
+
+def judge_refusal(name, turns, places, fault):
+    """Asserts that its reason is true of the stock template."""
+    if "has no place" not in str(fault):
+        reason = re.sub(r", which this.*|, but.*", "", re.sub(r"the row has (\d+ )?", "", str(fault)))
+        assert is_miswritten(name, turns_of(REFUSED_PLANS[reason])), fault
+        return reason
+    lost = []
+    for place in places:
+        text = load(name)[1](turns[: place + 1], **thinking_on(name))
+        lost += [own not in text or "<think><think>" in text for own in re.findall(r"mull_\d+_", str(turns[place]))]
+    assert any(lost)
+    return "reasoning"
+
+
+def is_miswritten(name, turns):
+    """Whether the template refuses the chat, drops or moves a word, or writes an answer otherwise than it prompts."""
+    stock = load(name)[1]
+    try:
+        text, prompt = stock(turns), stock(turns[:-1], True)
+    except Exception:
+        return True
+    if list(dict.fromkeys(WORD.findall(text))) != WORD.findall(str(turns)):
+        return True
+    between = re.search(r"(?s)got_\d+_((?:(?!got_).)*)say_", text)
+    return not text.startswith(OPEN.sub("", prompt)) or bool(between and not between[1].strip())
 
 
 def judge_pair(name, plan):
-    """The rejected side has no reasoning. TRL cuts a side where it parts from the generation prompt."""
+    """The rejected side has no reasoning. As in TRL, a side is cut where it parts from the generation prompt."""
     chosen, stock = turns_of(plan), load(name)[1]
-    sides = [chosen, [*chosen[:-1], {"role": "assistant", "content": [{"type": "text", "text": "No"}]}]]
+    sides, places = [chosen, [*chosen[:-1], said("assistant", "say_99_")]], places_of(chosen)
+    if images_in(chosen) and stock(turns_of("i")) == stock(turns_of("u")):
+        return NO_IMAGES
     try:
-        sequences = written(name, chosen, [0] * (len(places_of(chosen)) - 1) + [1], rejected=sides[1])
-    except EveryRankFault:
-        return
+        sequences = chats(name, chosen, [0] * (len(places) - 1) + [1], rejected=sides[1])
+    except EveryRankFault as fault:
+        return judge_refusal(name, chosen, places[-1:], fault)
     options = thinking_on(name) if plan[-1].isupper() else {}
     prompt = stock(chosen[:-1], True, **options)
-    for side, [(before, learnt)] in zip(sides, sequences, strict=True):
-        text = stock(side, **options)
-        shared = os.path.commonprefix([prompt, text])  # noqa: RUF071 (no paths)
-        if WORD.search(prompt, len(shared)):  # where TRL would score the history
-            assert before == prompt and text.endswith(learnt), (before, prompt)
-        else:
-            assert text in (before + learnt, STOP.sub("", before + learnt)), (before, learnt, text)
-            assert before in (shared, re.sub("<[^>]*$", "", shared)), (before, shared)  # a token is not cut in two
+    for side, chat in zip(sides, sequences, strict=True):
+        [(before, learnt)], text = answers_of(chat), stock(side, **options)
+        assert {*WORD.findall(learnt)} == {*WORD.findall(str(side[-1]))} and before + learnt == chat.text
+        assert text.endswith((learnt, STOP.sub("", learnt))) and len(chat.items) == images_in(side)
+        assert before == prompt or not text.startswith(prompt), (before, prompt)
+        assert before in (prompt, prompt.rstrip(), OPEN.sub("", prompt)), (before, prompt)
+    return PAIR
