@@ -107,7 +107,8 @@ def _split(
     def end_of_round(first: int) -> int:
         """The last learnt answer before a question follows a thought, which is where templates drop that."""
         thought = next((places[own] for own in range(first, len(places)) if thoughts[own]), len(messages))
-        question = next((own for own in range(thought, len(messages)) if messages[own]["role"] == "user"), len(messages))
+        questions = (own for own in range(thought, len(messages)) if messages[own]["role"] == "user")
+        question = next(questions, len(messages))
         return max(own for own in learnt if places[own] < question)
 
     def finish(first: int, draft: _Draft) -> Chat:

@@ -199,7 +199,7 @@ class Template:
         """Whether a thought in <think> tags comes out as one beside the text does, but for spaces."""
         question, call, *rest = tool_round(text="AAA") if has_calls else [_QUESTION, _ANSWER]
         by_tags, by_key = (
-            "".join("".join(self._pieces([question, answer, *rest] * 2)).split())
+            "".join("".join(self._pieces([question, answer, *rest, question, answer])).split())
             for answer in (call | _TAGGED, reasoned(call, "RRR"))
         )
         return bool(by_tags) and by_tags == by_key

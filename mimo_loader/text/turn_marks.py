@@ -8,7 +8,6 @@ import functools
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ..errors import ConfigError, EveryRankFault
 from ..sources.conversation import Message

@@ -131,3 +131,12 @@ def test_a_run_on_reasoning_goes_on_with_the_same_samples_although_they_are_spli
     # Packs are filled anew, and a global batch is balanced anew.
     same = {"padded": 22, "balanced": 6, "packed": 0}[name]
     assert ids(batches)[:same] == case["next_ids"][:same]
+
+
+def test_a_run_goes_on_with_the_same_samples_although_they_get_the_prompts_empty_thought_now(tmp_path):
+    case = json.loads((FOLDER / "empty_thought_state.json").read_text())
+    template = {"chat_template": (FOLDER / "empty_thought.jinja").read_text()}
+    own = loading.config(FOLDER / "long.jsonl", processor_kwargs=template, cache_dir=tmp_path, **case["config"])
+    batches = loading.read(own, count=5, state=case["state"])
+    assert ids(batches) == case["next_ids"]
+    assert sum(batch.num_tokens for batch in batches) == case["tokens"] + 10 * len("<think></think>")

@@ -31,10 +31,16 @@ EMPTY = re.compile(r"\s*((<think>)?\s*</think>|<\|channel>thought\n<channel\|>)\
 PRINTED = re.compile("""['"]text['"]""")  # a list of parts, where the template wanted a string
 OPEN = re.compile(r"(<think>|<\|channel>thought)\n?\Z")
 ROLES = {"s": ("system", "rule"), "u": ("user", "ask"), "i": ("user", "ask")}
-AS_STOCK, AS_PROMPTED, SPLIT, PAIR, NO_IMAGES = "one sequence", "one sequence, shorter or as prompted", "split", "pair", "images"
+AS_STOCK, AS_PROMPTED, SPLIT, PAIR, NO_IMAGES = (
+    "one sequence",
+    "one sequence, shorter or as prompted",
+    "split",
+    "pair",
+    "images",
+)
+UNCOUNTED = "answers"  # whose number the template's output belies
 REFUSED_PLANS = {
-    "tool calls": "ucaua",
-    "answers": "ucca",
+    "tool calls": "uca ucaua",
     "several tool calls in one answer": "uda",
     "text beside a tool call": "uta",
     "a system turn": "sua",
@@ -185,7 +191,9 @@ def judge_refusal(name, turns, places, fault):
     """Asserts that its reason is true of the stock template."""
     if "has no place" not in str(fault):
         reason = re.sub(r", which this.*|, but.*", "", re.sub(r"the row has (\d+ )?", "", str(fault)))
-        assert is_miswritten(name, turns_of(REFUSED_PLANS[reason])), fault
+        if reason != UNCOUNTED:
+            options = thinking_on(name) if "mull_" in str(turns) else {}
+            assert any(is_miswritten(name, turns_of(own), **options) for own in REFUSED_PLANS[reason].split()), fault
         return reason
     lost = []
     for place in places:
@@ -195,17 +203,23 @@ def judge_refusal(name, turns, places, fault):
     return "reasoning"
 
 
-def is_miswritten(name, turns):
-    """Whether the template refuses the chat, drops or moves a word, or writes an answer otherwise than it prompts."""
-    stock = load(name)[1]
+def is_miswritten(name, turns, **options):
+    """Whether the template refuses the chat, drops or moves a word, leaves an answer open, or belies its prompt."""
+    stock = functools.partial(load(name)[1], **options)
     try:
         text, prompt = stock(turns), stock(turns[:-1], True)
     except Exception:
         return True
-    if list(dict.fromkeys(WORD.findall(text))) != WORD.findall(str(turns)):
-        return True
-    between = re.search(r"(?s)got_\d+_((?:(?!got_).)*)say_", text)
-    return not text.startswith(OPEN.sub("", prompt)) or bool(between and not between[1].strip())
+    first = stock(turns_of("u"), True)
+    opening = OPEN.sub("", first.removeprefix(stock(turns_of("u"))))
+    ends = re.findall(r"say_\d+_\s*(<[^>]*>)(?=.*say_)", text, re.DOTALL)
+    return (
+        list(dict.fromkeys(WORD.findall(text))) != WORD.findall(str(turns))
+        or not all(map(STOP.search, ends))
+        or not text.startswith(OPEN.sub("", prompt))
+        or text.count(opening) != prompt.count(opening)
+        or (turns[1]["role"] == "assistant" and stock(turns_of("ua")).startswith(first) and first not in text)
+    )
 
 
 def judge_pair(name, plan):
