@@ -218,7 +218,7 @@ class Template:
             except EveryRankFault:  # it has no such option
                 return ""
 
-        default, options = prompt(), {}
+        default, options = prompt(), dict[str, Any]()
         for key, (off, on) in _SWITCHES.items():
             # A template may take an effort that it does not know for its default one.
             if (not off or str(off) in default) and prompt(**{key: off}) == default:

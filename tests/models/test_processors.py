@@ -166,7 +166,7 @@ def test_tools_that_the_template_would_drop_make_a_bad_sample(saved):
     ("kind", "expected"),
     [
         ("qwen2.5", "one<|im_end|>two<|im_end|>"),
-        ("qwen3.5", "one<|im_end|></think>\n\ntwo<|im_end|>"),
+        ("qwen3.5", "one<|im_end|>two<|im_end|>"),
         ("smolvlm", " one<end_of_utterance> two<end_of_utterance>"),
         ("llava", " one</s> two</s>"),
         ("gemma3", "one<end_of_turn>two<end_of_turn>"),
