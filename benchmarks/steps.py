@@ -1,4 +1,4 @@
-"""The time of a step: simulated, and on Megatron's real schedule with stages that sleep for as long as they would work."""
+"""The time of a step: simulated, and on Megatron's real schedule with stages that sleep instead of working."""
 
 import argparse
 import threading

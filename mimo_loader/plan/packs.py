@@ -59,7 +59,8 @@ class PackSlots(SampleSlots):
             return Served()
         window = self._packs(cursor.position)
         _, positions, slots = self.flat(cursor, max(received, default=-1) + 1)
-        before = window.positions[: window.edges[cursor.pack_offset]]
+        # A saved cursor may lie past the window's packs, if lengths have changed.
+        before = window.positions[: window.edges[: cursor.pack_offset + 1][-1]]
         return Served.of(cursor.position, np.append(before, positions[np.isin(slots, received)]))
 
     def advance(self, cursor: Cursor, count: int) -> Cursor:

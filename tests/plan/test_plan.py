@@ -122,6 +122,24 @@ def test_a_run_whose_lengths_change_draws_each_sample_once_through_further_resum
     assert set(itertools.product(range(40), range(2))) <= set(drawn)
 
 
+def test_a_state_may_lie_past_all_the_packs_that_new_lengths_give_its_window():
+    own, identity = LoaderConfig(micro_batch_size=1, seq_length=20, packing="full"), Identity([DatasetIdentity()])
+
+    def stream(length):
+        def lengths(sample_ids):
+            return np.full_like(sample_ids, length)
+
+        costs = Costs(ONE, [Load("language", lengths)], lengths)
+        return Stream.of(own, [BlendEntry(40, index_digest=str(length))], [1], costs)
+
+    schedule = Schedule.new(stream(20))
+    schedule.skip(30)
+    state = upgrade(resume.save(schedule, identity).to_dict())
+    resumed = resume.restore(stream(2), state, identity, resume.Request(accept_changes=True))
+    rest = [draw for step in itertools.islice(schedule.steps(), 10) for draw in step.slots[0]]
+    assert sorted(next(resumed.steps()).slots[0]) == sorted(rest)
+
+
 def test_after_a_change_of_weights_each_dataset_goes_on_from_its_own_place(blend):
     before = config(dataset=blend(a=1, b=1), micro_batch_size=5)
     whole = ids(read(before, count=20))
