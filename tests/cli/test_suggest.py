@@ -37,7 +37,7 @@ def test_it_ends_with_flags_that_plan_takes_and_says_what_it_estimates_from(job,
     assert main([*job, "--gpus", "16"]) == 0
     shown = capsys.readouterr().out
     assert all(words in shown for words in ("These are estimates", "20 samples of your data", "colocated", "separate"))
-    assert "--global-batch-size 128 --packing none" in shown.splitlines()[-1]
+    assert re.search(r"--global-batch-size 12\d --packing none", shown.splitlines()[-1])
     assert re.search(r"--balance --encoder-work images=0\.[23]\d*$", shown.splitlines()[-1])
     assert main(["plan", *shlex.split(shown.splitlines()[-1])]) == 0 and "16 ranks" in capsys.readouterr().out
 

@@ -9,6 +9,7 @@ import torch
 from mimo_loader import AlignmentError, ConfigError, Layout, MimoLoader
 from mimo_loader.cli.main import main
 from mimo_loader.layout import share
+from mimo_loader.plan.arrange import Arranger
 from support import loading
 from support.clips import mixed_rows, omni_config
 from support.loading import assert_same, colocated, config, layout, read, rows, state_after
@@ -17,7 +18,8 @@ from support.ranks import grid, needs_megatron, on_ranks
 
 @pytest.mark.parametrize("dp_sizes", [(6, 3), (2, 3), (1, 2)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"packing": "full", "seq_length": 300, "balance": True}], ids=str)
-def test_a_rank_gets_the_media_of_its_encoder_share_and_the_text_of_its_language_share(dp_sizes, options):
+def test_a_rank_gets_the_media_of_its_encoder_share_and_the_text_of_its_language_share(dp_sizes, options, monkeypatch):
+    monkeypatch.setattr(Arranger, "order", Arranger.evened)  # separate ranks would be balanced for their pipeline
     job, source = colocated(*dp_sizes), rows(60)
     apart = layout(*dp_sizes, tp=job.modules["language"].tp)
     for rank in range(job.world_size):

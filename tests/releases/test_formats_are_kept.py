@@ -54,7 +54,8 @@ def test_a_state_of_each_version_continues_its_stream(name, version, monkeypatch
 
 @pytest.mark.filterwarnings("ignore:An earlier release saved this state")
 @pytest.mark.parametrize("name", ["padded", "lanes"])
-def test_a_state_from_inside_a_global_batch_of_todays_balancing_continues_its_stream(name):
+def test_a_state_from_inside_a_global_batch_of_even_ranks_continues_its_stream(name, monkeypatch):
+    monkeypatch.setattr(Arranger, "order", Arranger.evened)  # by which the later global batches were dealt out
     case = json.loads((FIXTURES / "states_v2_balanced.json").read_text())[name]
     with fixture_loader(case["config"]) as loader:
         loader.load_state_dict(case["state"])

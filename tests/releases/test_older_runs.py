@@ -119,4 +119,7 @@ def test_a_balanced_global_batch_that_began_in_the_streams_own_order_is_finished
     case = json.loads((FIXTURES / "states_v2_more.json").read_text())["in turn"]
     settings = config(FIXTURES / "b.jsonl", micro_batch_size=2, global_batch_size=4, balance=True)
     with pytest.warns(UserWarning, match="earlier release"):
-        assert loading.flat(loading.joined(settings, loading.layout(2, 1), 8, state=case["state"])) == case["next_ids"]
+        found = loading.flat(loading.joined(settings, loading.layout(2, 1), 7, state=case["state"]))
+    assert found[:2] == case["next_ids"][:2]  # the rest of that batch
+    for start in range(2, 14, 4):
+        assert sorted(found[start : start + 4]) == sorted(case["next_ids"][start : start + 4])

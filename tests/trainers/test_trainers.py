@@ -284,10 +284,8 @@ def test_a_trainer_tells_the_balancer_whether_its_ranks_meet(settings, tmp_path)
     import trl
 
     def told(bases, arguments, **given):
-        model, data = (
-            AutoModelForImageTextToText.from_pretrained(settings.processor),
-            dataclasses.replace(settings, **given),
-        )
+        model = AutoModelForImageTextToText.from_pretrained(settings.processor)
+        data = dataclasses.replace(settings, **given)
         args = arguments(tmp_path, use_cpu=True, bf16=False, report_to=[])
         return type("Mine", bases, {})(model, args, train_dataset=data).get_train_dataloader().loader.config.sharded
 
