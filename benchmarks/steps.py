@@ -147,7 +147,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=64, help="simulated, for a global batch of up to 128")
     parser.add_argument("--real-steps", type=int, default=3, help="for each layout and order")
-    parser.add_argument("--unit", type=float, default=0.1, help="the seconds of an average forward pass")
+    parser.add_argument("--unit", type=float, default=0.25, help="the seconds of an average forward pass")
     parser.add_argument("--draw", action="store_true", help="rewrite the picture in the docs")
     args = parser.parse_args()
     print(common.hardware())

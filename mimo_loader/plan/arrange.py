@@ -10,7 +10,7 @@ from .shorten import Limit, best_shares, heaviest_in_the_middle, shorten
 from .slots import Slot
 from .workload import Slots, Work, Workload
 
-_EFFORT, _EFFORT_PER_SLOT = 18_000_000, 30_000  # about the nanoseconds that a search may take
+_EFFORT, _EFFORT_PER_SLOT = 24_000_000, 33_000  # about the nanoseconds that a search may take
 
 
 class Arranger:

@@ -21,7 +21,7 @@ _PATIENCE = 15  # rounds without a gain
 _BUNDLES = 12  # of similar slots, that stand for a micro-batch
 _NEVER = 1 << 62
 # A round costs about so many nanoseconds: once, for each action of the schedule, and for each of its numbers.
-_ROUND_COST, _ACTION_COST, _NUMBER_COST = 150_000, 1_000, 1
+_ROUND_COST, _ACTION_COST, _NUMBER_COST = 400_000, 1_000, 1
 
 
 class Limit(NamedTuple):

@@ -1,7 +1,7 @@
 """How long a step takes on Megatron's one-forward-one-backward schedule.
 
 Each stage runs its passes in a fixed order. Megatron's sends block, so two stages that hand over a tensor both wait for
-the later one. Across a bridge that holds for all the ranks that exchange rows, with each other or through a third.
+the later one. Across a bridge a rank waits for all its peers twice, for their shapes and then for their rows.
 A backward pass takes twice as long as a forward pass. Sending, and the optimizer, take no time.
 """
 
@@ -84,7 +84,7 @@ class Pipeline:
             else:
                 clocks[own], clocks[other] = _across_bridge(clocks[own], clocks[other])
         replicas = math.gcd(*map(len, clocks))
-        return functools.reduce(np.maximum, (_latest(clock, replicas) for clock in clocks))
+        return functools.reduce(np.maximum, (own.reshape(replicas, -1, own.shape[1]).max(axis=1) for own in clocks))
 
     def _pass_times(
         self, loads: Sequence[np.ndarray], parts: Sequence[int], ranks_meet: bool
@@ -107,14 +107,22 @@ def _stages(layout: Layout, parts: Sequence[str], sharded: bool) -> Iterator[Sta
             yield Stage(name, ranks, tuple(map(parts.index, hosted)), count if number < module.pp - 1 else after_module)
 
 
-def _latest(clocks: np.ndarray, groups: int) -> np.ndarray:
-    return clocks if len(clocks) == groups else np.maximum.reduce(clocks.reshape(groups, -1, clocks.shape[1]), axis=1)
-
-
 def _across_bridge(senders: np.ndarray, receivers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    groups = math.gcd(len(senders), len(receivers))
-    latest = np.maximum(_latest(senders, groups), _latest(receivers, groups))
-    return latest.repeat(len(senders) // groups, axis=0), latest.repeat(len(receivers) // groups, axis=0)
+    destinations, sources = _peers(len(senders), len(receivers)), _peers(len(receivers), len(senders))
+    for _ in ("shapes", "rows"):
+        senders, receivers = _wait(senders, receivers, destinations), _wait(receivers, senders, sources)
+    return senders, receivers
+
+
+def _wait(clocks: np.ndarray, others: np.ndarray, peers: np.ndarray) -> np.ndarray:
+    return np.maximum(clocks, np.maximum.reduce(others.take(peers, axis=0)))
+
+
+@functools.lru_cache(16)
+def _peers(ranks: int, others: int) -> np.ndarray:
+    """A column for each rank, with the other module's ranks that hold some of its groups. The last may repeat."""
+    first, last = np.arange(ranks) * others // ranks, (np.arange(1, ranks + 1) * others - 1) // ranks
+    return np.minimum(first + np.arange((last - first).max() + 1)[:, None], last)
 
 
 @functools.lru_cache(16)

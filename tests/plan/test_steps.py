@@ -74,7 +74,7 @@ def test_balancing_shortens_the_step(micro, whole, dp_sizes, pp, most):
 def test_every_machine_finds_the_same_plan():
     arranger = workload.arranger(np.arange(48).reshape(2, 24) ** 2 % 97 + [[0], [100]], 6, separate((2, 3), 2))
     order = arranger.order(workload.global_batches(24, 24)[0])
-    assert order == [15, 6, 10, 4, 18, 5, 13, 21, 8, 17, 20, 19, 23, 16, 9, 7, 22, 12, 1, 0, 11, 14, 3, 2]
+    assert order == [15, 12, 14, 4, 18, 23, 19, 21, 8, 17, 20, 9, 5, 16, 13, 7, 22, 6, 11, 0, 1, 2, 3, 10]
 
 
 @st.composite
