@@ -26,7 +26,8 @@ from .task import BatchTask, Context, Progress, Task
 
 # The keys that apply to any source. All others are about rows, tokens or media.
 _LOADER_KEYS = (
-    *("dataset", "micro_batch_size", "global_batch_size", "order", "balance", "exclude_samples"),
+    *("dataset", "micro_batch_size", "global_batch_size", "order", "exclude_samples"),
+    *("balance", "encoder_work", "frozen_encoders", "sharded"),
     *("on_bad_sample", "max_skips", "device", "cache_dir", "workers"),
 )
 _DATASET_KEYS = ("weight", "weight_schedule", "repeats", "label", "version")

@@ -144,3 +144,11 @@ def test_settings_for_balancing_reach_the_plan_and_are_checked():
         MimoLoader(dataclasses.replace(settings, frozen_encoders=["vision"]), layout(), 0, source=source)
     with pytest.raises(ConfigError, match="gives 'images' 0"):
         config(encoder_work={"images": 0})
+
+
+def test_samples_of_your_own_take_the_settings_for_balancing():
+    own = {"source": range(48), "collate_fn": list, "costs": workload.costs(48, 0)[1]}
+    plain = LoaderConfig(micro_batch_size=6, global_batch_size=48, balance=True, workers={"num_workers": 0})
+    untold = read(plain, layout(2, 2), **own)
+    for told in ({"encoder_work": {"images": 0.05}}, {"frozen_encoders": ["images"]}, {"sharded": True}):
+        assert read(dataclasses.replace(plain, **told), layout(2, 2), **own) != untold
