@@ -57,4 +57,4 @@ class Arranger:
 
     def given_work(self, batch: Sequence[Slot]) -> list[Work]:
         """Of the modules whose costs the source knows."""
-        return self.workload.tokens(Slots.of(batch))[: len(self.workload.costs.loads)]
+        return self.workload.tokens(Slots.of(batch))[-len(self.workload.costs.loads) :]

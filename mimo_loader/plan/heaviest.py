@@ -34,8 +34,9 @@ class _Search:
         known = [load.module for load in costs.loads]
         if module not in known:
             raise ConfigError(f"The costs of {module!r} are not known; ask for one of {known}.")
-        self._schedule, self._config, self._part = schedule, schedule.config, known.index(module)
+        self._schedule, self._config = schedule, schedule.config
         self._workload = Workload(self._config, costs, schedule.entries)
+        self._part = self._workload.parts.index(module)
         self._size, self._whole = self._config.micro_batch_size, global_batch_size(self._config)
         self._left_out = np.union1d(self._config.exclude_samples, costs.passed_over).astype(np.int64)
 

@@ -60,12 +60,12 @@ def with_attention(tokens: np.ndarray, sequences: np.ndarray | int = 1) -> np.nd
 
 
 class Workload:
-    """Its lists have an entry for each of `parts`."""
+    """Its lists have an entry for each of `parts`. Those without costs are first, so that tokens end with language."""
 
     def __init__(self, config: LoaderConfig, costs: Costs, entries: Sequence[BlendEntry]) -> None:
         self.config, self.costs, self._entries = config, costs, entries
         given = [load.module for load in costs.loads]
-        self._loads = [*costs.loads, *(Load(name, np.ones_like) for name in costs.layout.modules if name not in given)]
+        self._loads = [*(Load(name, np.ones_like) for name in costs.layout.modules if name not in given), *costs.loads]
         self.parts = [load.module for load in self._loads]
         self.pipeline = Pipeline(config, costs.layout, self.parts)
 

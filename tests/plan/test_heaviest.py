@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, WorkerConfig
+from mimo_loader import ConfigError, DatasetConfig, Layout, LoaderConfig, MimoLoader, WorkerConfig
 from mimo_loader.plan import heaviest
 from support.loading import ONE, config, ids, layout, read, rows, take, write_jsonl
 
@@ -88,3 +88,11 @@ def test_samples_of_your_own_need_their_costs():
     assert loader.heaviest_batch() == [2]
     with pytest.raises(ConfigError, match=r"ask for one of \['language'\]"):
         loader.heaviest_batch("images")
+
+
+def test_an_encoder_without_work_does_not_take_the_language_models_place():
+    job, source = Layout.parse(["images=dp=1", "audio=dp=1", "language=dp=1"]), rows(12, images=(0,))
+    for sample_id, length in zip(ids(read(config(), job, 2, source=source)), [*[100] * 6, 200], strict=False):
+        source[sample_id]["answer"] = "a" * length
+    with MimoLoader(config(), job, 2, source=source) as loader:
+        assert loader.heaviest_batch()["input_ids"].numel() == max(batch["input_ids"].numel() for batch in loader)
