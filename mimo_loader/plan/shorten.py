@@ -86,7 +86,7 @@ def _swaps(
     noise, member = np.divmod(noise, members.shape[1])
     places = members[np.arange(len(members))[:, None], member] * width + noise % width
     if lanes is not None and span == 1:
-        start, stop = (np.searchsorted(lanes, lanes[places[0]], side) for side in ("left", "right"))  # type: ignore[call-overload]
+        start, stop = (np.searchsorted(lanes, lanes[places[0]], side) for side in ("left", "right"))
         places[1] = start + noise[1] % (stop - start)
     swaps = batch * (size // span) + places
     swaps[1, :, 0] = swaps[0, :, 0]
