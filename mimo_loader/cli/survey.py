@@ -62,7 +62,7 @@ class Survey:
         self.datasets = [self._blank_report(number) for number in range(len(selections))]
         self.indexes = []
         for number, scanned in itertools.groupby(self._scan(), lambda own: source.number_of(own.sample_ids.start)):
-            write_index(folder / str(number), self._counted(number, scanned), ())
+            write_index(folder / str(number), self._counted(number, scanned), source.reader.processor.modalities)
             self.indexes.append(Index(folder / str(number)))
         self._copies.finish()
         for number, own in enumerate(self.datasets):
@@ -116,7 +116,7 @@ class Survey:
             for row in found.overlong if choice != "truncate" else ():  # its digest is of its beginning alone
                 del found.digests[row.sample_id]
             self._copies.add(found.digests)
-            yield Measures(planned.text, {}, faults=planned.faults, overlong=planned.overlong)
+            yield Measures(planned.text, planned.media, faults=planned.faults, overlong=planned.overlong)
 
     def _count_sizes(self, found: Measures) -> None:
         modalities = self._source.reader.modalities

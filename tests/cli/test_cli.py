@@ -63,7 +63,10 @@ def test_check_names_the_heaviest_micro_batch_and_its_iteration(command, tmp_pat
     by_rank = [read(config(path, global_batch_size=12), layout(), rank) for rank in (2, 3, 4)]
     sizes = [max(batch["input_ids"].numel() for batch in step) for step in zip(*by_rank, strict=True)]
     expected = {"tokens": max(sizes), "iteration": sizes.index(max(sizes)) // 2 + 1}
-    assert command(f"{flags} --json")[1]["heaviest"]["language"] == expected
+    found = command(f"{flags} --json")[1]["heaviest"]
+    images = (batch for rank in (0, 1) for batch in read(config(path, global_batch_size=12), layout(), rank))
+    assert found["language"] == expected
+    assert found["images"]["tokens"] == max(sum(batch.media_tokens["images"]) for batch in images)
     assert f"for language gives one rank {max(sizes):,} tokens, in iteration" in command(flags)[1]
 
 
