@@ -1,5 +1,6 @@
 """Writes a conversation out with the model's own chat template, or a document without it."""
 
+import contextlib
 import copy
 import datetime
 import functools
@@ -329,7 +330,18 @@ class Template:
         outside = " ".join(text for text, _ in trials)
         inside = " ".join([prefill, *(text for _, text in trials)])
         special = [token for token in special if token not in THINK]
-        return [token for token in special if token in plain or (token in outside and token not in inside)]
+        around = [token for token in special if token in plain or (token in outside and token not in inside)]
+        return around + self._thinking_switches(special)
+
+    def _thinking_switches(self, special: list[str]) -> list[str]:
+        """Those before the question with thinking on, as Gemma 4's <|think|>, unless a reasoned answer has them too."""
+        tokens, variant = [], copy.copy(self)
+        for key, (_, on) in _SWITCHES.items():
+            variant._options = {key: on}
+            with contextlib.suppress(Exception):  # the template's own refusal, which a row with that option meets too
+                before, _, after = variant._apply([_QUESTION, reasoned(_ANSWER, "RRR")]).partition("QQQ")
+                tokens += [token for token in special if token in before and token not in after]
+        return tokens
 
     def _with_brackets(self, noun: str, marker: str, added: list[Any]) -> str:
         """The marker, with the tokens that the template writes beside it and only for an item."""

@@ -69,6 +69,16 @@ def test_the_protected_set_is_learnt_from_the_template_and_the_processor(folder)
     assert not protected & {*GROUNDING, "<repo_name>"}
 
 
+def test_the_token_that_turns_thinking_on_stays_text():
+    processor = processors.gemma4()
+    processor.tokenizer.add_tokens(["<|think|>"], special_tokens=True)
+    row = {"messages": messages(("system", "<|think|>"), ("user", "<|think|>"), ("assistant", "A"))}
+    rows = [row, {**row, "chat_template_kwargs": {"enable_thinking": True}}]
+    (batch,) = loading.read(loading.config(processor=processor, micro_batch_size=2), source=rows)
+    counts = batch["input_ids"].eq(processor.tokenizer.convert_tokens_to_ids("<|think|>")).sum(dim=1)
+    assert counts.tolist() == batch.sample_ids
+
+
 def test_a_template_whose_last_answer_has_no_closing_token_loads(tmp_path):
     processor = processors.qwen()
     roles = ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
