@@ -16,7 +16,7 @@ from .conversation import Conversation
 from .leftovers import PAIR_COLUMNS, refusal
 from .row import Row, is_blank, listed
 from .schemas import chat, qa
-from .turns import role_of, turn_list
+from .turns import role_of, turn_list, unpaired
 
 _MEDIA = {name: tuple(f"rejected_{column}" for column in own.columns) for name, own in modalities().items()}
 _CHATS, _QUESTIONS = ("messages", "conversations", "conversation"), ("prompt", "question", "query", "instruction")
@@ -35,7 +35,7 @@ def messages(row: Row) -> list[Any]:
     schema = schemas.match(row, schemas.by_name().values())
     if schema is None or isinstance(turns := schema.messages(row), schemas.Document):
         raise malformed(f"the row has {row.key_of(*_OF_REJECTED)!r}, but no chosen chat; give that as `messages`")
-    return turn_list(turns)
+    return unpaired(turn_list(turns))
 
 
 def rejected(row: Row) -> list[Any]:
@@ -59,6 +59,8 @@ def join(chosen: Conversation, other: Conversation) -> None:
     """Makes a pair of them. Equal media become the same item, and answers that both begin with are context."""
     if {chosen.messages[-1]["role"], other.messages[-1]["role"]} != {"assistant"}:
         raise malformed("a side of the pair does not end with an answer; remove the turns after its last one")
+    if not all(any(turn["role"] == "user" for turn in side.messages) for side in (chosen, other)):
+        raise malformed("a side of the pair has no question; give its whole chat, or its answer as `rejected_response`")
     waiting = dict(enumerate(chosen.media))
     for place, item in enumerate(other.media):
         if (twin := next((number for number, own in waiting.items() if _is_same(own, item)), None)) is not None:
@@ -82,7 +84,7 @@ def _after_prompt(row: Row, side: str) -> list[Any]:
     if isinstance(row.peek("prompt"), list | tuple | Mapping):
         prompt = _as_turns(row.take("prompt"), row)
     elif row.key_of(*_CHATS) is not None:
-        prompt = turn_list(chat.messages(row))
+        prompt = unpaired(turn_list(chat.messages(row)))
     elif row.key_of(*_QUESTIONS, "input") is not None:
         question = row.take(*_QUESTIONS)
         prompt = qa.exchange(row, "" if question is None else question, "")[:-1]
@@ -123,7 +125,7 @@ def _as_turns(value: Any, row: Row) -> list[Any]:
     given = [value] if is_turn or not isinstance(value, Mapping | list | tuple) else value
     if isinstance(given, list | tuple) and len(given) == 1 and not isinstance(given[0], Mapping):
         return [{"role": "assistant", "content": given[0]}]
-    return [chat.retagged(turn, row.turn_tags or {}) for turn in turn_list(given)]
+    return unpaired([chat.retagged(turn, row.turn_tags or {}) for turn in turn_list(given)])
 
 
 def _is_same(one: Any, other: Any) -> bool:

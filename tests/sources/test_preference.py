@@ -34,6 +34,7 @@ ROWS = {
     "ms-swift's response": {"messages": [ASKED, GOOD], "rejected_response": "bad", "rejected_messages": None},
     "ms-swift's list": {"query": "Q", "response": "good", "rejected_response": ["bad"]},
     "ms-swift's messages": {"messages": [ASKED, GOOD], "rejected_messages": json.dumps([ASKED, BAD])},
+    "ms-swift's ShareGPT": {"conversation": [{"human": "Q", "assistant": "good"}], "rejected_response": "bad"},
     "RLAIF-V": {"question": "Q", "chosen": "good", "rejected": "bad", "idx": "7", "rejected_rating": 2},
 }
 
@@ -67,6 +68,7 @@ def test_a_pair_loads_with_one_copy_of_its_image_and_is_refused_without_the_obje
         {"prompt": [*EARLIER, ASKED], "chosen": [GOOD], "rejected": [BAD]},
         {"chosen": [*EARLIER, ASKED, GOOD], "rejected": [*EARLIER, ASKED, BAD]},
         {"messages": [*EARLIER, ASKED, GOOD], "rejected_response": "bad"},
+        {"conversation": [{"human": "P", "gpt": "old"}, {"human": "Q", "gpt": "good"}], "rejected_response": "bad"},
         {**PLAIN, "history": [["P", "old"]]},
     ],
 )
@@ -136,6 +138,7 @@ def test_other_columns_and_functions_give_pairs():
         ({**PLAIN, "rejected_response": "worse"}, "'rejected_response' changes what the row means"),
         ({**PLAIN, "chosen": ""}, "no assistant text"),
         ({**PLAIN, "rejected": "bad" * 999}, "seq_length"),
+        ({"system": "S", "messages": [ASKED, GOOD], "rejected_messages": [BAD]}, "has no question"),
         ({"rejected_response": "bad"}, "no chosen chat"),
     ],
 )
