@@ -3,6 +3,7 @@
 import itertools
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,12 @@ _OF_REJECTED = ("rejected_response", "rejected_messages", *itertools.chain(*_MED
 OWN_COLUMNS = (*PAIR_COLUMNS, *itertools.chain(*_MEDIA.values()))
 COLUMNS = [("chosen", "rejected"), *((column,) for column in _OF_REJECTED)]
 PRIORITY = 0
+# Turns as text, as a CSV file holds them: an object that starts with a turn's key, and has a role and a content.
+_WRITTEN_TURNS = re.compile(
+    r"""\s*+\[?\s*+\{(?=\s*+['"](role|from|content|value)['"])(?=.*['"](content|value)['"]\s*:)"""
+    r""".*['"](role|from)['"]\s*:\s*\[?['"](user|human|assistant|gpt)['"]""",
+    re.DOTALL,
+)
 
 
 def messages(row: Row) -> list[Any]:
@@ -81,7 +88,7 @@ def _after_prompt(row: Row, side: str) -> list[Any]:
     if turns and role_of(turns[0]) in ("system", "user"):
         _check_prompt_is_a_copy(row, turns)
         return turns
-    if isinstance(row.peek("prompt"), list | tuple | Mapping):
+    if isinstance(_parsed(row.peek("prompt")), list | tuple | Mapping):
         prompt = _as_turns(row.take("prompt"), row)
     elif row.key_of(*_CHATS) is not None:
         prompt = unpaired(turn_list(chat.messages(row)))
@@ -102,12 +109,12 @@ def _after_prompt(row: Row, side: str) -> list[Any]:
 def _check_prompt_is_a_copy(row: Row, turns: list[Any]) -> None:
     """Datasets such as UltraFeedback give whole chats, and their question or the chosen chat once more."""
     for key in filter(None, map(row.key_of, (*_QUESTIONS, *_CHATS))):
-        given = row.values[key]
+        given = _parsed(row.values[key])
         if isinstance(given, str):
             is_copy = any(given.strip() in text for text in _strings_in(turns))
         else:
             own = _as_turns(given, row)
-            is_copy = _is_same(own, turns[: len(own)]) or _is_same(given, row.peek("chosen"))
+            is_copy = _is_same(own, turns[: len(own)]) or _is_same(given, _parsed(row.peek("chosen")))
         if not is_copy:
             raise refusal([key], "is not the start of the pair's own chats", "keep one of them", row.ledger)
         row.used.add(key)
@@ -119,8 +126,14 @@ def _strings_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
+def _parsed(value: Any) -> Any:
+    is_written = isinstance(value, str) and _WRITTEN_TURNS.match(value)
+    return parse_json(value, "the text of the pair's turns") if is_written else value
+
+
 def _as_turns(value: Any, row: Row) -> list[Any]:
     """From an answer's text, a turn, or a list of either."""
+    value = _parsed(value)
     is_turn = isinstance(value, Mapping) and not all(isinstance(column, list) for column in value.values())
     given = [value] if is_turn or not isinstance(value, Mapping | list | tuple) else value
     if isinstance(given, list | tuple) and len(given) == 1 and not isinstance(given[0], Mapping):

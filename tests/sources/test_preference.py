@@ -22,6 +22,8 @@ ROWS = {
     "TRL's turns": {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
     "TRL's implicit prompt": {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
     "UltraFeedback": {"prompt": "Q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
+    "turns as JSON text": {"prompt": json.dumps([ASKED]), "chosen": json.dumps([GOOD]), "rejected": json.dumps(BAD)},
+    "chats as JSON text": {"prompt": "Q", "chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, BAD])},
     "turns as Arrow stores them": {
         side: {"role": ["user", "assistant"], "content": ["Q", PLAIN[side]]} for side in ("chosen", "rejected")
     },
@@ -75,6 +77,12 @@ def test_a_pair_loads_with_one_copy_of_its_image_and_is_refused_without_the_obje
 def test_earlier_answers_are_context_and_both_sides_get_the_system_prompt(row):
     before = ("system", "S"), ("user", "P"), ("assistant", "old"), ("user", "Q")
     assert sides(pair(row, dataset={"system": "S"})) == sides(pair({**row, "system": "S"})) == expected(*before)
+
+
+def test_an_answer_in_json_stays_text():
+    answers = {"chosen": '{"name": "Ann", "role": "user", "value": 1}', "rejected": '[{"from": "Oslo", "value": 2}]'}
+    scored = [own for _, own in sides(pair({"prompt": "Q", **answers}))]
+    assert scored == [f"{answer}<|im_end|>\n" for answer in answers.values()]
 
 
 def test_an_image_inside_both_chats_is_shared():
@@ -139,6 +147,7 @@ def test_other_columns_and_functions_give_pairs():
         ({**PLAIN, "chosen": ""}, "no assistant text"),
         ({**PLAIN, "rejected": "bad" * 999}, "seq_length"),
         ({"system": "S", "messages": [ASKED, GOOD], "rejected_messages": [BAD]}, "has no question"),
+        ({"prompt": "Q", "chosen": str([ASKED, GOOD]), "rejected": str([ASKED, BAD])}, "not valid JSON"),
         ({"rejected_response": "bad"}, "no chosen chat"),
     ],
 )
