@@ -144,6 +144,8 @@ class SequenceBuilder:
         weights = weights[:kept].repeat(repeats[:kept])[:limit]
         if not weights.any():
             raise EveryRankFault(TOO_LONG, _overlong(length, limit, "remove every answer token"))
+        if chat.is_of_pair and tokens.covering(learnt[-1][0])[0] >= kept:
+            raise EveryRankFault(TOO_LONG, _overlong(length, limit, "remove a side's last answer"))
         overlong = _overlong(length, limit) if edges[-1] > limit else ""
         return TokenSequence(ids, weights, spans, tuple(dict.fromkeys(truncated)), overlong)
 

@@ -123,6 +123,13 @@ def test_transformers_format_has_all_chosen_rows_first_and_filler_in_both_halves
     assert torch.equal(torch.cat(again), torch.cat([first, second])) and not torch.equal(first, second)
 
 
+def test_truncation_does_not_take_the_last_answer_of_a_side():
+    long = messages(("user", "Q" * 200))
+    row = {"chosen": [ASKED, GOOD, *long, GOOD], "rejected": [ASKED, BAD, *long, BAD]}
+    with pytest.raises(DataError, match="would remove a side's last answer"):
+        pair(row, seq_length=128, dataset={"overlong": "truncate"})
+
+
 def test_other_columns_and_functions_give_pairs():
     row = {"q": "Q", "a": "good", "b": "bad"}
     mapped = pair(row, dataset={"columns": {"question": "q", "chosen": "a", "rejected": "b"}})
