@@ -22,7 +22,7 @@ from .turns import role_of, turn_list, unpaired
 _MEDIA = {name: tuple(f"rejected_{column}" for column in own.columns) for name, own in modalities().items()}
 _CHATS, _QUESTIONS = ("messages", "conversations", "conversation"), ("prompt", "question", "query", "instruction")
 _OF_REJECTED = ("rejected_response", "rejected_messages", *itertools.chain(*_MEDIA.values()))
-OWN_COLUMNS = (*PAIR_COLUMNS, *itertools.chain(*_MEDIA.values()))
+OWN_COLUMNS = (*PAIR_COLUMNS, "rejected_tools", *itertools.chain(*_MEDIA.values()))
 COLUMNS = [("chosen", "rejected"), *((column,) for column in _OF_REJECTED)]
 PRIORITY = 0
 # Turns as text, as a CSV file holds them: an object that starts with a turn's key, and has a role and a content.
@@ -56,6 +56,8 @@ def rejected(row: Row) -> list[Any]:
         if row.peek("rejected_response") not in (None, []):  # it stands for all that follows the last question
             asked = max((place for place, turn in enumerate(turns) if role_of(turn) == "user"), default=-1)
             turns = turns[: asked + 1] + _as_turns(row.take("rejected_response"), row)
+    if _is_same(row.peek("rejected_tools"), row.peek("tools")):  # ms-swift wants them once more
+        row.take("rejected_tools")
     for name, columns in _MEDIA.items():
         if items := listed(row.take_filled(*columns)):
             row.media[name] = [items] if modalities()[name].has_frames and are_frames(items) else items

@@ -11,6 +11,7 @@ from mimo_loader import ConfigError, DataError, Layout
 from support import loading
 from support.chats import IMAGE, SEEN, URL, chat, messages, sharegpt
 from support.loading import config, encoded, layout, picture, pixels, read, text
+from support.sequences import thinking_processor
 
 ASKED, GOOD, BAD = messages(("user", "Q"), ("assistant", "good"), ("assistant", "bad"))
 EARLIER = messages(("user", "P"), ("assistant", "old"))
@@ -128,6 +129,15 @@ def test_truncation_does_not_take_the_last_answer_of_a_side():
     row = {"chosen": [ASKED, GOOD, *long, GOOD], "rejected": [ASKED, BAD, *long, BAD]}
     with pytest.raises(DataError, match="would remove a side's last answer"):
         pair(row, seq_length=128, dataset={"overlong": "truncate"})
+
+
+def test_the_rejected_side_may_repeat_the_tools():
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    row = {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD], "tools": json.dumps(tools)}
+    options = {"processor": thinking_processor()}
+    loading.assert_same([pair({**row, "rejected_tools": row["tools"]}, **options)], [pair(row, **options)])
+    with pytest.raises(DataError, match="'rejected_tools' changes what the row means"):
+        pair({**row, "rejected_tools": row["tools"].replace('"f"', '"g"')}, **options)
 
 
 def test_other_columns_and_functions_give_pairs():
