@@ -127,6 +127,7 @@ class Adapter:
             typed = part_types(read_chat(schema.messages(row), row)[0])
             if self.has_pairs:
                 typed |= part_types(read_chat(preference.rejected(row), row)[0])
+            template_options(row)
         except EveryRankFault:  # reported when its turn comes
             return []
         held = [modality for name, modality in modalities().items() if name in row.media or modality.noun in typed]

@@ -185,6 +185,6 @@ def test_settings_that_cannot_give_pairs_are_refused(options, message):
         pair(PLAIN, **options)
 
 
-def test_the_rejected_side_is_not_reported_as_unread(caplog):
-    pair({**PLAIN, "image": IMAGE, "rejected_images": [OTHER], "judge": "someone"})
+def test_the_rejected_side_and_template_options_are_not_reported_as_unread(caplog):
+    pair({**PLAIN, "image": IMAGE, "rejected_images": [OTHER], "judge": "someone", "chat_template_kwargs": "{}"})
     assert "Not read in the source: ['judge']" in caplog.text
