@@ -75,15 +75,15 @@ def role_of(turn: Mapping[str, Any]) -> str | None:
     return _ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower())
 
 
-def unpaired(turns: list[Any]) -> list[Any]:
+def unpaired(turns: list[Any], ledger: Ledger) -> list[Any]:
     """With turns in place of each pair of a question and its answer, so that all have a role."""
     result = []
     for turn in turns:
-        asking = next((key for key in _ASKING if turn.get(key) is not None), None)
-        if asking is None or role_of(turn) is not None:
+        rest = {key: own for key, own in turn.items() if own is not None and f"{TURN}{key}" not in ledger.ignored}
+        asking = next((key for key in _ASKING if key in rest), None)
+        if asking is None or rest.keys() & {"role", "from", "content"}:
             result.append(turn)
             continue
-        rest = {key: value for key, value in turn.items() if value is not None}
         if not is_blank(system := rest.pop("system", None)):
             result.append({"role": "system", "content": system})
         media = {key: rest.pop(key) for key in list(rest) if modality_of_column(key)}
