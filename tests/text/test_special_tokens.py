@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, DataError
 from mimo_loader.models.processor import load_processor
-from support import loading, processors
+from support import loading, processors, templates
 from support.chats import IMAGE, asking, messages
 from support.loading import one
 
@@ -70,13 +70,10 @@ def test_the_protected_set_is_learnt_from_the_template_and_the_processor(folder)
 
 
 def test_the_token_that_turns_thinking_on_stays_text():
-    processor = processors.gemma4()
-    processor.tokenizer.add_tokens(["<|think|>"], special_tokens=True)
-    row = {"messages": messages(("system", "<|think|>"), ("user", "<|think|>"), ("assistant", "A"))}
-    rows = [row, {**row, "chat_template_kwargs": {"enable_thinking": True}}]
-    (batch,) = loading.read(loading.config(processor=processor, micro_batch_size=2), source=rows)
-    counts = batch["input_ids"].eq(processor.tokenizer.convert_tokens_to_ids("<|think|>")).sum(dim=1)
-    assert counts.tolist() == batch.sample_ids
+    turns = [templates.said("user", "<|think|>"), templates.said("assistant", "A")]
+    (chat,) = templates.chats("gemma4", turns, options={"enable_thinking": True})
+    assert chat.text.count("<|think|>") == 1  # the template's own; the row's is escaped
+    assert templates.load("gemma4")[0].protected & {"<|think|>", "<|channel>", "<channel|>"} == {"<|think|>"}
 
 
 def test_a_template_whose_last_answer_has_no_closing_token_loads(tmp_path):
