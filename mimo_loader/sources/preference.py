@@ -3,6 +3,7 @@
 import itertools
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,14 +17,20 @@ from .conversation import Conversation
 from .leftovers import PAIR_COLUMNS, refusal
 from .row import Row, is_blank, listed
 from .schemas import chat, qa
-from .turns import role_of, turn_list
+from .turns import role_of, turn_list, unpaired
 
 _MEDIA = {name: tuple(f"rejected_{column}" for column in own.columns) for name, own in modalities().items()}
 _CHATS, _QUESTIONS = ("messages", "conversations", "conversation"), ("prompt", "question", "query", "instruction")
 _OF_REJECTED = ("rejected_response", "rejected_messages", *itertools.chain(*_MEDIA.values()))
-OWN_COLUMNS = (*PAIR_COLUMNS, *itertools.chain(*_MEDIA.values()))
+OWN_COLUMNS = (*PAIR_COLUMNS, "rejected_tools", *itertools.chain(*_MEDIA.values()))
 COLUMNS = [("chosen", "rejected"), *((column,) for column in _OF_REJECTED)]
 PRIORITY = 0
+# Turns as text, as a CSV file holds them: an object that starts with a turn's key, and has a role and a content.
+_WRITTEN_TURNS = re.compile(
+    r"""\s*+\[?\s*+\{(?=\s*+['"](role|from|content|value)['"])(?=.*['"](content|value)['"]\s*:)"""
+    r""".*['"](role|from)['"]\s*:\s*\[?['"](user|human|assistant|gpt)['"]""",
+    re.DOTALL,
+)
 
 
 def messages(row: Row) -> list[Any]:
@@ -35,7 +42,7 @@ def messages(row: Row) -> list[Any]:
     schema = schemas.match(row, schemas.by_name().values())
     if schema is None or isinstance(turns := schema.messages(row), schemas.Document):
         raise malformed(f"the row has {row.key_of(*_OF_REJECTED)!r}, but no chosen chat; give that as `messages`")
-    return turn_list(turns)
+    return unpaired(turn_list(turns), row.ledger)
 
 
 def rejected(row: Row) -> list[Any]:
@@ -49,6 +56,8 @@ def rejected(row: Row) -> list[Any]:
         if row.peek("rejected_response") not in (None, []):  # it stands for all that follows the last question
             asked = max((place for place, turn in enumerate(turns) if role_of(turn) == "user"), default=-1)
             turns = turns[: asked + 1] + _as_turns(row.take("rejected_response"), row)
+    if _is_same(row.peek("rejected_tools"), row.peek("tools")):  # ms-swift wants them once more
+        row.take("rejected_tools")
     for name, columns in _MEDIA.items():
         if items := listed(row.take_filled(*columns)):
             row.media[name] = [items] if modalities()[name].has_frames and are_frames(items) else items
@@ -59,6 +68,8 @@ def join(chosen: Conversation, other: Conversation) -> None:
     """Makes a pair of them. Equal media become the same item, and answers that both begin with are context."""
     if {chosen.messages[-1]["role"], other.messages[-1]["role"]} != {"assistant"}:
         raise malformed("a side of the pair does not end with an answer; remove the turns after its last one")
+    if not all(any(turn["role"] == "user" for turn in side.messages) for side in (chosen, other)):
+        raise malformed("a side of the pair has no question; give its whole chat, or its answer as `rejected_response`")
     waiting = dict(enumerate(chosen.media))
     for place, item in enumerate(other.media):
         if (twin := next((number for number, own in waiting.items() if _is_same(own, item)), None)) is not None:
@@ -79,10 +90,10 @@ def _after_prompt(row: Row, side: str) -> list[Any]:
     if turns and role_of(turns[0]) in ("system", "user"):
         _check_prompt_is_a_copy(row, turns)
         return turns
-    if isinstance(row.peek("prompt"), list | tuple | Mapping):
+    if isinstance(_parsed(row.peek("prompt")), list | tuple | Mapping):
         prompt = _as_turns(row.take("prompt"), row)
     elif row.key_of(*_CHATS) is not None:
-        prompt = turn_list(chat.messages(row))
+        prompt = unpaired(turn_list(chat.messages(row)), row.ledger)
     elif row.key_of(*_QUESTIONS, "input") is not None:
         question = row.take(*_QUESTIONS)
         prompt = qa.exchange(row, "" if question is None else question, "")[:-1]
@@ -100,12 +111,12 @@ def _after_prompt(row: Row, side: str) -> list[Any]:
 def _check_prompt_is_a_copy(row: Row, turns: list[Any]) -> None:
     """Datasets such as UltraFeedback give whole chats, and their question or the chosen chat once more."""
     for key in filter(None, map(row.key_of, (*_QUESTIONS, *_CHATS))):
-        given = row.values[key]
+        given = _parsed(row.values[key])
         if isinstance(given, str):
             is_copy = any(given.strip() in text for text in _strings_in(turns))
         else:
             own = _as_turns(given, row)
-            is_copy = _is_same(own, turns[: len(own)]) or _is_same(given, row.peek("chosen"))
+            is_copy = _is_same(own, turns[: len(own)]) or _is_same(given, _parsed(row.peek("chosen")))
         if not is_copy:
             raise refusal([key], "is not the start of the pair's own chats", "keep one of them", row.ledger)
         row.used.add(key)
@@ -117,13 +128,19 @@ def _strings_in(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
+def _parsed(value: Any) -> Any:
+    is_written = isinstance(value, str) and _WRITTEN_TURNS.match(value)
+    return parse_json(value, "the text of the pair's turns") if is_written else value
+
+
 def _as_turns(value: Any, row: Row) -> list[Any]:
     """From an answer's text, a turn, or a list of either."""
+    value = _parsed(value)
     is_turn = isinstance(value, Mapping) and not all(isinstance(column, list) for column in value.values())
     given = [value] if is_turn or not isinstance(value, Mapping | list | tuple) else value
     if isinstance(given, list | tuple) and len(given) == 1 and not isinstance(given[0], Mapping):
         return [{"role": "assistant", "content": given[0]}]
-    return [chat.retagged(turn, row.turn_tags or {}) for turn in turn_list(given)]
+    return unpaired([chat.retagged(turn, row.turn_tags or {}) for turn in turn_list(given)], row.ledger)
 
 
 def _is_same(one: Any, other: Any) -> bool:

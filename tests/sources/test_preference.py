@@ -11,6 +11,7 @@ from mimo_loader import ConfigError, DataError, Layout
 from support import loading
 from support.chats import IMAGE, SEEN, URL, chat, messages, sharegpt
 from support.loading import config, encoded, layout, picture, pixels, read, text
+from support.sequences import thinking_processor
 
 ASKED, GOOD, BAD = messages(("user", "Q"), ("assistant", "good"), ("assistant", "bad"))
 EARLIER = messages(("user", "P"), ("assistant", "old"))
@@ -22,6 +23,8 @@ ROWS = {
     "TRL's turns": {"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD]},
     "TRL's implicit prompt": {"chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]},
     "UltraFeedback": {"prompt": "Q", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD], "messages": [ASKED, GOOD]},
+    "turns as JSON text": {"prompt": json.dumps([ASKED]), "chosen": json.dumps([GOOD]), "rejected": json.dumps(BAD)},
+    "chats as JSON text": {"prompt": "Q", "chosen": json.dumps([ASKED, GOOD]), "rejected": json.dumps([ASKED, BAD])},
     "turns as Arrow stores them": {
         side: {"role": ["user", "assistant"], "content": ["Q", PLAIN[side]]} for side in ("chosen", "rejected")
     },
@@ -34,6 +37,7 @@ ROWS = {
     "ms-swift's response": {"messages": [ASKED, GOOD], "rejected_response": "bad", "rejected_messages": None},
     "ms-swift's list": {"query": "Q", "response": "good", "rejected_response": ["bad"]},
     "ms-swift's messages": {"messages": [ASKED, GOOD], "rejected_messages": json.dumps([ASKED, BAD])},
+    "ms-swift's ShareGPT": {"conversation": [{"human": "Q", "assistant": "good"}], "rejected_response": "bad"},
     "RLAIF-V": {"question": "Q", "chosen": "good", "rejected": "bad", "idx": "7", "rejected_rating": 2},
 }
 
@@ -67,12 +71,19 @@ def test_a_pair_loads_with_one_copy_of_its_image_and_is_refused_without_the_obje
         {"prompt": [*EARLIER, ASKED], "chosen": [GOOD], "rejected": [BAD]},
         {"chosen": [*EARLIER, ASKED, GOOD], "rejected": [*EARLIER, ASKED, BAD]},
         {"messages": [*EARLIER, ASKED, GOOD], "rejected_response": "bad"},
+        {"conversation": [{"human": "P", "gpt": "old"}, {"human": "Q", "gpt": "good"}], "rejected_response": "bad"},
         {**PLAIN, "history": [["P", "old"]]},
     ],
 )
 def test_earlier_answers_are_context_and_both_sides_get_the_system_prompt(row):
     before = ("system", "S"), ("user", "P"), ("assistant", "old"), ("user", "Q")
     assert sides(pair(row, dataset={"system": "S"})) == sides(pair({**row, "system": "S"})) == expected(*before)
+
+
+def test_an_answer_in_json_stays_text():
+    answers = {"chosen": '{"name": "Ann", "role": "user", "value": 1}', "rejected": '[{"from": "Oslo", "value": 2}]'}
+    scored = [own for _, own in sides(pair({"prompt": "Q", **answers}))]
+    assert scored == [f"{answer}<|im_end|>\n" for answer in answers.values()]
 
 
 def test_an_image_inside_both_chats_is_shared():
@@ -113,6 +124,22 @@ def test_transformers_format_has_all_chosen_rows_first_and_filler_in_both_halves
     assert torch.equal(torch.cat(again), torch.cat([first, second])) and not torch.equal(first, second)
 
 
+def test_truncation_does_not_take_the_last_answer_of_a_side():
+    long = messages(("user", "Q" * 200))
+    row = {"chosen": [ASKED, GOOD, *long, GOOD], "rejected": [ASKED, BAD, *long, BAD]}
+    with pytest.raises(DataError, match="would remove a side's last answer"):
+        pair(row, seq_length=128, dataset={"overlong": "truncate"})
+
+
+def test_the_rejected_side_may_repeat_the_tools():
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    row = {"messages": [ASKED, GOOD], "rejected_messages": [ASKED, BAD], "tools": json.dumps(tools)}
+    options = {"processor": thinking_processor()}
+    loading.assert_same([pair({**row, "rejected_tools": row["tools"]}, **options)], [pair(row, **options)])
+    with pytest.raises(DataError, match="'rejected_tools' changes what the row means"):
+        pair({**row, "rejected_tools": row["tools"].replace('"f"', '"g"')}, **options)
+
+
 def test_other_columns_and_functions_give_pairs():
     row = {"q": "Q", "a": "good", "b": "bad"}
     mapped = pair(row, dataset={"columns": {"question": "q", "chosen": "a", "rejected": "b"}})
@@ -136,6 +163,8 @@ def test_other_columns_and_functions_give_pairs():
         ({**PLAIN, "rejected_response": "worse"}, "'rejected_response' changes what the row means"),
         ({**PLAIN, "chosen": ""}, "no assistant text"),
         ({**PLAIN, "rejected": "bad" * 999}, "seq_length"),
+        ({"system": "S", "messages": [ASKED, GOOD], "rejected_messages": [BAD]}, "has no question"),
+        ({"prompt": "Q", "chosen": str([ASKED, GOOD]), "rejected": str([ASKED, BAD])}, "not valid JSON"),
         ({"rejected_response": "bad"}, "no chosen chat"),
     ],
 )
@@ -156,6 +185,6 @@ def test_settings_that_cannot_give_pairs_are_refused(options, message):
         pair(PLAIN, **options)
 
 
-def test_the_rejected_side_is_not_reported_as_unread(caplog):
-    pair({**PLAIN, "image": IMAGE, "rejected_images": [OTHER], "judge": "someone"})
+def test_the_rejected_side_and_template_options_are_not_reported_as_unread(caplog):
+    pair({**PLAIN, "image": IMAGE, "rejected_images": [OTHER], "judge": "someone", "chat_template_kwargs": "{}"})
     assert "Not read in the source: ['judge']" in caplog.text

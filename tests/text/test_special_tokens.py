@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, DataError
 from mimo_loader.models.processor import load_processor
-from support import loading, processors
+from support import loading, processors, templates
 from support.chats import IMAGE, asking, messages
 from support.loading import one
 
@@ -67,6 +67,13 @@ def test_the_protected_set_is_learnt_from_the_template_and_the_processor(folder)
     special = {i: token.content for i, token in tokenizer_of(folder).added_tokens_decoder.items() if token.special}
     assert {special[token] for token in plain["input_ids"][0].tolist() if token in special} <= protected
     assert not protected & {*GROUNDING, "<repo_name>"}
+
+
+def test_the_token_that_turns_thinking_on_stays_text():
+    turns = [templates.said("user", "<|think|>"), templates.said("assistant", "A")]
+    (chat,) = templates.chats("gemma4", turns, options={"enable_thinking": True})
+    assert chat.text.count("<|think|>") == 1  # the template's own; the row's is escaped
+    assert templates.load("gemma4")[0].protected & {"<|think|>", "<|channel>", "<channel|>"} == {"<|think|>"}
 
 
 def test_a_template_whose_last_answer_has_no_closing_token_loads(tmp_path):
