@@ -28,9 +28,9 @@ test: install
 test-slow: install
 	$(PYTEST) -m slow
 
-# One GPU is enough, and nothing is downloaded.
+# The CUDA tests and a benchmark. One GPU is enough. Without a network, run the script itself: see docs/benchmarks.md.
 test-cuda: install
-	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .
