@@ -40,7 +40,7 @@ class Size(NamedTuple):
 
 SIZES = {
     "cuda": Size({}, 768 * 768, 6, 4, 5, 10, 20, 90),
-    "cpu": Size({"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 32}, 112 * 112, 2, 1, 1, 1, 2, 0),
+    "cpu": Size({"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 32}, 112 * 112, 2, 1, 1, 1, 1, 0),
 }
 
 
@@ -86,7 +86,7 @@ def data_loader(job, size, device):
 
 
 def opened(feed):
-    gc.collect()  # a forked worker dies if it collects a CUDA tensor of the run before
+    gc.collect()  # a forked worker may die if it collects a CUDA tensor of the run before
     return contextlib.closing(feed())
 
 

@@ -34,8 +34,8 @@ _RESULT = re.compile(r"^(?:\||Pixels|Tower|SKIPPED|FAILED|ERROR|[\w.]+Error\b|\d
 
 def parts(device):
     """Each one's arguments, and the second by which it must end. Time that one leaves goes to the next."""
-    tests = ["-m", "pytest", "tests/models/test_cuda.py", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    tests += ["--no-fold-skipped", "-m", "cuda" if device == "cuda" else "not cuda"]
+    tests = ["-m", "pytest", "tests/models/test_cuda.py", "-q", "--tb=short", "--disable-warnings"]
+    tests += ["-p", "no:cacheprovider", "--no-fold-skipped", "-m", "cuda" if device == "cuda" else "not cuda"]
     return {
         "benchmark": (["benchmarks/feeding.py", "--device", device], 270),
         "batches": ([*tests, "-k", "not train"], 390),
@@ -103,6 +103,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=list(parts("cuda")), help="only these (all)")
     args = parser.parse_args()
     os.environ.update(ENVIRONMENT)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that `run` ends its part
     with tempfile.TemporaryDirectory() as site:
         add_paths(args.wheels, site)
         print(", ".join(f"{name} {version(name) or 'missing'}" for name in NEEDED + OPTIONAL), flush=True)
