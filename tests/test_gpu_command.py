@@ -36,6 +36,8 @@ def run_with_only(names, folder, *arguments):
     for name in links.keys() - {"..", "__pycache__"}:
         (site / name).symlink_to(links[name])
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    # It starts two more Pythons, and is a slow test of its own.
+    environment["PYTEST_ADDOPTS"] = "--deselect tests/models/test_cuda.py::test_the_ddp_example"
     command = [folder / "bin" / "python", SCRIPT, *arguments]
     return subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment, timeout=600)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoProcessor
 
 from mimo_loader import MimoLoader
@@ -53,10 +54,12 @@ def assert_equal_on(device, found, expected):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("family", ["tuned qwen", "general", "tuned idefics3"])
 def test_batches_finished_on_the_device_equal_the_cpus(saved, device, family, workers, dtype):
+    # Before torchvision 0.27, Idefics3's own filter, Lanczos, would lead past the tuned path.
+    bicubic = {"resample": Image.Resampling.BICUBIC.value, "backend": "torchvision"}
     options = {
         "tuned qwen": {},
         "general": {"processor_kwargs": {"do_normalize": False}},
-        "tuned idefics3": {"processor": saved("offline_idefics3")},
+        "tuned idefics3": {"processor": saved("offline_idefics3"), "processor_kwargs": bicubic},
     }[family] | {"pixel_dtype": dtype}
     expected = loading.read(loading.config(**options), source=loading.rows(24))
     found = loading.read(
@@ -128,8 +131,8 @@ def test_the_recipe_trains_with_a_gpu_for_each_rank_or_else_on_the_cpu(device, t
 
 
 @needs_megatron
-@needs("megatron", "megatron-core")
 @needs("peft", "peft")
+@needs("megatron", "megatron-core")
 def test_colocated_modules_train_adapters_in_bfloat16_on_one_rank(device, tmp_path):
     flags = "--component images=dp=1,rank_offset=0 --component language=dp=1,rank_offset=0 --train-iters 8 --lr 0.01"
     recipe = f"--hf-model {saved_model('bytes')} --lora --bf16 --clip-grad 1 --recompute-granularity full"
