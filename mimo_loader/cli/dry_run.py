@@ -76,7 +76,7 @@ def _step_ratios(schedule: Schedule, start: Cursor, steps: int) -> dict[str, flo
         Workload(schedule.config, schedule.stream.costs, schedule.entries),
         global_batch_size(schedule.config),
     )
-    plain = list(itertools.batched(schedule.slots.take(start, steps * size), size))
+    plain = [schedule.slots.take(schedule.slots.advance(start, number * size), size) for number in range(steps)]
     balanced = [[batch[place] for place in Arranger(workload).order(batch)] for batch in plain]
     orders = {"unbalanced": plain, "balanced": balanced}
     return {name: statistics.fmean(workload.step_ratio(Slots.of(b)) for b in own) for name, own in orders.items()}

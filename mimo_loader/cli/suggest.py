@@ -235,8 +235,10 @@ def _best(
     for layout in candidates(args.gpus, demands, fixed or global_batch):
         if not fixed or fixed % layout.grid_size == 0:
             size = micro_batch_size or layout.grid_size
-            sizes = {"micro_batch_size": size, "global_batch_size": max(1, global_batch // size) * size}
-            found.append(estimate(layout, demands, dataclasses.replace(config, **sizes)))
+            sized = dataclasses.replace(
+                config, micro_batch_size=size, global_batch_size=max(1, global_batch // size) * size
+            )
+            found.append(estimate(layout, demands, sized))
     if not found:
         raise ConfigError(
             f"No layout on {args.gpus} GPUs has a grid that divides the batch size of {fixed}; choose a size with "

@@ -1,6 +1,5 @@
 """Finds the micro-batch of an epoch that gives one rank of a module the most tokens, padding included."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -54,7 +53,8 @@ class _Search:
             start = schedule.slots.advance(first, number * self._whole)
             if tried * self._whole > _MOST_BALANCED:
                 slots = schedule.slots.take(start, self._whole)
-                plain = max((self._weighed(own, None) for own in itertools.batched(slots, self._size)), key=_tokens)
+                shares = (slots[low : low + self._size] for low in range(0, len(slots), self._size))
+                plain = max((self._weighed(own, None) for own in shares), key=_tokens)
                 if plain.tokens == peaks[number]:
                     return plain
             best = max(best, self._of_global_batch(Place(start, totals=schedule.place.totals)), key=_tokens)
