@@ -86,6 +86,8 @@ class Layout:
         self.modules: dict[str, ModuleParallelism] = {}
         self._ranks: dict[str, range] = {}
         self._dimensions = dict.fromkeys(modules, DIMENSIONS)
+        self._places: dict[int, int] = {}  # of ranks that a device mesh has put elsewhere
+        self._shards_weights = False
         following = 0
         for name, given in modules.items():
             module = _as_parallelism(name, given)
@@ -160,7 +162,7 @@ class Layout:
         return [self._role_in(name, rank) for name in names]
 
     def _role_in(self, name: str, rank: int) -> Role:
-        module, rest, at = self.modules[name], rank - self._ranks[name].start, {}
+        module, rest, at = self.modules[name], self._places.get(rank, rank) - self._ranks[name].start, {}
         for dim in self._dimensions[name]:
             rest, at[dim] = divmod(rest, getattr(module, dim))
         first = at["pp"] == 0
@@ -225,6 +227,19 @@ def _as_parallelism(name: str, given: object) -> ModuleParallelism:
             "context parallelism; set its cp to 1 and raise its dp instead."
         )
     return module
+
+
+def unsplit_layout(sizes: Mapping[str, int], is_sharded: bool, ranks: Sequence[int] = ()) -> Layout:
+    """For a model without encoder modules. `ranks` are the global ones in the order of `DIMENSIONS`, if they differ."""
+    layout = Layout({LANGUAGE: sizes})
+    layout._places = {rank: place for place, rank in enumerate(ranks) if rank != place}
+    layout._shards_weights = is_sharded
+    return layout
+
+
+def shards_weights(layout: Layout) -> bool:
+    """Whether its ranks may gather an unsplit model's weights from each other, as under FSDP and ZeRO-3."""
+    return layout._shards_weights
 
 
 def encoders(layout: Layout) -> list[str]:

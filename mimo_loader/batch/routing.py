@@ -5,7 +5,7 @@ from typing import Self
 
 from ..config import LoaderConfig
 from ..errors import ConfigError
-from ..layout import LANGUAGE, Layout, encoders, input_key, route_media
+from ..layout import LANGUAGE, Layout, encoders, input_key, route_media, shards_weights
 from ..models.processor import Processor
 from .formats import format_of
 
@@ -23,7 +23,8 @@ class RankInputs:
     has_peers: bool  # whether the language model has several DP ranks
     voids_blanks: bool  # whether a sample with a blank loses its loss; all who hold its labels must then know of it
     verifies: tuple[str, ...]  # the modalities that it decodes in its main module's share only to know that
-    is_sharded: bool = False  # whether a trainer has said that they gather an unsplit model's weights from each other
+    is_sharded: bool = False  # whether a trainer or a mesh has said that ranks gather an unsplit model's weights
+    cuts_rows: bool = False  # whether the language model has several CP ranks
     drops_idle_pairs: bool = False  # whether a trainer has asked for no rows of pairs without loss
 
     @classmethod
@@ -47,6 +48,8 @@ class RankInputs:
             has_peers=language.dp > 1,
             voids_blanks=voids,
             verifies=tuple(routes) if must_verify and "labels" in fields else (),
+            is_sharded=shards_weights(layout),
+            cuts_rows=language.cp > 1,
         )
 
 

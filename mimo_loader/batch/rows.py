@@ -52,6 +52,10 @@ class TokenRows:
         """Where each sequence of a packed row starts, and where the row ends."""
         return np.array([*(column for _, column in self.places), self.shape[1]], np.int32)
 
+    def numbers(self) -> np.ndarray:
+        """For each token of a packed row, which of its sequences it belongs to."""
+        return np.repeat(np.arange(len(self.places), dtype=np.int32), np.diff(self.bounds()))[None]
+
     def positions(self, processor: Processor) -> np.ndarray:
         each = [own for own in map(processor.family.positions, self.sequences) if own is not None]
         return self.fill(each, 0, each[0].dtype.type) if each else self.counting()

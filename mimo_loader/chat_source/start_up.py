@@ -35,7 +35,7 @@ def check_model(reader: SampleReader, layout: Layout) -> None:
     format_of(reader.config).check_layout(layout)
     check_decoder_only(reader.processor.family.model_config)
     check_packing(reader.config, layout, reader.processor)
-    check_positions(reader.config, reader.processor)
+    check_positions(reader.config, layout, reader.processor)
 
 
 def check_modalities(reader: SampleReader) -> None:

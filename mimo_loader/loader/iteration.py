@@ -1,6 +1,7 @@
 """`MimoLoader`: iteration over one rank's batches, and the position in them."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import time
@@ -9,12 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, cast
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..common.hashing import digest
 from ..config import LoaderConfig, global_batch_size, micro_batches
 from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
-from ..layout import LANGUAGE, Layout, check_micro_batch, leads, share
+from ..layout import LANGUAGE, Layout, check_micro_batch, leads, shards_weights, share
 from ..plan import resume
 from ..plan.entries import Identity
 from ..plan.evaluation import EvaluationSchedule
@@ -24,12 +26,13 @@ from ..plan.past import Past
 from ..plan.resume import Request
 from ..plan.schedule import Schedule, Step
 from ..plan.state import EarlierState, upgrade
-from ..sample_source import SampleLocation
+from ..sample_source import SampleLocation, SampleSource
 from ..sample_source.task import BatchTask
 from ..workers.feed import Feed
 from . import saved_states
 from .batch import Batch, finish
 from .guard import Claim, Guard
+from .mesh import layout_of
 from .opening import open_source
 from .stats import Stats, run_totals
 
@@ -46,6 +49,8 @@ class MimoLoader:
                 loader.check_alignment()
             loader.save_state(folder, iteration)
 
+    For an unsplit model, a torch `DeviceMesh` of all ranks may take the layout's place.
+
     `rank` is torch.distributed's unless it is given, and `role` tells its module and its place there. With
     `evaluation`, an iteration serves every row, or every held-out one, once and in order. `consumed_samples` starts
     at a bare count, for checkpoints that hold no state.
@@ -59,7 +64,7 @@ class MimoLoader:
     def __init__(
         self,
         config: LoaderConfig,
-        layout: Layout,
+        layout: Layout | DeviceMesh,
         rank: int | None = None,
         *,
         source: Any = None,
@@ -68,9 +73,16 @@ class MimoLoader:
         evaluation: bool = False,
         consumed_samples: int = 0,
     ) -> None:
-        if not isinstance(config, LoaderConfig) or not isinstance(layout, Layout):
+        if not isinstance(config, LoaderConfig) or not isinstance(layout, Layout | DeviceMesh):
             kinds = f"{type(config).__name__} and {type(layout).__name__}"
-            raise ConfigError(f"MimoLoader takes a LoaderConfig and then a Layout, and was given {kinds}.")
+            raise ConfigError(
+                f"MimoLoader takes a LoaderConfig and then a Layout or a DeviceMesh, and was given {kinds}."
+            )
+        if isinstance(layout, DeviceMesh):
+            layout = layout_of(layout, dist.get_world_size() if dist.is_initialized() else layout.size())
+            # Only chat data has that key, and an opened source has its config already.
+            if config.sharded is None and collate_fn is None and not isinstance(source, SampleSource):
+                config = dataclasses.replace(config, sharded=shards_weights(layout))
         dp_sizes = [module.dp for module in layout.modules.values()]
         check_micro_batch(config.micro_batch_size, dp_sizes)
         resume.check_count(consumed_samples)
@@ -302,6 +314,7 @@ class MimoLoader:
             "dataset": f"{self._source.rows} rows with the digest {digest(self._source.lengths, contents)}",
             **self._source.claims(),
             "layout": self.layout,
+            "sharded weights": shards_weights(self.layout),
             "micro_batch_size": config.micro_batch_size,
             "balance": config.balance and (sorted(config.encoder_work.items()), config.frozen_encoders, config.sharded),
             "costs": costs and costs.digest,

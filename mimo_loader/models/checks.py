@@ -1,10 +1,13 @@
 """Refuses packing and positions that a model would be trained wrongly on, without a sign.
 
-Attention layers keep packed samples apart by restarting positions. Recurrent and convolutional ones, as in Qwen3.5,
-ignore positions. And a model with a scheme of its own derives its positions only when it is given none.
+Attention layers keep packed samples apart by restarting positions. Recurrent and convolutional ones ignore positions,
+and only Qwen3.5's kernels are known to take bounds instead. And a model with a scheme of its own derives its positions
+only when it is given none.
 """
 
+import functools
 import importlib
+import importlib.util
 import json
 import pkgutil
 from typing import Any
@@ -18,14 +21,21 @@ from .processor import Processor
 
 _CARRY_STATE = ("linear", "mamba", "conv", "recurrent", "hybrid")  # in the names of layer types
 # Their attention layers do not get the restarting positions, so flash attention must be told the bounds of samples.
-# Other models get none, because they would pass them on to their towers too.
 _NEED_BOUNDS = ("cohere_compass", "ernie4_5_vl_moe", "glm4v_moe")
+# These keep the bounds from their towers, in later versions. Other models get none, since they may pass them on.
+_TAKE_BOUNDS = ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+_LINEAR_KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}  # Qwen3.5's, by module
 _WORDS_FOR_AXES = ("mrope", "xdrope")  # in a config.json
 
 
 def check_packing(config: LoaderConfig, layout: Layout, processor: Processor) -> None:
     if config.packing == "none" or config.batch_format != "transformers":
         return
+    if (cp := layout.modules[LANGUAGE].cp) > 1:
+        raise ConfigError(
+            f"packing={config.packing!r} cannot keep samples apart under cp={cp}: torch's context parallelism lets "
+            "each token see all that is before it in its row. Set packing='none'."
+        )
     model = processor.family.model_config
     if not model and not processor.family.tuned:
         raise ConfigError(
@@ -43,10 +53,15 @@ def check_packing(config: LoaderConfig, layout: Layout, processor: Processor) ->
         )
 
 
-def check_loaded_model(config: LoaderConfig, processor: Processor, loaded: Any) -> None:
+def check_loaded_model(config: LoaderConfig, processor: Processor, loaded: Any, uses_hub_kernels: bool) -> None:
     """For a trainer, which has the model. `loaded` is that model's config, which also tells how it attends."""
     model = getattr(loaded, "thinker_config", loaded).to_dict()
     _check_layers(config, model, _layer_types(model))
+    if has_linear_kernels(model) and (uses_hub_kernels or not has_linear_kernels(processor.family.model_config)):
+        raise ConfigError(
+            f"packing={config.packing!r} keeps samples apart in {model['model_type']} only if its own layers are told "
+            "their bounds. Load it without use_kernels and name its folder as the processor, or set packing='none'."
+        )
     if not (needs_bounds(model) and _uses_flash(loaded.get_text_config())):
         return
     if _uses_flash(loaded.vision_config) or not needs_bounds(processor.family.model_config):
@@ -62,16 +77,53 @@ def needs_bounds(model: dict[str, Any]) -> bool:
     return any(own.get("model_type", "").startswith(_NEED_BOUNDS) for own in (model, model.get("text_config") or {}))
 
 
+def takes_bounds(model: dict[str, Any]) -> bool:
+    """Whether a packed batch has `cu_seq_lens_q` and its kin."""
+    return needs_bounds(model) or (model.get("model_type") in _TAKE_BOUNDS and _towers_drop_bounds())
+
+
+def has_linear_kernels(model: dict[str, Any]) -> bool:
+    """Whether its linear attention keeps samples apart by `cu_seq_lens_q` and `seq_idx`, or else fails."""
+    return (
+        model.get("model_type") in ("qwen3_5", "qwen3_5_moe") and _towers_drop_bounds() and _fallbacks_refuse_bounds()
+    )
+
+
+@functools.cache
+def _towers_drop_bounds() -> bool:
+    from transformers.utils import generic
+
+    wrap = getattr(generic, "accepts_precomputed_kwargs", None)
+    return wrap is not None and not wrap("image")(lambda **given: given)(cu_seq_lens_q=0)
+
+
+@functools.cache
+def _fallbacks_refuse_bounds() -> bool:
+    """Where a kernel is absent, earlier versions run torch code that passes over the bounds."""
+    from transformers.integrations import hub_kernels
+
+    wrap = getattr(hub_kernels, "use_kernel_func_from_hub_with_fallback", None)
+    try:
+        if wrap is not None:
+            wrap("probe", "mimo_loader.absent")(lambda **_: None)(seq_idx=0)
+    except ValueError:
+        return True
+    return False
+
+
 def _uses_flash(part: Any) -> bool:
     return "flash" in (part._attn_implementation or "")
 
 
 def _check_layers(config: LoaderConfig, model: dict[str, Any], kinds: list[str]) -> None:
     if leaking := sorted({kind for kind in kinds if any(word in kind for word in _CARRY_STATE)}):
-        raise ConfigError(
-            f"packing={config.packing!r} cannot keep samples apart in this model: its {leaking[0]} layers carry one "
-            "sample's state into the next. Set packing='none'."
-        )
+        missing = [name for module, name in _LINEAR_KERNELS.items() if not importlib.util.find_spec(module)]
+        if missing or not has_linear_kernels(model):
+            other_fix = f", or install {' and '.join(missing)}" if has_linear_kernels(model) else ""
+            raise ConfigError(
+                f"packing={config.packing!r} cannot keep samples apart in this model: its {leaking[0]} layers carry "
+                f"one sample's state into the next. Set packing='none'{other_fix}."
+            )
     if _images_see_both_ways(model) and not _masks_keep_indices():
         raise ConfigError(
             f"packing={config.packing!r} would give {model['model_type']} wrong attention: in this version of "
@@ -107,12 +159,12 @@ def _masks_keep_indices() -> bool:
     return bool(mask[0, 0, 2, 3])
 
 
-def check_positions(config: LoaderConfig, processor: Processor) -> None:
-    if config.batch_format == "transformers" and config.packing == "none":
+def check_positions(config: LoaderConfig, layout: Layout, processor: Processor) -> None:
+    if config.batch_format == "transformers" and config.packing == "none" and layout.modules[LANGUAGE].cp == 1:
         return
     family = processor.family
     if family.gives_positions:
-        if config.batch_format == "transformers":
+        if config.batch_format == "transformers" and config.packing != "none":
             raise ConfigError(
                 "transformers tells packed samples apart by their positions, which a family's own could defeat; set "
                 "packing='none', or use batch_format='megatron'."
@@ -121,8 +173,8 @@ def check_positions(config: LoaderConfig, processor: Processor) -> None:
     if model := _with_unknown_scheme(processor):
         raise ConfigError(
             f"The positions of {model} follow a scheme of its own, which the loader does not know, so those that it "
-            "would supply could be wrong. Use batch_format='transformers' with packing='none', where the model "
-            "derives them, or set family to an ImageFamily that has `positions`."
+            "would supply could be wrong. Use batch_format='transformers' with packing='none' and cp=1, where the "
+            "model derives them, or set family to an ImageFamily that has `positions`."
         )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ..config import LoaderConfig, global_batch_size, micro_batches
 from ..errors import ConfigError, StateError
-from ..layout import Layout
+from ..layout import unsplit_layout
 from ..loader import Batch, MimoLoader
 from ..loader.guard import sum_over_ranks
 from ..loader.iteration import Request, restore, source_of
@@ -64,8 +64,8 @@ class TrainingBatches:
     It takes them from wherever the stream is, so the samples left over from one epoch open the next.
     """
 
-    def __init__(self, config: LoaderConfig, ranks: int, rank: int, is_sharded: bool = False) -> None:
-        self.loader = _open(config, ranks, rank, is_sharded, evaluation=False)
+    def __init__(self, config: LoaderConfig, ranks: int, rank: int, is_sharded: bool = False, tp: int = 1) -> None:
+        self.loader = _open(config, ranks, rank, is_sharded, tp, evaluation=False)
         self.accumulation = accumulation_of(config)
         self._length = len(self.loader)
         self._waiting: deque[Batch] = deque()
@@ -118,6 +118,7 @@ class TrainingBatches:
         batches, ranks = list(itertools.islice(self.loader.stream(), self.accumulation)), self.loader.layout.world_size
         self.loader.check_alignment()
         own = sum(map(loss_terms, batches))
+        # TP peers count alike in the sum and in the number of ranks.
         mean = (sum_over_ranks(own) if ranks > 1 else own) / (ranks * self.accumulation)
         self._waiting.extend(_weighted(batch, loss_terms(batch) / (mean or 1)) for batch in batches)
 
@@ -125,8 +126,8 @@ class TrainingBatches:
 class EvaluationBatches:
     """Every row once. Filler completes the last micro-batch, and has no supervised token."""
 
-    def __init__(self, config: LoaderConfig, ranks: int, rank: int, is_sharded: bool = False) -> None:
-        self.loader = _open(config, ranks, rank, is_sharded, evaluation=True)
+    def __init__(self, config: LoaderConfig, ranks: int, rank: int, is_sharded: bool = False, tp: int = 1) -> None:
+        self.loader = _open(config, ranks, rank, is_sharded, tp, evaluation=True)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -159,12 +160,13 @@ def check_config(config: object) -> None:
         raise ConfigError(f"The data is given as a {type(config).__name__}; pass a LoaderConfig that names it.")
 
 
-def _open(config: LoaderConfig, ranks: int, rank: int, is_sharded: bool, evaluation: bool) -> MimoLoader:
+def _open(config: LoaderConfig, ranks: int, rank: int, is_sharded: bool, tp: int, evaluation: bool) -> MimoLoader:
+    """Each `tp` neighbours among the ranks get the same batch."""
     check_config(config)
     unsplit = dataclasses.replace(config, batch_format="transformers")
-    loader = MimoLoader(unsplit, Layout.data_parallel(ranks), rank, evaluation=evaluation)
+    loader = MimoLoader(unsplit, unsplit_layout({"dp": ranks // tp, "tp": tp}, is_sharded), rank, evaluation=evaluation)
     source = source_of(loader)
-    source.inputs = dataclasses.replace(source.inputs, is_sharded=is_sharded, drops_idle_pairs=True)
+    source.inputs = dataclasses.replace(source.inputs, drops_idle_pairs=True)
     return loader
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
@@ -62,7 +63,7 @@ def check_dpo_arguments(args: Any) -> None:
             raise ConfigError(f"{name}={value!r} cannot be honoured on the loader's pairs. Leave it out; {advice}.")
 
 
-def check_arguments(args: Any, options: dict[str, Any], config: LoaderConfig | None) -> None:
+def check_arguments(args: Any, options: dict[str, Any], config: LoaderConfig | None, dp: int) -> None:
     """`options` are the constructor's other keywords."""
     processor = options.get("processing_class")
     refusals = {
@@ -84,7 +85,7 @@ def check_arguments(args: Any, options: dict[str, Any], config: LoaderConfig | N
     if found := [reason for reason, holds in refusals.items() if holds]:
         raise ConfigError(f"MimoTrainer cannot run: {found[0]}.")
     if config:
-        _check_against(args, config)
+        _check_against(args, config, dp)
 
 
 def set_batch_sizes(args: Any, per_device: int, accumulation: int) -> None:
@@ -100,30 +101,66 @@ def set_batch_sizes(args: Any, per_device: int, accumulation: int) -> None:
         args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=engine)
 
 
+def tp_size_of(trainer: object, module: object, args: Any) -> int:
+    """That of a model which `from_pretrained` has split. Its TP peers must be neighbours."""
+    model = _pretrained_in(module)
+    tp = getattr(model, "tp_size", None) or 1
+    if tp == 1:
+        return 1
+    mesh, first = getattr(model, "_device_mesh", None), args.process_index // tp * tp
+    peers = mesh and dist.get_process_group_ranks(mesh.get_group("tp" if mesh.ndim > 1 else 0))
+    refusals = {
+        f"its TP peers are the ranks {peers}, and not neighbours; make tp the last dimension of its mesh": (
+            peers != list(range(first, first + tp))
+        ),
+        "TRL's trainers are served only with data parallelism; use FSDP or ZeRO, or MimoTrainer alone": is_trl(trainer),
+        "eval_use_gather_object would give each row once for every TP peer; turn it off": args.eval_use_gather_object,
+    }
+    if found := [reason for reason, holds in refusals.items() if holds]:
+        raise ConfigError(f"The model is loaded with tp_size={tp}, but {found[0]}.")
+    return tp
+
+
+def is_trl(trainer: object) -> bool:
+    return any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+
+
 def check_model(
-    module: torch.nn.Module, configs: Iterable[LoaderConfig], deepspeed: Mapping[str, Any], parallelism: Any = None
+    module: torch.nn.Module,
+    configs: Iterable[LoaderConfig],
+    deepspeed: Mapping[str, Any],
+    tp: int,
+    parallelism: Any = None,
 ) -> None:
-    """`deepspeed` is its JSON config, or empty. `parallelism` is Accelerate's."""
-    model = next((own for own in module.modules() if isinstance(own, PreTrainedModel)), None)
+    """`deepspeed` is its JSON config, or empty. `tp` ranks get the same batch. `parallelism` is Accelerate's."""
+    model = _pretrained_in(module)
     loaded = getattr(getattr(model, "config", None), "distributed_config", None)
+    # Each setting's size, and the size that is served.
     sizes = {
-        "The model is loaded with tp_size": getattr(model, "tp_size", None),
-        "The model is loaded with pp_size": getattr(loaded, "pp_size", None),
-        "DeepSpeed has autotp_size": deepspeed.get("tensor_parallel", {}).get("autotp_size"),
-        "DeepSpeed has sequence_parallel_size": deepspeed.get("sequence_parallel_size"),
+        "The model is loaded with tp_size": (getattr(model, "tp_size", None), tp),
+        "The model is loaded with pp_size": (getattr(loaded, "pp_size", None), 1),
+        "DeepSpeed has autotp_size": (deepspeed.get("tensor_parallel", {}).get("autotp_size"), 1),
+        "DeepSpeed has sequence_parallel_size": (deepspeed.get("sequence_parallel_size"), 1),
         "Accelerate's parallelism_config has tp_size x cp_size x sp_size": (
-            parallelism and parallelism.non_data_parallel_size
+            parallelism and parallelism.non_data_parallel_size,
+            tp,
         ),
     }
-    for setting, size in sizes.items():
-        if size and size > 1:
+    for setting, (size, served) in sizes.items():
+        if size and size not in (1, served):
             raise ConfigError(
-                f"{setting}={size}, so several ranks need the same samples, and each would get its own. Only data "
-                "parallelism is served; use DDP, FSDP or ZeRO, or train in Megatron."
+                f"{setting}={size}, so several ranks need the same samples, and each would get its own. Use DDP, FSDP "
+                "or ZeRO. For tensor parallelism, give MimoTrainer a model that from_pretrained has split, or use "
+                "Lightning's ModelParallelStrategy. For any other kind, use MimoLoader in a loop of your own."
             )
     for config in configs:
         if model is not None and config.packing != "none":
-            check_loaded_model(config, load_processor(config), model.config)
+            check_loaded_model(config, load_processor(config), model.config, getattr(model, "use_kernels", False))
+
+
+def _pretrained_in(module: object) -> PreTrainedModel | None:
+    parts = module.modules() if isinstance(module, torch.nn.Module) else ()
+    return next((own for own in parts if isinstance(own, PreTrainedModel)), None)
 
 
 def is_sharded(module: torch.nn.Module, deepspeed: Mapping[str, Any]) -> bool:
@@ -132,8 +169,8 @@ def is_sharded(module: torch.nn.Module, deepspeed: Mapping[str, Any]) -> bool:
     return is_zero3 or any(isinstance(own, FSDPModule) for own in module.modules())
 
 
-def _check_against(args: Any, config: LoaderConfig) -> None:
-    share = config.micro_batch_size // args.world_size
+def _check_against(args: Any, config: LoaderConfig, dp: int) -> None:
+    share = config.micro_batch_size // dp
     agreeing = {"data_seed": config.order.seed, "max_length": config.seq_length}
     agreeing |= {"per_device_train_batch_size": share, "per_device_eval_batch_size": share}
     agreeing["dataloader_num_workers"] = config.workers.num_workers

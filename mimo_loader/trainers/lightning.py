@@ -7,6 +7,7 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 from ..config import LoaderConfig
 from ..errors import ConfigError, StateError
+from ..layout import LANGUAGE
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
 from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config, telling_balancer
@@ -38,14 +39,15 @@ class MimoDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
         ranks = trainer.strategy.distributed_sampler_kwargs if trainer.world_size > 1 else {"num_replicas": 1}
-        if ranks["num_replicas"] != trainer.world_size:
+        tp = trainer.world_size // ranks["num_replicas"]
+        if tp > 1 and not isinstance(trainer.strategy, ModelParallelStrategy):  # whose TP peers are neighbours
             raise ConfigError(
-                f"{type(trainer.strategy).__name__} splits a sample over ranks, and only data parallelism is served; "
-                "use strategy='ddp'."
+                f"{type(trainer.strategy).__name__} splits a sample over {tp} ranks, and it is not known which. Use "
+                "ModelParallelStrategy, or strategy='ddp'."
             )
         will_shard = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
         sharded = will_shard or is_sharded(trainer.lightning_module, self._deepspeed())
-        parallelism = trainer.world_size, trainer.global_rank, sharded
+        parallelism = trainer.world_size, trainer.global_rank, sharded, tp
         if self._validation is not None:
             self._opened["validation"] = EvaluationBatches(self._validation, *parallelism)
         if stage == "fit":
@@ -84,7 +86,8 @@ class MimoDataModule(LightningDataModule):
 
     def _checked(self, batches: Any) -> Any:
         """Not in `setup`, since `configure_model` may make the model after that."""
-        check_model(self.trainer.lightning_module, [batches.loader.config], self._deepspeed())
+        tp = batches.loader.layout.modules[LANGUAGE].tp
+        check_model(self.trainer.lightning_module, [batches.loader.config], self._deepspeed(), tp)
         return batches
 
     def _deepspeed(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import datasets
 import numpy as np
 import torch
 import transformers
+from accelerate.utils import recursively_apply
 from transformers import EvalPrediction, PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
@@ -35,7 +36,16 @@ from .batches import (
     telling_balancer,
     weighted_loss,
 )
-from .checks import check_arguments, check_dpo_arguments, check_model, check_objective, is_sharded, set_batch_sizes
+from .checks import (
+    check_arguments,
+    check_dpo_arguments,
+    check_model,
+    check_objective,
+    is_sharded,
+    is_trl,
+    set_batch_sizes,
+    tp_size_of,
+)
 from .towers import encoding_once
 
 
@@ -72,7 +82,9 @@ class MimoTrainer(Trainer):
         if dpo.is_dpo(self):
             check_dpo_arguments(args)
             args.pad_to_multiple_of = None  # TRL would turn "auto" into 128, and `args` could not be used again
-        check_arguments(args, options, first)
+        self._tp = tp_size_of(self, model, args)
+        dp = args.world_size // self._tp
+        check_arguments(args, options, first, dp)
         if first is not None:  # so that checkpoints hold the processor that was trained with
             options["processing_class"] = copy.deepcopy(load_processor(first).stock)
         if getattr(args, "assistant_only_loss", False):  # the loader does that, and TRL would ask it of the stand-in
@@ -81,8 +93,8 @@ class MimoTrainer(Trainer):
             accumulation = accumulation_of(
                 train_dataset, args.gradient_accumulation_steps, "gradient_accumulation_steps"
             )
-            check_micro_batch(train_dataset.micro_batch_size, [args.world_size])
-            set_batch_sizes(args, train_dataset.micro_batch_size // args.world_size, accumulation)
+            check_micro_batch(train_dataset.micro_batch_size, [dp])
+            set_batch_sizes(args, train_dataset.micro_batch_size // dp, accumulation)
         args.ignore_data_skip = False  # nothing is replayed, and so Trainer keeps its count within the epoch
         # Constructors only look at the datasets. TRL leaves one alone that has images.
         stand_in = datasets.Dataset.from_dict({"images": [[]]})
@@ -124,12 +136,11 @@ class MimoTrainer(Trainer):
     def get_train_dataloader(self) -> TrainingBatches:
         if self.train_dataset is None:
             raise ConfigError("There is nothing to train on; pass a LoaderConfig as train_dataset.")
-        ranks, rank, sharded = self._parallelism()
-        # TRL gathers its metrics at every micro-batch.
-        gathers = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
+        ranks, rank, sharded, tp = self._parallelism()
+        gathers = is_trl(self)  # its metrics, at every micro-batch
         syncs = self.is_deepspeed_enabled or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
         config = telling_balancer(self.train_dataset, sharded or gathers or syncs)
-        self._keeper.batches = TrainingBatches(config, ranks, rank, sharded)
+        self._keeper.batches = TrainingBatches(config, ranks, rank, sharded, tp)
         if self._keeper.resumed:  # Trainer counts its steps before it loads its state
             self._keeper.batches.keep_epoch_length(self._keeper.resumed)
         self.loader = self._keeper.batches.loader
@@ -206,11 +217,16 @@ class MimoTrainer(Trainer):
         total, terms, samples = self.accelerator.reduce(own, "sum").tolist()
         output.metrics[f"{metric_key_prefix}_loss"] = total / (terms or 1)
         predictions, labels = _real_rows(output.label_ids, output.predictions, output.label_ids)
-        return output._replace(predictions=predictions, label_ids=labels, num_samples=int(samples))
+        return output._replace(predictions=predictions, label_ids=labels, num_samples=int(samples) // self._tp)
 
     def _gather_rows(self, values: Any) -> Any:
         """A sample may have several rows, so ranks have unequally many. Those that are added look like filler."""
-        return self.accelerator.gather(self.accelerator.pad_across_processes(values, dim=0, pad_index=IGNORED))
+
+        def once(rows: torch.Tensor) -> torch.Tensor:
+            return rows.unflatten(0, (self.args.world_size, -1))[:: self._tp].flatten(0, 1)
+
+        joined = self.accelerator.gather(self.accelerator.pad_across_processes(values, dim=0, pad_index=IGNORED))
+        return recursively_apply(once, joined) if self._tp > 1 else joined
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Trainer moves each tensor itself, and a moved `input_ids` carries no attributes."""
@@ -218,12 +234,13 @@ class MimoTrainer(Trainer):
         return WeightedBatch(moved, **vars(inputs)) if isinstance(inputs, WeightedBatch) else moved
 
     def _check_model(self, configs: list[LoaderConfig]) -> None:
-        check_model(self.model, configs, self._deepspeed(), getattr(self.accelerator, "parallelism_config", None))
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        check_model(self.model, configs, self._deepspeed(), self._tp, parallelism)
 
-    def _parallelism(self) -> tuple[int, int, bool]:
-        """The number of ranks, this one, and whether they shard the model."""
+    def _parallelism(self) -> tuple[int, int, bool, int]:
+        """The number of ranks, this one, whether they shard the model, and how many are TP peers."""
         sharded = self.is_fsdp_enabled or is_sharded(self.model, self._deepspeed())
-        return self.args.world_size, self.args.process_index, sharded
+        return self.args.world_size, self.args.process_index, sharded, self._tp
 
     def _deepspeed(self) -> dict[str, Any]:
         return self.accelerator.state.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}

@@ -7,7 +7,7 @@ import torch
 
 from ...errors import ConfigError, DataError, EveryRankFault
 from ...layout import LANGUAGE, Layout, encoders
-from ...models.checks import needs_bounds
+from ...models.checks import has_linear_kernels, takes_bounds
 from ...models.proof import example_sequence
 from ..rows import IGNORED, TokenRows
 from ..sample import FILLER, Sample
@@ -69,30 +69,40 @@ class TransformersFormat(BatchFormat):
         made = {calls[span.modality] for slot in slots for sample in slot for span in sample.spans}
         # Behind a sample, which cannot see them. A row of their own would be padded to the longest.
         host = slots[-1] if self.config.packing != "none" else min(slots, key=lambda slot: slot[0].tokens)
-        for modality in self._used_modalities():
+        used = self._used_modalities()
+        if self.inputs.is_sharded and self.inputs.has_peers and (unforeseen := made - {calls[name] for name in used}):
+            raise DataError(
+                f"A row has {min(unforeseen)}, which neither the data's columns nor its first row show, so the other "
+                "ranks would not call that sharded tower. Give it a column, or put such a row first."
+            )
+        for modality in used:
             if calls[modality] not in made:
                 made.add(calls[modality])
                 host.append(self._filler(modality))
 
     def text_fields(self, rows: TokenRows, samples: list[Sample]) -> dict[str, Any]:
-        """Labels are not shifted here, because the model does that."""
+        """The model shifts `labels` itself. It cannot do that, nor derive positions, for a row that CP has cut."""
         sequences, processor = rows.sequences, self.processor
         ids = rows.fill([sequence.ids for sequence in sequences], processor.builder.pad_id)
         fields: dict[str, Any] = {"input_ids": ids, "labels": rows.labels()}
         if self.config.objective == "preference":
             fields["completion_mask"] = (fields.pop("labels") != IGNORED).astype(np.int64)
         fields |= {name: processor.builder.token_types(ids) for name in processor.type_fields}
+        if self.inputs.cuts_rows:
+            fields["shift_labels"] = rows.labels(shift=1)
         if not rows.packed:
-            if processor.family.overrules_positions(sequences):
+            if self.inputs.cuts_rows or processor.family.overrules_positions(sequences):
                 fields["position_ids"] = rows.positions(processor)
             return {**fields, "attention_mask": rows.fill([np.ones_like(own.ids) for own in sequences], 0)}
         # transformers keeps packed samples apart by their restarting positions, if it has no mask and no cache.
         positions = rows.positions(processor)
         if positions.ndim == 3:
             positions = np.concatenate([rows.counting()[None].astype(positions.dtype), positions])
-        if needs_bounds(processor.family.model_config):
+        if takes_bounds(processor.family.model_config):
             fields |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), rows.bounds())
             fields |= dict.fromkeys(("max_length_q", "max_length_k"), int(np.diff(rows.bounds()).max()))
+        if has_linear_kernels(processor.family.model_config):
+            fields["seq_idx"] = rows.numbers()
         return {**fields, "position_ids": positions, "use_cache": False}
 
     def with_media(self, fields: dict[str, Any], media: dict[str, dict[str, torch.Tensor]]) -> dict[str, Any]:
