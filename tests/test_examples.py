@@ -55,6 +55,13 @@ def test_the_ddp_example_trains_for_an_epoch(tmp_path):
     assert len(losses[0]) == 2 and all(5 < loss < 20 for loss in losses[0])
 
 
+@pytest.mark.slow
+def test_the_fsdp_example_trains_for_an_epoch(tmp_path):
+    path = loading.write_jsonl(tmp_path, loading.rows(8, [1, 1, 0, 0]))
+    losses = on_ranks(2, run_example, "fsdp.py", saved_model("bytes"), path)[0]
+    assert len(losses) == 2 and all(3 < loss < 20 for loss in losses)
+
+
 def test_the_two_towers_learn_at_2_3_as_they_do_in_one_process():
     towers, expected = two_towers.towers(), []
     optimizer = torch.optim.Adam([own for tower in towers.values() for own in tower.parameters()], lr=0.03)

@@ -39,15 +39,15 @@ class MimoDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer
         ranks = trainer.strategy.distributed_sampler_kwargs if trainer.world_size > 1 else {"num_replicas": 1}
-        tp = trainer.world_size // ranks["num_replicas"]
-        if tp > 1 and not isinstance(trainer.strategy, ModelParallelStrategy):  # whose TP peers are neighbours
+        dp = ranks["num_replicas"]
+        if dp != trainer.world_size and not isinstance(trainer.strategy, ModelParallelStrategy):
             raise ConfigError(
-                f"{type(trainer.strategy).__name__} splits a sample over {tp} ranks, and it is not known which. Use "
+                f"{type(trainer.strategy).__name__} splits a sample over ranks, and it is not known over which. Use "
                 "ModelParallelStrategy, or strategy='ddp'."
             )
         will_shard = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
         sharded = will_shard or is_sharded(trainer.lightning_module, self._deepspeed())
-        parallelism = trainer.world_size, trainer.global_rank, sharded, tp
+        parallelism = trainer.world_size, trainer.global_rank, sharded, trainer.world_size // dp
         if self._validation is not None:
             self._opened["validation"] = EvaluationBatches(self._validation, *parallelism)
         if stage == "fit":
