@@ -370,6 +370,12 @@ def truncate_like(training: MimoLoader, evaluation: MimoLoader) -> None:
         evaluation._schedule = EvaluationSchedule(entries, size, evaluation.consumed_samples)
 
 
+def fill_passes(evaluation: MimoLoader, batch_size: int, consumed: int) -> None:
+    """Call it before a pass. Each then has whole global batches, and it starts at the one in which `consumed` ends."""
+    entries, size = evaluation._schedule.entries, evaluation.config.micro_batch_size
+    evaluation._schedule = EvaluationSchedule(entries, size, consumed - consumed % batch_size, batch_size // size)
+
+
 def schedule_of(loader: MimoLoader) -> Schedule:
     return loader._training_schedule()
 

@@ -21,10 +21,13 @@ class EvaluationSchedule:
 
     spent = False
 
-    def __init__(self, entries: Sequence[BlendEntry], micro_batch_size: int, consumed: int = 0) -> None:
-        """It starts at the micro-batch in which `consumed` slots, counted over all passes, end."""
+    def __init__(self, entries: Sequence[BlendEntry], micro_batch_size: int, consumed: int = 0, group: int = 1) -> None:
+        """It starts at the micro-batch in which `consumed` slots, counted over all passes, end.
+
+        Filler makes the micro-batches of a pass a multiple of `group`.
+        """
         self.entries, self._size = entries, micro_batch_size
-        self._micro_batches = -(-sum(map(len, entries)) // micro_batch_size)
+        self._micro_batches = -(-sum(map(len, entries)) // (micro_batch_size * group)) * group
         self.place = PassPlace(*divmod(consumed // micro_batch_size, self._micro_batches))
 
     @property

@@ -12,7 +12,7 @@ INNER_NAMES = {
     "config": {"datasets_of", "global_batch_size"},
     "config.secrets": {"hide"},
     "layout": {"LANGUAGE", "colocated_pairs", "routes"},
-    "loader.iteration": {"Request", "restore", "truncate_like"},
+    "loader.iteration": {"Request", "fill_passes", "restore", "truncate_like"},
     "loader.saved_states": {"BRIDGE_SUBFOLDER", "read_state", "saved_iterations"},
     "manifests": {"expand"},
     "models.processor": {"Processor", "encoder_key", "load_processor"},

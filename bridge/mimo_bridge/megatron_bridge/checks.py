@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader
-from mimo_loader.config import global_batch_size
+from mimo_loader import ConfigError, Layout, LoaderConfig
 from mimo_loader.layout import LANGUAGE
 from mimo_loader.models.processor import Processor, load_processor
 
+from ..adapter import BRIDGE, check_batch_sizes, check_per_token_loss
 from ..encoders import EncoderInput, encoder_inputs
 
 # What a vision encoder's config calls each size, and what the processor calls it.
@@ -26,17 +26,6 @@ def check_config(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None
     _check_training(cfg)
 
 
-def check_length(loader: MimoLoader, step: int, train_iters: int) -> None:
-    config = loader.config
-    if config.order.dataloader_type == "single":
-        last = step + len(loader) * config.micro_batch_size // global_batch_size(config)
-        if last < train_iters:
-            raise ConfigError(
-                f"The 'single' order ends at iteration {last}, before cfg.train.train_iters={train_iters}; lower "
-                "that, or set the loader's dataloader_type='cyclic'."
-            )
-
-
 def _check_batches(cfg: Any, config: LoaderConfig) -> None:
     """Bridge must take the loader's batches as they are, and count them as the loader does."""
     if getattr(cfg.dataset, "enable_in_batch_packing", False):
@@ -44,18 +33,7 @@ def _check_batches(cfg: Any, config: LoaderConfig) -> None:
             "cfg.dataset.enable_in_batch_packing is on, so Bridge would pack batches that the loader has laid "
             "out; turn it off, and set the loader's packing='in_batch'."
         )
-    expected = {
-        "micro_batch_size": config.micro_batch_size,
-        "global_batch_size": global_batch_size(config),
-        "rampup_batch_size": None,
-    }
-    for name, ours in expected.items():
-        theirs = getattr(cfg.train, name, None)
-        if theirs not in (None, ours):
-            raise ConfigError(
-                f"cfg.train.{name} is {theirs}, and the loader's is {ours}, so Bridge would miscount "
-                "samples; make the two equal."
-            )
+    check_batch_sizes(BRIDGE, cfg.train, config)
 
 
 def _check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
@@ -95,12 +73,8 @@ def _check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
 
 def _check_training(cfg: Any) -> None:
     """The run must learn the same under every layout, and from each step's own gradients."""
-    configs = [_language_config(cfg.model), cfg.model.standard_provider]
-    if not all(getattr(config, "calculate_per_token_loss", True) for config in configs):
-        raise ConfigError(
-            "The language model has calculate_per_token_loss=False, so each rank averages over its own tokens and "
-            "the loss depends on the layout. Set it to True in the model's config, before the MIMO provider is made."
-        )
+    for config in (_language_config(cfg.model), cfg.model.standard_provider):
+        check_per_token_loss(config, "Set it to True in the model's config, before the MIMO provider is made.")
     distributed = cfg.optimizer.use_distributed_optimizer or cfg.ddp.use_distributed_optimizer
     if not (distributed or cfg.optimizer.bf16 or cfg.optimizer.fp16):
         raise ConfigError(

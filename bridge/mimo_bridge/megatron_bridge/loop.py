@@ -9,14 +9,15 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism, StateError
+from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism
 from mimo_loader.common import patched
 from mimo_loader.config import global_batch_size
 from mimo_loader.layout import LANGUAGE
 
+from ..adapter import BRIDGE, Batches, check_length, given_configs
 from ..timeouts import group_timeout, groups_with_timeout
-from .checks import check_config, check_length
-from .iterators import Batches, open_batches
+from .checks import check_config
+from .iterators import open_batches
 
 
 def pretrain(
@@ -38,10 +39,7 @@ def pretrain(
     on data that has changed. During the run, a forward step finds the loader at `data_iterator.loader`. Afterwards
     Bridge and `cfg` have none of our hooks. Preference pairs need a forward step with a loss of your own.
     """
-    configs = [config] if validation is None else [config, validation]
-    for each in configs:
-        if not isinstance(each, LoaderConfig):
-            raise ConfigError(f"pretrain() takes LoaderConfigs after the forward step, not a {type(each).__name__}.")
+    configs = given_configs(BRIDGE, config, validation)
     loop = _import_bridge("training.pretrain_megatron_mimo")
     step = _import_bridge("training.megatron_mimo_step")
     has_pairs = any(each.objective == "preference" for each in configs)
@@ -123,20 +121,14 @@ class _GuardedRun:
 
         def step(optimizer: Any) -> Any:
             self._stepped_until += global_batch_size(self._config)
-            _check_alignment(self.training, self._stepped_until)
-            if self.training.loader.consumed_samples != self._stepped_until:
-                raise StateError(
-                    f"The loader is at {self.training.loader.consumed_samples} samples and Bridge at "
-                    f"{self._stepped_until}, so a checkpoint would resume elsewhere. Draw one batch in each forward "
-                    "step, and pass over batches with cfg.train.iterations_to_skip."
-                )
+            self.training.check_step(BRIDGE, self._stepped_until)
             return stock_step(optimizer)
 
         def evaluate(state: Any, **arguments: Any) -> Any:
             batches, counted = arguments["data_iterator"], state.train_state.consumed_valid_samples
             position = batches.loader.consumed_samples
             result = stock_evaluate(state=state, **arguments)
-            _check_alignment(batches, position + state.train_state.consumed_valid_samples - counted)
+            batches.check_alignment(position + state.train_state.consumed_valid_samples - counted)
             return result
 
         with (
@@ -145,14 +137,6 @@ class _GuardedRun:
             patched(training, "evaluate_and_print_results", evaluate),
         ):
             yield
-
-
-def _check_alignment(batches: Batches, position: int) -> None:
-    loader = batches.loader
-    # Bridge draws no batches on an encoder's later stages. Theirs are empty, and only keep the count.
-    while not loader.role.reads_text and loader.consumed_samples < position:
-        next(batches)
-    loader.check_alignment()
 
 
 @contextlib.contextmanager
