@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .communicator import CanonicalBridgeCommunicator, CanonicalPipelineCommunicator
     from .cpu import cpu_mode
     from .megatron_bridge.loop import pretrain
+    from .megatron_lm.loop import pretrain_megatron_lm
     from .model import CanonicalMimoModel
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "CanonicalPipelineCommunicator",
     "cpu_mode",
     "pretrain",
+    "pretrain_megatron_lm",
 ]
 
 # Imported late, since torch and megatron-core take seconds, and the latter may be absent.
@@ -28,6 +30,7 @@ _NEED_MEGATRON = {
     "CanonicalMimoModel": ".model",
     "CanonicalPipelineCommunicator": ".communicator",
     "cpu_mode": ".cpu",
+    "pretrain_megatron_lm": ".megatron_lm.loop",
 }
 
 

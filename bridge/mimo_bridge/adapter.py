@@ -24,10 +24,11 @@ class Loop(NamedTuple):
 
     name: str
     entry: str
+    needs_state: bool = False  # on every resume, unless the order names the run that it takes over
 
 
 BRIDGE = Loop("Bridge", "pretrain()")
-MEGATRON_LM = Loop("Megatron-LM", "pretrain_megatron_lm()")
+MEGATRON_LM = Loop("Megatron-LM", "pretrain_megatron_lm()", needs_state=True)
 
 
 class Batches(Iterator[Batch]):
@@ -79,6 +80,18 @@ def open_training(
         loader = _resumed_loader(loop, config, layout, checkpoint, step, consumed, accept_changes)
     else:
         loader = MimoLoader(config, layout)
+    return _saving_states(loader, checkpoint, step)
+
+
+def resized(loader: MimoLoader, config: LoaderConfig, checkpoint: Any, step: int) -> Batches:
+    """Close `loader`, and go on from the end of iteration `step` with the batch size of `config`."""
+    loader.close()
+    following = MimoLoader(config, loader.layout)
+    following.load_state_dict(loader.state_dict())
+    return _saving_states(following, checkpoint, step)
+
+
+def _saving_states(loader: MimoLoader, checkpoint: Any, step: int) -> Batches:
     states = _StateWriter(loader, checkpoint, step)
     states.write_if_due()
     return Batches(loader, states.write_if_due)
@@ -185,7 +198,8 @@ def _resumed_loader(
             f"There is no loader state in {hide(folder)}, and a blend cannot resume from a count alone, since its "
             "weights may have changed. Copy that folder along with the checkpoint."
         )
-    if config.order.dataloader_type == "cyclic" and config.order.shuffle == "full":
+    is_shuffled = config.order.dataloader_type == "cyclic" and config.order.shuffle == "full"
+    if is_shuffled or (loop.needs_state and config.order.origin_framework is None):
         raise StateError(
             f"There is no loader state in {hide(folder)}, so nothing shows that the run had this order, and samples "
             f"could repeat. Copy that folder along with the checkpoint. If the job began on {loop.name}'s own loader, "
