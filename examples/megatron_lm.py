@@ -25,7 +25,7 @@ FLAGS = """
 --use-distributed-optimizer --dist-ckpt-optim-fully-reshardable --no-save-rng --no-load-rng --no-one-logger
 --distributed-backend gloo --transformer-impl local --use-cpu-initialization --no-gradient-accumulation-fusion
 --no-masked-softmax-fusion --no-bias-gelu-fusion --no-bias-dropout-fusion --no-persist-layer-norm --no-rope-fusion
-""".split()
+"""
 
 
 class TinyVlm(GPTModel):
@@ -63,7 +63,7 @@ def own_flags(parser):
 
 
 def main():
-    sys.argv[1:1] = FLAGS
+    sys.argv[1:1] = FLAGS.split()
     args = parse_and_validate_args(own_flags)
     cfg = pretrain_cfg_container_from_args(args)
     cfg.model.transformer.variable_seq_lengths = True  # for a pipeline; there is no flag

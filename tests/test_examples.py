@@ -91,6 +91,19 @@ def test_the_megatron_example_learns():
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
 
 
+def run_uncompiled_example(rank, *arguments):
+    torch._dynamo.config.disable = True  # compiling Megatron's fused functions would take most of the time
+    return run_example(rank, *arguments)
+
+
+@needs_megatron
+@pytest.mark.slow
+def test_the_megatron_lm_example_learns():
+    flags = ["--data", demo.dataset(None), "--processor", demo.processor(None), "--train-iters", "4"]
+    losses = on_ranks(2, run_uncompiled_example, "megatron_lm.py", *flags)[-1]
+    assert len(losses) == 4 and losses[-1] < losses[0] - 0.2
+
+
 @needs_megatron
 @pytest.mark.slow
 def test_the_megatron_bridge_example_learns_at_2_3():

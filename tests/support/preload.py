@@ -10,6 +10,7 @@ importlib.import_module("mimo_loader.trainers.lightning")
 importlib.import_module("mimo_loader.trainers.transformers")
 if HAS_BRIDGE:
     importlib.import_module("mimo_bridge.sft.preload")
+    importlib.import_module("megatron.training")
     stand_ins.install()
     for name in ("training.pretrain_megatron_mimo", "training.megatron_mimo_step", "models.megatron_mimo"):
         importlib.import_module(f"megatron.bridge.{name}")

@@ -11,7 +11,12 @@ from ..communicator import CanonicalPipelineCommunicator
 
 
 def check_config(
-    cfg: Any, args: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout, options: Mapping[str, Any]
+    cfg: Any,
+    args: Any,
+    config: LoaderConfig,
+    validation: LoaderConfig | None,
+    layout: Layout,
+    options: Mapping[str, Any],
 ) -> None:
     _check_features(cfg, args, options)
     _check_modules(cfg, layout, options)
@@ -71,7 +76,7 @@ def _check_modules(cfg: Any, layout: Layout, options: Mapping[str, Any]) -> None
     if cfg.get_batch_parallel_size() != language.dp:
         raise ConfigError(
             f"Megatron-LM counts {cfg.get_batch_parallel_size()} DP ranks, and the language model has {language.dp}. "
-            f"Make cfg.model a MimoBuildConfig with mimo_llm_world_size={language.size}, and the language model's sizes."
+            f"Make cfg.model a MimoBuildConfig with mimo_llm_world_size={language.size} and that model's sizes."
         )
 
 

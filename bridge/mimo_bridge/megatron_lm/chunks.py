@@ -28,8 +28,8 @@ class SharedBatches:
     def check_all_drawn(self) -> None:
         if any(behind := [len(waiting) for waiting in self._waiting]):
             raise StateError(
-                f"The chunks of the virtual pipeline are {behind} batches behind the loader, so their inputs and labels "
-                "would be of different samples. Draw one batch in each forward step, in every chunk."
+                f"The chunks of the virtual pipeline are {behind} batches behind the loader, so their inputs and "
+                "labels would be of different samples. Draw one batch in each forward step, in every chunk."
             )
 
 

@@ -20,6 +20,7 @@ from . import mimo
 from .checks import check_config, check_model
 from .chunks import SharedBatches
 from .ranks import check_groups, layout_of
+from .takeover import checking_origin
 
 
 def pretrain_megatron_lm(
@@ -39,7 +40,7 @@ def pretrain_megatron_lm(
         set_run_config(cfg)
         loader = mimo_bridge.pretrain_megatron_lm(cfg, LoaderConfig(...), model_type, forward_step, model_provider)
 
-    The arguments and `options` are those of `megatron.training.pretrain`, with `config` in the dataset provider's place.
+    The arguments and `options` are those of `megatron.training.pretrain`, with `config` for the dataset provider.
     A forward step gets a `Batch` from `next(data_iterator)`, on every rank. A run resumes from `--load` under any
     layout, and so does `validation`; with `accept_changes`, also on data that has changed. Afterwards Megatron-LM has
     none of our hooks.
@@ -51,23 +52,12 @@ def pretrain_megatron_lm(
     args, layout = loop.get_args(), layout_of(cfg, options.get("p2p_communicator"))
     check_config(cfg, args, config, validation, layout, options)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patched(cfg.data.dataloader, "dataloader_type", "external"))
-        if args.train_full_dataset:
-            stack.enter_context(_one_epoch(cfg, args, config))
+        for settings in (cfg.data.dataloader, args):  # checkpoints then say so too
+            stack.enter_context(patched(settings, "dataloader_type", "external"))
         run = _GuardedRun(loop, config, validation, layout, accept_changes, stack)
         stack.enter_context(run.hooks())
         loop.pretrain(cfg, run.provider(), model_type, forward_step, model_provider, **options)
     return run.training.batches.loader
-
-
-@contextlib.contextmanager
-def _one_epoch(cfg: Any, args: Any, config: LoaderConfig) -> Iterator[None]:
-    """Megatron-LM would add the ranks' lengths up in float32, and only after its scheduler has needed the sum."""
-    cfg.train.train_samples = probe_horizon(config).iterations * global_batch_size(config)
-    cfg.finalize()
-    cfg._resolve_scheduler_step_fields()  # in case it was finalized before
-    with patched(args, "train_full_dataset", False):
-        yield
 
 
 class _GuardedRun:
@@ -101,6 +91,7 @@ class _GuardedRun:
     @contextlib.contextmanager
     def hooks(self) -> Iterator[None]:
         hooks: dict[str, Callable[..., Any]] = {
+            "_get_train_full_dataset_sample_count": self._one_epoch,
             "setup_model_and_optimizer": self._setup,
             "train_step": self._train_step,
             "dummy_train_step": self._skip,
@@ -158,9 +149,17 @@ class _GuardedRun:
             step = self._loop.get_train_state().iteration
             self.training.batches = self._entered(resized(loader, config, self._cfg.checkpoint, step))
 
+    def _one_epoch(self, *_: Any) -> int:
+        """Megatron-LM would add the ranks' lengths up in float32, and leave its scheduler without the sum."""
+        samples = probe_horizon(self._config).iterations * global_batch_size(self._config)
+        self._cfg.train.train_samples = samples
+        self._cfg._resolve_scheduler_step_fields()
+        return samples
+
     def _setup(self, stock: Callable[..., Any], *arguments: Any, pg_collection: Any, **options: Any) -> Any:
         check_groups(self._layout, pg_collection)
-        model, *rest = stock(*arguments, pg_collection=pg_collection, **options)
+        with checking_origin(self._config):
+            model, *rest = stock(*arguments, pg_collection=pg_collection, **options)
         check_model(get_model_config(model[0]), self._config, self._validation, self._layout)
         self._stack.enter_context(mimo.prepared(model[0], self._layout))
         return model, *rest

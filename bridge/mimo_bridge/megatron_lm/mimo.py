@@ -27,8 +27,8 @@ def prepared(chunk: Any, layout: Layout) -> Iterator[None]:
             grids = model.mimo_config.module_to_grid_map
             if grids and (theirs := Layout.from_grids(grids)) != layout:
                 raise ConfigError(
-                    f"The MimoModel has {theirs}, and the job has {layout}. Give each module ranks of its own, and pass "
-                    "p2p_communicator=CanonicalPipelineCommunicator(...) on the model's grids."
+                    f"The MimoModel has {theirs}, and the job has {layout}. Give each module ranks of its own, and "
+                    "pass p2p_communicator=CanonicalPipelineCommunicator(...) on the model's grids."
                 )
             make_canonical(model)
             if grids and model.config.finalize_model_grads_func is None:

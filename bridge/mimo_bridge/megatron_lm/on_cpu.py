@@ -17,7 +17,7 @@ _BLACKWELL = 10  # for older GPUs, the parser of arguments insists on a CUDA env
 
 @contextlib.contextmanager
 def redirected() -> Iterator[None]:
-    """From when the package is imported, if it ever is: it needs more than megatron-core's other users have."""
+    """From when the package is imported, if it ever is. Other users of megatron-core need not wait for it."""
     with contextlib.ExitStack() as undo:
         if _PACKAGE in sys.modules:
             _redirect(undo)
