@@ -239,9 +239,10 @@ def assert_same_run(ranks, expected, iterations):
 
 
 def assert_same_validation(ranks, expected, start=0):
+    """A launch ends with one more evaluation, which a longer run makes after its next step, with other weights."""
     count = len(ranks[-1].validation)
-    assert count and evaluated(ranks) == evaluated(expected)[start : start + count]
-    assert ranks[-1].validation == pytest.approx(expected[-1].validation[start : start + count], rel=2e-5)
+    assert count > 1 and evaluated(ranks) == evaluated(expected)[start : start + count]
+    assert ranks[-1].validation[:-1] == pytest.approx(expected[-1].validation[start : start + count - 1], rel=2e-5)
 
 
 def assert_stopped(ranks, kind, words):

@@ -25,8 +25,9 @@ DIMS = ["tp", "cp", "dp", "pp"]
 class Tower(MegatronModule):
     """The example's, under the same names, so that it starts from the same weights."""
 
-    def __init__(self, config, patch_size):
+    def __init__(self, config, patch_size, tp_group):
         super().__init__(config)
+        self.tp_group = tp_group
         self.tower = torch.nn.Linear(24 * patch_size**2, config.hidden_size)
 
     def forward(self, hidden_states, grid_thw):
@@ -53,7 +54,8 @@ class Builder:
             "pg_collection": groups,
         }
         language |= {"vocab_size": -(-len(self.processor.tokenizer) // 128) * 128, "max_sequence_length": 512}
-        tower = ModuleSpec(Tower, {"config": self.config, "patch_size": self.processor.image_processor.patch_size})
+        patch_size = self.processor.image_processor.patch_size
+        tower = ModuleSpec(Tower, {"config": self.config, "patch_size": patch_size, "tp_group": groups.tp})
         images = ModuleSpec(VisionModalitySubmodules, {"pg_collection": groups}, {"encoders": {"qwen_visual": tower}})
         specs = MimoModelConfig(
             ModuleSpec(GPTModel, {**language, "position_embedding_type": "rope"}),

@@ -79,7 +79,7 @@ def initialise(model):
         dim, parts, part = (weight.partition_dim, tp.size(), tp.rank()) if tp else (0, 1, 0)
         shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
         whole = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        weight.data.copy_(whole.chunk(parts, dim)[part] * (0.05 if layers else 0.01))
+        weight.data.copy_(whole.chunk(parts, dim)[part] * 0.05)
     return model
 
 
@@ -168,12 +168,13 @@ def _noting(data_iterator, model, seen):
 
     groups = get_attr_wrapped_model(model, "pg_collection")
     seen.leads = groups.tp.rank() == groups.pp.rank() == 0
+    chunk = getattr(unwrap_model(model), "vp_stage", None) or 0
     while True:
         batch = next(data_iterator)
         if model.training:
             chunks = seen.trained.setdefault(get_train_state().iteration + 1, {})
-            chunks.setdefault(getattr(unwrap_model(model), "vp_stage", None) or 0, []).extend(batch.sample_ids)
-        else:
+            chunks.setdefault(chunk, []).extend(batch.sample_ids)
+        elif chunk == 0:
             seen.evaluated[-1].extend(batch.sample_ids)
         yield batch
 
