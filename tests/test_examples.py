@@ -29,7 +29,7 @@ def run_example(rank, name, *arguments):
     dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None  # this rank has joined already
     with contextlib.redirect_stdout(io.StringIO()) as out:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    return [float(loss) for loss in re.findall(r"loss'?:? '?([\d.E+]+)", out.getvalue())]
+    return [float(loss) for loss in re.findall(r"loss'?:? '?(\d[\d.E+]*)", out.getvalue())]
 
 
 def test_the_sampler_example_cuts_one_micro_batch_in_two_ways(capsys):
