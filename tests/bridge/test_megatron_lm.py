@@ -310,6 +310,7 @@ def test_a_batch_size_schedule_holds_within_a_launch_and_across_its_relaunch(one
     steps, whole = trained(one["schedule"]), trained(one["reference"])
     assert [len(ids) for ids in steps.values()] == [6, 6, 12, 12]
     assert [sorted(steps[1] + steps[2]), steps[3], steps[4]] == [whole[1], whole[2], whole[3]]
+    assert one["schedule"][0].remembered == two["schedule"][0].remembered == [4]
     assert one["schedule_saved"][0].exit_code == 0
     assert_same_run(one["schedule_saved"], one["schedule"], [1, 2])
     assert_same_run(two["schedule"], one["schedule"], [3, 4])

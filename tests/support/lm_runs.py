@@ -46,6 +46,7 @@ class Outcome:
     error: Exception | None = None
     exit_code: int | None = None
     stats: dict | None = None
+    remembered: list | None = None  # the iterations in which, says the loader, it served the last sample
 
 
 def run(size, data, **jobs):
@@ -151,7 +152,9 @@ def _job(data, job):
         try:
             arguments = ModelType.encoder_or_decoder, forward_step, setup.model_provider, setup.validation
             loader = setup.entry(cfg, setup.config, *arguments, **setup.options)
-            seen.stats = loader and loader.stats()
+            seen.stats = loader.stats() if loader is not None else None
+            if loader is not None and seen.trained:
+                seen.remembered = loader.iterations_of(seen.trained[max(seen.trained)][0][-1])
         except MimoLoaderError as error:
             seen.error = error
         except SystemExit as stop:
