@@ -29,7 +29,7 @@ def run_example(rank, name, *arguments):
     dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None  # this rank has joined already
     with contextlib.redirect_stdout(io.StringIO()) as out:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    return [float(loss) for loss in re.findall(r"loss'?:? '?([\d.E+]+)", out.getvalue())]
+    return [float(loss) for loss in re.findall(r"loss'?:? '?(\d[\d.E+]*)", out.getvalue())]
 
 
 def test_the_sampler_example_cuts_one_micro_batch_in_two_ways(capsys):
@@ -96,6 +96,19 @@ def test_the_frameworks_examples_train_and_find_their_checkpoints(name, tmp_path
 def test_the_megatron_example_learns():
     losses = on_ranks(5, run_example, "megatron_loop.py", demo.dataset(None), demo.processor(None))[0]
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
+
+
+def run_uncompiled_example(rank, *arguments):
+    torch._dynamo.config.disable = True  # compiling Megatron's fused functions would take most of the time
+    return run_example(rank, *arguments)
+
+
+@needs_megatron
+@pytest.mark.slow
+def test_the_megatron_lm_example_learns():
+    flags = ["--data", demo.dataset(None), "--processor", demo.processor(None), "--train-iters", "4"]
+    losses = on_ranks(2, run_uncompiled_example, "megatron_lm.py", *flags)[-1]
+    assert len(losses) == 4 and losses[-1] < losses[0] - 0.2
 
 
 @needs_megatron
