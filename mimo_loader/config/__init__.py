@@ -208,7 +208,7 @@ class LoaderConfig(Config):
     on_bad_sample: Literal["error", "skip"] = flag("error", "for a sample that cannot be trained on")
     max_skips: int = setting(1000, ge=0)
     exclude_samples: tuple[int, ...] = flag((), "sample ids to leave out")
-    batch_format: Literal["megatron", "transformers"] = "megatron"
+    batch_format: Literal["megatron", "transformers", "vlm_step"] = "megatron"
     pad_to_seq_length: bool = False
     mtp: bool = False
     encoder_key: str | None = None

@@ -95,6 +95,10 @@ class MediaAdapter(MediaText):
     def finish(self, joined: Any, device: BatchDevice) -> dict[str, torch.Tensor]:
         """The processor's own tensors, under its own names."""
 
+    def grid_fields(self, shapes: Sequence[Shape]) -> dict[str, np.ndarray]:
+        """Those of `finish`'s tensors from which a model derives positions, where the items' shapes tell them."""
+        return {}
+
     @abstractmethod
     def as_arguments(self, texts: list[str], samples: Items, shapes: Shapes) -> dict[str, Any]:
         """Each sample's text and items, as the processor takes them."""

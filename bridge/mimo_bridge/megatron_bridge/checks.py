@@ -22,7 +22,7 @@ def check_config(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None
     _check_batches(cfg, config)
     if validation is not None:
         _check_model(cfg.model, validation, layout)
-        _check_evaluation(cfg, validation)
+        check_evaluation(cfg, validation)
     _check_training(cfg)
 
 
@@ -36,8 +36,8 @@ def _check_batches(cfg: Any, config: LoaderConfig) -> None:
     check_batch_sizes(BRIDGE, cfg.train, config)
 
 
-def _check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
-    """Bridge must really evaluate, on whole micro-batches of the loader's size."""
+def check_evaluation(cfg: Any, validation: LoaderConfig, dp: int = 1) -> None:
+    """Bridge must really evaluate, on whole micro-batches of the loader's size. Its own size is for 1 of `dp` ranks."""
     if getattr(cfg.dataset, "dataloader_type", None) == "batch":
         raise ConfigError(
             "cfg.dataset.dataloader_type is 'batch', so Bridge's evaluation would take each micro-batch for a "
@@ -49,13 +49,13 @@ def _check_evaluation(cfg: Any, validation: LoaderConfig) -> None:
             f"A validation config is given, but cfg.validation has eval_interval={settings.eval_interval} and "
             f"eval_iters={settings.eval_iters}, so Bridge would not evaluate; set both."
         )
-    micro = settings.eval_micro_batch_size or cfg.train.micro_batch_size
+    micro = dp * (settings.eval_micro_batch_size or cfg.train.micro_batch_size)
     whole = settings.eval_global_batch_size or cfg.train.global_batch_size
     if micro != validation.micro_batch_size or whole % micro:
         raise ConfigError(
             f"Bridge would evaluate {whole} samples at a time in micro-batches of {micro}, and the validation "
             f"config's micro_batch_size is {validation.micro_batch_size}; set cfg.validation.eval_micro_batch_size "
-            "to that, and eval_global_batch_size to a multiple of it."
+            f"to that{f' over {dp} DP ranks' if dp > 1 else ''}, and eval_global_batch_size to a multiple of it."
         )
 
 
@@ -103,10 +103,10 @@ def _check_encoder(provider: Any, processor: Processor, module: str, ours: Encod
             f"encoders {list(encoders)}. Give it one encoder, and set the loader's encoder_key to that one's name."
         )
     for spec in encoders.values():
-        _check_patches(spec.params or {}, processor.family.adapters[modality].settings() or {}, processor.name)
+        check_patches(spec.params or {}, processor.family.adapters[modality].settings() or {}, processor.name)
 
 
-def _check_patches(encoder_params: dict[str, Any], settings: dict[str, Any], name: str) -> None:
+def check_patches(encoder_params: dict[str, Any], settings: dict[str, Any], name: str) -> None:
     encoder_config = encoder_params.get("transformer_config") or encoder_params.get("config")
     for their_name, our_name in _PATCH_SIZES.items():
         theirs = encoder_params.get(their_name, getattr(encoder_config, their_name, None))

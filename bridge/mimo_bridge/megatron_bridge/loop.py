@@ -1,10 +1,10 @@
-"""Runs Megatron-Bridge's `pretrain_megatron_mimo` on the loader, for any DP sizes, with the guard on."""
+"""`pretrain`, and how it runs Bridge's `pretrain_megatron_mimo`: for any DP sizes, with the guard on."""
 
 import contextlib
 import dataclasses
 import importlib
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from ..adapter import BRIDGE, Batches, check_length, given_configs
 from ..timeouts import group_timeout, groups_with_timeout
 from .checks import check_config
 from .iterators import open_batches
+from .losses import ExactMean, refuse_pairs
 
 
 def pretrain(
@@ -27,6 +28,7 @@ def pretrain(
     validation: LoaderConfig | None = None,
     *,
     accept_changes: bool = False,
+    callbacks: Any = None,
 ) -> MimoLoader:
     """Train with Megatron-Bridge's own loop, on the stream of `config`. Call it on every rank.
 
@@ -34,17 +36,27 @@ def pretrain(
         loader = mimo_bridge.pretrain(cfg, forward_step, LoaderConfig(...))
         print(loader.stats())
 
-    `cfg` is Bridge's `ConfigContainer`, with a `MegatronMIMOProvider` as its model; its `dataset` may be None.
+    `cfg` is Bridge's `ConfigContainer`, and its `dataset` may be None. A `MegatronMIMOProvider` runs in Bridge's MIMO
+    loop. Any other model runs in the ordinary loop, with batches for `vlm_step` and with Bridge's `callbacks`.
     A run resumes from `cfg.checkpoint.load` under any layout, and so does `validation`; with `accept_changes`, also
     on data that has changed. During the run, a forward step finds the loader at `data_iterator.loader`. Afterwards
     Bridge and `cfg` have none of our hooks. Preference pairs need a forward step with a loss of your own.
     """
     configs = given_configs(BRIDGE, config, validation)
+    if not hasattr(cfg.model, "megatron_mimo_parallelism_config"):
+        _import_bridge("training.pretrain")
+        from .unsplit import pretrain_unsplit
+
+        return pretrain_unsplit(cfg, forward_step_func, config, validation, accept_changes, callbacks)
+    if callbacks is not None:
+        raise ConfigError("callbacks are given, and Bridge's MIMO loop calls none; leave them out.")
+    if any(each.batch_format != "megatron" for each in configs):
+        raise ConfigError("A MIMO model takes only batch_format='megatron'; leave the loader's batch_format unset.")
     loop = _import_bridge("training.pretrain_megatron_mimo")
     step = _import_bridge("training.megatron_mimo_step")
     has_pairs = any(each.objective == "preference" for each in configs)
     if has_pairs and forward_step_func is step.forward_step:
-        _refuse_pairs()
+        refuse_pairs()
     if not dist.is_initialized():
         raise ConfigError("Bridge's MIMO loop needs torch.distributed; call init_process_group() before pretrain().")
     layout = _layout_of(cfg.model)
@@ -61,17 +73,10 @@ def pretrain(
         stack.enter_context(groups_with_timeout(group_timeout(config)))
         stack.enter_context(_exact_mean())
         if has_pairs:  # for a forward step that wraps Bridge's, or has imported its loss_func
-            stack.enter_context(patched(step, "masked_next_token_loss", _refuse_pairs))
+            stack.enter_context(patched(step, "masked_next_token_loss", refuse_pairs))
         stack.enter_context(run.guarding())
         loop.pretrain_megatron_mimo(cfg, forward_step_func, run.build_data_iterators)
     return run.training.loader
-
-
-def _refuse_pairs(*_: Any, **__: Any) -> NoReturn:
-    raise ConfigError(
-        "The loader has objective='preference', and Bridge's next-token loss would take the rejected answers for "
-        "right ones. Give pretrain() a forward step with a loss for pairs, or use mimo-sft --objective preference."
-    )
 
 
 class _GuardedRun:
@@ -164,35 +169,20 @@ def _canonical_routing(provider: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _exact_mean() -> Iterator[None]:
-    """Keep the mean loss exact where turns have fractional weights.
-
-    Megatron's schedule sums token counts as integers, so Bridge's loss function rounds each micro-batch's sum of
-    weights down. The fractions are carried past the schedule, and added back before the gradients are divided.
-    """
     from megatron.bridge.training import megatron_mimo_parallel_utils as parallel
     from megatron.bridge.training import megatron_mimo_step as step
 
-    stock_loss, stock_finalize = step.masked_next_token_loss, parallel.finalize_model_grads_multimodule
-    fractions: list[torch.Tensor] = []
-
-    def loss(loss_mask: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-        total, rounded, report = stock_loss(loss_mask, *arguments, **options)
-        weights = loss_mask.float().sum()
-        report["lm loss"][1] = weights
-        if torch.is_grad_enabled():  # an evaluation divides by the report alone
-            fractions.append(weights - rounded)
-        return total, rounded, report
+    mean, stock_finalize = ExactMean(step.masked_next_token_loss), parallel.finalize_model_grads_multimodule
 
     def finalize(model: Any, rounded: torch.Tensor, *arguments: Any, **options: Any) -> None:
-        weights = sum(fractions, rounded.double())
-        fractions.clear()
+        weights = mean.take_weights(rounded)
         stock_finalize(model, weights, *arguments, **options)  # which sums them over the ranks, in place
         if 0 < weights < 1:  # Megatron has then divided the language model's gradients by 1
             for module, grid in options["module_to_grid_tuple"]:
                 if grid is options["infra"].module_to_grid_map[LANGUAGE]:
                     module.scale_gradients(1 / weights)
 
-    with patched(step, "masked_next_token_loss", loss), patched(parallel, "finalize_model_grads_multimodule", finalize):
+    with patched(step, "masked_next_token_loss", mean.loss), patched(parallel, "finalize_model_grads_multimodule", finalize):
         yield
 
 

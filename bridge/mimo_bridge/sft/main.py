@@ -60,7 +60,7 @@ def read_run(argv: Sequence[str] | None) -> Run:
     check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
     _check_layout(layout, options, packed=config.packing != "none")
     if config.batch_format != "megatron":
-        raise ConfigError("batch_format='transformers' is for unsplit models; leave it unset for mimo-sft.")
+        raise ConfigError(f"batch_format={config.batch_format!r} is for unsplit models; leave it unset for mimo-sft.")
     if options.dpo_beta and config.objective != "preference":
         raise ConfigError("--dpo-beta has no effect without --objective preference; pass that too.")
     require_megatron()

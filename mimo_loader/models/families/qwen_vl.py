@@ -125,6 +125,11 @@ class TunedQwenImages(ImageAdapter):
     def finish(self, joined: list[Frames], device: BatchDevice) -> dict[str, torch.Tensor]:
         return dict(zip(("pixel_values", "image_grid_thw"), _patches(joined, self._settings, device), strict=True))
 
+    def grid_fields(self, shapes: Sequence[Shape]) -> dict[str, np.ndarray]:
+        patch = self._settings.patch_size
+        grids = [(1, height // patch, width // patch) for height, width in map(self._fit, shapes)]
+        return {"image_grid_thw": np.array(grids)}
+
 
 class QwenVideo(VideoAdapter):
     """Each pair of frames is one grid of patches."""
@@ -215,6 +220,13 @@ class QwenVideo(VideoAdapter):
         if self.seconds_name:
             tensors[self.seconds_name] = device.upload(np.array([item.seconds for item in joined], np.float32))
         return tensors
+
+    def grid_fields(self, shapes: Sequence[Shape]) -> dict[str, np.ndarray]:
+        merge = self.video_processor.merge_size
+        fields = {"video_grid_thw": np.array(list(map(self.grid, shapes))) * (1, merge, merge)}
+        if self.seconds_name:
+            fields[self.seconds_name] = np.array(list(map(self.seconds, shapes)), np.float32)
+        return fields
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "limits": self.limits, "with_sound": self.family.config.use_audio_in_video}
