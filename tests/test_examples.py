@@ -101,6 +101,14 @@ def test_the_megatron_bridge_example_learns_at_2_3():
 
 @needs_megatron
 @pytest.mark.slow
+def test_the_example_of_bridges_ordinary_loop_learns():
+    flags = ["--pp", "2", "--packing", "in_batch", "--train-iters", "2"]
+    losses = on_ranks(2, run_example, "megatron_bridge_vlm.py", *flags)[-1]
+    assert len(losses) == 2 and losses[-1] < losses[0] - 0.3
+
+
+@needs_megatron
+@pytest.mark.slow
 def test_the_connector_of_the_own_encoder_example_learns(tmp_path):
     for seed in (0, 9):
         (tmp_path / f"{seed}.wav").write_bytes(clips.sound(0.3 + seed / 100, seed=seed))

@@ -76,16 +76,15 @@ def initialise(chunks):
 
 @contextlib.contextmanager
 def on_cpu():
-    """`cpu_mode`, without the kernels that Bridge compiles and without ModelOpt's distillation."""
+    """`cpu_mode`, without the kernels that Megatron compiles and without ModelOpt's distillation."""
     replacements = [
         (setup, "initialize_megatron", functools.partial(setup.initialize_megatron, allow_no_cuda=True)),
         (setup, "set_jit_fusion_options", _nothing),
         (initialize, "compile_helpers", _nothing),
         (train, "get_tensor_shapes_adjust_fn_for_distillation", _nothing),
         (evaluation, "get_tensor_shapes_adjust_fn_for_distillation", _nothing),
-        (parallel_state, "_GLOBAL_MEMORY_BUFFER", None),
     ]
-    with mimo_bridge.cpu_mode(), contextlib.ExitStack() as stack:
+    with mimo_bridge.cpu_mode(), torch.compiler.set_stance("force_eager"), contextlib.ExitStack() as stack:
         for replacement in replacements:
             stack.enter_context(mock.patch.object(*replacement))
         yield

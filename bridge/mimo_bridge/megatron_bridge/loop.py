@@ -182,7 +182,10 @@ def _exact_mean() -> Iterator[None]:
                 if grid is options["infra"].module_to_grid_map[LANGUAGE]:
                     module.scale_gradients(1 / weights)
 
-    with patched(step, "masked_next_token_loss", mean.loss), patched(parallel, "finalize_model_grads_multimodule", finalize):
+    with (
+        patched(step, "masked_next_token_loss", mean.loss),
+        patched(parallel, "finalize_model_grads_multimodule", finalize),
+    ):
         yield
 
 

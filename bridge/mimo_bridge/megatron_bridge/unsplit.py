@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,12 +52,12 @@ def pretrain_unsplit(
         hooks: list[tuple[Any, str, Any]] = [
             (cfg, "dataset", DataloaderConfig(dataloader_type="external")),
             (cfg.dist, "distributed_timeout_minutes", minutes),
-            # As Bridge's `finetune` does. Its `pretrain` passes over a missing one, and trains random weights.
-            (cfg, "_checkpoint_load_required", cfg.checkpoint.pretrained_checkpoint is not None),
             (bridge, "get_dataset_provider", lambda dataset: lambda: None),
             (setup, "setup_data_iterators", run.open),
             (losses, "masked_next_token_loss", refuse_pairs if has_pairs else run.mean.loss),
         ]
+        if cfg.checkpoint.pretrained_checkpoint:  # as in `finetune`; `pretrain` passes over one that is missing
+            hooks.append((cfg, "_checkpoint_load_required", True))
         for owner, name, wrapper in (
             (bridge, "runtime_config_update", run.resolve),
             (train, "train_step", run.step),

@@ -28,10 +28,10 @@ _REFUSED = {
     "model.cuda_graph_impl": _SHAPES,
     "model.vision_cuda_graph_impl": _SHAPES,
     "model.tp_comm_overlap": _SHAPES,
-    "model.overlap_moe_expert_parallel_comm": "vlm_step would then give the model neither media nor the bounds of packs",
+    "model.overlap_moe_expert_parallel_comm": "vlm_step would give the model neither media nor the bounds of packs",
     "ddp.use_megatron_fsdp": _TOWER,
     "dist.use_torch_fsdp2": _TOWER,
-    "train.num_epochs": "Bridge does not know the data; set train_iters=probe_horizon(config, epochs).iterations instead",
+    "train.num_epochs": "Bridge does not know the data; set train_iters=probe_horizon(config, epochs).iterations",
     "inprocess_restart.enabled": "the loader's workers and guard would not be restarted",
 }
 _TOKEN_NAMES = {"images": "image_token_id", "video": "video_token_id"}
@@ -48,6 +48,7 @@ def check_given(cfg: Any, forward_step: Callable[..., Any]) -> None:
             "megatron.bridge.training.vlm_step."
         )
     _check_off(cfg)
+    _check_ragged(cfg.model)
 
 
 def check_resolved(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
@@ -60,7 +61,6 @@ def check_resolved(cfg: Any, config: LoaderConfig, validation: LoaderConfig | No
         raise ConfigError(f"cfg.model has GTP weight sharding, under which {_SHARES}; turn it off.")
     check_batch_sizes(BRIDGE, cfg.train, config, sizes.dp)
     check_per_token_loss(model, "Set cfg.model.calculate_per_token_loss=True.")
-    _check_ragged(model, sizes.pp)
     is_frozen = all(getattr(model, name, False) for name in ("freeze_vision_model", "freeze_vision_projection"))
     if cfg.ddp.overlap_grad_reduce and hasattr(model, "vision_config") and not is_frozen:
         raise ConfigError(
@@ -80,9 +80,9 @@ def _check_off(cfg: Any) -> None:
             raise ConfigError(f"cfg.{path} is {value!r}; turn it off, because {reason}.")
 
 
-def _check_ragged(model: Any, stages: int) -> None:
+def _check_ragged(model: Any) -> None:
     """Padding to seq_length is not enough, since a sample of several sequences adds rows."""
-    experts = model.expert_model_parallel_size
+    stages, experts = model.pipeline_model_parallel_size, model.expert_model_parallel_size
     if max(stages, experts) > 1 and not model.variable_seq_lengths:
         raise ConfigError(
             f"With pp={stages} and ep={experts}, ranks would expect batches of one shape from each other, and the "
