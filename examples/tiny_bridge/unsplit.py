@@ -48,7 +48,15 @@ def provider(processor, seq_length):
         **{f"{name}_fusion": False for name in fusions},
     )
     model.register_pre_wrap_hook(initialise)
+    model.register_pre_wrap_hook(with_contiguous_outputs)
     return model
+
+
+def with_contiguous_outputs(chunks):
+    """The local layers keep the strides of the model's transposed embeddings, which gloo does not send."""
+    for chunk in chunks:
+        chunk.register_forward_hook(lambda _, __, output: output.contiguous())
+    return chunks
 
 
 def layer_spec(config):

@@ -24,6 +24,7 @@ IN_ORDER = OrderConfig(dataloader_type="single")
 NO_WORKERS = {"workers": WorkerConfig(num_workers=0)}
 SKIP = {"train.iterations_to_skip": [2]}
 PP_2 = {"model.pipeline_model_parallel_size": 2}
+VIRTUAL = {"model.virtual_pipeline_model_parallel_size": 2}
 SECRET = "hunter2-key"
 
 
@@ -170,7 +171,7 @@ def with_groups_of_its_own(cfg, config):
 def two(files):
     held_out, short = {"held_out": files.held_out}, "--train-iters 2"
     saving = f"{short} --checkpoint-dir {files.folder}/run"
-    virtual = {"model.virtual_pipeline_model_parallel_size": 2}
+    virtual = {**VIRTUAL, "model.overlap_p2p_comm": True, "model.batch_p2p_comm": False}
     return launch(
         2,
         files.data,
@@ -345,6 +346,7 @@ MISMATCHES = {
     "rampup_batch_size.*ignores": {"bridge": {"train.rampup_batch_size": [4, 4, 16]}},
     "depends on the layout": {"bridge": {"model.calculate_per_token_loss": False}},
     "variable_seq_lengths=True": {"bridge": {"model.variable_seq_lengths": False}, "change": with_two_stages},
+    "overlap_p2p_comm=True": {"bridge": VIRTUAL, "change": with_two_stages},
     "pad_uneven_dispatch_inputs=True": {"bridge": HYBRID_EP},
     "overlap_grad_reduce is on": {"bridge": {"ddp.overlap_grad_reduce": True}},
     "would pack": {"bridge": {"dataset": SimpleNamespace(enable_in_batch_packing=True)}},

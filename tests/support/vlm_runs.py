@@ -11,6 +11,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
+import torch.distributed as dist
+
 from mimo_loader import MimoLoaderError
 from mimo_loader.cli import demo
 from support.processors import trl_template
@@ -75,12 +78,13 @@ def run(flags="", loader=None, bridge=None, held_out=None, change=None, wrap=Non
         except (MimoLoaderError, FileNotFoundError, SystemExit) as error:
             seen.error = error
         assert _hooks(cfg) == before
+    dist.barrier()
+    for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:  # their threads would slow later jobs
+        dist.destroy_process_group(group)
     return seen
 
 
 def _read(seen, stock, iterator, *arguments, **options):
-    import torch
-
     batch = next(iterator)
     if torch.is_grad_enabled():
         seen.ids.append(batch.sample_ids)

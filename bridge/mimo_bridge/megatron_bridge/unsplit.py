@@ -145,7 +145,7 @@ class _Run:
         return result
 
 
-class _Iterator(RerunDataIterator):  # type: ignore[misc]
+class _Iterator(RerunDataIterator):
     def __init__(self, batches: Batches) -> None:
         super().__init__(map(_with_visual_inputs, batches))
         self.loader = batches.loader

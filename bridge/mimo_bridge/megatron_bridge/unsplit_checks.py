@@ -61,6 +61,11 @@ def check_resolved(cfg: Any, config: LoaderConfig, validation: LoaderConfig | No
         raise ConfigError(f"cfg.model has GTP weight sharding, under which {_SHARES}; turn it off.")
     check_batch_sizes(BRIDGE, cfg.train, config, sizes.dp)
     check_per_token_loss(model, "Set cfg.model.calculate_per_token_loss=True.")
+    if sizes.pp == 2 and (model.virtual_pipeline_model_parallel_size or 1) > 1 and not model.overlap_p2p_comm:
+        raise ConfigError(
+            "In a virtual pipeline on pp=2, Megatron's two ranks would take each other's activations for gradients. "
+            "Set cfg.model.overlap_p2p_comm=True and batch_p2p_comm=False, or use more stages."
+        )
     is_frozen = all(getattr(model, name, False) for name in ("freeze_vision_model", "freeze_vision_projection"))
     if cfg.ddp.overlap_grad_reduce and hasattr(model, "vision_config") and not is_frozen:
         raise ConfigError(
