@@ -23,7 +23,6 @@ slow = pytest.mark.slow
 IN_ORDER = OrderConfig(dataloader_type="single")
 NO_WORKERS = {"workers": WorkerConfig(num_workers=0)}
 SKIP = {"train.iterations_to_skip": [2]}
-PP_2 = {"model.pipeline_model_parallel_size": 2}
 VIRTUAL = {"model.virtual_pipeline_model_parallel_size": 2}
 SECRET = "hunter2-key"
 
@@ -181,7 +180,8 @@ def two(files):
         sequences={"flags": f"{short} --pp 2", "loader": reasoning(files, False)},
         packed_sequences={"flags": f"{short} --packing in_batch", "loader": reasoning(files, False)},
         fractions={"flags": f"{short} --pp 2", "loader": written(files, "parts.jsonl", weighted([0.07, 0.001]))},
-        skip_saved={"flags": f"--train-iters 3 --checkpoint-dir {files.folder}/skip", "bridge": SKIP | virtual | PP_2},
+        skip_saved={"flags": f"--pp 2 --train-iters 3 --checkpoint-dir {files.folder}/skip", "bridge": SKIP | virtual},
+        skip_resumed={"flags": f"--checkpoint-dir {files.folder}/skip"},
         pairs={"flags": short, "loader": pairs(files), "wrap": with_a_loss_for_pairs},
         misread={
             "flags": "--pp 2",
@@ -202,7 +202,6 @@ def four(files, two):
         resumed={"flags": f"{resume}/run", "loader": {"micro_batch_size": 8}, **held_out},
         lost={"flags": f"{resume}/lost"},
         middle={"flags": "--pp 4 --train-iters 3", "bridge": SKIP},
-        skip_resumed={"flags": f"{resume}/skip"},
         mapped={"flags": "--pp 2 --train-iters 2", "bridge": {"dist.use_tp_pp_dp_mapping": True}, **held_out},
     )
 
@@ -253,9 +252,9 @@ def test_middle_stages_skip_an_iteration_too_and_only_the_first_stage_decodes(on
 
 
 @slow
-def test_a_skip_holds_under_a_virtual_pipeline_and_across_a_resume(one, two, four):
+def test_a_skip_holds_under_a_virtual_pipeline_and_across_a_resume(one, two):
     assert_same_run(two["skip_saved"], one["skipping"], stop=2)
-    assert_same_run(four["skip_resumed"], one["skipping"], start=2)
+    assert_same_run(two["skip_resumed"], one["skipping"], start=2)
 
 
 @slow
