@@ -51,6 +51,7 @@ def test_a_filter_leaves_row_numbers_as_ids_in_json_and_csv_alike(tmp_path, rule
     assert trained(source, filter=rule) == evaluated(path=tmp_path / "a.csv", filter=rule) == kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [write_tar, write_parquet])
 @pytest.mark.parametrize(
     "options", [{}, {"balance": True}, {"packing": "full", "seq_length": 200}, {"order": {"shuffle": "block"}}], ids=str

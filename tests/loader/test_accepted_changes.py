@@ -230,6 +230,7 @@ def test_the_trainers_count_of_epochs_moves_nothing_when_a_change_has_moved_an_e
     assert sorted(served) == sorted([*range(36)] * 2)
 
 
+@pytest.mark.slow
 def test_one_pass_takes_hundreds_of_changes():
     served, state = [], None
     for rows in range(400, 580):

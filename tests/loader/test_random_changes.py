@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import Counter, defaultdict
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -104,6 +105,7 @@ class Run:
         self.state = json.dumps(loader.state_dict())
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.data())
 def test_each_pass_serves_each_row_that_stayed_once_and_none_that_is_held_out(data):

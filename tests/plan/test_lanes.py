@@ -76,6 +76,7 @@ def test_reading_ahead_does_not_push_needed_blocks_out_of_a_small_cache(tmp_path
         assert len(ids(loader)) > 3000 and loader.stats()["bytes_read"] - before < 1.3 * path.stat().st_size
 
 
+@pytest.mark.slow
 def test_balancing_alone_moves_no_sample_to_another_rank():
     order = OrderConfig(shuffle="block", keep_lanes=True)
     assert epoch(4, order=order, balance=True)[0] == epoch(4, order=order)[0] < 1.01
@@ -92,6 +93,7 @@ def test_the_stream_has_every_row_once_an_epoch_and_resumes_under_other_sizes(st
         read(config(**PACKED | {"order": dataclasses.replace(LANES, keep_lanes=False)}), state=state, source=source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [1, 4, 8])
 def test_a_dataset_that_is_added_inside_an_older_runs_window_loses_and_repeats_nothing(tmp_path, stop, monkeypatch):
     loading.begin_as_earlier_releases(monkeypatch)
@@ -102,6 +104,7 @@ def test_a_dataset_that_is_added_inside_an_older_runs_window_loses_and_repeats_n
     assert len(seen) == len(set(seen)) and set(ids(read(before, count=4))) < set(seen) and max(seen) >= 600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mark", [210, 300, 370])
 def test_a_mark_that_a_resume_adds_leaves_an_older_runs_window_alone(tmp_path, mark, monkeypatch):
     """A window has 192 samples here, so these marks lie in the one after it."""

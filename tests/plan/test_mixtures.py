@@ -73,6 +73,7 @@ def test_twenty_datasets_keep_their_ratio_in_every_global_batch(plan):
     assert np.abs(counts - 96 * np.array(weights) / sum(weights)).max() < 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The block cache has no room")
 @pytest.mark.parametrize(
     ("weights", "packing", "cache"),
@@ -95,6 +96,7 @@ def test_block_order_reads_a_blend_about_once(tmp_path, weights, packing, cache)
     assert total < 1.4 * size
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data())
 def test_new_weights_and_datasets_take_over_at_once_in_block_order_and_no_draw_is_lost(data):

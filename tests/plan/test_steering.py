@@ -41,6 +41,7 @@ def test_weights_change_at_their_marks_and_batches_and_stats_tell_the_datasets(s
         assert 0 < stats["datasets"]["web"][name] == stats[name] - stats["datasets"]["clinic"][name]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.sampled_from(PLANS), st.integers(0, 14), st.integers(0, 4))
 def test_resumes_and_skips_inside_any_stage_give_the_uninterrupted_stream(staged, plan, stop, skipped):
@@ -87,6 +88,7 @@ def test_a_wrong_skip_moves_nothing():
         MimoLoader(config(), ONE, source=rows(6), evaluation=True).skip(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plan", PLANS, ids=str)
 def test_excluded_samples_leave_every_other_in_its_place_also_from_a_state(plan):
     source = rows(48)

@@ -25,6 +25,7 @@ def what_it_says(stored):
     return {name: stored[name] for name in ("consumed_samples", "epoch", "position", "pack_offset", "origin", "stream")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", records.CASES)
 def test_every_rank_gets_the_same_batches_and_saves_the_same_place(case, monkeypatch):
     loading.begin_as_earlier_releases(monkeypatch)

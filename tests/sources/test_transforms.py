@@ -29,6 +29,7 @@ def by_sample(settings, job=ONE, ranks=(0,), count=4, **options):
     return {sample_id: sorted(own) for sample_id, own in uses.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("image_transform", [functions.brighten, functions.torchvision, functions.TORCHVISION])
 def test_draws_differ_by_epoch_and_seed_and_not_by_layout(image_transform):
     source, dataset = rows(12, [1]), {**BOTH, "image_transform": image_transform}

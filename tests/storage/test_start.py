@@ -94,6 +94,7 @@ def parts_on_rank(rank, path):
     return opened(path).parts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_a_jobs_requests_over_http_grow_with_files_plus_ranks(tmp_path, is_warm):
     counts = {}
