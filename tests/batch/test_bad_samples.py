@@ -178,7 +178,7 @@ REFUSALS = {
     "tar": [r"a\.tar is damaged"],
     "parquet": [r"a\.parquet is damaged in (its footer|rows)"],
     "json": [r"a\.json is not valid JSON at row"],
-    "jsonl": [],
+    "jsonl": [r"a\.jsonl is not valid JSON at row"],  # if it now opens like an array
     "csv": [r"The first line of .*a\.csv gives the columns", "Look for an unpaired quote", "the quotes are unpaired"],
 }
 

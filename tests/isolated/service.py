@@ -115,7 +115,7 @@ def test_an_index_is_spread_over_two_nodes_goes_on_after_a_kill_and_is_the_local
         {path.relative_to(tmp_path / cache): path.read_bytes() for path in (tmp_path / cache).glob("index/*/*")}
         for cache in ("spread", "local")
     )
-    assert spread == local and len(local) == 4
+    assert spread == local and len(local) == 6
 
 
 @pytest.fixture(scope="module")

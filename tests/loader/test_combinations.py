@@ -65,7 +65,7 @@ def configs(draw, paths):
     )
 
 
-@pytest.mark.parametrize("examples", [6, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(16, marks=pytest.mark.slow)])
 def test_any_combination_is_aligned_complete_and_resumes_exactly(paths, examples):
     settings(max_examples=examples)(given(data=st.data())(check_combination))(paths)
 

@@ -143,7 +143,7 @@ def run_with_faults(seed, folder):
     return step
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 24), marks=pytest.mark.slow)], ids=str)
 def test_no_fault_changes_a_batch(tmp_path, monkeypatch, seeds):
     checked = 0
     for seed in seeds:

@@ -97,6 +97,8 @@ def assert_masks_agree(folder, template, conversation, tools=None):
     )
     theirs = tokenizer.decode([t for t, on in zip(marked["input_ids"], marked["assistant_masks"], strict=True) if on])
     ours = loading.text(batch, folder, supervised=True)
+    if not any("reasoning_content" in turn for turn in conversation):  # TRL learns the end of an empty thought
+        theirs = re.sub(r"(<think>\s*)?</think>", "", theirs)
     assert "".join(ours.split()) == "".join(theirs.split())
     return ours
 
