@@ -50,7 +50,7 @@ class TinyVlm(GPTModel):
 def forward_step(data_iterator, model):
     def loss(losses):
         total, tokens = (losses * batch["loss_mask"]).sum(), batch["loss_mask"].sum()
-        return total, tokens.int(), {"lm loss": torch.stack([total.detach(), tokens])}
+        return total, tokens, {"lm loss": torch.stack([total.detach(), tokens])}
 
     batch = next(data_iterator)  # on every rank, and with labels that are already shifted
     return model(batch), loss

@@ -104,6 +104,32 @@ def counting_half(setup):
     setup.forward_step = forward_step
 
 
+def without_tokens(setup):
+    """Megatron-LM's older kind of loss function."""
+    stock = setup.forward_step
+
+    def forward_step(data_iterator, model):
+        output, loss = stock(data_iterator, model)
+        return output, lambda losses: loss(losses)[::2]
+
+    setup.forward_step = forward_step
+
+
+def weighing(scales, setup):
+    """Each step's weights have a scale. At 0.001, a whole global batch weighs less than one token."""
+    from megatron.training.global_vars import get_train_state
+
+    stock = setup.forward_step
+
+    def forward_step(data_iterator, model):
+        batch = next(data_iterator)
+        if batch["loss_mask"] is not None:
+            batch["loss_mask"] = batch["loss_mask"] * scales[get_train_state().iteration % len(scales)]
+        return stock(iter([batch]), model)
+
+    setup.forward_step = forward_step
+
+
 def own_model_config(setup):
     stock = setup.model_provider
     setup.model_provider = lambda config, **stage: stock(
@@ -126,6 +152,7 @@ def split(images, language, setup):
     from support import lm_mimo
 
     lm_mimo.split(setup, images, language)
+    weighing([1, 0.07, 0.001], setup)
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +168,7 @@ def one(data):
         drawing_twice=Job(BASE, change=functools.partial(drawing_twice, True)),
         evaluating_twice=Job(BASE, change=functools.partial(drawing_twice, False)),
         counting_half=Job(BASE, change=counting_half),
+        without_tokens=Job(BASE, change=without_tokens),
         own_model_config=Job(BASE, change=own_model_config),
         too_short=Job(BASE, {"order": OrderConfig(dataloader_type="single")}),
     )
@@ -168,7 +196,7 @@ def two(data, one, four):
         data,
         saved=Job(f"{short} --micro-batch-size 2 {at(data / 'run')}"),  # iteration 3 is off the interval
         tp=Job(f"{SKIP} --micro-batch-size 12 --tensor-model-parallel-size 2"),
-        pp=Job(f"{short} --pipeline-model-parallel-size 2"),
+        pp=Job(f"{short} --pipeline-model-parallel-size 2", change=functools.partial(weighing, [1, 0.07, 0.001])),
         virtual=Job(f"{short} {VIRTUAL} {at(data / 'virtual', 3)}"),
         virtual_skip=Job(f"{SKIP} --micro-batch-size 6 {VIRTUAL}"),
     )
@@ -345,6 +373,7 @@ def test_a_takeover_in_another_order_than_the_checkpoints_is_refused(two):
     [
         ("drawing_twice", StateError, "The loader is at 24 samples and Megatron-LM at 12"),
         ("counting_half", StateError, "The loader is at 12 samples and Megatron-LM at 6"),
+        ("without_tokens", ConfigError, "returns 2 values"),
         ("own_model_config", ConfigError, "calculate_per_token_loss=False"),
         ("too_short", ConfigError, "ends at iteration 5"),
     ],

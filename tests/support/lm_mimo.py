@@ -79,7 +79,7 @@ class Builder:
 def forward_step(data_iterator, model):
     def loss(losses):
         total, tokens = (losses * loss_mask).sum(), loss_mask.sum()
-        return total, tokens.int(), {"lm loss": torch.stack([total.detach(), tokens])}
+        return total, tokens, {"lm loss": torch.stack([total.detach(), tokens])}
 
     output, loss_mask = model(**next(data_iterator))
     return output, loss

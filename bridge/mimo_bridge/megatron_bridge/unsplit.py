@@ -114,19 +114,13 @@ class _Run:
     def step(self, stock: Callable[..., Any], *arguments: Any) -> Any:
         _, _, model, optimizer, _, state, *_ = arguments
         model_config = get_model_config(model[0])
-        stock_step, stock_finalize = optimizer.step, model_config.finalize_model_grads_func
+        stock_step = optimizer.step
+        finalize = functools.partial(self.mean.finalize, model_config.finalize_model_grads_func)
 
         def guarded_step() -> Any:
             position = state.train_state.consumed_train_samples + get_current_running_global_batch_size()
             self.training.check_step(BRIDGE, position)
             return stock_step()
-
-        def finalize(chunks: list[Any], rounded: Any, **options: Any) -> None:
-            weights = self.mean.take_weights(rounded)
-            stock_finalize(chunks, weights, **options)  # which sums them over the ranks, in place
-            if 0 < weights < 1:  # Megatron has then divided by 1
-                for chunk in chunks:
-                    chunk.scale_gradients(1 / weights)
 
         with patched(optimizer, "step", guarded_step), patched(model_config, "finalize_model_grads_func", finalize):
             return stock(*arguments)

@@ -16,9 +16,11 @@ from mimo_loader.common import patched
 from mimo_loader.config import global_batch_size
 
 from ..adapter import MEGATRON_LM, Batches, check_length, given_configs, open_training, open_validation, resized
+from ..mean import Fractions
 from . import mimo
 from .checks import check_config, check_model
 from .chunks import SharedBatches
+from .losses import counting_weights
 from .ranks import check_groups, layout_of
 from .takeover import checking_origin
 
@@ -56,7 +58,8 @@ def pretrain_megatron_lm(
             stack.enter_context(patched(settings, "dataloader_type", "external"))
         run = _GuardedRun(loop, config, validation, layout, accept_changes, stack)
         stack.enter_context(run.hooks())
-        loop.pretrain(cfg, run.provider(), model_type, forward_step, model_provider, **options)
+        step = counting_weights(forward_step, run.fractions)
+        loop.pretrain(cfg, run.provider(), model_type, step, model_provider, **options)
     return run.training.batches.loader
 
 
@@ -78,6 +81,7 @@ class _GuardedRun:
         self._loop, self._cfg, self._stack = loop, loop.get_run_config(), stack
         self._config, self._validation, self._layout, self._accepts = config, validation, layout, accept_changes
         self._evaluates_all = self._cfg.validation.full_validation
+        self.fractions = Fractions()
 
     def provider(self) -> Callable[..., Any]:
         def provide(sizes: Any, vp_stage: int = 0) -> tuple[Any, Any, None]:
@@ -166,7 +170,11 @@ class _GuardedRun:
 
     def _train_step(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._follow_schedule()
-        return stock(*arguments, **options)
+        _, _, model, *_ = arguments
+        model_config = get_model_config(model[0])
+        finalize = functools.partial(self.fractions.finalize, model_config.finalize_model_grads_func)
+        with patched(model_config, "finalize_model_grads_func", finalize):
+            return stock(*arguments, **options)
 
     def _skip(self, stock: Callable[..., Any], data_iterator: Any) -> None:
         """Megatron-LM's own would read on the first TP rank alone."""
