@@ -24,11 +24,11 @@ class Loop(NamedTuple):
 
     name: str
     entry: str
-    needs_state: bool = False  # on every resume, unless the order names the run that it takes over
+    needs_state: bool = False  # to resume, even in an order that a count would give
 
 
 BRIDGE = Loop("Bridge", "pretrain()")
-MEGATRON_LM = Loop("Megatron-LM", "pretrain_megatron_lm()", needs_state=True)
+MEGATRON_LM = Loop("Megatron-LM", "pretrain_megatron_lm()")
 
 
 class Batches(Iterator[Batch]):
@@ -199,7 +199,7 @@ def _resumed_loader(
             "weights may have changed. Copy that folder along with the checkpoint."
         )
     is_shuffled = config.order.dataloader_type == "cyclic" and config.order.shuffle == "full"
-    if is_shuffled or (loop.needs_state and config.order.origin_framework is None):
+    if is_shuffled or loop.needs_state:
         raise StateError(
             f"There is no loader state in {hide(folder)}, so nothing shows that the run had this order, and samples "
             f"could repeat. Copy that folder along with the checkpoint. If the job began on {loop.name}'s own loader, "

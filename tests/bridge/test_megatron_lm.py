@@ -242,6 +242,7 @@ def three(data, two):
         taken_over=Job(taken_over, {"order": OrderConfig(**ORIGIN)}),
         lost=Job(f"{BASE} --load {data / 'lost'}"),
         lost_single=Job(f"{BASE} --load {data / 'lost'}", {"order": OrderConfig(dataloader_type="single")}),
+        lost_origin=Job(f"{BASE} --load {data / 'lost'}", {"order": OrderConfig(**ORIGIN)}),
         only_evaluating=Job(f"{FULL} --skip-train --micro-batch-size 4 --load {data / 'lost'}"),
     )
 
@@ -310,7 +311,7 @@ def test_a_resume_at_another_dp_and_micro_batch_size_trains_and_validates_on_the
     assert_same_validation(three[name], one["reference"], start=3)
 
 
-@pytest.mark.parametrize("name", ["lost", "lost_single"])
+@pytest.mark.parametrize("name", ["lost", "lost_single", "lost_origin"])
 def test_a_missing_loader_state_is_an_error(three, name):
     assert_stopped(three[name], StateError, "There is no loader state in")
     assert not trained(three[name])

@@ -68,6 +68,7 @@ class _GuardedRun:
 
     training: SharedBatches
     held_out: SharedBatches | None = None
+    _takes_over = False  # whether the checkpoint's flags have shown that its job had the config's order
 
     def __init__(
         self,
@@ -136,7 +137,8 @@ class _GuardedRun:
         config = self._config
         if cfg.train.step_batch_size_schedule is not None:
             config = dataclasses.replace(config, global_batch_size=get_current_running_global_batch_size())
-        batches = open_training(MEGATRON_LM, config, self._layout, cfg.checkpoint, step, consumed, self._accepts)
+        loop = MEGATRON_LM._replace(needs_state=not self._takes_over)
+        batches = open_training(loop, config, self._layout, cfg.checkpoint, step, consumed, self._accepts)
         if cfg.train.step_batch_size_schedule is None:
             check_length(batches.loader, step, cfg.train.train_iters)
         return batches
@@ -162,7 +164,7 @@ class _GuardedRun:
 
     def _setup(self, stock: Callable[..., Any], *arguments: Any, pg_collection: Any, **options: Any) -> Any:
         check_groups(self._layout, pg_collection)
-        with checking_origin(self._config):
+        with checking_origin(self._config, lambda: setattr(self, "_takes_over", True)):
             model, *rest = stock(*arguments, pg_collection=pg_collection, **options)
         check_model(get_model_config(model[0]), self._config, self._validation, self._layout)
         self._stack.enter_context(mimo.prepared(model[0], self._layout))

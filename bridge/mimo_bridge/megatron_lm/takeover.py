@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mimo_loader import LoaderConfig, StateError
@@ -10,23 +10,23 @@ from mimo_loader.common import patched
 
 
 @contextlib.contextmanager
-def checking_origin(config: LoaderConfig) -> Iterator[None]:
+def checking_origin(config: LoaderConfig, on_takeover: Callable[[], None]) -> Iterator[None]:
     """While a checkpoint is loaded to resume from. Megatron-LM does not look at the flags of one that it finetunes."""
     checkpointing = importlib.import_module("megatron.training.checkpointing")
     stock = checkpointing.check_checkpoint_args
 
     def check(saved: Any, *arguments: Any, **options: Any) -> None:
         stock(saved, *arguments, **options)
-        _check_origin(config, saved)
+        # Any other checkpoint needs a state, and is refused later if it has none.
+        if config.order.origin_framework is not None and saved.dataloader_type != "external":
+            _check_origin(config, saved)
+            on_takeover()
 
     with patched(checkpointing, "check_checkpoint_args", check):
         yield
 
 
 def _check_origin(config: LoaderConfig, saved: Any) -> None:
-    """Any other order needs a state, so a checkpoint without one is refused later."""
-    if config.order.origin_framework is None or saved.dataloader_type == "external":
-        return
     if saved.dataloader_type != "cyclic":
         raise StateError(
             f"The checkpoint's job had --dataloader-type {saved.dataloader_type or 'single'}, and shuffle='megatron' "
