@@ -80,8 +80,7 @@ class MimoLoader:
             )
         if isinstance(layout, DeviceMesh):
             layout = layout_of(layout, dist.get_world_size() if dist.is_initialized() else layout.size())
-            # Only chat data has that key, and an opened source has its config already.
-            if config.sharded is None and collate_fn is None and not isinstance(source, SampleSource):
+            if config.sharded is None and not isinstance(source, SampleSource):  # which has its config already
                 config = dataclasses.replace(config, sharded=shards_weights(layout))
         dp_sizes = [module.dp for module in layout.modules.values()]
         check_micro_batch(config.micro_batch_size, dp_sizes)

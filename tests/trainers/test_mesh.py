@@ -105,6 +105,7 @@ def test_a_mesh_that_may_shard_weights_has_every_tower_called_and_tells_the_bala
         with MimoLoader(unsplit(processor=demo.omni_processor(None)), mesh, source=rows(6, [1])) as loader:
             assert ("pixel_values_videos" in next(iter(loader))) == loader.config.sharded == is_sharded
         assert MimoLoader(unsplit(sharded=not is_sharded), mesh, source=rows(6)).config.sharded != is_sharded
+        assert own_samples(mesh).config.sharded is is_sharded
 
 
 def test_sound_that_other_ranks_cannot_foresee_is_refused_where_towers_are_sharded(tmp_path):
