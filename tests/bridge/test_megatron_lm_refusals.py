@@ -58,6 +58,7 @@ REFUSALS = {
     "accepts and ignores": Job(BASE, change=setting("cfg.train.rampup_batch_size", [4, 4, 100])),
     "--calculate-per-token-loss": Job(BASE, change=model("calculate_per_token_loss", False)),
     "variable_seq_lengths = True": Job(STAGES, change=model("variable_seq_lengths", False)),
+    "seq_length=513.*at most 512": Job(BASE, {"seq_length": 513}),
     "mtp=True": Job(STAGES, change=model("mtp_num_layers", 1)),
     "--dynamic-context-parallel": Job(BASE, change=model("dynamic_context_parallel", True)),
     "packing='full'": Job(BASE, change=model("sequence_packing_scheduler", "dp_balanced")),

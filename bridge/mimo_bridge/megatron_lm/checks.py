@@ -28,6 +28,12 @@ def check_config(
 def check_model(model: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
     """`model` is a `TransformerConfig`. A model provider may make its own, so the built model's is checked too."""
     check_per_token_loss(model, "Pass --calculate-per-token-loss, and build the model from cfg.model.transformer.")
+    ours, theirs = max(config.seq_length, (validation or config).seq_length), model.max_seq_length_per_sample
+    if theirs and ours > theirs:
+        raise ConfigError(
+            f"The loader has seq_length={ours}, and the model takes samples of at most {theirs} tokens "
+            f"(max_seq_length_per_sample, or else --seq-length); set the loader's seq_length={theirs}."
+        )
     stages = layout.modules[LANGUAGE].pp
     if (stages > 1 or len(layout.modules) > 1) and not model.variable_seq_lengths:
         raise ConfigError(
