@@ -45,7 +45,9 @@ def stock_loop(setup):
     def entry(cfg, config, model_type, forward_step, model_provider, validation):
         def numbered(data_iterator, model):
             batch.sample_ids = next(data_iterator).tolist()
-            return forward_step(iter([batch]), model)
+            output, loss = forward_step(iter([batch]), model)
+            total, tokens, report = loss(output)
+            return output, lambda _: (total, tokens.int(), report)
 
         pretrain(cfg, lambda sizes: (range(ROWS), None, None), model_type, numbered, model_provider)
 
@@ -123,7 +125,7 @@ def weighing(scales, setup):
 
     def forward_step(data_iterator, model):
         batch = next(data_iterator)
-        if batch["loss_mask"] is not None:
+        if model.training and batch["loss_mask"] is not None:
             batch["loss_mask"] = batch["loss_mask"] * scales[get_train_state().iteration % len(scales)]
         return stock(iter([batch]), model)
 
