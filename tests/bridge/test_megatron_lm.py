@@ -45,7 +45,9 @@ def stock_loop(setup):
     def entry(cfg, config, model_type, forward_step, model_provider, validation):
         def numbered(data_iterator, model):
             batch.sample_ids = next(data_iterator).tolist()
-            return forward_step(iter([batch]), model)
+            output, loss = forward_step(iter([batch]), model)
+            total, tokens, report = loss(output)
+            return output, lambda _: (total, tokens.int(), report)
 
         pretrain(cfg, lambda sizes: (range(ROWS), None, None), model_type, numbered, model_provider)
 
@@ -104,6 +106,32 @@ def counting_half(setup):
     setup.forward_step = forward_step
 
 
+def without_tokens(setup):
+    """Megatron-LM's older kind of loss function."""
+    stock = setup.forward_step
+
+    def forward_step(data_iterator, model):
+        output, loss = stock(data_iterator, model)
+        return output, lambda losses: loss(losses)[::2]
+
+    setup.forward_step = forward_step
+
+
+def weighing(scales, setup):
+    """Each step's weights have a scale. At 0.001, a whole global batch weighs less than one token."""
+    from megatron.training.global_vars import get_train_state
+
+    stock = setup.forward_step
+
+    def forward_step(data_iterator, model):
+        batch = next(data_iterator)
+        if model.training and batch["loss_mask"] is not None:
+            batch["loss_mask"] = batch["loss_mask"] * scales[get_train_state().iteration % len(scales)]
+        return stock(iter([batch]), model)
+
+    setup.forward_step = forward_step
+
+
 def own_model_config(setup):
     stock = setup.model_provider
     setup.model_provider = lambda config, **stage: stock(
@@ -126,6 +154,7 @@ def split(images, language, setup):
     from support import lm_mimo
 
     lm_mimo.split(setup, images, language)
+    weighing([1, 0.07, 0.001], setup)
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +170,7 @@ def one(data):
         drawing_twice=Job(BASE, change=functools.partial(drawing_twice, True)),
         evaluating_twice=Job(BASE, change=functools.partial(drawing_twice, False)),
         counting_half=Job(BASE, change=counting_half),
+        without_tokens=Job(BASE, change=without_tokens),
         own_model_config=Job(BASE, change=own_model_config),
         too_short=Job(BASE, {"order": OrderConfig(dataloader_type="single")}),
     )
@@ -168,7 +198,7 @@ def two(data, one, four):
         data,
         saved=Job(f"{short} --micro-batch-size 2 {at(data / 'run')}"),  # iteration 3 is off the interval
         tp=Job(f"{SKIP} --micro-batch-size 12 --tensor-model-parallel-size 2"),
-        pp=Job(f"{short} --pipeline-model-parallel-size 2"),
+        pp=Job(f"{short} --pipeline-model-parallel-size 2", change=functools.partial(weighing, [1, 0.07, 0.001])),
         virtual=Job(f"{short} {VIRTUAL} {at(data / 'virtual', 3)}"),
         virtual_skip=Job(f"{SKIP} --micro-batch-size 6 {VIRTUAL}"),
     )
@@ -214,6 +244,7 @@ def three(data, two):
         taken_over=Job(taken_over, {"order": OrderConfig(**ORIGIN)}),
         lost=Job(f"{BASE} --load {data / 'lost'}"),
         lost_single=Job(f"{BASE} --load {data / 'lost'}", {"order": OrderConfig(dataloader_type="single")}),
+        lost_origin=Job(f"{BASE} --load {data / 'lost'}", {"order": OrderConfig(**ORIGIN)}),
         only_evaluating=Job(f"{FULL} --skip-train --micro-batch-size 4 --load {data / 'lost'}"),
     )
 
@@ -282,7 +313,7 @@ def test_a_resume_at_another_dp_and_micro_batch_size_trains_and_validates_on_the
     assert_same_validation(three[name], one["reference"], start=3)
 
 
-@pytest.mark.parametrize("name", ["lost", "lost_single"])
+@pytest.mark.parametrize("name", ["lost", "lost_single", "lost_origin"])
 def test_a_missing_loader_state_is_an_error(three, name):
     assert_stopped(three[name], StateError, "There is no loader state in")
     assert not trained(three[name])
@@ -345,6 +376,7 @@ def test_a_takeover_in_another_order_than_the_checkpoints_is_refused(two):
     [
         ("drawing_twice", StateError, "The loader is at 24 samples and Megatron-LM at 12"),
         ("counting_half", StateError, "The loader is at 12 samples and Megatron-LM at 6"),
+        ("without_tokens", ConfigError, "returns 2 values"),
         ("own_model_config", ConfigError, "calculate_per_token_loss=False"),
         ("too_short", ConfigError, "ends at iteration 5"),
     ],

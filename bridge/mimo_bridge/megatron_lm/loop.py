@@ -16,9 +16,11 @@ from mimo_loader.common import patched
 from mimo_loader.config import global_batch_size
 
 from ..adapter import MEGATRON_LM, Batches, check_length, given_configs, open_training, open_validation, resized
+from ..mean import Fractions
 from . import mimo
 from .checks import check_config, check_model
 from .chunks import SharedBatches
+from .losses import counting_weights
 from .ranks import check_groups, layout_of
 from .takeover import checking_origin
 
@@ -56,7 +58,8 @@ def pretrain_megatron_lm(
             stack.enter_context(patched(settings, "dataloader_type", "external"))
         run = _GuardedRun(loop, config, validation, layout, accept_changes, stack)
         stack.enter_context(run.hooks())
-        loop.pretrain(cfg, run.provider(), model_type, forward_step, model_provider, **options)
+        step = counting_weights(forward_step, run.fractions)
+        loop.pretrain(cfg, run.provider(), model_type, step, model_provider, **options)
     return run.training.batches.loader
 
 
@@ -65,6 +68,7 @@ class _GuardedRun:
 
     training: SharedBatches
     held_out: SharedBatches | None = None
+    _takes_over = False  # whether the checkpoint's flags have shown that its job had the config's order
 
     def __init__(
         self,
@@ -78,6 +82,7 @@ class _GuardedRun:
         self._loop, self._cfg, self._stack = loop, loop.get_run_config(), stack
         self._config, self._validation, self._layout, self._accepts = config, validation, layout, accept_changes
         self._evaluates_all = self._cfg.validation.full_validation
+        self.fractions = Fractions()
 
     def provider(self) -> Callable[..., Any]:
         def provide(sizes: Any, vp_stage: int = 0) -> tuple[Any, Any, None]:
@@ -132,7 +137,8 @@ class _GuardedRun:
         config = self._config
         if cfg.train.step_batch_size_schedule is not None:
             config = dataclasses.replace(config, global_batch_size=get_current_running_global_batch_size())
-        batches = open_training(MEGATRON_LM, config, self._layout, cfg.checkpoint, step, consumed, self._accepts)
+        loop = MEGATRON_LM._replace(needs_state=not self._takes_over)
+        batches = open_training(loop, config, self._layout, cfg.checkpoint, step, consumed, self._accepts)
         if cfg.train.step_batch_size_schedule is None:
             check_length(batches.loader, step, cfg.train.train_iters)
         return batches
@@ -158,7 +164,7 @@ class _GuardedRun:
 
     def _setup(self, stock: Callable[..., Any], *arguments: Any, pg_collection: Any, **options: Any) -> Any:
         check_groups(self._layout, pg_collection)
-        with checking_origin(self._config):
+        with checking_origin(self._config, lambda: setattr(self, "_takes_over", True)):
             model, *rest = stock(*arguments, pg_collection=pg_collection, **options)
         check_model(get_model_config(model[0]), self._config, self._validation, self._layout)
         self._stack.enter_context(mimo.prepared(model[0], self._layout))
@@ -166,7 +172,11 @@ class _GuardedRun:
 
     def _train_step(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._follow_schedule()
-        return stock(*arguments, **options)
+        _, _, model, *_ = arguments
+        model_config = get_model_config(model[0])
+        finalize = functools.partial(self.fractions.finalize, model_config.finalize_model_grads_func)
+        with patched(model_config, "finalize_model_grads_func", finalize):
+            return stock(*arguments, **options)
 
     def _skip(self, stock: Callable[..., Any], data_iterator: Any) -> None:
         """Megatron-LM's own would read on the first TP rank alone."""
