@@ -21,7 +21,7 @@ from ..layout import LANGUAGE, Layout
 from ..plan.entries import BlendEntry, Costs, Load
 from ..sample_source import SampleSource
 from ..sources.dataset import Dataset
-from ..workers.pool import running
+from ..workers.pool import RunTasks, running
 
 logger = logging.getLogger("mimo_loader")
 _WITH_MARGIN = " with pack_margin "
@@ -72,7 +72,7 @@ class Planner:
         self._rank = rank
         with running(source, rank) as run:
             self.selections = select_all(reader, run)
-        self.indexes = self.open_indexes() if opens_indexes and uses_index(self._config) else []
+            self.indexes = self._open_indexes(run) if opens_indexes and uses_index(self._config) else []
         for number in range(len(self.indexes)):
             # A state may yet say that this run truncates, so overlong rows are judged before the first batch.
             verdict = self._verdict(number, truncates=True)
@@ -82,7 +82,10 @@ class Planner:
     def open_indexes(self) -> list[Index]:
         """Those that are missing are built."""
         with running(self._source, self._rank) as run:
-            return [open_index(self._reader, number, run, own) for number, own in enumerate(self.selections)]
+            return self._open_indexes(run)
+
+    def _open_indexes(self, run: RunTasks) -> list[Index]:
+        return [open_index(self._reader, number, run, own) for number, own in enumerate(self.selections)]
 
     def judge_overlong_rows(self, entries: Sequence[BlendEntry]) -> None:
         for entry in entries if self.indexes else ():

@@ -75,8 +75,9 @@ def _schedule(source: ChatSource, planner: Planner, survey: Survey, layout: Layo
 def _heaviest(schedule: Schedule) -> dict[str, dict[str, int | None]]:
     """Each module's micro-batch in the first epoch. Data that fills no global batch has none."""
     costs = schedule.stream.costs
-    modules = [load.module for load in costs.loads] if costs and schedule.global_batches_until(1) else []
-    found = {name: heaviest(schedule, costs, name) for name in modules if costs}
+    if costs is None or not schedule.global_batches_until(1):
+        return {}
+    found = {load.module: heaviest(schedule, costs, load.module) for load in costs.loads}
     return {name: {"tokens": own.tokens, "iteration": own.iteration} for name, own in found.items() if own.tokens}
 
 

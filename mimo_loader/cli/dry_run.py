@@ -51,7 +51,6 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
     for rank in tqdm(range(layout.world_size), unit="rank", disable=None, leave=False):
         with MimoLoader(inline, layout, rank) as loader:
             schedule = schedule_of(loader)
-            first = schedule.place.start
             for _ in itertools.islice(loader.stream(), steps * micro_batches(config)):
                 pass
             claims[rank] = claims_of(loader)
@@ -65,19 +64,17 @@ def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> 
         for (module, stage), stats in by_role.items()
     ]
     sizes = {"world_size": layout.world_size, "steps": played, "step_time": step_time}
-    return {"aligned": True, **sizes, "roles": roles, "step_ratios": _step_ratios(schedule, first, played)}
+    return {"aligned": True, **sizes, "roles": roles, "step_ratios": _step_ratios(schedule, played)}
 
 
-def _step_ratios(schedule: Schedule, start: Cursor, steps: int) -> dict[str, float] | None:
+def _step_ratios(schedule: Schedule, steps: int) -> dict[str, float] | None:
     """Simulated step time over the time with no idling. Only an index tells what the samples cost."""
     if schedule.stream.costs is None:
         return None
-    workload, size = (
-        Workload(schedule.config, schedule.stream.costs, schedule.entries),
-        global_batch_size(schedule.config),
-    )
-    plain = [schedule.slots.take(schedule.slots.advance(start, number * size), size) for number in range(steps)]
-    balanced = [[batch[place] for place in Arranger(workload).order(batch)] for batch in plain]
+    workload = Workload(schedule.config, schedule.stream.costs, schedule.entries)
+    arranger, slots, size = Arranger(workload), schedule.slots, global_batch_size(schedule.config)
+    plain = [slots.take(slots.advance(Cursor(0, 0), number * size), size) for number in range(steps)]
+    balanced = [[batch[place] for place in arranger.order(batch)] for batch in plain]
     orders = {"unbalanced": plain, "balanced": balanced}
     return {name: statistics.fmean(workload.step_ratio(Slots.of(b)) for b in own) for name, own in orders.items()}
 
