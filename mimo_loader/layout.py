@@ -24,13 +24,13 @@ DIMENSIONS = ("tp", "cp", "dp", "pp")  # fastest first, as in Megatron-Bridge
 class ModuleParallelism(Config):
     """One module's parallel sizes. `ep` and `etp` regroup the same ranks, so they change no share."""
 
-    tp: int = setting(1, ge=1)
-    cp: int = setting(1, ge=1)
-    dp: int = setting(1, ge=1)
-    pp: int = setting(1, ge=1)
-    ep: int = setting(1, ge=1)
-    etp: int = setting(1, ge=1)
-    rank_offset: int | None = setting(None, ge=0)
+    tp: int = setting(1, "the tensor-parallel size", ge=1)
+    cp: int = setting(1, "the context-parallel size", ge=1)
+    dp: int = setting(1, "the data-parallel size", ge=1)
+    pp: int = setting(1, "the pipeline-parallel size", ge=1)
+    ep: int = setting(1, "the expert-parallel size", ge=1)
+    etp: int = setting(1, "the tensor-parallel size of the experts", ge=1)
+    rank_offset: int | None = setting(None, "the module's first rank (after the module before it)", ge=0)
 
     @property
     def size(self) -> int:

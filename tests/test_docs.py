@@ -12,7 +12,7 @@ from mimo_bridge.sft import main as sft
 from mimo_loader.cli import flags
 from mimo_loader.cli import main as cli
 from mimo_loader.models.processor import load_processor
-from support import loading
+from support import loading, settings_page
 from support.plugins import plugged_in
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +30,7 @@ def new_files(page):
 
 def pages_with(language):
     pages = [page for page in PAGES if blocks(page, language) != new_files(page) and blocks(page, language)]
+    pages = [page for page in pages if page.name != "tutorial.md"]  # test_tutorial.py runs it whole
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -62,10 +63,25 @@ def test_commands_have_only_flags_that_exist(page):
                 assert parser.parse_args(words[words.index(name) + 1 :])
 
 
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^) ]+)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(link)] == []
+
+
+def test_the_page_of_keys_and_flags_is_made_from_the_code():
+    assert settings_page.PAGE.read_text().partition(settings_page.MARK)[2] == settings_page.generated(), "make docs"
 
 
 def test_a_storage_format_a_schema_a_family_and_a_batch_format_are_each_one_new_file(tmp_path, saved):

@@ -96,12 +96,9 @@ def test_the_packages_have_few_names_and_ship_their_types():
     assert all(Path(package.__file__).with_name("py.typed").exists() for package in (mimo_loader, mimo_bridge))
 
 
-def test_the_reference_has_every_name_key_and_flag():
-    configs = [value for name in mimo_loader.__all__ if dataclasses.is_dataclass(value := getattr(mimo_loader, name))]
-    words = [field.name for config in configs for field in dataclasses.fields(config)]
-    words += [flag for flag, _ in flags() if not flag.startswith("--no-")]
+def test_the_reference_has_every_name():
     page = (ROOT / "docs" / "reference.md").read_text()
-    assert [word for word in words + mimo_loader.__all__ + mimo_bridge.__all__ if f"`{word}" not in page] == []
+    assert [name for name in mimo_loader.__all__ + mimo_bridge.__all__ if f"`{name}" not in page] == []
 
 
 def test_every_public_class_and_method_has_a_docstring():

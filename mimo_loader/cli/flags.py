@@ -58,7 +58,7 @@ def flags_of(kind: type[Config], prefix: str = "") -> Flags:
     for field in dataclasses.fields(kind):
         if nested := nested_config(field):
             flags.update(flags_of(nested, f"{prefix}{field.name}."))
-        elif "help" in field.metadata:
+        elif "is_flag" in field.metadata:
             flags[prefix + field.name] = field
     return flags
 
@@ -94,18 +94,22 @@ def add_loader_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("loader (defaults in brackets; with no data named, a drawn demo set)")
     add_config_flags(group, flags_of(LoaderConfig))
     group.add_argument(
-        "--pack-sequences-in-batch", dest="packing", action="store_const", const="in_batch", help="--packing in_batch"
+        "--pack-sequences-in-batch",
+        dest="packing",
+        action="store_const",
+        const="in_batch",
+        help="Megatron-Bridge's name for --packing in_batch",
     )
-    group.add_argument("--config", metavar="FILE", help="YAML with the config's keys; flags override it")
+    group.add_argument("--config", metavar="FILE", help="a YAML file of config keys; flags override it")
     group.add_argument(
-        "--component", action="append", metavar="SPEC", help="a module, as in language=pp=2,dp=3; repeat it"
+        "--component", action="append", metavar="SPEC", help="one module's sizes, as in language=pp=2,dp=3; repeat it"
     )
     group.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="any other config key, as in order.block_size=64",
+        help="set any config key, as in order.block_size=64",
     )
 
 
@@ -113,9 +117,12 @@ class RunLength(Config):
     """The keys of the section `train` that `check` and mimo-sft both read."""
 
     train_iters: int | None = flag(
-        None, "optimizer steps in all, with those before a resume (mimo-sft: 40)", replaces="train_full_dataset", ge=0
+        None,
+        "the optimizer steps in all, counting those before a resume (40 in mimo-sft)",
+        replaces="train_full_dataset",
+        ge=0,
     )
-    train_full_dataset: bool = flag(False, "train for one epoch instead", replaces="train_iters")
+    train_full_dataset: bool = flag(False, "train for exactly one epoch", replaces="train_iters")
 
     def __post_init__(self) -> None:
         if self.train_full_dataset and self.train_iters is not None:

@@ -28,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--json", action="store_true", help="print JSON")
     command.add_argument("--gpus", type=int, metavar="N", help="suggest layouts for so many GPUs")
     command.add_argument("--hf-model", metavar="PATH", help="the model to suggest them for; only its config is read")
-    command.add_argument("--gpu-memory", type=float, default=80, metavar="GB", help="of each GPU (80)")
+    command.add_argument("--gpu-memory", type=float, default=80, metavar="GB", help="the memory of each GPU (80)")
 
     command = add(
         "dry-run",
@@ -36,7 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         "Play every rank of a launch on this machine, check their alignment, and report what each role costs.",
     )
     command.add_argument("--steps", type=int, default=4, metavar="N", help="global batches to play (4)")
-    command.add_argument("--step-time", type=float, default=1.0, metavar="SECONDS", help="of an iteration (1)")
+    command.add_argument("--step-time", type=float, default=1.0, metavar="SECONDS", help="your step's time (1)")
     command.add_argument("--json", action="store_true", help="print JSON")
 
     command = add(
@@ -49,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     command = add("preview", "preview:run", "Write one HTML page of samples as the model sees them.")
     command.add_argument("--output", default="preview.html", metavar="FILE", help="where to write (preview.html)")
-    command.add_argument("--count", type=int, metavar="N", help="samples (12, or one of each dataset if that is more)")
+    command.add_argument("--count", type=int, metavar="N", help="samples to show (12, or one of each dataset)")
     chosen = command.add_mutually_exclusive_group()
     chosen.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="show just these samples")
     chosen.add_argument("--step", type=int, metavar="N", help="show what iteration N, counted from 1, trains on")
@@ -58,7 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
     command = add(
         "describe", "look_back:describe", "Say where each sample is stored, and which iterations trained on it."
     )
-    command.add_argument("--sample-ids", type=int, nargs="+", required=True, metavar="ID", help="as a log gives them")
+    command.add_argument("--sample-ids", type=int, nargs="+", required=True, metavar="ID", help="the samples")
     command.add_argument("--checkpoint-dir", metavar="PATH", help="the run's saved states, for the iterations")
 
     command = add(

@@ -1,9 +1,9 @@
-"""The configs: frozen, checked when made, and read from or written to YAML. docs/reference.md explains every field."""
+"""The configs: frozen, checked when made, and read from or written to YAML."""
 
 import dataclasses
 import datetime
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, field
+from dataclasses import MISSING
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from ..errors import ConfigError
@@ -36,49 +36,75 @@ class DatasetConfig(Config):
     DatasetConfig(path="train.jsonl", filter={"language": "en"}, holdout=0.05, image_transform=jitter)
     """
 
-    path: str | None = flag(None, "a file, folder, pattern, URL or hub name", name="--dataset-path", secrets=True)
-    name: str | None = flag(None, "a preset: cord_v2, medpix, raven or rdr", name="--dataset-name", secrets=True)
-    subset: str | None = flag(None, "the dataset's subset", name="--dataset-subset")
+    path: str | None = flag(
+        None, "a file, folder, pattern, URL, hub name or another tool's manifest", name="--dataset-path", secrets=True
+    )
+    name: str | None = flag(
+        None, "a preset in place of a path: cord_v2, medpix, raven or rdr", name="--dataset-name", secrets=True
+    )
+    subset: str | None = flag(None, "the subset of a hub dataset, folder, pattern or manifest", name="--dataset-subset")
     split: str | None = flag(
-        None, "the dataset's split, or a slice such as train[:90%] (train)", name="--dataset-split"
+        None, "a split, a slice such as train[:90%], or all for every file (train)", name="--dataset-split"
     )
-    quoted: bool | None = None
-    use_tar_idx: bool = True
+    quoted: bool | None = setting(None, "whether quotes in a CSV or TSV file enclose cells, or are text (detected)")
+    use_tar_idx: bool = setting(True, "find the rows of a prepared Energon folder by its .idx files")
     schema: str | Callable[[Any], Any] | None = flag(
-        None, "a schema, or MODULE:FUNCTION (detected)", name="--schema-adapter"
+        None, "how a row becomes a chat: a schema's name, or MODULE:FUNCTION (detected)", name="--schema-adapter"
     )
-    columns: dict[str, str | tuple[str, ...] | None] | None = flag(None, "as in image=photo,answer=label")
-    turn_tags: dict[Literal["role", "content", "user", "assistant", "system", "tool", "tool_call"], str] | None = None
-    ignore: tuple[str, ...] = flag((), "what may go unread, as in id,turn.score")
-    stray_tags: Literal["error", "text"] = "error"
-    overlong: Literal["error", "drop", "truncate", "shrink"] = flag("error", "for a sample past --seq-length")
-    max_image_tokens: int | None = flag(None, "for each image (the processor's limit)", ge=1)
-    max_video_tokens: int | None = flag(None, "for each video (the processor's limit)", ge=1)
+    columns: dict[str, str | tuple[str, ...] | None] | None = flag(
+        None, "your names for the schema's columns, as in image=photo,answer=label; image may be a list, or None"
+    )
+    turn_tags: dict[Literal["role", "content", "user", "assistant", "system", "tool", "tool_call"], str] | None = (
+        setting(None, "your names for a turn's keys and roles, as in {role: speaker, user: customer}")
+    )
+    ignore: tuple[str, ...] = flag((), "columns and keys that may go unread, as in id,turn.score")
+    stray_tags: Literal["error", "text"] = setting(
+        "error", "what to do with a media tag, such as <image>, that has no item: refuse the row, or keep it as text"
+    )
+    overlong: Literal["error", "drop", "truncate", "shrink"] = flag(
+        "error", "what to do with a sample that is longer than seq_length; shrink makes its media smaller"
+    )
+    max_image_tokens: int | None = flag(None, "the most tokens for one image (the processor's limit)", ge=1)
+    max_video_tokens: int | None = flag(None, "the most tokens for one video (the processor's limit)", ge=1)
     fps: float | None = flag(None, "the frames to take from each second of video (the processor's rate)", ge=0.001)
-    max_frames: int | None = flag(None, "for each video (the processor's limit)", ge=1)
+    max_frames: int | None = flag(None, "the most frames for one video (the processor's limit)", ge=1)
     system: str | None = flag(None, "a system prompt for the rows that have none")
-    learn: Literal["all", "last"] = flag("all", "which of a chat's answers")
-    chat_template_kwargs: dict[str, Any] = flag(dict, "as in enable_thinking=false")
-    prompt: str = "Describe this image."
-    image_root: str | None = flag(None, "the folder that image paths start from", secrets=True)
-    allow_remote_images: bool = False
-    weight: float | None = setting(None, ge=0)
-    repeats: float | None = setting(None, ge=0)
-    storage_options: dict[str, Any] | None = setting(None, secrets=True)
-    label: str | None = setting(None, secrets=True)
-    filter: str | Callable[[Any], Any] | dict[str, Any] | None = flag(
-        None, "as in 'lang=en|de,source!=web', or MODULE:FUNCTION"
+    learn: Literal["all", "last"] = flag("all", "train on all of a chat's answers, or only on the last")
+    chat_template_kwargs: dict[str, Any] = flag(dict, "options for the chat template, as in enable_thinking=false")
+    prompt: str = setting("Describe this image.", "the question for rows that have only a caption or a receipt")
+    image_root: str | None = flag(
+        None, "the folder that media paths start from, given from the working directory or the data file", secrets=True
     )
-    holdout: float | None = flag(None, "the share of the rows to keep for evaluation")
-    holdout_by: str | None = flag(None, "a column whose equal values stay on one side")
-    holdout_seed: int = 0
-    transform: str | Callable[[Any, Any], Any] | None = flag(None, "MODULE:FUNCTION, of a row and a generator")
-    image_transform: str | Callable[[Any, Any], Any] | None = flag(None, "MODULE:FUNCTION, of an image and a generator")
-    video_transform: str | Callable[[Any, Any], Any] | None = None
-    audio_transform: str | Callable[[Any, Any], Any] | None = None
-    pack_margin: int = setting(0, ge=0)
-    weight_schedule: dict[int, float] | None = None
-    version: str | int | None = None
+    allow_remote_images: bool = setting(False, "download the media URLs that rows name")
+    weight: float | None = setting(None, "the dataset's share of a mixture (by its size)", ge=0)
+    repeats: float | None = setting(None, "passes over the dataset in an epoch, in place of a weight (1)", ge=0)
+    storage_options: dict[str, Any] | None = setting(
+        None, "options for fsspec, such as credentials, which are never printed", secrets=True
+    )
+    label: str | None = setting(None, "the dataset's name in batch.datasets and in stats (its path)", secrets=True)
+    filter: str | Callable[[Any], Any] | dict[str, Any] | None = flag(
+        None, "the rows to keep: column values, as in --filter 'lang=en|de,source!=web', or MODULE:FUNCTION"
+    )
+    holdout: float | None = flag(None, "the share of the rows to keep out of training, as a validation split")
+    holdout_by: str | None = flag(
+        None, "a column whose equal values stay on one side, or row_number (the first media item, or else the text)"
+    )
+    holdout_seed: int = setting(0, "the seed that chooses the held-out rows")
+    transform: str | Callable[[Any, Any], Any] | None = flag(
+        None, "augments a row in training: MODULE:FUNCTION, called with the row and a random generator"
+    )
+    image_transform: str | Callable[[Any, Any], Any] | None = flag(
+        None, "augments an image in training: MODULE:FUNCTION, called with the image and a random generator"
+    )
+    video_transform: str | Callable[[Any, Any], Any] | None = setting(None, "a function that augments a video")
+    audio_transform: str | Callable[[Any, Any], Any] | None = setting(None, "a function that augments a sound")
+    pack_margin: int = setting(0, "the tokens that full packing keeps free for each sample's transform", ge=0)
+    weight_schedule: dict[int, float] | None = setting(
+        None, "later weights, by the count of samples at which each starts, as in {100000: 0.5}"
+    )
+    version: str | int | None = setting(
+        None, "your name for this version of the data and your functions; it lets their results be cached"
+    )
 
     _hints: ClassVar[Mapping[str, str]] = {
         "max_pixels": "Set max_image_tokens, or max_video_tokens for a whole video. A token of Qwen's is 28 x 28 "
@@ -116,17 +142,27 @@ class OrderConfig(Config):
     OrderConfig(shuffle="block")  # for data that is slow to read at random
     """
 
-    dataloader_type: Literal["cyclic", "single"] = flag("cyclic", "single is never shuffled", refused=_REFUSED_TYPES)
-    shuffle: Literal["full", "block", "megatron"] = flag("full", "block is for data that is slow to read at random")
-    seed: int = flag(1234, "of the shuffle")
-    drop_last: bool = setting(True, refused=_REFUSED_DROP)
-    block_size: int | None = setting(None, ge=1)
-    buffer_blocks: int | None = setting(None, ge=1)
-    keep_lanes: bool | None = flag(None, "in block order, pack and balance within lanes (on for a new run)")
-    data_sharding: bool = flag(True, "as in Megatron, for --shuffle megatron")
-    origin_framework: Literal["megatron-lm", "megatron-bridge", "megatron-bridge-scalable"] | None = None
-    origin_dp_size: int | None = setting(None, ge=1)
-    origin_micro_batch_size: int | None = setting(None, ge=1)
+    dataloader_type: Literal["cyclic", "single"] = flag(
+        "cyclic", "cyclic shuffles each epoch; single is one pass in the dataset's order", refused=_REFUSED_TYPES
+    )
+    shuffle: Literal["full", "block", "megatron"] = flag(
+        "full", "block suits data that is slow to read at random; megatron is the order of Megatron's sampler"
+    )
+    seed: int = flag(1234, "the seed of the shuffle")
+    drop_last: bool = setting(True, "must be true; cyclic order loses no sample anyway", refused=_REFUSED_DROP)
+    block_size: int | None = setting(None, "in block order, the rows that are read together (by the files)", ge=1)
+    buffer_blocks: int | None = setting(None, "in block order, the blocks that are shuffled together (4 a lane)", ge=1)
+    keep_lanes: bool | None = flag(
+        None, "in block order, pack and balance so that each rank reads only its own blocks (on for a new run)"
+    )
+    data_sharding: bool = flag(True, "for Megatron's order: its option of the same name")
+    origin_framework: Literal["megatron-lm", "megatron-bridge", "megatron-bridge-scalable"] | None = setting(
+        None, "to take over a running job: whose sampler it used"
+    )
+    origin_dp_size: int | None = setting(None, "to take over a running job: its DP size", ge=1)
+    origin_micro_batch_size: int | None = setting(
+        None, "to take over a running job: its micro-batch size across all DP ranks", ge=1
+    )
 
     def __post_init__(self) -> None:
         origin = ("origin_framework", "origin_dp_size", "origin_micro_batch_size")
@@ -154,17 +190,17 @@ class WorkerConfig(Config):
     WorkerConfig(num_workers=0)  # inline, for debugging
     """
 
-    num_workers: int = flag(2, "for each rank", ge=0)
-    kind: Literal["auto", "thread", "process"] = "auto"
-    start_method: Literal["fork", "forkserver", "spawn"] | None = None
-    prefetch_factor: int = setting(2, ge=1)
-    prefetch_bytes: int = setting(2 << 30, ge=1)
-    block_cache_bytes: int = setting(1 << 30, ge=1)
-    persistent_workers: bool = True
-    pin_memory: bool = False
-    timeout: float = setting(600.0, ge=0.001)
-    service: str | None = flag(None, "a Ray cluster's HOST:PORT, or local", secrets=True)
-    pool: str | None = flag(None, "a pool that `mimo-loader serve` runs")
+    num_workers: int = flag(2, "the workers of each rank; 0 works in the trainer's own thread", ge=0)
+    kind: Literal["auto", "thread", "process"] = setting("auto", "auto takes processes where forking is safe")
+    start_method: Literal["fork", "forkserver", "spawn"] | None = setting(None, "how processes start (Python's way)")
+    prefetch_factor: int = setting(2, "the batches that each worker makes ahead", ge=1)
+    prefetch_bytes: int = setting(2 << 30, "the most memory that prefetched batches may take", ge=1)
+    block_cache_bytes: int = setting(1 << 30, "each rank's memory for blocks of rows that it has read", ge=1)
+    persistent_workers: bool = setting(True, "keep the workers between epochs")
+    pin_memory: bool = setting(False, "deliver CPU batches in pinned memory")
+    timeout: float = setting(600.0, "the seconds that one sample may take", ge=0.001)
+    service: str | None = flag(None, "run the workers on a Ray cluster: its HOST:PORT, or local", secrets=True)
+    pool: str | None = flag(None, "the name of a pool of workers that `mimo-loader serve` runs on that cluster")
 
     def __post_init__(self) -> None:
         if self.pool is not None and self.service in (None, "local"):
@@ -183,43 +219,65 @@ class LoaderConfig(Config):
 
     _aliases: ClassVar[Mapping[str, str]] = {"megatron_mimo_scalable_dp": "scalable_dp"}
 
-    dataset: DatasetConfig | tuple[DatasetConfig, ...] = field(default_factory=DatasetConfig)
+    dataset: DatasetConfig | tuple[DatasetConfig, ...] = setting(DatasetConfig, "one dataset, or a list to mix")
     blend_by: Literal["samples", "tokens"] = flag("samples", "what the datasets' weights are shares of")
     objective: Literal["sft", "preference"] = flag("sft", "preference serves pairs of a chosen and a rejected answer")
     processor: str | ProcessorObject | None = flag(
-        None, "a hub name or folder (a small built-in one)", name="--processor-path", secrets=True
+        None, "the Hugging Face processor: a hub name, a folder or an object", name="--processor-path", secrets=True
     )
-    processor_kwargs: dict[str, Any] = flag(dict, "as in max_pixels=200704", for_family=True, secrets=True)
-    family: str | Callable[..., Any] | None = None
-    template_date: str = setting("2026-01-01", for_family=True)
+    processor_kwargs: dict[str, Any] = flag(
+        dict, "options for the processor's from_pretrained, as in max_pixels=200704", for_family=True, secrets=True
+    )
+    family: str | Callable[..., Any] | None = setting(None, "your own ImageFamily, or MODULE:CLASS (by the processor)")
+    template_date: str = setting(
+        "2026-01-01", "the date that a chat template sees as today, so that no clock changes a token", for_family=True
+    )
     seq_length: int = flag(2048, "the most tokens in a sequence or pack", ge=2)
-    micro_batch_size: int = flag(MISSING, "across all DP ranks (twice the grid)", ge=1)
-    global_batch_size: int | None = flag(None, "for each optimizer step (one micro-batch)", ge=1)
-    order: OrderConfig = field(default_factory=OrderConfig)
-    scalable_dp: bool = flag(True, "each rank reads only its share")
-    packing: Literal["none", "in_batch", "full"] = flag("none", "join samples into sequences")
-    pack_window: int = setting(1024, ge=1)
+    micro_batch_size: int = flag(
+        MISSING, "the samples of one forward pass across all DP ranks; every DP size must divide it", ge=1
+    )
+    global_batch_size: int | None = flag(
+        None, "the samples of one optimizer step, in whole micro-batches (one micro-batch)", ge=1
+    )
+    order: OrderConfig = setting(OrderConfig, "how the samples are shuffled")
+    scalable_dp: bool = flag(True, "each rank reads only its share; off gives the same batches, more slowly")
+    packing: Literal["none", "in_batch", "full"] = flag(
+        "none", "sequence packing: in_batch joins a rank's samples, and full fills packs of seq_length"
+    )
+    pack_window: int = setting(1024, "the samples among which full packing chooses", ge=1)
     balance: bool = flag(False, "arrange each global batch for the shortest step")
-    encoder_work: dict[str, float] = flag(dict, "for balancing: forward work over the language model's, as images=0.3")
-    frozen_encoders: tuple[str, ...] = flag((), "for balancing: those that have no backward pass")
-    sharded: bool | None = flag(None, "for balancing: DP ranks meet at every micro-batch, as under FSDP")
-    use_index: bool = False
-    verify_index: bool = False
-    on_bad_sample: Literal["error", "skip"] = flag("error", "for a sample that cannot be trained on")
-    max_skips: int = setting(1000, ge=0)
+    encoder_work: dict[str, float] = flag(
+        dict, "for balancing: each encoder's forward work over the language model's, as in images=0.3"
+    )
+    frozen_encoders: tuple[str, ...] = flag((), "for balancing: the encoders that have no backward pass")
+    sharded: bool | None = flag(
+        None, "for balancing: DP ranks wait for each other in every micro-batch, as under FSDP (by layout or trainer)"
+    )
+    use_index: bool = setting(False, "measure all rows first; balance, full packing and blending by tokens imply it")
+    verify_index: bool = setting(False, "build the index, and decode all media for it, to find damaged files")
+    on_bad_sample: Literal["error", "skip"] = flag("error", "what to do with a sample that cannot be trained on")
+    max_skips: int = setting(1000, "the most bad samples to skip, on each rank since its start and in each index", ge=0)
     exclude_samples: tuple[int, ...] = flag((), "sample ids to leave out")
-    batch_format: Literal["megatron", "transformers", "vlm_step"] = "megatron"
-    pad_to_seq_length: bool = False
-    mtp: bool = False
-    encoder_key: str | None = None
-    use_audio_in_video: bool = setting(False, for_family=True)
-    long_audio: Literal["error", "cut"] = setting("error", for_family=True)
-    image_background: tuple[int, ...] = (255, 255, 255)
-    reduced_jpeg: bool = False
-    device: str = "cpu"
-    pixel_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    cache_dir: str | None = setting(None, secrets=True)
-    workers: WorkerConfig = field(default_factory=WorkerConfig)
+    batch_format: Literal["megatron", "transformers", "vlm_step"] = setting(
+        "megatron", "whose names and shapes a batch has; the trainers and mimo_bridge.pretrain choose it themselves"
+    )
+    pad_to_seq_length: bool = setting(False, "pad to seq_length, and not just to the longest sample")
+    mtp: bool = setting(False, "for multi-token prediction: the last language stage gets input_ids too")
+    encoder_key: str | None = setting(
+        None, "the key under modality_inputs['images'], or under 'audio' for a model without images (by the model)"
+    )
+    use_audio_in_video: bool = setting(False, "an Omni model also hears each video's sound", for_family=True)
+    long_audio: Literal["error", "cut"] = setting(
+        "error", "what to do with sound that is longer than the model's window", for_family=True
+    )
+    image_background: tuple[int, ...] = setting((255, 255, 255), "the RGB colour under transparent pixels")
+    reduced_jpeg: bool = setting(False, "decode large JPEGs at a smaller size, which is faster and not bit-equal")
+    device: str = setting("cpu", "where the pixels are normalised and the batches are delivered")
+    pixel_dtype: Literal["float32", "bfloat16", "float16"] = setting("float32", "the type of the delivered pixels")
+    cache_dir: str | None = setting(
+        None, "for row offsets, unpacked files and indexes ($MIMO_LOADER_CACHE, or ~/.cache/mimo-loader)", secrets=True
+    )
+    workers: WorkerConfig = setting(WorkerConfig, "how batches are made ahead of the trainer")
 
     def __post_init__(self) -> None:
         micro, whole = self.micro_batch_size, global_batch_size(self)

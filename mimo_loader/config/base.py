@@ -38,19 +38,25 @@ class Metadata(TypedDict, total=False):
     refused: Mapping[Any, str]  # values that other loaders take, each with the reason why this one does not
     secrets: bool  # its credentials are hidden, and whoever needs them calls `reveal`
     for_family: bool  # a model family may read it; configs that agree in these share one loaded processor
+    is_flag: bool
     name: str  # of its flag, where that is not the field's own
     replaces: str  # a field that says the same thing otherwise, which the flag takes out of the config file
 
 
-def setting(default: Any, **metadata: Unpack[Metadata]) -> Any:
-    return dataclasses.field(default=default, metadata=metadata)
+def setting(default: Any, help: str, **metadata: Unpack[Metadata]) -> Any:
+    """A config key. A class as the default stands for a new instance of it.
 
-
-def flag(default: Any, help: str, **metadata: Unpack[Metadata]) -> Any:
-    """A setting that the commands also take as a flag. A class as the default stands for a new instance of it."""
+    `help` goes into docs/settings.md. Brackets at its end say what a default of None comes to.
+    """
     if isinstance(default, type):
         return dataclasses.field(default_factory=default, metadata={"help": help, **metadata})
     return dataclasses.field(default=default, metadata={"help": help, **metadata})
+
+
+def flag(default: Any, help: str, **metadata: Unpack[Metadata]) -> Any:
+    """A setting that the commands also take as a flag."""
+    metadata["is_flag"] = True
+    return setting(default, help, **metadata)
 
 
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True)

@@ -30,4 +30,4 @@ def test_a_processor_is_equal_or_refused(model_type):
 def test_the_page_has_the_sweeps_tables():
     if f"transformers {transformers.__version__}," not in sweep.PAGE.read_text():
         pytest.skip("the page is for another version of transformers")
-    assert sweep.PAGE.read_text() == sweep.page_with(sweep.tables()), "run `make models`"
+    assert sweep.PAGE.read_text() == sweep.page_with(sweep.tables()), "run `make docs`"

@@ -9,32 +9,34 @@ from mimo_loader.config.base import flag
 
 
 class TrainOptions(RunLength):
-    hf_model: str | None = flag(None, "a Qwen, Gemma 3, LLaVA or SmolVLM model; or tiny-omni (a tiny new model)")
+    hf_model: str | None = flag(
+        None, "a Qwen, Gemma 3, LLaVA or SmolVLM model to fine-tune, or tiny-omni (a tiny new model)"
+    )
     iterations_to_skip: tuple[int, ...] = flag((), "pass over these iterations and their batches")
     try_heaviest_batch: bool = flag(False, "first run each module's heaviest micro-batch, to see that memory suffices")
     lr: float | None = flag(None, "AdamW's learning rate (3e-3 for the tiny model, else 2e-5)", ge=0)
-    lr_warmup_iters: int = flag(0, "iterations over which the rate rises from 0", ge=0)
-    lr_decay_style: Literal["constant", "linear", "cosine"] = flag("constant", "how the rate falls after that")
+    lr_warmup_iters: int = flag(0, "the iterations over which the learning rate rises from 0", ge=0)
+    lr_decay_style: Literal["constant", "linear", "cosine"] = flag("constant", "how the learning rate falls after that")
     lr_decay_iters: int | None = flag(None, "the iteration after which the decay ends (the last)", ge=1)
-    min_lr: float = flag(0.0, "the rate at which it ends", ge=0)
-    weight_decay: float = flag(0.0, "on all but biases and norms", ge=0)
+    min_lr: float = flag(0.0, "the learning rate at the end of the decay", ge=0)
+    weight_decay: float = flag(0.0, "AdamW's weight decay, on all but biases and norms", ge=0)
     clip_grad: float = flag(0.0, "the largest norm of all modules' gradients together; 0 is no limit", ge=0)
     moe_aux_loss_coeff: float | None = flag(
         None, "the weight of the loss that balances experts (the model's own)", ge=0
     )
     dpo_beta: float | None = flag(None, "with --objective preference, how firmly the reference holds the model (0.1)")
     bf16: bool = flag(False, "compute in bfloat16, and export in it")
-    recompute_granularity: Literal["full"] | None = flag(None, "keep only each layer's input for the backward pass")
-    lora: bool = flag(False, "train adapters beside the linear layers, and merge them into the export")
-    lora_dim: int | None = flag(None, "their rank (32)", ge=1)
-    lora_alpha: float | None = flag(None, "their scale times their rank (32)", ge=0)
-    freeze_vision: bool = flag(False, "keep the vision tower fixed; the connector still learns")
+    recompute_granularity: Literal["full"] | None = flag(None, "activation checkpointing: keep only each layer's input")
+    lora: bool = flag(False, "train LoRA adapters, and merge them into the export")
+    lora_dim: int | None = flag(None, "LoRA's rank (32)", ge=1)
+    lora_alpha: float | None = flag(None, "LoRA's alpha (32)", ge=0)
+    freeze_vision: bool = flag(False, "keep the vision and audio towers fixed; the connectors still learn")
     freeze_llm: bool = flag(False, "keep the language model fixed")
     do_validation: bool = flag(False, "measure the held-out loss before and after training")
     validation_path: str | None = flag(
         None, "the held-out data (the holdout, or else the validation split)", secrets=True
     )
-    eval_interval: int | None = flag(None, "also measure it every N iterations", ge=1)
+    eval_interval: int | None = flag(None, "also measure the held-out loss every N iterations", ge=1)
     checkpoint_dir: str | None = flag(None, "where to save checkpoints, which resume under any layout")
     checkpoint_interval: int | None = flag(None, "save every N iterations (only at the end)", ge=1)
     most_recent_k: int | None = flag(None, "keep only the last N checkpoints (all)", ge=1)
@@ -42,7 +44,7 @@ class TrainOptions(RunLength):
     accept_changes: bool = flag(False, "if the data has changed since the checkpoint, go on with it")
     restart_if_changed: bool = flag(False, "if the data or its order has changed since the checkpoint, start it afresh")
     output_dir: str | None = flag(None, "where to save the trained --hf-model, for from_pretrained")
-    log_file: str | None = flag(None, "append each iteration's loss and sample ids, as JSON Lines")
+    log_file: str | None = flag(None, "append each iteration's loss, rate, gradient norm and sample ids, as JSON Lines")
     tensorboard_dir: str | None = flag(None, "where to log losses, rates and the loader's stats")
 
     @property

@@ -1,4 +1,4 @@
-"""Runs the tests under isolated/, which need Ray or an S3 client, inside a loopback-only network."""
+"""Runs the other files of this folder, which need Ray or an S3 client, inside a loopback-only network."""
 
 import importlib.util
 import subprocess
