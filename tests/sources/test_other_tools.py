@@ -1,4 +1,4 @@
-"""A row of our own in each format of LLaMA-Factory, ms-swift, TRL and axolotl. docs/data.md has the same table."""
+"""A row in each format of LLaMA-Factory, ms-swift, TRL and axolotl, as docs/data-reference.md lists them."""
 
 import json
 import re
@@ -157,7 +157,7 @@ def test_video_and_audio_load():
 
 
 def test_the_docs_have_this_table():
-    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "data-reference.md").read_text()
     section = page.partition("## Formats of other tools")[2].partition("\n## ")[0]
     listed = dict(re.findall(r"^\| (.+?) \|.*\| (loads|refused)", section, re.MULTILINE))
     assert listed == dict.fromkeys([*LOADS, "video and audio"], "loads") | dict.fromkeys(REFUSED, "refused")
