@@ -43,6 +43,8 @@ def run(line):
 @pytest.mark.slow
 def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
+    for command in (cli, sft):  # which would take the logger from the other tests
+        monkeypatch.setattr(command, "quieten", lambda: None)
     make_up_vqa_rad()
     fork_server()
     text = PAGE.read_text().replace("HuggingFaceTB/SmolVLM-256M-Instruct", saved_model("idefics3"))
