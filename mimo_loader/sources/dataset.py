@@ -17,13 +17,13 @@ from ..errors import ConfigError, DataError, EveryRankFault
 from ..media import default_modality, modality_of
 from ..media.files import EncodedMedia, MediaFinder, MediaItem
 from ..plan.entries import Part
-from ..storage.arrow import open_rows
 from ..storage.cache import Cache
 from ..storage.file_set import open_files, stamps_of
 from ..storage.files import ByteCount, Stamp, Storage, is_remote
 from ..storage.first_look import this_host
 from ..storage.limits import in_time
 from ..storage.locate import Location, local_path, locate, open_with_datasets
+from ..storage.objects import open_rows
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
 from ..storage.splits import sliced_rows, split_named_in

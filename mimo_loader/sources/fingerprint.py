@@ -17,6 +17,7 @@ import numpy as np
 from ..common import spread
 from ..common.hashing import digest
 from ..errors import EveryRankFault
+from ..storage.arrow import Corrected
 from ..storage.shard import Members, Shard, Unread
 from .archive_rows import TEXT_SUFFIXES, in_order, last_suffix, text_fields
 
@@ -94,6 +95,7 @@ def _is_named(value: Any) -> bool:
 def _plain(value: Any, whole_paths: bool, depth: int) -> Any:
     if depth > 16:
         return None
+    value = value.former if isinstance(value, Corrected) else value
     if isinstance(value, Mapping):
         return {str(key): _plain(item, whole_paths, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

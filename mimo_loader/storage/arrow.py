@@ -1,24 +1,26 @@
-"""Rows of Arrow tables, which Parquet files and Hugging Face datasets both are, and rows that the user hands over."""
+"""One row of an Arrow table -> the values that it would have in JSON."""
 
-import functools
 import json
-import logging
-import os
-import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..common import spread
-from ..common.hashing import digest
-from ..errors import ConfigError, DataError, EveryRankFault
-from .cache import Cache
-from .digests import digest_tables, digest_values
-from .files import Stamp, Storage
-from .limits import in_time, parse_json
-from .shard import Block, Shard, Unread
+from ..errors import EveryRankFault
+from .limits import parse_json
+from .shard import Unread
 
-logger = logging.getLogger("mimo_loader")
-_BY_VERSION = "version-"  # starts a digest that takes the user's word for the rows
+
+class Corrected:
+    """A value that releases up to 0.2.0 read as `former`, which is what their fingerprints hold."""
+
+    former: Any
+
+
+class _Text(Corrected, str):
+    pass
+
+
+class _Object(Corrected, dict[str, Any]):
+    pass
 
 
 def unread_columns(schema: Any, omit: Collection[str]) -> list[str]:
@@ -26,135 +28,81 @@ def unread_columns(schema: Any, omit: Collection[str]) -> list[str]:
     return [field.name for field in schema if field.name in omit and "binary" in str(field.type)]
 
 
-def class_labels(schema: Any) -> dict[str, list[str]]:
-    """The names behind the numbers of each `ClassLabel` column, which `datasets` keeps in the schema."""
+def features_of(schema: Any) -> dict[str, Any]:
+    """What Hugging Face `datasets` has noted of each column in the schema."""
     stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = stored.get("info", {}).get("features", {}).items()
-    return {name: f["names"] for name, f in features if isinstance(f, dict) and f.get("_type") == "ClassLabel"}
+    return stored.get("info", {}).get("features") or {}
 
 
-def arrow_row(table: Any, number: int, unread: Collection[str], labels: Mapping[str, list[str]]) -> dict[str, Any]:
+def class_labels(features: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The names behind the numbers of each `ClassLabel` column."""
+    return {name: feature["names"] for name, feature in features.items() if _type_of(feature) == "ClassLabel"}
+
+
+def arrow_row(table: Any, number: int, unread: Collection[str], features: Mapping[str, Any]) -> dict[str, Any]:
     try:
         row = table.slice(number, 1).to_pylist()[0]
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:  # such as a date past the year 9999
         raise EveryRankFault("unreadable row", f"the row cannot be decoded ({error}); mend or remove it") from None
     for field in table.schema:
-        row[field.name] = _restore(row[field.name], field.type)
-    for column in labels.keys() & row.keys():
-        row[column] = labels[column][row[column]] if row[column] in range(len(labels[column])) else None
+        feature = features.get(field.name)
+        value = _restore(row[field.name], field.type, feature)
+        row[field.name] = str(value) if isinstance(value, _Text) else value  # a column's labels were always names
     return row | dict.fromkeys(unread, Unread())
 
 
-def _restore(value: Any, kind: Any) -> Any:
-    """Undo what Arrow does to ragged JSON: it stores it as text, or pads its structs with nulls."""
-    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
-        return parse_json(value, "a JSON column")
+def _restore(value: Any, kind: Any, feature: Any) -> Any:
+    """Arrow stores ragged JSON as text, pads structs with nulls, and gives maps as pairs and labels as numbers."""
+    if isinstance(value, str):
+        return parse_json(value, "a JSON column") if _is_json(kind) else value
+    if isinstance(value, int) and _type_of(feature) == "ClassLabel":  # the note may outlive a column of numbers
+        return _in_place_of(value, _Text(feature["names"][value])) if 0 <= value < len(feature["names"]) else None
     if isinstance(value, dict) and kind.num_fields:
-        return {f.name: _restore(value[f.name], f.type) for f in kind if value[f.name] is not None}
+        filled = (field for field in kind if value[field.name] is not None)
+        struct = {f.name: _restore(value[f.name], f.type, _field_of(feature, f.name)) for f in filled}
+        return _with_answer_as_text(struct, value, kind)
+    if isinstance(value, list) and "string" in str(getattr(kind, "key_type", "")) and len(dict(value)) == len(value):
+        return _in_place_of(value, _Object({key: _restore(item, kind.item_type, None) for key, item in value}))
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_restore(item, kind.value_type) for item in value]
+        inner = _item_of(feature)
+        return [_restore(item, kind.value_type, inner) for item in value]
     return value
 
 
-def open_rows(rows: Any, name: str, storage: Storage, cache: Cache, version: object = None) -> Shard:
-    """`version` is the user's name for the rows."""
-    datasets = sys.modules.get("datasets")
-    if datasets and isinstance(rows, datasets.Dataset) and rows.format["type"] != "custom":
-        return ArrowShard(rows, name, storage, cache)
-    if isinstance(rows, dict | str | bytes) or not (hasattr(rows, "__len__") and hasattr(rows, "__getitem__")):
-        raise ConfigError(
-            f"The source is a {type(rows).__name__}, but rows are fetched by number. Pass a list of rows or a "
-            "datasets.Dataset: one split, and not streaming."
-        )
-    return SequenceShard(rows, name, version, storage.timeout)
+def _with_answer_as_text(struct: dict[str, Any], stored: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    """Where turns mix text with lists of parts, `datasets` stores both as JSON, but leaves text that is valid JSON
+    unquoted. So an answer such as `1.50` or `[10, 20]`, which holds no part, is the stored text itself."""
+    for role, content in (("role", "content"), ("from", "value")):
+        value = struct.get(content)
+        if isinstance(value, int | float | list) and struct.get(role) in ("assistant", "gpt"):
+            has_parts = isinstance(value, list) and any(isinstance(part, dict) for part in value)
+            if not has_parts and _is_json(kind.field(content).type):
+                struct[content] = _in_place_of(value, _Text(stored[content]))
+    return struct
 
 
-class SequenceShard(Shard):
-    def __init__(self, rows: Any, name: str, version: object, timeout: float) -> None:
-        self.name, self.rows, self._rows, self._timeout = name, len(rows), rows, timeout
-        self._is_list = type(rows) in (list, tuple)  # any other object may do work for each row
-        self._named = "" if self._is_list or version is None else _BY_VERSION + digest(str(version), self.rows)
-
-    @functools.cached_property
-    def digest(self) -> str:  # type: ignore[override]
-        return self._named or self._digests[0]
-
-    @property
-    def key(self) -> str:
-        # A version may be another source's too, so it is not all that keeps their indexes apart.
-        return digest(self._named, self._read_digests(spread(self.rows, 16))) if self._named else self._digests[1]
-
-    def digest_of(self, rows: int) -> str:
-        return self._read_digests(range(rows))[0]
-
-    def starts_with(self, rows: int, digest: str) -> bool:
-        return not digest.startswith(_BY_VERSION) and super().starts_with(rows, digest)
-
-    @functools.cached_property
-    def _digests(self) -> tuple[str, str]:
-        if not self._is_list:
-            logger.warning(
-                "All %d rows of %s are read at each start, to tell whether they have changed. To skip that, set the "
-                "dataset's version, and change it whenever the rows change.",
-                self.rows,
-                self.name,
-            )
-        return self._read_digests(range(self.rows))
-
-    def _read_digests(self, numbers: Iterable[int]) -> tuple[str, str]:
-        current = 0
-
-        def row(number: int) -> Any:
-            nonlocal current
-            current = number
-            try:
-                return self._fetch(number)
-            except DataError:  # reported when its turn comes
-                return None
-
-        return in_time(lambda: digest_values(map(row, numbers)), lambda: f"{self.name}, row {current}", self._timeout)
-
-    def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
-        return Block(0, lambda number: self._fetch(start + number))
-
-    def _fetch(self, number: int) -> Any:
-        try:
-            return self._rows[number]
-        except Exception as error:  # the user's code: it is not tried again, and its traceback is the cause
-            raise DataError(f"the source raised {error!r}; mend its __getitem__") from error
+def _in_place_of(former: Any, value: Corrected) -> Any:
+    value.former = former
+    return value
 
 
-class ArrowShard(Shard):
-    """Read through Arrow, because `datasets` would decode all media."""
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
 
-    def __init__(self, dataset: Any, name: str, storage: Storage, cache: Cache) -> None:
-        self.name, self.rows, self._storage, self._cache = name, len(dataset), storage, cache
-        self._dataset = dataset.with_format("arrow", columns=dataset.format["columns"])
-        self._labels = class_labels(dataset.features.arrow_schema)
-        # Its fingerprint alone stays the same when its files are rewritten.
-        paths = [own["filename"] for own in dataset.cache_files]
-        if paths and all(map(os.path.exists, paths)):
-            stamps = [Stamp.of(os.stat(path)) for path in paths]
-            self.version = digest(dataset._fingerprint, dataset.format["columns"], paths, stamps)
 
-    @functools.cached_property
-    def digest(self) -> str:  # type: ignore[override]
-        find = functools.partial(self.digest_of, self.rows)
-        return self._cache.remembered("digest", self.version, find) if self.version else find()
+def _type_of(feature: Any) -> Any:
+    return feature.get("_type") if isinstance(feature, dict) else None
 
-    @functools.cached_property
-    def key(self) -> str:
-        return self.version or digest_tables(self._dataset.iter(1024), self.rows, self._labels, with_bytes=True)
 
-    def digest_of(self, rows: int) -> str:
-        return digest_tables(self._dataset.iter(1024), rows, self._labels)
+def _item_of(feature: Any) -> Any:
+    """Before `datasets` 4, a list could be noted as `[feature]`."""
+    if isinstance(feature, list):
+        return feature[0]
+    return feature.get("feature") if _type_of(feature) else None
 
-    def read(self, start: int, stop: int, omit: Collection[str]) -> Block:
-        return Block(0, lambda number: self._fetch(start + number, omit))
 
-    def _fetch(self, number: int, omit: Collection[str]) -> dict[str, Any]:
-        table = self._dataset[number]
-        unread = unread_columns(table.schema, omit)
-        table = table.drop_columns(unread)
-        self._storage.on_read(table.nbytes)
-        return arrow_row(table, 0, unread, self._labels)
+def _field_of(feature: Any, name: str) -> Any:
+    """A `Sequence` of objects is stored as a list for each key."""
+    if _type_of(feature) == "Sequence":
+        return [_field_of(feature["feature"], name)]
+    return feature.get(name) if isinstance(feature, dict) else None

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -13,15 +14,16 @@ from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide, reveal, scrub
 from ..errors import ConfigError, DataError, MissingSplit, suggest
-from .arrow import open_rows
 from .cache import Cache
 from .energon import by_split_file
 from .files import File, MissingFile, Storage, is_remote
+from .objects import open_rows
 from .patterns import check_complete, expand_braces, fixed_folder, is_pattern, matcher
 from .shard import Shard
 from .splits import card_subset, files_of_split, files_on_card, holds_several_splits, split_name, split_named_in
 from .unpack import split_suffix
 
+logger = logging.getLogger("mimo_loader")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "/metadata.json")
 
 
@@ -49,6 +51,11 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
     given, config = config.path, dataclasses.replace(config, split=split_name(config.split))
     path = hide(reveal(given).rstrip("/")) if is_remote(given) else local_path(given)
     if is_pattern(path):
+        if config.subset and not config.name:  # a preset's is the one that its local copy holds
+            raise ConfigError(
+                f"subset={config.subset!r} cannot choose among the files of the pattern {given}. Remove it and narrow "
+                "the pattern, or give the folder as the path."
+            )
         return _locate_by_pattern(path, config.split, storage, cache)._replace(top=fixed_folder(path))
     if format_of(path) and not os.path.isdir(path):
         if config.split not in (None, "train") or config.subset:
@@ -208,6 +215,13 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
             # Set afterwards, since as an argument it would name another cache, and fetch all the data again.
             builder.config.fragment_scan_options = ParquetFragmentScanOptions(page_checksum_verification=True)
             builder.download_and_prepare()
+            if builder.name == "csv":
+                logger.warning(
+                    "Hugging Face datasets guesses the types in the CSV files of %s, so that a cell 007 may be learnt "
+                    "as 7.0, and None as empty. To keep their text, give the files as the path, by a pattern or as "
+                    "hf://datasets/NAME/FILE.",
+                    path,
+                )
             return open_rows(builder.as_dataset(split), path, storage, cache)
         rows, split = datasets.load_from_disk(path), str(split_name(split))
     except Exception as error:  # the hub client and each builder have their own kinds
@@ -216,6 +230,8 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
             f"{scrub(error.__cause__ or error)} Check the name, or give the path of a file or folder that exists."
         ) from None
     splits = rows if isinstance(rows, dict) else {str(rows.split or "train"): rows, "train": rows}
+    if split == "all" and split not in splits:
+        splits["all"] = datasets.concatenate_datasets(list(rows.values())) if isinstance(rows, dict) else rows
     if split not in splits:
         raise MissingSplit(f"{path} has no split {split!r}. {suggest(split, splits)}")
     return open_rows(splits[split], path, storage, cache)

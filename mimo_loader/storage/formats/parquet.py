@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from ...common.hashing import digest
 from ...errors import DataError, MimoLoaderError, is_the_machines
-from ..arrow import arrow_row, class_labels, unread_columns
+from ..arrow import arrow_row, class_labels, features_of, unread_columns
 from ..cache import Cache
 from ..digests import digest_tables
 from ..files import File, open_stream
@@ -45,7 +45,7 @@ class ParquetShard(Shard):
                 self.digest = kept.readline().decode().strip()
             self._metadata = pq.read_metadata(path)
             self._schema = self._metadata.schema.to_arrow_schema()
-            self._labels = class_labels(self._schema)
+            self._features = features_of(self._schema)
         counts = [self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)]
         starts = itertools.accumulate(counts, initial=0)
         self._groups = {start: i for i, (start, count) in enumerate(zip(starts, counts, strict=False)) if count}
@@ -75,7 +75,7 @@ class ParquetShard(Shard):
         at_once = max(1, min(_BATCH_ROWS, _BATCH_BYTES * metadata.num_rows // max(size, 1)))
         with self._reading("its rows"):
             batches = self._reader(metadata).iter_batches(at_once, columns=paths, use_threads=False)
-            return digest_tables(batches if paths and rows else (), rows, class_labels(schema))
+            return digest_tables(batches if paths and rows else (), rows, class_labels(features_of(schema)))
 
     def _reader(self, metadata: Any) -> Any:
         import pyarrow.parquet as pq
@@ -96,7 +96,7 @@ class ParquetShard(Shard):
             columns = [name for name in self._schema.names if name not in unread]
             table = self._reader(self._metadata).read_row_group(self._groups[start], columns, use_threads=False)
         size = table.get_total_buffer_size()  # `nbytes` fails on string views in pyarrow 21
-        return Block(size, functools.partial(arrow_row, table, unread=unread, labels=self._labels))
+        return Block(size, functools.partial(arrow_row, table, unread=unread, features=self._features))
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[Any]:
