@@ -4,6 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
+import xxhash
+
 
 def digest(*values: object) -> str:
     """16 hex digits for JSON-like values. Bytes may stand anywhere among them."""
@@ -17,8 +19,6 @@ def digest_bytes(data: bytes | memoryview) -> str:
 
 def digest_file(path: Path) -> str:
     """With a hash that keeps up with the page cache, since every start checks what it has stored."""
-    import xxhash
-
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 

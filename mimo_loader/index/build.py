@@ -20,7 +20,7 @@ from ..sources.fingerprint import row_digest
 from ..sources.user_functions import HOW_TO_CACHE, UserFunction, copy_of
 from ..storage.cache import Cache
 from ..workers.pool import RunTasks
-from .chunks import Chunk, Fields, Scanner, joined
+from .chunks import Chunk, ChunkResult, Scanner, joined
 from .scan import FIT_WIDTH, MEDIA_MEASURES, TEXT_MEASURES, BadRow, Measures, ScanTask
 from .selection import Selection, rows_key
 from .store import REVISION, SUMMARY, VERSION, Index, write_index
@@ -117,8 +117,8 @@ def _build(
         return ScanTask(chunk.sample_ids, reader.config.verify_index, chunk.kept)
 
     widths = {name: len(reader.modalities[name].dimensions) for name in sorted(reader.processor.modalities)}
-    results = scanner.scan("Indexing", kept, task, [settings, widths, FIT_WIDTH, TEXT_MEASURES.names], keys, _as_fields)
-    measures = functools.partial(_as_measures, widths)
+    results = scanner.scan("Indexing", kept, task, [settings, widths, FIT_WIDTH, TEXT_MEASURES.names], keys, _serialize)
+    measures = functools.partial(_deserialize, widths)
     held, fitted = set[str](), set[str]()
     for own in map(measures, joined(results)):
         held.update(name for name, shapes in own.shapes.items() if len(shapes))
@@ -126,14 +126,14 @@ def _build(
     write_index(folder, map(measures, joined(results)), held, fitted)
 
 
-def _as_fields(found: Measures) -> Fields:
+def _serialize(found: Measures) -> ChunkResult:
     """Without sample ids, which change with the parts before. A message names the file, and the row in that."""
     notes = [[row[1:] for row in found.faults], [row[1:] for row in found.overlong[:1]], found.missing]
     arrays = (own[name].tobytes() for name in sorted(found.media) for own in (found.media, found.shapes, found.fits))
     return [json.dumps(notes).encode() + b"\n" if any(notes) else b"", found.text.tobytes(), *arrays]
 
 
-def _as_measures(widths: Mapping[str, int], fields: Fields) -> Measures:
+def _deserialize(widths: Mapping[str, int], fields: ChunkResult) -> Measures:
     """`widths` has the length of a shape, by modality."""
     notes, text, *arrays = fields
     found = Measures(np.frombuffer(text, TEXT_MEASURES), {})

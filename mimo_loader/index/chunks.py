@@ -22,7 +22,7 @@ from ..sources.dataset import Catalog
 from ..workers.pool import RunTasks
 
 logger = logging.getLogger("mimo_loader")
-Fields = Sequence[bytes]
+ChunkResult = Sequence[bytes]
 _CHUNK_ROWS = 256
 _JOINED_AT_ONCE = 256  # chunks
 _HEADER = struct.Struct("<QQQ")  # of a result in a file: its chunk's key, its size and its checksum
@@ -71,7 +71,7 @@ class Scanner:
         task: Callable[[Chunk], Task],
         settings: Any,
         part_keys: Sequence[str],
-        as_fields: Callable[[Any], Fields] = tuple,
+        serialize: Callable[[Any], ChunkResult] = tuple,
         inline: bool = False,
     ) -> list[bytes]:
         """Each chunk's result, for `joined`. Call it under a lock of the cache.
@@ -93,7 +93,7 @@ class Scanner:
         logger.debug("%s %d of the %d rows of %s.", title, count, self.dataset.rows, self.dataset.name)
         made = self._run(map(task, missing.values()), title, count, inline)
         for result, (place, chunk) in zip(made, missing.items(), strict=True):
-            results[place] = _packed(as_fields(result))
+            results[place] = _packed(serialize(result))
             if paths:
                 _append_result(paths[chunk.part], chunk.key, results[place])
         return results
@@ -106,12 +106,12 @@ def joined(results: Sequence[bytes]) -> Iterator[list[bytes]]:
         yield [b"".join(field) for field in zip(*map(_unpacked, some), strict=True)]
 
 
-def _packed(fields: Fields) -> bytes:
+def _packed(fields: ChunkResult) -> bytes:
     sizes = struct.pack(f"<B{len(fields)}I", len(fields), *map(len, fields))
     return zlib.compress(b"".join([sizes, *fields]), 1)
 
 
-def _unpacked(result: bytes) -> Fields:
+def _unpacked(result: bytes) -> ChunkResult:
     data = zlib.decompress(result)
     edges = itertools.accumulate(struct.unpack_from(f"<{data[0]}I", data, 1), initial=1 + 4 * data[0])
     return [data[start:stop] for start, stop in itertools.pairwise(edges)]

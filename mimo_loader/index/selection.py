@@ -28,7 +28,7 @@ from ..sources.selector import UNREADABLE, Selector, content_group, texts_in
 from ..sources.user_functions import HOW_TO_CACHE
 from ..workers.pool import RunTasks
 from . import holdout
-from .chunks import Chunk, Fields, Scanner, joined
+from .chunks import Chunk, ChunkResult, Scanner, joined
 
 logger = logging.getLogger("mimo_loader")
 _VERSION = 2
@@ -57,7 +57,7 @@ class SelectTask:
     def only(self, sample_id: int) -> "SelectTask":
         return dataclasses.replace(self, sample_ids=range(sample_id, sample_id + 1))
 
-    def run(self, source: Any, progress: Progress) -> Fields:
+    def run(self, source: Any, progress: Progress) -> ChunkResult:
         """A uint64 for each row, and the `Examples` as a line of JSON."""
         dataset, first = source.reader.catalog.locate(self.sample_ids.start)
         selector, named, filters = dataset.selector, _columns(dataset, self.question), self.question == "filter"
@@ -74,7 +74,7 @@ class SelectTask:
                 continue
             try:
                 if filters:
-                    answers.append(selector.keeps(row) if answers else _keeps_without_chance(selector, row))
+                    answers.append(selector.keeps(row) if answers else _keeps_deterministically(selector, row))
                 else:
                     answers.append(selector.group_of(row) if named else content_group(row, dataset.adapter))
             except DataError as error:
@@ -94,7 +94,7 @@ def _note_values(values: set[str], texts: Sequence[str], named: Collection[str])
             values.add(text)
 
 
-def _keeps_without_chance(selector: Selector, row: Any) -> bool:
+def _keeps_deterministically(selector: Selector, row: Any) -> bool:
     answer, moved = with_moved_generators(functools.partial(selector.keeps, row))
     if moved and selector.function:
         raise ConfigError(

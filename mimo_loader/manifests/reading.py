@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -19,8 +18,8 @@ from ..media import modalities
 from ..sources import schemas
 from ..sources.columns import EXTRA_COLUMNS
 from ..sources.dataset import Catalog
-from ..storage.files import File, MissingFile, Storage, is_remote
-from ..storage.locate import local_path
+from ..storage.files import File, MissingFile, Storage, host_of, is_remote
+from ..storage.locate import absolute
 from ..storage.patterns import is_pattern
 
 logger = logging.getLogger("mimo_loader")
@@ -29,7 +28,6 @@ _MAX_BYTES = 8 << 20
 _HEAD_BYTES = 64 << 10
 _KINDS = {str: "text", bool: "true or false", int: "a whole number from 0", float: "a number from 0", list: "a list"}
 _REQUIRED: Any = object()
-_ROOT = re.compile(r"\w+://[^/]*")
 
 
 class Entry:
@@ -87,8 +85,7 @@ class Reader:
 
     def __init__(self, config: LoaderConfig, outer: DatasetConfig) -> None:
         self.config, self.outer = config, outer
-        given = reveal(outer.path, "path")
-        self.path: str = hide(given.rstrip("/")) if is_remote(given) else local_path(given)
+        self.path = absolute(outer.path or "")
         self._storage = Storage(outer.storage_options, lambda count: None, config.workers.timeout)
         self._texts: dict[tuple[str, str], Any] = {}
 
@@ -149,7 +146,7 @@ class Reader:
 
         if (key := (path, str(mark))) not in self._texts:
             if is_remote(path):
-                with self._storage.looking(["manifest", reveal(path), mark]):
+                with self._storage.shared_by_ranks(["manifest", reveal(path), mark]):
                     self._storage.add_root(path)
                     self._texts[key] = self._storage.once("text", path, read)
             else:
@@ -160,8 +157,9 @@ class Reader:
         """A path that a manifest gives. It keeps the login of the folder's URL, and not its query."""
         folder = hide(folder)
         if is_remote(name):
-            name, roots = hide(name), [_ROOT.findall(bare(hide(url)))[:1] for url in (self.path, name)]
-            if name.startswith("http") and is_remote(self.path) and self.outer.storage_options and roots[0] != roots[1]:
+            name = hide(name)
+            is_elsewhere = is_remote(self.path) and host_of(bare(name)) != host_of(bare(self.path))
+            if name.startswith("http") and is_elsewhere and self.outer.storage_options:
                 raise ConfigError(
                     f"{bare(self.path)} names {bare(name)}, and storage_options are not sent to another host. List "
                     "that dataset in the config itself."
@@ -170,7 +168,7 @@ class Reader:
         name = name.removeprefix("file://")
         if not is_remote(folder) or name.startswith("/"):
             return posixpath.normpath(posixpath.join(folder, name))
-        root = _ROOT.findall(bare(folder))[0]
+        root = host_of(bare(folder))
         inner = posixpath.normpath(posixpath.join(bare(folder)[len(root) :] or "/", name)).rstrip("/")
         return hide(root.replace("://", f"://{login_of(reveal(folder))}") + inner)
 

@@ -135,10 +135,7 @@ def modality_of(value: Any) -> Modality | None:
 
 
 def modality_by_name(lower_case: str) -> Modality | None:
-    for modality in modalities().values():
-        if lower_case.endswith(modality.suffixes):
-            return modality
-    return None
+    return next((modality for modality in modalities().values() if lower_case.endswith(modality.suffixes)), None)
 
 
 def modality_of_column(name: Any) -> Modality | None:

@@ -10,8 +10,10 @@ import numpy as np
 
 from ..config import LoaderConfig
 from ..errors import DecodingRankFault, EveryRankFault, malformed
+from ..storage.digests import AUDIO_SUFFIXES
 from . import Modality, Shape
-from .containers import Damaged, best_stream, check_length, first_frame_time, import_av, no_content, opened, packets
+from .container_checks import Damaged
+from .containers import best_stream, check_length, first_frame_time, import_av, no_content, opened, packets
 from .files import EncodedMedia
 
 _SEEK_MARGIN = 1.0  # seconds before a clip, for the decoder to settle
@@ -44,7 +46,7 @@ class Audio(Modality):
     name = noun = "audio"
     columns = ("audios", "audio")
     column_words = "audio|speech|sound|wav|voice"
-    suffixes = (".wav", ".mp3", ".flac", ".ogg", ".m4a", ".opus", ".aac", ".wma", ".aiff", ".sph")
+    suffixes = AUDIO_SUFFIXES
     signature = re.compile(rb"RIFF....WAVE|fLaC|OggS|ID3|....ftypM4A|NIST_1A", re.DOTALL)
     path_tag, other_tags = "audio", ("speech", "sound")
     is_timed = True
@@ -72,10 +74,10 @@ class Audio(Modality):
         first = round((item.clip.start or 0) * header.rate)
         if item.decoded is not None:
             wave = _in_memory(item.decoded)[0][first : first + header.samples]
-            return _fitted(_resampled([wave], header.rate, request.rate), request)[0]
+            return _cut_or_padded(_resampled([wave], header.rate, request.rate), request)[0]
         with opened(item, self.noun, DecodingRankFault) as container:
             pieces = _between(_mono_pieces(container, first, header), first, first + header.samples)
-            wave, found = _fitted(_resampled(pieces, header.rate, request.rate), request)
+            wave, found = _cut_or_padded(_resampled(pieces, header.rate, request.rate), request)
             if found < request.samples - _MISSING * request.rate or not np.isfinite(wave).all():
                 raise Damaged(f"only {found / request.rate:.1f} of its {request.samples / request.rate:.1f} s decode")
             if wrong := _wrong_scale(wave):  # a lossy codec can hold any scale too
@@ -210,7 +212,7 @@ def _resampled(pieces: Iterable[np.ndarray], rate: int, wanted: int) -> Iterator
     yield from (made.to_ndarray()[0] for made in resampler.resample(None))
 
 
-def _fitted(pieces: Iterable[np.ndarray], request: SoundRequest) -> tuple[np.ndarray, int]:
+def _cut_or_padded(pieces: Iterable[np.ndarray], request: SoundRequest) -> tuple[np.ndarray, int]:
     """The wanted number of samples, and how many of them were there."""
     wave, found = np.zeros(request.samples, np.float32), 0
     for piece in pieces:

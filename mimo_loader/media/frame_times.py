@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .containers import Damaged, first_frame_time, from_first_keyframe, packets, shown_from
+from .container_checks import Damaged
+from .containers import first_frame_time, from_first_keyframe, packets, shown_from
 from .files import Clip
 
 _SEEKABLE = ("mov", "matroska")  # frames can be found by their times; in others they are counted from the start

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 from ..common import fork_safe_lock
 from ..config import LoaderConfig
 from ..errors import DataError, DecodingRankFault, EveryRankFault, MimoLoaderError, is_the_machines
+from ..storage.digests import IMAGE_SUFFIXES
 from . import Modality, Shape
 from .budget import Fit
 from .colour import to_rgb
@@ -32,18 +33,33 @@ _FORMATS = tuple(
 )
 _HEAD_BYTES = 16 << 10
 _HEADER_FIRST = (b"\xff\xd8", b"\x89PNG")
-# EXIF orientation -> whether to transpose, and then which axes to flip.
-_TURNS = {2: (0, [1]), 3: (0, [0, 1]), 4: (0, [0]), 5: (1, []), 6: (1, [1]), 7: (1, [0, 1]), 8: (1, [0])}
 _lazy_images = fork_safe_lock()  # a PIL image in a row loads on first use, which is not thread-safe
 
 
 ImageRequest = Callable[[], Resize | None]  # asked only if the answer is needed
 
 
+class Orientation(NamedTuple):
+    """What sets an image or a frame upright, in this order."""
+
+    transpose: bool = False
+    flip_rows: bool = False
+    flip_columns: bool = False
+
+    def upright(self, pixels: np.ndarray) -> np.ndarray:
+        if not any(self):
+            return np.ascontiguousarray(pixels)
+        pixels = pixels.swapaxes(0, 1) if self.transpose else pixels
+        return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1].copy()
+
+
+_BY_EXIF = {tag: Orientation(tag >= 5, tag in (3, 4, 7, 8), tag in (2, 3, 6, 7)) for tag in range(1, 9)}
+
+
 class ImageHeader(NamedTuple):
     height: int
     width: int
-    orientation: int = 1
+    orientation: Orientation = Orientation()
     plain_jpeg: bool = False
 
     @property
@@ -55,10 +71,8 @@ class Images(Modality):
     name, noun, path_tag = "images", "image", "img"
     columns = ("images", "image")
     column_words = "image|img|photo|picture"
-    suffixes = (
-        *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2", ".ppm"),
-        *(".heic", ".heif", ".dcm"),  # not read, but a row that names one must not be trained without it
-    )
+    # The last three are not read, but a row that names one must not be trained without it.
+    suffixes = (*IMAGE_SUFFIXES, ".heic", ".heif", ".dcm")
     signature = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
     is_default = has_size = True
     dimensions = ("height", "width")
@@ -122,20 +136,20 @@ def _read_header(image: EncodedMedia) -> ImageHeader:
         raise _too_many_pixels(image, str(error).partition(" exceeds")[0]) from None
     except Exception as error:  # each of Pillow's readers has its own kinds
         is_webp = b"WEBP" in image.read(16)[:16]  # whose reader takes all its memory as it opens the file
-        _raise_unless_the_images(error, image, _open_still, 8 * MAX_PIXELS if is_webp else 0)
+        _raise_if_the_machine_failed(error, image, _open_still, 8 * MAX_PIXELS if is_webp else 0)
         reason = "its format is not known" if isinstance(error, Image.UnidentifiedImageError) else error
         raise EveryRankFault(
             "unreadable image", f"the image {image.name} cannot be read: {reason}; replace or remove it"
         ) from None
-    (width, height), orientation = opened.size, _orientation(opened)
+    (width, height), tag = opened.size, _orientation_tag(opened)
     if not 0 < width * height <= MAX_PIXELS:
         raise _too_many_pixels(image, f"{width}x{height}")
     if image.decoded is not None:  # decoding may turn up more EXIF, which ranks that do not decode would miss
-        orientation = opened.info.setdefault("mimo_loader_orientation", orientation)
-    if orientation >= 5:
+        tag = opened.info.setdefault("mimo_loader_orientation", tag)
+    if _BY_EXIF[tag].transpose:
         width, height = height, width
     jpeg = image.decoded is None and opened.format in ("JPEG", "MPO") and opened.mode in ("RGB", "L")
-    return ImageHeader(height, width, orientation, jpeg)
+    return ImageHeader(height, width, _BY_EXIF[tag], jpeg)
 
 
 def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...], resize: Resize | None) -> np.ndarray:
@@ -143,7 +157,7 @@ def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...
 
     def step(item: EncodedMedia) -> np.ndarray:
         if resize and is_reduced and item is image:
-            return decode_reduced(item.read(), resize.transposed() if header.orientation >= 5 else resize)
+            return decode_reduced(item.read(), resize.transposed() if header.orientation.transpose else resize)
         return _stored_pixels(item, header.plain_jpeg, background)
 
     def broken(reason: object) -> DecodingRankFault:
@@ -155,11 +169,9 @@ def _decode(image: EncodedMedia, header: ImageHeader, background: tuple[int, ...
     try:
         pixels = step(image)
     except Exception as error:
-        _raise_unless_the_images(error, image, step, 16 * header.height * header.width)
+        _raise_if_the_machine_failed(error, image, step, 16 * header.height * header.width)
         raise broken(error) from None
-    if header.orientation in _TURNS:
-        transpose, flips = _TURNS[header.orientation]
-        pixels = np.flip(pixels.swapaxes(0, 1) if transpose else pixels, tuple(flips)).copy()
+    pixels = header.orientation.upright(pixels)
     if not is_reduced and pixels.shape != (header.height, header.width, 3):
         raise broken(f"its header says {header.width}x{header.height}, and it has {pixels.shape}")
     return pixels
@@ -181,10 +193,10 @@ def _stored_pixels(image: EncodedMedia, plain_jpeg: bool, background: tuple[int,
         return to_rgb(opened, b"", background)
 
 
-def _raise_unless_the_images(
+def _raise_if_the_machine_failed(
     error: Exception, image: EncodedMedia, step: Callable[[EncodedMedia], object], memory: int
 ) -> None:
-    """It is to blame only if the step fails again, has the `memory` that it may need, and works on a sound image."""
+    """The image is to blame only if the step fails again, has the `memory` it may need, and works on a sound one."""
     try:
         np.empty(memory, np.uint8)  # never touched, so it costs nothing
         step(image)
@@ -243,14 +255,14 @@ def _in_memory(image: Any) -> Image.Image:
     return Image.fromarray(array.transpose(1, 2, 0) if channels_first else array)
 
 
-def _orientation(opened: Image.Image) -> int:
+def _orientation_tag(opened: Image.Image) -> int:
     if opened.format == "TIFF" or not opened.info.keys() & {"exif", "xmp", "XML:com.adobe.xmp"}:
         return 1  # Pillow itself turns a TIFF upright
     try:
         with _lazy_images:
             # The base method, because the PNG reader's own would decode the whole image.
             orientation = Image.Image.getexif(opened).get(ExifTags.Base.Orientation)
-        return int(orientation) if orientation in _TURNS else 1
+        return int(orientation) if orientation in _BY_EXIF else 1
     except Exception as error:
         logger.debug("Broken EXIF or XMP data (%s); the image stays unrotated.", error)
         return 1

@@ -36,10 +36,6 @@ class Resize(NamedTuple):
         return Resize(self.width, self.height, self.filter)
 
 
-def decode_jpeg(data: bytes) -> np.ndarray:
-    return _decode(data, 1)
-
-
 def reduction(shape: Shape, resize: Resize) -> int:
     """By how much the decoder may shrink each side: 1, 2, 4 or 8."""
     room = min(shape[0] / resize.height, shape[1] / resize.width) / _MARGIN
@@ -52,7 +48,7 @@ def decode_reduced(data: bytes, resize: Resize) -> np.ndarray:
 
     shape = Image.open(io.BytesIO(data)).size[::-1]
     factor = reduction(shape, resize)
-    planes = torch.from_numpy(_decode(data, factor, shape))[None].permute(0, 3, 1, 2)
+    planes = torch.from_numpy(decode_jpeg(data, factor, shape))[None].permute(0, 3, 1, 2)
     # The last row and column may stand for part of a block, so a resize by size would shift the image.
     scales = [factor * wanted / side + 1e-9 for wanted, side in zip(resize[:2], shape, strict=True)]
     resized = torch.nn.functional.interpolate(planes, scale_factor=scales, mode=resize.filter, antialias=True)
@@ -70,7 +66,8 @@ def fast_jpeg_agrees() -> bool:
     return agrees
 
 
-def _decode(data: bytes, factor: int, shape: Shape = (0, 0)) -> np.ndarray:
+def decode_jpeg(data: bytes, factor: int = 1, shape: Shape = (0, 0)) -> np.ndarray:
+    """To be smaller by `factor` on each side, it needs the stored `shape`."""
     height, width = (-(-side // factor) for side in shape)
     if _HOLE in data:
         _check_for_holes(_segments(data))

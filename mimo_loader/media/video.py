@@ -12,13 +12,15 @@ import numpy as np
 
 from ..config import LoaderConfig
 from ..errors import DecodingRankFault, EveryRankFault, malformed
+from ..storage.digests import VIDEO_SUFFIXES
 from . import Modality, Shape
 from .audio import measure_sound
 from .budget import Fit
-from .containers import Damaged, best_stream, check_length, decode_packet, from_first_keyframe, no_content, opened
+from .container_checks import Damaged
+from .containers import best_stream, check_length, decode_packet, from_first_keyframe, no_content, opened
 from .files import EncodedMedia
 from .frame_times import FrameTimes, Timeline, list_frames
-from .images import MAX_PIXELS
+from .images import MAX_PIXELS, Orientation
 from .images import MODALITY as IMAGES
 
 _LEAST_SOUND = 0.1  # seconds; with less, a clip is silent
@@ -54,14 +56,6 @@ def sampling_of(shape: Shape) -> tuple[float, int] | None:
     return numerator / (denominator or 1), most
 
 
-class Orientation(NamedTuple):
-    """What sets a frame upright, in this order."""
-
-    transpose: bool = False
-    flip_rows: bool = False
-    flip_columns: bool = False
-
-
 class VideoHeader(NamedTuple):
     shape: VideoShape
     timeline: Timeline
@@ -87,7 +81,7 @@ class Video(Modality):
     name = noun = "video"
     columns = ("videos", "video")
     column_words = "video|movie"
-    suffixes = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv")
+    suffixes = VIDEO_SUFFIXES
     signature = re.compile(rb"RIFF....AVI |\x1aE\xdf\xa3|....ftyp(iso|mp4|avc|qt  |M4V)", re.DOTALL)
     other_tags = ("image",)  # as in LLaVA-Video
     is_timed = has_size = has_frames = True
@@ -245,14 +239,9 @@ def _by_count(container: Any, stream: Any, header: VideoHeader, numbers: list[in
 
 
 def _upright(frame: Any, header: VideoHeader) -> np.ndarray:
-    if frame.is_corrupt:
-        raise Damaged("a frame is damaged")
-    transpose, flip_rows, flip_columns = header.orientation
-    height, width = header.shape[2:0:-1] if transpose else header.shape[1:3]
+    height, width = header.shape[2:0:-1] if header.orientation.transpose else header.shape[1:3]
     # A stream may change its size. A converter with threads of its own would hang a worker that is forked later.
-    pixels = frame.to_ndarray(format="rgb24", height=height, width=width, threads=1)
-    pixels = pixels.swapaxes(0, 1) if transpose else pixels
-    return np.ascontiguousarray(pixels[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1])
+    return header.orientation.upright(frame.to_ndarray(format="rgb24", height=height, width=width, threads=1))
 
 
 def _still(frame: EncodedMedia, size: Shape, config: LoaderConfig) -> np.ndarray:

@@ -28,9 +28,11 @@ def time_columns(modality: Modality) -> tuple[str, ...]:
     return (*names, *_RATE) if modality.has_frames else tuple(names)
 
 
-def are_frames(items: Sequence[Any]) -> bool:
-    found = modality_of(items[0]) if items and not isinstance(items[0], list | tuple) else None
-    return found is not None and found.is_default and not str(items[0]).lower().endswith(".gif")
+def with_frames_joined(items: list[Any], modality: Modality) -> list[Any]:
+    """Images in a video's column are the frames of one clip."""
+    first = modality_of(items) if modality.has_frames else None
+    are_frames = first is not None and first.is_default and not str(items[0]).lower().endswith(".gif")
+    return [items] if are_frames else items
 
 
 def clip_in(fields: Fields, source: Any, modality: Modality) -> Clip:
@@ -145,24 +147,24 @@ def as_number(value: Any) -> float:
         return math.nan
 
 
+def is_rate(number: float) -> bool:
+    return 1e-3 <= number < 1e7
+
+
 def _with_rate(clip: Clip, fields: Fields, modality: Modality) -> Clip:
     """Only storage knows whether a name is a folder of frames, so a rate goes along with any name."""
     name = next((name for name in _RATE if not is_missing(fields.peek(name))), None) if modality.has_frames else None
     path = clip.source.get("path") if isinstance(clip.source, Mapping) else clip.source
-    if name is None or clip.rate is not None or not (clip.is_frames or _is_name(path)):
+    if name is None or clip.rate is not None or not (clip.is_frames or isinstance(path, str | os.PathLike)):
         return clip
     rate, in_part = as_number(fields.peek(name)), fields.prefix == PART
-    if not 1e-3 <= rate < 1e7:
+    if not is_rate(rate):
         if clip.is_frames:
             raise malformed(f"a clip's rate is {str(fields.peek(name))[:40]!r}; it must be a positive number")
         return clip
     if clip.is_frames or in_part or modality_of(path) is not modality:
         fields.take(name)
     return dataclasses.replace(clip, rate=rate, rate_key=fields.name_of(name) if in_part and name != "fps" else None)
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) or hasattr(value, "__fspath__")
 
 
 def without_listed_tracks(conversation: Conversation, carried: Mapping[str, str]) -> Conversation:

@@ -17,7 +17,7 @@ from ..media import Modality, default_modality, is_plain, modalities, modality_o
 from ..storage.shard import Unread
 from . import reasoning, schemas
 from .archive_rows import picks_members
-from .clips import are_frames, time_columns
+from .clips import time_columns, with_frames_joined
 from .item_limits import LIMIT_COLUMNS
 from .leftovers import LABEL_NAME
 from .row import Ledger, Row, RowMapping, listed, tidy
@@ -108,7 +108,7 @@ class RowMapper:
                 continue
             row.used.update(keys)
             if items := [item for key in keys for item in listed(row.values[key])]:
-                row.media[name] = [items] if modality.has_frames and are_frames(items) else items
+                row.media[name] = with_frames_joined(items, modality)
 
     def _candidates(self, row: Row) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
         """By modality, the usual columns and the other columns that hold an item in this row."""

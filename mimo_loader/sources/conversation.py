@@ -10,7 +10,7 @@ from ..errors import EveryRankFault, malformed
 from ..media.files import MediaItem
 from ..storage.limits import MAX_NESTING, MAX_TEXT_CHARACTERS, too_deep
 
-Part = dict[str, Any]  # a text, or the place of one of the media
+ContentPart = dict[str, Any]  # a text, or the place of one of the media
 Message = dict[str, Any]  # as chat templates take it: a role, and a list of typed parts as its content
 DOCUMENT = "document"  # the role of the only message of a text that is no chat
 _SURROGATE = re.compile("[\ud800-\udfff]")

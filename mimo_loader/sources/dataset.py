@@ -20,12 +20,12 @@ from ..plan.entries import Part
 from ..storage.cache import Cache
 from ..storage.file_set import open_files, stamps_of
 from ..storage.files import ByteCount, Stamp, Storage, is_remote
-from ..storage.first_look import this_host
 from ..storage.limits import in_time
 from ..storage.locate import Location, local_path, locate, open_with_datasets
 from ..storage.objects import open_rows
 from ..storage.rows import BlockCache, StoredRows
 from ..storage.shard import Members, Shard
+from ..storage.shared_listing import this_host
 from ..storage.splits import sliced_rows, split_named_in
 from .adapter import Adapter, with_preset
 from .archive_rows import columns_of
@@ -150,10 +150,10 @@ class Dataset:
 
         return self._cache.remembered("digests", [self.part_keys, rows], read) if self.stored.shards[0].file else read()
 
-    def part_key(self, number: int) -> str:
-        """For what is derived from a part on this machine. It changes when the part may have, or its embedded media."""
-        shard = self.stored.shards[number]
-        return digest(shard.key, self._finder.identity(_folder(shard)))
+    @functools.cached_property
+    def part_keys(self) -> list[str]:
+        """For what is derived from a part on this machine. One changes when its part or the media in it may have."""
+        return [digest(shard.key, self._finder.identity(_folder(shard))) for shard in self.stored.shards]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -182,10 +182,6 @@ class Dataset:
         }
         needed = " and ".join(way for way, applies in ways.items() if applies)
         return needed and f"Releases up to 0.2.0 read {self.name} otherwise. To continue such a run, set {needed}"
-
-    @functools.cached_property
-    def part_keys(self) -> list[str]:
-        return list(map(self.part_key, range(len(self.stored.shards))))
 
     def stored_identity(self) -> list[Any]:
         """Tied to this machine: all that shapes its conversations, but for a schema function."""
@@ -223,7 +219,7 @@ def _add_roots(config: DatasetConfig, storage: Storage, *keys: str) -> None:
 def _find(config: DatasetConfig, storage: Storage, catalog: "Catalog") -> tuple[Location, list[Stamp]]:
     path = reveal(config.path or "", "path")
     place = path if is_remote(path) else [catalog.host, local_path(path)]  # each node may have its own copy
-    with storage.looking([place, config.split, config.subset]):
+    with storage.shared_by_ranks([place, config.split, config.subset]):
         _add_roots(config, storage, "image_root", "path")
         location = locate(config, storage, catalog.cache)
         return location, stamps_of(location, config, storage)

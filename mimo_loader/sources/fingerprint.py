@@ -18,12 +18,12 @@ from ..common import spread
 from ..common.hashing import digest
 from ..errors import EveryRankFault
 from ..storage.arrow import Corrected
+from ..storage.digests import IMAGE_SUFFIXES
 from ..storage.shard import Members, Shard, Unread
 from .archive_rows import TEXT_SUFFIXES, in_order, last_suffix, text_fields
 
 _SAMPLED_ROWS = 16
 _MOST_COLUMNS = 12  # that are tried as the omitted ones
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".jp2", ".ppm")
 _IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 _NAMED_ONLY = {
     **dict.fromkeys((".mp4", ".avi", ".mov", ".mkv", ".webm"), "video"),
@@ -80,7 +80,7 @@ def _archive_row(members: Members, with_images: bool) -> dict[str, Any]:
             row[_NAMED_ONLY[ending]] = member.name
         elif ending in TEXT_SUFFIXES:
             row |= text_fields(member)
-        elif ending in _IMAGE_SUFFIXES or _IMAGE_START.match(member.read(12)):
+        elif ending in IMAGE_SUFFIXES or _IMAGE_START.match(member.read(12)):
             images[member.suffix] = {"bytes": member.read(), "path": member.name} if with_images else None
     if images:
         named = [row.pop(column, None) for column in ("images", "image")]

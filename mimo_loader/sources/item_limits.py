@@ -7,7 +7,7 @@ from ..media import Modality, modalities
 from ..media.budget import NO_LIMITS, Limits
 from ..media.files import MediaItem
 from ..media.images import MAX_PIXELS
-from .clips import as_number, is_missing
+from .clips import as_number, is_missing, is_rate
 from .row import Fields, Row
 
 _OF_SIZE = ("min_pixels", "max_pixels", "resized_height", "resized_width")
@@ -25,7 +25,7 @@ def limits_in(part: Fields, modality: Modality) -> Limits:
 def with_row_limits(media: list[MediaItem], row: Row) -> list[MediaItem]:
     """A part's own key overrules the column of its name."""
     given, kinds = _take(row, LIMIT_COLUMNS), modalities()
-    if _is_rate(as_number(row.peek("fps"))) and any(kinds[item.modality].has_frames for item in media):
+    if is_rate(as_number(row.peek("fps"))) and any(kinds[item.modality].has_frames for item in media):
         given |= _take(row, ("fps",))
     result = []
     for item in media:
@@ -42,20 +42,16 @@ def with_row_limits(media: list[MediaItem], row: Row) -> list[MediaItem]:
 def _take(fields: Fields, names: tuple[str, ...]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name in names:
-        if (value := fields.take(name)) is None or is_missing(value):
+        if is_missing(value := fields.take(name)):
             continue
         number = as_number(value)
-        if not (_is_rate(number) if name == "fps" else 1 <= number < 1 << 31 and number.is_integer()):
+        if not (is_rate(number) if name == "fps" else 1 <= number < 1 << 31 and number.is_integer()):
             raise malformed(
                 f"{fields.name_of(name)!r} is {str(value)[:40]!r}; give a positive "
                 f"{'number' if name == 'fps' else 'whole number'}, or add that name to the dataset's ignore"
             )
         found[name] = number if name == "fps" else int(number)
     return found
-
-
-def _is_rate(number: float) -> bool:
-    return 1e-3 <= number < 1e7
 
 
 def _check(limits: Limits, noun: str) -> None:

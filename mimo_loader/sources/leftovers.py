@@ -28,7 +28,7 @@ _CHANGES_MEANING = {
 }
 _SWITCHES = ("weight", "loss", "train")  # of a whole row, where they say not to learn it
 _ANSWERS = ("response", "completion", "output", "answer")
-_ASKING = ("instruction", "context", "article", "passage")
+_OF_THE_QUESTION = ("instruction", "context", "article", "passage")
 _MARK = re.compile(r"\d|[A-Ja-j]")  # of an option
 _FOLDER = re.compile(r"(video|frames?)_?(path|dir|folder)")
 # These tell where a row came from.
@@ -150,7 +150,7 @@ def _belongs_to_question(key: str, value: object, question: str, answer: str) ->
     """A text that the question lacks, or a list of `answers` of which the answer only gives the place."""
     if key == "answers" and isinstance(value, list) and _MARK.fullmatch(answer):
         return all(isinstance(option, str) and option.lower() != answer.lower() for option in value)
-    return key in _ASKING and isinstance(value, str) and value.strip() not in question
+    return key in _OF_THE_QUESTION and isinstance(value, str) and value.strip() not in question
 
 
 def _media_in(left: Leftover, read: Conversation) -> Modality | None:
@@ -161,7 +161,7 @@ def _media_in(left: Leftover, read: Conversation) -> Modality | None:
 @functools.lru_cache(1024)
 def _may_have_meaning(column: str) -> bool:
     key = tidy(column)
-    is_known = key in (*_CHANGES_MEANING, *_SWITCHES, *_ANSWERS, *_ASKING, "label")
+    is_known = key in (*_CHANGES_MEANING, *_SWITCHES, *_ANSWERS, *_OF_THE_QUESTION, "label")
     patterns = _FOLDER, _EDGE, _POINT, _DURATION, _OPTION, _OPTION_LIST
     return is_known or is_preference(column) or any(pattern.fullmatch(key) for pattern in patterns)
 

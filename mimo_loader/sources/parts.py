@@ -11,7 +11,7 @@ from ..media import Modality, modalities
 from ..storage.limits import parse_json
 from . import reasoning
 from .clips import clip_in
-from .conversation import Message, Part, check_text
+from .conversation import ContentPart, Message, check_text
 from .item_limits import limits_in
 from .row import PART, TOOL_CALL, Fields, Ledger, as_text, is_blank
 
@@ -23,7 +23,7 @@ _ARGUMENTS = ("arguments", "args", "input", "parameters")  # of OpenAI, LangChai
 
 @dataclass
 class Content:
-    parts: list[Part] = field(default_factory=list)  # texts, and media with their `source`, `index` and `limits`
+    parts: list[ContentPart] = field(default_factory=list)  # texts, and media with their `source`, `index` and `limits`
     reasoning: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # tools' turns, which Anthropic puts inside the user's
@@ -45,7 +45,7 @@ def read_content(content: Any, role: str, ledger: Ledger) -> Content:
     return found
 
 
-def media_part(holder: Fields, source: Any, modality: Modality) -> Part:
+def media_part(holder: Fields, source: Any, modality: Modality) -> ContentPart:
     """`holder` is the part or the turn, which may give the item's times and limits."""
     if modality.is_timed and source is not None:
         source = clip_in(holder, source, modality)

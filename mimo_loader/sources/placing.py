@@ -10,10 +10,10 @@ from ..media import Modality, modalities
 from ..media.budget import NO_LIMITS
 from ..media.files import MediaItem
 from ..storage.shard import Unread
-from .conversation import DOCUMENT, Message, Part
+from .conversation import DOCUMENT, ContentPart, Message
 from .row import Row, RowMapping
 
-_ASKING = ("user", "tool", DOCUMENT)  # the roles whose text may hold tags
+_ROLES_WITH_TAGS = ("user", "tool", DOCUMENT)
 
 
 def place_media(turns: list[Message], row: Row, counts: Mapping[str, int], strict: bool) -> list[MediaItem]:
@@ -126,23 +126,23 @@ def _drop_doubled_tags(turns: list[Message], modality: Modality) -> None:
                 part["text"] = part["text"].removeprefix(f"<{modality.noun}>\n").removesuffix(f"\n<{modality.noun}>")
 
 
-def _asking_parts(turns: list[Message]) -> list[Part]:
+def _asking_parts(turns: list[Message]) -> list[ContentPart]:
     """The texts that may hold tags."""
-    return [part for turn in turns if turn["role"] in _ASKING for part in turn["content"] if "text" in part]
+    return [part for turn in turns if turn["role"] in _ROLES_WITH_TAGS for part in turn["content"] if "text" in part]
 
 
 def _split_at_tags(turns: list[Message], tags: re.Pattern[str]) -> None:
     for turn in turns:
-        if turn["role"] in _ASKING:
+        if turn["role"] in _ROLES_WITH_TAGS:
             pieces = [_split_part(part, tags) for part in turn["content"]]
             if turn["role"] != DOCUMENT:
                 pieces = [_without_separators(own) for own in pieces]
             turn["content"] = [piece for own in pieces for piece in own]
 
 
-def _split_part(part: Part, tags: re.Pattern[str]) -> list[Part]:
+def _split_part(part: ContentPart, tags: re.Pattern[str]) -> list[ContentPart]:
     """Texts and media in turn, without empty texts."""
-    pieces: list[Part] = []
+    pieces: list[ContentPart] = []
     text, done = part.get("text", ""), 0
     for tag in tags.finditer(text):
         if tag.start() > done:
@@ -158,7 +158,7 @@ def _split_part(part: Part, tags: re.Pattern[str]) -> list[Part]:
     return [*pieces, {"type": "text", "text": text[done:]}] if text[done:] else pieces
 
 
-def _without_separators(pieces: list[Part]) -> list[Part]:
+def _without_separators(pieces: list[ContentPart]) -> list[ContentPart]:
     """A line break beside a tag is LLaVA's way to set it apart, and each template has its own.
 
     So one goes after the leading tags and one before the trailing tags. Those between two texts stay, for
@@ -194,7 +194,7 @@ def _fill_parts(turns: list[Message], modality: Modality, items: list[Any]) -> N
         part.pop("number", None)
 
 
-def _in_order_of(parts: list[Part], items: list[Any], modality: Modality) -> list[Any]:
+def _in_order_of(parts: list[ContentPart], items: list[Any], modality: Modality) -> list[Any]:
     numbers = [part["number"] for part in parts if "number" in part]
     if numbers:
         first = min(1, *numbers)

@@ -12,12 +12,12 @@ from ..media import modalities
 from ..media.files import Clip
 from ..storage.limits import parse_json
 from . import reasoning, schemas
-from .clips import are_frames
+from .clips import with_frames_joined
 from .conversation import Conversation
 from .leftovers import PAIR_COLUMNS, refusal
 from .row import Row, is_blank, listed
 from .schemas import chat, qa
-from .turns import role_of, turn_list, unpaired
+from .turns import role_of, turn_list, turns_of
 
 _MEDIA = {name: tuple(f"rejected_{column}" for column in own.columns) for name, own in modalities().items()}
 _CHATS, _QUESTIONS = ("messages", "conversations", "conversation"), ("prompt", "question", "query", "instruction")
@@ -42,7 +42,7 @@ def messages(row: Row) -> list[Any]:
     schema = schemas.match(row, schemas.by_name().values())
     if schema is None or isinstance(turns := schema.messages(row), schemas.Document):
         raise malformed(f"the row has {row.key_of(*_OF_REJECTED)!r}, but no chosen chat; give that as `messages`")
-    return unpaired(turn_list(turns), row.ledger)
+    return turns_of(turns, row.ledger)
 
 
 def rejected(row: Row) -> list[Any]:
@@ -60,7 +60,7 @@ def rejected(row: Row) -> list[Any]:
         row.take("rejected_tools")
     for name, columns in _MEDIA.items():
         if items := listed(row.take_filled(*columns)):
-            row.media[name] = [items] if modalities()[name].has_frames and are_frames(items) else items
+            row.media[name] = with_frames_joined(items, modalities()[name])
     return turns
 
 
@@ -93,7 +93,7 @@ def _after_prompt(row: Row, side: str) -> list[Any]:
     if isinstance(_parsed(row.peek("prompt")), list | tuple | Mapping):
         prompt = _as_turns(row.take("prompt"), row)
     elif row.key_of(*_CHATS) is not None:
-        prompt = unpaired(turn_list(chat.messages(row)), row.ledger)
+        prompt = turns_of(chat.messages(row), row.ledger)
     elif row.key_of(*_QUESTIONS, "input") is not None:
         question = row.take(*_QUESTIONS)
         prompt = qa.exchange(row, "" if question is None else question, "")[:-1]
@@ -140,7 +140,7 @@ def _as_turns(value: Any, row: Row) -> list[Any]:
     given = [value] if is_turn or not isinstance(value, Mapping | list | tuple) else value
     if isinstance(given, list | tuple) and len(given) == 1 and not isinstance(given[0], Mapping):
         return [{"role": "assistant", "content": given[0]}]
-    return unpaired([chat.retagged(turn, row.turn_tags or {}) for turn in turn_list(given)], row.ledger)
+    return turns_of([chat.retagged(turn, row.turn_tags or {}) for turn in turn_list(given)], row.ledger)
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -9,7 +9,7 @@ from ..media import Modality, modality_of_column
 from ..storage.limits import parse_json
 from . import reasoning
 from .columns import EXTRA_COLUMNS
-from .conversation import DOCUMENT, Message, Part
+from .conversation import DOCUMENT, ContentPart, Message
 from .parts import TEXT_TYPES, Content, calls_in, media_part, modality_of_type, read_content, tool_definitions
 from .row import TURN, Fields, Ledger, Row, as_text, is_blank, listed
 from .schemas import Document
@@ -20,7 +20,7 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "ipython"), "tool"),
 }
-_ASKING, _ANSWERING = ("user", "human", "input"), ("assistant", "gpt", "output")  # the keys of a pair
+_QUESTION_KEYS, _ANSWER_KEYS = ("user", "human", "input"), ("assistant", "gpt", "output")  # of a pair
 _WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss_mask")
 _SWITCHES = ("loss", "train", "training")
 _LOSS_KEYS = frozenset(_WEIGHTS + _SWITCHES)
@@ -75,31 +75,30 @@ def role_of(turn: Mapping[str, Any]) -> str | None:
     return _ROLES.get(str(turn.get("role") or turn.get("from")).strip().lower())
 
 
-def unpaired(turns: list[Any], ledger: Ledger) -> list[Any]:
-    """With turns in place of each pair of a question and its answer, so that all have a role."""
-    result = []
-    for turn in turns:
-        rest = {key: own for key, own in turn.items() if own is not None and f"{TURN}{key}" not in ledger.ignored}
-        asking = next((key for key in _ASKING if key in rest), None)
-        if asking is None or rest.keys() & {"role", "from", "content"}:
-            result.append(turn)
-            continue
-        if not is_blank(system := rest.pop("system", None)):
-            result.append({"role": "system", "content": system})
-        media = {key: rest.pop(key) for key in list(rest) if modality_of_column(key)}
-        result.append({"role": "user", "content": rest.pop(asking), **media})
-        answer = next((rest.pop(key) for key in _ANSWERING if key in rest), None)
-        result.append({"role": "assistant", "content": answer, **rest})
-    return result
+def turns_of(messages: Any, ledger: Ledger) -> list[Any]:
+    """As `turn_list`, with turns in place of each pair of a question and its answer, so that all have a role."""
+    return [own for turn in turn_list(messages) for own in ([turn] if role_of(turn) else _unpaired(turn, ledger))]
+
+
+def _unpaired(pair: Mapping[str, Any], ledger: Ledger) -> list[Any]:
+    rest = {key: own for key, own in pair.items() if own is not None and f"{TURN}{key}" not in ledger.ignored}
+    if rest.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS) or rest.keys() & {"role", "from", *_CONTENT}:
+        return [pair]  # it is none, and is refused for its role
+    system = rest.pop("system", None)
+    question = next((rest.pop(key) for key in _QUESTION_KEYS if key in rest), None)
+    answer = next((rest.pop(key) for key in _ANSWER_KEYS if key in rest), None)
+    media = {key: rest.pop(key) for key in list(rest) if modality_of_column(key)}
+    turns = [{"role": "user", "content": question, **media}, {"role": "assistant", "content": answer, **rest}]
+    return turns if is_blank(system) else [{"role": "system", "content": system}, *turns]
 
 
 def _read_turns(messages: Any, ledger: Ledger) -> list[Message]:
     turns: list[Message] = []
     follows_item = False
-    for message in turn_list(messages):
+    for message in turns_of(messages, ledger):
         fields = Fields(message, ledger, TURN)
         modality = _modality_of_item(fields) if "type" in message else None
-        for turn in _turns(fields, modality):
+        for turn in _read_turn(fields, modality):
             _append(turns, turn, joins=follows_item or modality is not None)
         follows_item = modality is not None
     return turns
@@ -114,20 +113,9 @@ def _modality_of_item(message: Fields) -> Modality | None:
     return modality
 
 
-def _turns(message: Fields, modality: Modality | None) -> list[Message]:
-    role = message.take("role", "from")
-    if role is not None or message.key_of(*_ASKING, *_ANSWERING) is None:
-        return _turn(message, str(role).strip().lower(), message.take(*_CONTENT), modality)
-    turns = []
-    if not is_blank(system := message.take("system")):
-        turns += _filled({"role": "system"}, read_content(system, "system", message.ledger))
-    asking = read_content(message.take(*_ASKING), "user", message.ledger)
-    asking.parts[:0] = _own_media(message)
-    return turns + _filled({"role": "user"}, asking) + _turn(message, "assistant", message.take(*_ANSWERING))
-
-
-def _turn(message: Fields, given_role: str, given: Any, modality: Modality | None = None) -> list[Message]:
+def _read_turn(message: Fields, modality: Modality | None) -> list[Message]:
     """With any tools' results that it holds, as turns before it."""
+    given_role, given = str(message.take("role", "from")).strip().lower(), message.take(*_CONTENT)
     if given_role not in _ROLES:
         raise malformed(f"a turn has the role {given_role[:40]!r}; use one of {', '.join(_ROLES)}")
     role, calls = _ROLES[given_role], None
@@ -154,13 +142,13 @@ def _turn(message: Fields, given_role: str, given: Any, modality: Modality | Non
         content.reasoning.insert(0, reasoning.of_turn(message))
         content.calls += calls_in(calls, message.ledger) if calls else []
     else:  # it has no loss anyway, so saying so is all that it may do
-        message.used.update(key for key in _LOSS_KEYS if key in message.values and _is_off(message.values[key]))
+        message.used.update(key for key in _LOSS_KEYS if _as_number(message.peek(key)) == 0)
         message.used.update(reasoning.KEYS if reasoning.is_ignored(message) else ())
     turn |= {key: as_text(message.take(key), key) for key in _PASSED_ON if message.values.get(key)}
-    return _filled(turn, content)
+    return _with_content(turn, content)
 
 
-def _own_media(message: Fields) -> list[Part]:
+def _own_media(message: Fields) -> list[ContentPart]:
     """Those that stand beside a turn's content, as Ollama has them."""
     parts = []
     for key in message.values:
@@ -169,7 +157,7 @@ def _own_media(message: Fields) -> list[Part]:
     return parts
 
 
-def _filled(turn: Message, content: Content) -> list[Message]:
+def _with_content(turn: Message, content: Content) -> list[Message]:
     parts = content.parts
     if content.results and not parts:
         return content.results
@@ -208,10 +196,6 @@ def _weight(message: Fields) -> float:
             raise malformed(f"a turn has {key}={str(value)[:40]}; it must be one number from 0, or true or false")
         weight *= bool(number) if key in _SWITCHES else number
     return weight
-
-
-def _is_off(value: Any) -> bool:
-    return _as_number(value) == 0
 
 
 def _as_number(value: Any) -> float:

@@ -21,7 +21,7 @@ from .unpack import split_suffix, unpacked
 logger = logging.getLogger("mimo_loader")
 
 
-class Summary(NamedTuple):
+class FileSummary(NamedTuple):
     """What a start needs to know of a file."""
 
     rows: int
@@ -33,7 +33,7 @@ class Summary(NamedTuple):
     blocks: list[int] | int  # their starts, or the rows of each
 
     @classmethod
-    def of(cls, shard: Shard) -> "Summary":
+    def of(cls, shard: Shard) -> "FileSummary":
         starts = shard.block_starts()
         blocks = starts.step if isinstance(starts, range) else list(starts)
         return cls(
@@ -46,7 +46,7 @@ class FileShard(Shard):
 
     file: File
 
-    def __init__(self, file: File, summary: Summary, open_file: Callable[[File], Shard]) -> None:
+    def __init__(self, file: File, summary: FileSummary, open_file: Callable[[File], Shard]) -> None:
         self.file, self.name, self._summary, self._open = file, file.name, summary, open_file
         self.rows, self.digest, self.version, self.size, _, self.whole_blocks, _ = summary
         file.has_same_rows = functools.partial(_has_rows, summary, open_file)
@@ -77,8 +77,8 @@ class FileShard(Shard):
         return self._summary.stored_bytes
 
 
-def _has_rows(summary: Summary, open_file: Callable[[File], Shard], file: File) -> bool:
-    return Summary.of(open_file(file)) == summary
+def _has_rows(summary: FileSummary, open_file: Callable[[File], Shard], file: File) -> bool:
+    return FileSummary.of(open_file(file)) == summary
 
 
 def stamps_of(location: Location, config: DatasetConfig, storage: Storage) -> list[Stamp]:
@@ -131,11 +131,13 @@ def open_files(
         return {n: f for n, f in zip(names, files, strict=True) if n not in table or table[n][0] != [*f.stamp]}
 
     def summarise(new: dict[str, File]) -> dict[str, Any]:
-        entries = for_each(lambda file: [[*file.stamp], Summary.of(open_file(file))], [*new.values()], files[0].remote)
+        entries = for_each(
+            lambda file: [[*file.stamp], FileSummary.of(open_file(file))], [*new.values()], files[0].remote
+        )
         return dict(zip(new, entries, strict=True))
 
     # It is still the same table with one file more, and another for each node's own copy of the files.
     oldest = min((stamp.changed, stamp.inode) for stamp in stamps)
     common = os.path.commonprefix([bare(path) for path in location.files]).rstrip("0123456789")  # noqa: RUF071
     table = cache.table("files", digest(common, oldest, config.quoted), unknown, summarise)
-    return [FileShard(file, Summary(*table[name][1]), open_file) for name, file in zip(names, files, strict=True)]
+    return [FileShard(file, FileSummary(*table[name][1]), open_file) for name, file in zip(names, files, strict=True)]

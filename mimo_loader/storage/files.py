@@ -16,7 +16,7 @@ from urllib.parse import quote
 from ..common.hashing import digest
 from ..config.secrets import Secret, bare, hide, login_of, reveal, scrub
 from ..errors import ConfigError, DataError, MimoLoaderError
-from .first_look import shared_answers
+from .shared_listing import shared_answers
 from .stores import at_newest_commit, read_hub_range, read_s3_range, repository_of
 
 T = TypeVar("T")
@@ -62,6 +62,16 @@ def is_remote(path: str) -> bool:
     return "://" in path and not path.startswith("file://")
 
 
+def host_of(url: str) -> str:
+    """With its scheme, or empty for a local path."""
+    found = _HOST.match(url)
+    return found[0] if found else ""
+
+
+def _root_of(url: str) -> str:
+    return repository_of(url) or host_of(url)
+
+
 def _version_in(info: Mapping[str, Any]) -> str:
     marks = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "LastModified", "mtime", "created")
     return next((str(info[mark]) for mark in marks if info.get(mark)), "")
@@ -81,14 +91,14 @@ class Storage:
         self._answers: dict[str, Any] | None = None
 
     @contextlib.contextmanager
-    def looking(self, subject: object) -> Iterator[None]:
+    def shared_by_ranks(self, subject: object) -> Iterator[None]:
         """Meanwhile, listings, stamps and commits are asked for once among all ranks with the same `subject`."""
         with shared_answers([subject, reveal(self.options, "storage_options")], self.timeout) as self._answers:
             yield
         self._answers = None
 
     def once(self, question: str, url: str, ask: Callable[[], Any]) -> Any:
-        """What `ask` gives, or gave while `looking`."""
+        """What `ask` gives, or gave within `shared_by_ranks`."""
         if self._answers is None:
             return ask()
         key = f"{question} {digest(reveal(url)) if isinstance(url, Secret) else url}"
@@ -107,8 +117,8 @@ class Storage:
             filesystem = self._open(repository)[0]
             newest = functools.partial(self.retry, url, lambda: at_newest_commit(filesystem, repository))
             self.roots[repository] = self.once("commit", url, newest)
-        elif (login := login_of(reveal(url))) and (host := _HOST.match(bare(url))):
-            self.roots[host[0]] = hide(host[0].replace("://", f"://{login}"))
+        elif (login := login_of(reveal(url))) and (host := host_of(bare(url))):
+            self.roots[host] = hide(host.replace("://", f"://{login}"))
 
     def call(self, url: str, method: str, **arguments: Any) -> Any:
         """Call a method of the URL's fsspec file system, with a timeout and retries."""
@@ -138,7 +148,7 @@ class Storage:
     def _list_files(self, url: str, method: str, is_wanted: Callable[[str], object]) -> list[str]:
         if not is_remote(url):
             return sorted(filter(is_wanted, self.call(url, method)))
-        root, whole, names = self._root_of(url), self._open(url)[0].unstrip_protocol, []
+        root, whole, names = _root_of(url), self._open(url)[0].unstrip_protocol, []
         for path, info in self.call(url, method, detail=True).items():
             name = whole(path).replace(reveal(self.roots.get(root, root)), root, 1)
             if not is_wanted(hide(name)):
@@ -166,16 +176,12 @@ class Storage:
         timeout = min(_REQUEST_TIMEOUT, self.timeout)
         return self.retry(url, lambda: sync(filesystem.loop, read, path, start, stop, timeout=timeout))
 
-    def _root_of(self, url: str) -> str:
-        host = _HOST.match(url)
-        return repository_of(url) or (host[0] if host else "")
-
     def _open(self, url: str) -> tuple[Any, str]:
         """The file system, and the path that it is asked for."""
         import fsspec
 
         options = {"use_listings_cache": False, **reveal(self.options, "storage_options")} if is_remote(url) else {}
-        root = self._root_of(url)
+        root = _root_of(url)
         address = reveal(url).replace(root, reveal(self.roots.get(root, root)), 1)
         login = login_of(address)  # in which these marks would end the host
         address = address.replace(login, re.sub(r"[/?#\[\]]", lambda mark: quote(mark[0], ""), login), 1)

@@ -49,7 +49,7 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
     if config.path is None:
         raise ConfigError("No data is named. Set the dataset's path or name, or pass source=rows.")
     given, config = config.path, dataclasses.replace(config, split=split_name(config.split))
-    path = hide(reveal(given).rstrip("/")) if is_remote(given) else local_path(given)
+    path = absolute(given)
     if is_pattern(path):
         if config.subset and not config.name:  # a preset's is the one that its local copy holds
             raise ConfigError(
@@ -71,6 +71,12 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given) or os.path.isdir(given.partition("/")[0]):
         raise MissingFile(f"There is no file or folder {path}; check the dataset's path.")
     return Location(path=given)
+
+
+def absolute(path: str) -> str:
+    """A path or URL of the config's, without a slash at its end."""
+    path = reveal(path, "path")
+    return hide(path.rstrip("/")) if is_remote(path) else local_path(path)
 
 
 def local_path(path: str) -> str:
@@ -95,7 +101,7 @@ def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache:
         left_out.difference_update(names)
         return [path for path in files if path not in left_out]
 
-    files = _some([path for name in names for path in found.get(name, [name])], pattern)
+    files = _at_least_one([path for name in names for path in found.get(name, [name])], pattern)
     # A store that was not listed may refuse to say whether it has a split file.
     location = _of_split(files, top, split, by_name, is_wanted, storage if found or not is_remote(pattern) else None)
     return location._replace(narrowed=location.narrowed or (not split and len(location.files) < len(files)))
@@ -150,9 +156,9 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
         folder = f"{folder}/{str(inner).strip('/')}"
     is_wanted = matcher([f"{glob.escape(folder)}/**"])
     if on_card.get("data_files"):
-        files = _some(_data_files(folder, storage), folder)
+        files = _at_least_one(_data_files(folder, storage), folder)
         files, is_wanted = files_on_card(files, folder, on_card["data_files"], split, cache)
-        files = _of_one_format(_some(_prefer_metadata(files), folder), folder)
+        files = _of_one_format(_at_least_one(_prefer_metadata(files), folder), folder)
         check_complete(files, is_wanted)
         return Location(tuple(files))
 
@@ -162,7 +168,7 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
     # Looking for a metadata file first saves walking a folder of a million images.
     top = [f"{folder}/metadata{suffix}" for suffix in formats() if suffix != ".json"]
     files = [path for path in top if os.path.isfile(path)] or _prefer_metadata(_data_files(folder, storage))
-    location = _of_split(_some(files, folder), folder, config.split, by_name, is_wanted, storage)
+    location = _of_split(_at_least_one(files, folder), folder, config.split, by_name, is_wanted, storage)
     _of_one_format(list(location.files), folder)
     return location._replace(whole_folder=files[0] in top and split != "all")
 
@@ -185,7 +191,7 @@ def _prefer_metadata(files: list[str]) -> list[str]:
     return [path for path in files if path.rpartition("/")[2].startswith("metadata.")] or files
 
 
-def _some(files: list[str], shown: str) -> list[str]:
+def _at_least_one(files: list[str], shown: str) -> list[str]:
     if not files:
         raise DataError(
             f"{shown} has 0 data files, and at least 1 is needed. Data files end in "

@@ -169,11 +169,13 @@ def files_on_card(
             found = _matching(by_split[split], mirror)
         return {name: name in found for name in new}
 
-    by_split = cache.remembered("splits", [_rule(), repr(patterns)], sanitized)
+    by_split = cache.remembered("splits", [_datasets_version(), repr(patterns)], sanitized)
     if split not in by_split:
         raise MissingSplit(f"The card in {folder} lists no split {split!r}. {suggest(split, by_split)}")
     names = {path: path[len(folder) :].lstrip("/") for path in files}
-    table = cache.table("splits", digest(_rule(), folder, by_split[split]), set(names.values()).difference, match)
+    table = cache.table(
+        "splits", digest(_datasets_version(), folder, by_split[split]), set(names.values()).difference, match
+    )
     matched = set(filter(table.get, names.values()))
     suffixes = {os.path.splitext(name)[1] for name in matched}
     for name in (os.path.normpath(name) for name in by_split[split] if not glob.has_magic(name)):
@@ -187,21 +189,21 @@ def files_on_card(
 
 
 @functools.cache
-def _rule() -> str:
-    """Its answers are cached, since importing and asking it takes seconds."""
+def _datasets_version() -> str:
+    """The key of its cached answers, since importing and asking it takes seconds."""
     return importlib.metadata.version("datasets")
 
 
 def _splits_by_name(names: list[str], cache: Cache) -> dict[str, set[str]]:
     """The splits that `datasets` finds, or none where it would take all files for one."""
-    likes = {name: _like(name) for name in names}
-    asked = sorted(set(likes.values()))
-    found = cache.remembered("splits", [_rule(), asked], lambda: _ask_for_splits(asked))
+    representatives = {name: _representative(name) for name in names}
+    asked = sorted(set(representatives.values()))
+    found = cache.remembered("splits", [_datasets_version(), asked], lambda: _ask_for_splits(asked))
     splits = {split: set(own) for split, own in found.items()}
-    return {split: {name for name in names if likes[name] in own} for split, own in splits.items()}
+    return {split: {name for name in names if representatives[name] in own} for split, own in splits.items()}
 
 
-def _like(name: str) -> str:
+def _representative(name: str) -> str:
     """A name that `datasets` treats alike. Numbers and hashes mean nothing to it, so one shard stands for a series."""
     split = _SPLIT_OF_SHARD.match(name)[0]  # type: ignore[index]
     folder, slash, base = _HASH.sub("aaaa", name[len(split) :]).rpartition("/")

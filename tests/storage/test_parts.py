@@ -123,11 +123,11 @@ def test_the_digests_are_those_that_states_hold(tmp_path, kind):
 def test_an_edit_or_a_swap_anywhere_is_a_change_and_an_append_keeps_the_start(tmp_path, kind):
     rows = source(40)
     first = stored_as(kind, rows, tmp_path)
-    (part,), key = first.parts, first.part_key(0)
+    (part,), key = first.parts, first.part_keys[0]
     edits = [[{**row, "answer": "A999"} if n == at else row for n, row in enumerate(rows)] for at in (0, 22, 39)]
     for changed in (*edits, [*rows[:21], rows[22], rows[21], *rows[23:]]):
         dataset = stored_as(kind, changed, tmp_path)
-        assert dataset.parts[0].digest != part.digest and dataset.part_key(0) != key
+        assert dataset.parts[0].digest != part.digest and dataset.part_keys[0] != key
         assert not stored_as(kind, changed + source(3), tmp_path).starts_with(0, 40, part.digest)
     longer = stored_as(kind, source(43), tmp_path)
     assert [longer.starts_with(0, count, part.digest) for count in (39, 40, 41, 44)] == [False, True, False, False]
@@ -186,7 +186,7 @@ def test_a_tar_counts_by_names_sizes_and_all_but_media_and_its_key_by_media_too(
     def state(image=b"12", other=b"12", key="a"):
         members = [(f"{key}.json", qa("A").encode()), (f"{key}.JPG", image), (f"{key}.npy", other)]
         dataset = opened(write(tmp_path, {"a.tar": tar_bytes(members)}), ignore=["member.npy"])
-        return dataset.parts[0].digest, dataset.part_key(0)
+        return dataset.parts[0].digest, dataset.part_keys[0]
 
     (digest, key), (same, other_key) = state(), state(image=b"34")
     assert digest == same and key != other_key
@@ -278,7 +278,7 @@ def test_rows_in_memory_count_by_their_values_and_not_by_where_their_media_lie()
     for make in (row, lambda text: np.array([text], object), np.str_, lambda text: {text}, str.encode):
         assert digest_values([make("a" * 3)]) == digest_values([make("aaa")]) != digest_values([make("aab")])
     here, there = (opened(source=[{"image": f"/{top}/a.png", "question": "Q", "answer": "A"}]) for top in "ab")
-    assert here.parts == there.parts and here.part_key(0) != there.part_key(0)
+    assert here.parts == there.parts and here.part_keys[0] != there.part_keys[0]
     assert digest_values(["/bin/ls"])[0] != digest_values(["/usr/bin/ls"])[0]
 
 
@@ -299,7 +299,7 @@ def test_an_object_that_hangs_while_it_is_read_whole_names_the_row():
     released, settings = threading.Event(), LoaderConfig(micro_batch_size=1, workers=WorkerConfig(timeout=1))
     (dataset,) = Catalog(settings, Stuck(source(400))).datasets
     with pytest.raises(DataError, match="Reading the source, row 77 took over 1 s"):
-        dataset.part_key(0)
+        dataset.part_keys[0]
     released.set()
 
 

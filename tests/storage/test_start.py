@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from mimo_loader import DataError
 from mimo_loader.chat_source.source import ChatSource
-from mimo_loader.storage import file_set, files, first_look, splits
+from mimo_loader.storage import file_set, files, shared_listing, splits
 from mimo_loader.storage.cache import Cache
 from support import web
 from support.formats import write_parquet, write_tar
@@ -83,8 +83,8 @@ def test_a_server_that_tells_no_version_is_read_at_each_start_unless_the_dataset
     content = qa("a") + qa("bbb")
     with web.serving(lambda request: content.encode(), versions=False) as server:
         url = f"http://{server.host}/a.jsonl"
-        key = opened(url, version=1).part_key(0)
-        assert opened(url, version=1).part_key(0) == key and not caplog.text
+        key = opened(url, version=1).part_keys[0]
+        assert opened(url, version=1).part_keys[0] == key and not caplog.text
         assert answers(url) == ["a", "bbb"] and "set the dataset's version" in caplog.text
         content = qa("bbb") + qa("a")
         assert answers(url) == answers(url, version=2) == ["bbb", "a"]
@@ -125,7 +125,7 @@ def open_in_turns(rank, folder):
     """The rows that each opening finds, and the stamps that it asks for."""
     found, asked, stamp = [], Counter(), files.Storage._stamp
     counting = lambda storage, url: asked.update([len(found)]) or stamp(storage, url)  # noqa: E731
-    with mock.patch.object(files.Storage, "_stamp", counting), mock.patch.object(first_look, "_PIECE", 64):
+    with mock.patch.object(files.Storage, "_stamp", counting), mock.patch.object(shared_listing, "_PIECE", 64):
         for count in (5, 6):
             if rank == 0:
                 shards(folder, count)
@@ -167,7 +167,7 @@ def test_an_answer_holds_only_in_its_launch_on_its_host_and_if_it_was_found(tmp_
 def wait_for_a_stuck_rank(rank):
     if rank:
         dist.barrier()
-    with first_look.shared_answers("subject", timeout=0.05) as found:
+    with shared_listing.shared_answers("subject", timeout=0.05) as found:
         if not rank:
             dist.barrier()
         found.setdefault("asked by", rank)
