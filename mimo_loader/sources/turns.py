@@ -82,11 +82,15 @@ def turns_of(messages: Any, ledger: Ledger) -> list[Any]:
 
 def _unpaired(pair: Mapping[str, Any], ledger: Ledger) -> list[Any]:
     rest = {key: own for key, own in pair.items() if own is not None and f"{TURN}{key}" not in ledger.ignored}
-    if rest.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS) or rest.keys() & {"role", "from", *_CONTENT}:
+    if rest.keys().isdisjoint(_QUESTION_KEYS + _ANSWER_KEYS) or rest.keys() & {"role", "from", "content"}:
         return [pair]  # it is none, and is refused for its role
     system = rest.pop("system", None)
     question = next((rest.pop(key) for key in _QUESTION_KEYS if key in rest), None)
     answer = next((rest.pop(key) for key in _ANSWER_KEYS if key in rest), None)
+    if question is None or answer is None:
+        raise malformed(f"a pair has the keys {list(pair)[:8]}; fill in one of {_QUESTION_KEYS} and of {_ANSWER_KEYS}")
+    if modality_of_type(str(rest.get("type")).lower()):  # it says what the pair is about, and not what its answer is
+        del rest["type"]
     media = {key: rest.pop(key) for key in list(rest) if modality_of_column(key)}
     turns = [{"role": "user", "content": question, **media}, {"role": "assistant", "content": answer, **rest}]
     return turns if is_blank(system) else [{"role": "system", "content": system}, *turns]

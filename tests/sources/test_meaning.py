@@ -9,6 +9,7 @@ from mimo_loader import DataError, DatasetConfig, MimoLoader
 from support import loading
 from support.chats import ANSWER, BASE64, IMAGE, SEEN, TEXT, URL, asking, chat, messages, sharegpt
 from support.loading import assert_same, config, encoded, one, picture, read
+from support.stored import opened
 
 WIDE = encoded(picture(1, 112, 56))
 SEEN_WIDE = SEEN.replace("<|image_pad|>", "<|image_pad|>" * 2)
@@ -210,3 +211,13 @@ def test_documents_with_and_without_images_share_a_parquet_file(tmp_path):
     settings = config(tmp_path, micro_batch_size=1, use_index=True)
     batches = read(settings, loading.layout(1, 1), 1, evaluation=True)
     assert list(map(loading.text, batches)) == ["Plain.<|im_end|>", f"x {SEEN} y<|im_end|>"]
+
+
+def test_a_pair_needs_both_halves_and_its_type_does_not_make_its_answer_a_file():
+    def conversation(**pair):
+        dataset = opened(source=[{"texts": [pair]}])
+        return dataset.conversation(dataset.peek(0))
+
+    assert conversation(user="Q", assistant="A", type="image").messages[1]["content"] == [{"type": "text", "text": "A"}]
+    with pytest.raises(DataError, match="a pair has the keys"):
+        conversation(user="Q", value="A")
