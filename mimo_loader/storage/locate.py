@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -13,15 +14,16 @@ from ..common.hashing import digest
 from ..config import DatasetConfig
 from ..config.secrets import bare, hide, reveal, scrub
 from ..errors import ConfigError, DataError, MissingSplit, suggest
-from .arrow import open_rows
 from .cache import Cache
 from .energon import by_split_file
 from .files import File, MissingFile, Storage, is_remote
+from .objects import open_rows
 from .patterns import check_complete, expand_braces, fixed_folder, is_pattern, matcher
 from .shard import Shard
 from .splits import card_subset, files_of_split, files_on_card, holds_several_splits, split_name, split_named_in
 from .unpack import split_suffix
 
+logger = logging.getLogger("mimo_loader")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "/metadata.json")
 
 
@@ -47,8 +49,13 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
     if config.path is None:
         raise ConfigError("No data is named. Set the dataset's path or name, or pass source=rows.")
     given, config = config.path, dataclasses.replace(config, split=split_name(config.split))
-    path = hide(reveal(given).rstrip("/")) if is_remote(given) else local_path(given)
+    path = absolute(given)
     if is_pattern(path):
+        if config.subset and not config.name:  # a preset's is the one that its local copy holds
+            raise ConfigError(
+                f"subset={config.subset!r} cannot choose among the files of the pattern {given}. Remove it and narrow "
+                "the pattern, or give the folder as the path."
+            )
         return _locate_by_pattern(path, config.split, storage, cache)._replace(top=fixed_folder(path))
     if format_of(path) and not os.path.isdir(path):
         if config.split not in (None, "train") or config.subset:
@@ -64,6 +71,12 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given) or os.path.isdir(given.partition("/")[0]):
         raise MissingFile(f"There is no file or folder {path}; check the dataset's path.")
     return Location(path=given)
+
+
+def absolute(path: str) -> str:
+    """A path or URL of the config's, without a slash at its end."""
+    path = reveal(path, "path")
+    return hide(path.rstrip("/")) if is_remote(path) else local_path(path)
 
 
 def local_path(path: str) -> str:
@@ -88,7 +101,7 @@ def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache:
         left_out.difference_update(names)
         return [path for path in files if path not in left_out]
 
-    files = _some([path for name in names for path in found.get(name, [name])], pattern)
+    files = _at_least_one([path for name in names for path in found.get(name, [name])], pattern)
     # A store that was not listed may refuse to say whether it has a split file.
     location = _of_split(files, top, split, by_name, is_wanted, storage if found or not is_remote(pattern) else None)
     return location._replace(narrowed=location.narrowed or (not split and len(location.files) < len(files)))
@@ -143,9 +156,9 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
         folder = f"{folder}/{str(inner).strip('/')}"
     is_wanted = matcher([f"{glob.escape(folder)}/**"])
     if on_card.get("data_files"):
-        files = _some(_data_files(folder, storage), folder)
+        files = _at_least_one(_data_files(folder, storage), folder)
         files, is_wanted = files_on_card(files, folder, on_card["data_files"], split, cache)
-        files = _of_one_format(_some(_prefer_metadata(files), folder), folder)
+        files = _of_one_format(_at_least_one(_prefer_metadata(files), folder), folder)
         check_complete(files, is_wanted)
         return Location(tuple(files))
 
@@ -155,7 +168,7 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
     # Looking for a metadata file first saves walking a folder of a million images.
     top = [f"{folder}/metadata{suffix}" for suffix in formats() if suffix != ".json"]
     files = [path for path in top if os.path.isfile(path)] or _prefer_metadata(_data_files(folder, storage))
-    location = _of_split(_some(files, folder), folder, config.split, by_name, is_wanted, storage)
+    location = _of_split(_at_least_one(files, folder), folder, config.split, by_name, is_wanted, storage)
     _of_one_format(list(location.files), folder)
     return location._replace(whole_folder=files[0] in top and split != "all")
 
@@ -178,7 +191,7 @@ def _prefer_metadata(files: list[str]) -> list[str]:
     return [path for path in files if path.rpartition("/")[2].startswith("metadata.")] or files
 
 
-def _some(files: list[str], shown: str) -> list[str]:
+def _at_least_one(files: list[str], shown: str) -> list[str]:
     if not files:
         raise DataError(
             f"{shown} has 0 data files, and at least 1 is needed. Data files end in "
@@ -208,6 +221,13 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
             # Set afterwards, since as an argument it would name another cache, and fetch all the data again.
             builder.config.fragment_scan_options = ParquetFragmentScanOptions(page_checksum_verification=True)
             builder.download_and_prepare()
+            if builder.name == "csv":
+                logger.warning(
+                    "Hugging Face datasets guesses the types in the CSV files of %s, so that a cell 007 may be learnt "
+                    "as 7.0, and None as empty. To keep their text, give the files as the path, by a pattern or as "
+                    "hf://datasets/NAME/FILE.",
+                    path,
+                )
             return open_rows(builder.as_dataset(split), path, storage, cache)
         rows, split = datasets.load_from_disk(path), str(split_name(split))
     except Exception as error:  # the hub client and each builder have their own kinds
@@ -216,6 +236,8 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
             f"{scrub(error.__cause__ or error)} Check the name, or give the path of a file or folder that exists."
         ) from None
     splits = rows if isinstance(rows, dict) else {str(rows.split or "train"): rows, "train": rows}
+    if split == "all" and split not in splits:
+        splits["all"] = datasets.concatenate_datasets(list(rows.values())) if isinstance(rows, dict) else rows
     if split not in splits:
         raise MissingSplit(f"{path} has no split {split!r}. {suggest(split, splits)}")
     return open_rows(splits[split], path, storage, cache)
