@@ -42,7 +42,7 @@ class DatasetConfig(Config):
     name: str | None = flag(
         None, "a preset in place of a path: cord_v2, medpix, raven or rdr", name="--dataset-name", secrets=True
     )
-    subset: str | None = flag(None, "the subset of a hub dataset, folder, pattern or manifest", name="--dataset-subset")
+    subset: str | None = flag(None, "the subset of a hub dataset, a folder or a manifest", name="--dataset-subset")
     split: str | None = flag(
         None, "a split, a slice such as train[:90%], or all for every file (train)", name="--dataset-split"
     )

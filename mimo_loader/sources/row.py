@@ -161,7 +161,8 @@ def as_text(value: Any, what: str) -> str:
         return value
     if isinstance(value, numbers.Integral) or (isinstance(value, numbers.Real) and math.isfinite(value)):
         return str(value)
-    raise malformed(f"{what} is {str(value)[:60]}; it must be text or a number")
+    hint = ". If this row has other columns than the first, put it in another dataset" if value is None else ""
+    raise malformed(f"{what} is {str(value)[:60]}; it must be text or a number{hint}")
 
 
 def listed(value: Any) -> list[Any]:

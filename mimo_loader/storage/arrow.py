@@ -4,6 +4,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from ..errors import EveryRankFault
 from .limits import parse_json
 from .shard import Unread
@@ -21,6 +23,11 @@ class _Text(Corrected, str):
 
 class _Object(Corrected, dict[str, Any]):
     pass
+
+
+class _Float32(float):
+    def __str__(self) -> str:
+        return str(np.float32(self))  # 0.1, where the same value as a double reads 0.10000000149011612
 
 
 def unread_columns(schema: Any, omit: Collection[str]) -> list[str]:
@@ -47,8 +54,18 @@ def arrow_row(table: Any, number: int, unread: Collection[str], features: Mappin
     for field in table.schema:
         feature = features.get(field.name)
         value = _restore(row[field.name], field.type, feature)
+        if isinstance(value, float) and str(field.type) == "float":
+            value = _Float32(value)
         row[field.name] = str(value) if isinstance(value, _Text) else value  # a column's labels were always names
     return row | dict.fromkeys(unread, Unread())
+
+
+def as_written(row: dict[str, Any], cells: Mapping[str, str]) -> dict[str, Any]:
+    """A row of a CSV file, with the text of each cell that a guess at its type has changed: 007 to 7, NA to None."""
+    for name, value in row.items():
+        if (value is None and cells[name]) or (isinstance(value, int | float) and str(value) != cells[name]):
+            row[name] = _in_place_of(value, _Text(cells[name]))
+    return row
 
 
 def _restore(value: Any, kind: Any, feature: Any) -> Any:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import glob
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -17,13 +16,12 @@ from ..errors import ConfigError, DataError, MissingSplit, suggest
 from .cache import Cache
 from .energon import by_split_file
 from .files import File, MissingFile, Storage, is_remote
-from .objects import open_rows
+from .objects import ArrowShard
 from .patterns import check_complete, expand_braces, fixed_folder, is_pattern, matcher
 from .shard import Shard
 from .splits import card_subset, files_of_split, files_on_card, holds_several_splits, split_name, split_named_in
 from .unpack import split_suffix
 
-logger = logging.getLogger("mimo_loader")
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "/metadata.json")
 
 
@@ -141,6 +139,8 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
     split, subset = config.split or "train", config.subset
     names = set() if is_remote(folder) else set(os.listdir(folder))
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
+        if subset and not config.name:
+            raise ConfigError(f"{folder} is from save_to_disk, which keeps no subsets; remove subset={subset!r}.")
         return Location(path=folder, saved=True)
     is_unknown = subset and "dataset_info.json" in names and not os.path.isdir(f"{folder}/{subset}")
     if is_unknown and not card_subset(_card(folder, storage), subset, folder):
@@ -221,14 +221,11 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
             # Set afterwards, since as an argument it would name another cache, and fetch all the data again.
             builder.config.fragment_scan_options = ParquetFragmentScanOptions(page_checksum_verification=True)
             builder.download_and_prepare()
+            rows, cells = builder.as_dataset(split), None
             if builder.name == "csv":
-                logger.warning(
-                    "Hugging Face datasets guesses the types in the CSV files of %s, so that a cell 007 may be learnt "
-                    "as 7.0, and None as empty. To keep their text, give the files as the path, by a pattern or as "
-                    "hf://datasets/NAME/FILE.",
-                    path,
-                )
-            return open_rows(builder.as_dataset(split), path, storage, cache)
+                as_text = datasets.Features(dict.fromkeys(rows.column_names, datasets.Value("string")))
+                cells = datasets.load_dataset(path, config.subset, split=split, features=as_text, na_filter=False)
+            return ArrowShard(rows, path, storage, cache, cells)
         rows, split = datasets.load_from_disk(path), str(split_name(split))
     except Exception as error:  # the hub client and each builder have their own kinds
         raise (MissingSplit if str(error).startswith("Unknown split") else DataError)(
@@ -240,7 +237,7 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
         splits["all"] = datasets.concatenate_datasets(list(rows.values())) if isinstance(rows, dict) else rows
     if split not in splits:
         raise MissingSplit(f"{path} has no split {split!r}. {suggest(split, splits)}")
-    return open_rows(splits[split], path, storage, cache)
+    return ArrowShard(splits[split], path, storage, cache)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 from ..common import spread
 from ..common.hashing import digest
 from ..errors import ConfigError, DataError
-from .arrow import arrow_row, class_labels, features_of, unread_columns
+from .arrow import arrow_row, as_written, class_labels, features_of, unread_columns
 from .cache import Cache
 from .digests import digest_tables, digest_values
 from .files import Stamp, Storage
@@ -90,9 +90,10 @@ class SequenceShard(Shard):
 
 
 class ArrowShard(Shard):
-    """Read through Arrow, because `datasets` would decode all media."""
+    """Read through Arrow, because `datasets` would decode all media. `cells` has a CSV file's rows as plain text."""
 
-    def __init__(self, dataset: Any, name: str, storage: Storage, cache: Cache) -> None:
+    def __init__(self, dataset: Any, name: str, storage: Storage, cache: Cache, cells: Any = None) -> None:
+        self._cells = cells
         self.name, self.rows, self._storage, self._cache = name, len(dataset), storage, cache
         columns = dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
         self._dataset = dataset.with_format("arrow", columns=columns)
@@ -124,4 +125,5 @@ class ArrowShard(Shard):
         unread = unread_columns(table.schema, omit)
         table = table.drop_columns(unread)
         self._storage.on_read(table.nbytes)
-        return arrow_row(table, 0, unread, self._features)
+        row = arrow_row(table, 0, unread, self._features)
+        return row if self._cells is None else as_written(row, self._cells[number])

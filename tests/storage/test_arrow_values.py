@@ -9,6 +9,7 @@ import pytest
 
 from mimo_loader import ConfigError, DataError
 from mimo_loader.sources.fingerprint import row_digest
+from mimo_loader.sources.row import as_text
 from support.stored import stored_rows, write
 
 QA = {"question": ["Q"], "answer": ["A"]}
@@ -76,11 +77,29 @@ def test_all_takes_every_split_of_a_saved_dataset(tmp_path):
     assert [row["answer"] for row in stored_rows(tmp_path, split="all")] == ["train", "test"]
 
 
-def test_csv_through_datasets_is_warned_of_and_a_pattern_has_no_subset(tmp_path, monkeypatch, caplog):
+def test_csv_through_datasets_keeps_its_text_and_its_old_fingerprint(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hub")
     card = "---\nconfigs:\n- config_name: en\n  data_files: a.csv\n---\n"
-    write(tmp_path / "repo", {"README.md": card, "a.csv": "question,answer\nQ,007\n"})
-    stored_rows(tmp_path / "repo", subset="en")
-    assert "guesses the types" in caplog.text and stored_rows(tmp_path / "repo/*.csv")[0]["answer"] == "007"
+    write(tmp_path / "repo", {"README.md": card, "a.csv": "question,answer,n\nQ,007,1\nQ,None,2\nQ,,3\nQ,1.50,4\n"})
+    rows = stored_rows(tmp_path / "repo", subset="en")
+    assert [row["answer"] for row in rows] == ["007", "None", None, "1.50"] and rows[0]["n"] == 1
+    assert [old_fingerprint(row["answer"]) for row in rows] == list(map(old_fingerprint, [7.0, None, None, 1.5]))
+
+
+def test_a_subset_that_would_have_no_effect_is_refused(tmp_path):
+    datasets.Dataset.from_dict(QA).save_to_disk(tmp_path)
     with pytest.raises(ConfigError, match="subset='en' cannot choose"):
-        stored_rows(tmp_path / "repo/*.csv", subset="en")
+        stored_rows(tmp_path / "*.csv", subset="en")
+    with pytest.raises(ConfigError, match="keeps no subsets"):
+        stored_rows(tmp_path, subset="en")
+
+
+def test_a_float32_is_learnt_in_its_shortest_form_and_keeps_its_value(tmp_path):
+    cell = through_parquet(tmp_path, pa.array([0.1], pa.float32()))
+    assert as_text(cell, "the answer") == "0.1" and old_fingerprint(cell) == old_fingerprint(0.10000000149011612)
+
+
+def test_two_columns_of_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([["Q"], ["A"], ["B"]], ["question", "answer", "answer"]), tmp_path / "a.parquet")
+    with pytest.raises(DataError, match="with one name twice"):
+        stored_rows(tmp_path / "a.parquet")

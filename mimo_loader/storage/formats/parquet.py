@@ -46,6 +46,8 @@ class ParquetShard(Shard):
             self._metadata = pq.read_metadata(path)
             self._schema = self._metadata.schema.to_arrow_schema()
             self._features = features_of(self._schema)
+        if len(set(names := self._schema.names)) < len(names):
+            raise DataError(f"{self.name} has the columns {names}, with one name twice; rename or drop one of them.")
         counts = [self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)]
         starts = itertools.accumulate(counts, initial=0)
         self._groups = {start: i for i, (start, count) in enumerate(zip(starts, counts, strict=False)) if count}
