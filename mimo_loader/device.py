@@ -72,10 +72,12 @@ class BatchDevice:
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
-        """GPU work in here overlaps training. The worker waits for it, so the trainer never does."""
+        """GPU work in here overlaps the training that is queued later. The worker waits for it, and not the trainer."""
         if self._stream is None:
             yield
             return
+        # A user's dataset, collate_fn or ImageFamily may hold tensors on the GPU that queued work has yet to write.
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             yield
             done = torch.cuda.Event(blocking=True)
@@ -86,7 +88,8 @@ class BatchDevice:
         """Tell the allocator that the trainer's stream now uses the side stream's tensors."""
         if self._stream is not None:
             for tensor in tensors_in(value):
-                tensor.record_stream(torch.cuda.current_stream(self.device))
+                if tensor.is_cuda:  # a format may keep some on the host, where record_stream raises
+                    tensor.record_stream(torch.cuda.current_stream(self.device))
 
 
 def _resolve(name: str) -> torch.device:

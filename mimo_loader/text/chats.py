@@ -10,14 +10,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..errors import EveryRankFault
+from ..errors import EveryRankFault, malformed
 from ..sources.conversation import Conversation, Message
 from .template import THINK, Template
-from .turn_marks import Range, reasoned
+from .turn_marks import Range, reasoned, turn
 
 # It stands in each thought while the template runs, since a short thought's own text may also stand elsewhere.
 _TRACER = "\udfff"
 _FIRST_TAG = re.compile(r"\s*<[^<>\s/]+>")  # of an answer's text, which may open a thought in the model's own way
+_THINK_TAG = re.compile("(</?think>)")
 
 
 class Chat(NamedTuple):
@@ -44,6 +45,8 @@ def chats_of(conversation: Conversation, template: Template) -> Iterable[Chat]:
     sides = conversation.sides
     thinks = any(_has_thought_to_learn(side, template) for side in sides)
     template = (template.with_thinking if thinks else template.with_options)(conversation.options)
+    for answer in _learnt_answers(conversation.messages, conversation.weights):  # a rejected one may well be cut off
+        _check_thought_ends(answer, template)
     if conversation.rejected is None:
         return _chats(conversation, template)
     media, pair = conversation.all_media, []
@@ -67,6 +70,8 @@ def _chats(conversation: Conversation, template: Template) -> Iterable[Chat]:
         turns = [_as_template_reads(message, template) for message in conversation.messages]
         conversation = dataclasses.replace(conversation, messages=turns)
     messages, tools = template.escaped(conversation)
+    for answer in _learnt_answers(messages, weights):
+        _check_text_is_kept(answer, template)
     traced = list(map(_traced, messages))
     thoughts = [new is not old for new, old in zip(traced, messages, strict=True) if old["role"] == "assistant"]
     if not any(thoughts):
@@ -113,7 +118,7 @@ def _split(
 
     def finish(first: int, draft: _Draft) -> Chat:
         turns = messages[: places[draft.last] + 1]
-        items = range(sum(part["type"] != "text" for turn in turns for part in turn["content"]))
+        items = range(sum(part["type"] != "text" for own in turns for part in own["content"]))
         return Chat(draft.text.replace(_TRACER, ""), items, [0] * first + [*weights[first : draft.last + 1]], template)
 
     first, draft = learnt[0], write(learnt[0])
@@ -132,9 +137,38 @@ def _split(
     yield finish(first, draft)
 
 
+def _learnt_answers(messages: list[Message], weights: Sequence[float]) -> Iterator[Message]:
+    return itertools.compress((message for message in messages if message["role"] == "assistant"), weights)
+
+
+def _check_thought_ends(answer: Message, template: Template) -> None:
+    text = _only_text(answer).lstrip()
+    for start, end in template.thought_tags.items():
+        if text.startswith(start) and end not in text:
+            raise malformed(
+                f"an answer opens a thought with {start} and has no {end}, so the model would learn to stop before it "
+                "has answered; close the thought, or remove the row if it was cut off"
+            )
+
+
+def _check_text_is_kept(answer: Message, template: Template) -> None:
+    """Templates that read <think> tags expect one thought, at the start. Many drop what stands around any other."""
+    text = _only_text(answer)
+    if len(_THINK_TAG.findall(text.lstrip().removeprefix(THINK[0]))) <= 1:
+        return
+    pieces = _THINK_TAG.split(text)
+    traced = "".join(own if own in THINK or not own.strip() else _TRACER for own in pieces)
+    written = template.write([turn("user", "?"), answer | turn("assistant", traced)])
+    if written.count(_TRACER) < traced.count(_TRACER):
+        raise EveryRankFault(
+            "template",
+            "an answer has text before its <think>, or several such tags, and the chat template would drop some of "
+            "that text; give the answer one thought, at its start or as its reasoning_content",
+        )
+
+
 def _has_thought_to_learn(conversation: Conversation, template: Template) -> bool:
-    answers = (message for message in conversation.messages if message["role"] == "assistant")
-    for answer in itertools.compress(answers, conversation.weights):
+    for answer in _learnt_answers(conversation.messages, conversation.weights):
         if "reasoning_content" not in answer and (untagged := _untagged(answer, template)) is not answer:
             answer = untagged if template.with_thinking({}).writes_reasoning else answer  # or else tags are just text
         if answer.get("reasoning_content", "").strip():

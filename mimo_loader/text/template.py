@@ -43,6 +43,10 @@ _FEATURES = {
     "text beside a tool call": _Trial(tool_round(text="AAA4")),
     "a system turn": _Trial([turn("system", "SSS"), _QUESTION, _ANSWER]),
     "a later system turn": _Trial([_QUESTION, _ANSWER, turn("system", "SSS"), *two_rounds()[2:]]),
+    "several system turns": _Trial(
+        [turn("system", "SSS1"), _QUESTION, _ANSWER, turn("system", "SSS2"), *two_rounds()[2:]]
+    ),
+    "two user turns in a row": _Trial([_QUESTION, *two_rounds()[:2]]),
 }
 _ROLES = {
     "user": two_rounds(),
@@ -110,16 +114,7 @@ class Template:
     def escaped(self, conversation: Conversation) -> tuple[list[Message], Any]:
         """A chat's messages and tools, as `write` takes them."""
         messages, tools = conversation.messages, conversation.tools
-        callers = [message for message in messages if "tool_calls" in message]
-        used = {
-            "tool definitions": tools,
-            "tool calls": callers or any(message["role"] == "tool" for message in messages),
-            "several tool calls in one answer": callers and any(len(own["tool_calls"]) > 1 for own in callers),
-            "text beside a tool call": callers and any(_text_of(own).strip() for own in callers),
-            "a system turn": messages[0]["role"] == "system",
-            "a later system turn": any(message["role"] == "system" for message in messages[1:]),
-        }
-        if lost := [name for name, present in used.items() if present and not self.supports(name)]:
+        if lost := [name for name in _features_in(messages, tools) if not self.supports(name)]:
             raise EveryRankFault(
                 "template",
                 f"the row has {lost[0]}, which this model's chat template would drop, refuse, mix into an answer "
@@ -185,7 +180,7 @@ class Template:
         is_closed = THINK[1] in prefill or len(_TAG.findall(prefill)) > 1
         self.added_thought = prefill if is_closed and prefill.strip() not in self._apply(two_rounds()) else ""
         before, thought, _ = "".join(self._answers([_QUESTION, reasoned(_ANSWER, "RRR")])).partition("RRR")
-        self.writes_reasoning, end = bool(thought), self.marks.bridge.strip()
+        self.writes_reasoning, end = bool(thought), self.marks.thought_end.strip()
         self.thought_tags = dict([THINK])
         if thought and before.strip() and end:
             self.thought_tags.setdefault(before.strip(), end)
@@ -351,6 +346,23 @@ class Template:
         around = f"(?:{'|'.join(map(re.escape, extra))})*" if extra else ""
         found = re.search(f"{around}{re.escape(marker)}{around}", with_item)
         return found[0] if found else marker
+
+
+def _features_in(messages: list[Message], tools: Any) -> list[str]:
+    """Those of `_FEATURES` that a chat has."""
+    roles = [message["role"] for message in messages]
+    callers = [message for message in messages if "tool_calls" in message]
+    present = {
+        "tool definitions": tools,
+        "tool calls": callers or "tool" in roles,
+        "several tool calls in one answer": callers and any(len(own["tool_calls"]) > 1 for own in callers),
+        "text beside a tool call": callers and any(_text_of(own).strip() for own in callers),
+        "a system turn": roles[0] == "system",
+        "a later system turn": "system" in roles[1:],
+        "several system turns": roles.count("system") > 1,
+        "two user turns in a row": ("user", "user") in itertools.pairwise(roles),
+    }
+    return [name for name, is_present in present.items() if is_present]
 
 
 def _count_answers(messages: list[Message]) -> int:

@@ -25,8 +25,8 @@ class TurnMarks:
     last_closing: str  # of a chat's last answer; some templates write one only when another turn follows
     call_closing: str  # of an answer with tool calls
     prefills: dict[str, str]  # what the generation prompt writes after `opening`, and after a tool's result
-    asking: str  # the token that opens a question, if any
-    bridge: str  # what stands between a thought and its answer, if the template writes thoughts
+    user_token: str  # the token that opens a question, if any
+    thought_end: str  # what stands between a thought and its answer, if the template writes thoughts
 
     @property
     def closings(self) -> set[str]:
@@ -63,9 +63,9 @@ class TurnMarks:
         opening, ends = re.escape(self.opening), "|".join(map(re.escape, self.closings))
         if not self.has_end_token:
             ends += rf"|{opening}|\Z"
-        elif self.bridge.startswith(self.closing + self.opening):  # a thought is a message of its own
+        elif self.thought_end.startswith(self.closing + self.opening):  # a thought is a message of its own
             ends = f"(?!{re.escape(self.closing)}{opening})(?:{ends})"
-        no_answer = f"{ends}|{re.escape(self.asking or self.closing)}"
+        no_answer = f"{ends}|{re.escape(self.user_token or self.closing)}"
         after_results = (f"{re.escape(own)}(?!{no_answer})" for own in self.prefills if own != self.opening)
         return re.compile("|".join([opening, *after_results])), re.compile(ends)
 
@@ -114,9 +114,9 @@ def learn_turn_marks(render: Callable[..., str], added_tokens: Sequence[str]) ->
     if prompt != question_end and common.startswith(prompt):  # the rest is the model's to write
         common = prompt
     opening = _opening(text, common.rstrip(), added_tokens)
-    bridge = with_thought.partition("RRR")[2].partition(_WORDS[1])[0]
+    thought_end = with_thought.partition("RRR")[2].partition(_WORDS[1])[0]
     end_token = _first_token(after_first, added_tokens)
-    if end_token and bridge.startswith(end_token):  # it ends a thought too, and a further token may end the turn
+    if end_token and thought_end.startswith(end_token):  # it ends a thought too, and a further token may end the turn
         end_token = _last_token(_common(after_first, after_second), added_tokens) or end_token
     closing = end_token or after_first.strip()
     if opening and opening in after_second:
@@ -125,9 +125,9 @@ def learn_turn_marks(render: Callable[..., str], added_tokens: Sequence[str]) ->
         raise _unfit(f"set answers apart from questions: it writes {text!r}", "names each turn's role")
 
     last = closing if not end_token or closing in after_second else _first_token(after_second, added_tokens)
-    asking = _first_token(after_first.partition(closing)[2], added_tokens)
+    user_token = _first_token(after_first.partition(closing)[2], added_tokens)
     prefills = {opening: prompt.partition(opening)[2]}
-    marks = TurnMarks(opening, closing, bool(end_token), last, closing, prefills, asking, bridge)
+    marks = TurnMarks(opening, closing, bool(end_token), last, closing, prefills, user_token, thought_end)
     return _with_tool_marks(marks, render, added_tokens) if end_token else marks
 
 

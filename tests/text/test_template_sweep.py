@@ -116,6 +116,39 @@ def test_tags_in_an_answer_give_the_templates_own_text_as_in_release_0_2(name, a
 
 
 @pytest.mark.parametrize(
+    ("name", "answer"),
+    [("qwen3_5_think", " <think>\nR"), ("qwen3_vl", "<think>R"), ("gemma4_v10", "<|channel>thought R")],
+)
+def test_a_thought_that_never_ends_is_refused_where_it_would_be_learnt(name, answer):
+    cut_off = [said("user", "Q"), said("assistant", answer)]
+    with pytest.raises(EveryRankFault, match=r"opens a thought with .* would learn to stop before it has answered"):
+        chats(name, cut_off)
+    assert chats(name, cut_off + turns_of("ua"), weights=[0, 1])
+    assert chats(name, turns_of("ua"), rejected=[cut_off[0], said("assistant", "<think>R")])
+    assert "Use the <think> tag." in learnt(name, [said("user", "Q"), said("assistant", "Use the <think> tag.")])[0][0]
+
+
+@pytest.mark.parametrize(
+    "answer", ["Sure. <think>R</think>A", "<think>R</think>A<think>S</think>B", "<think>R</think>End with </think> too"]
+)
+def test_an_answer_is_refused_where_the_template_would_drop_text_around_its_tags(answer):
+    turns = [said("user", "Q"), said("assistant", answer)]
+    with pytest.raises(EveryRankFault, match="would drop some of that text"):
+        chats("qwen3_5_think", turns)
+    assert learnt("qwen3_vl", turns) == [[answer + "<|im_end|>"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "plan", "feature"),
+    [("llava_next", "uua", "two user turns in a row"), ("deepseek_r1_distill", "ssua", "several system turns")],
+)
+def test_a_repeated_role_is_refused_where_a_question_would_be_learnt_or_a_rule_lost(name, plan, feature):
+    with pytest.raises(EveryRankFault, match=f"the row has {feature}, which"):
+        chats(name, turns_of(plan))
+    assert learnt("qwen2_5_vl", turns_of(plan)) == [[f"say_{len(plan) - 1}_<|im_end|>"]]
+
+
+@pytest.mark.parametrize(
     ("name", "plan", "sequences"),
     [
         ("qwen3_5_think", "u" + "Cc" * 50 + "AuA", 2),
