@@ -36,7 +36,7 @@ def collate(
             sample.place = place
         slots = [list(slot) or [_filler(reader)] for slot in share]
         packed = module == LANGUAGE and config.packing != "none"
-        rows = [[own for sample in slot for own in sample.apart()] for slot in slots]
+        rows = [[own for sample in slot for own in sample.per_sequence()] for slot in slots]
         if module == LANGUAGE and not packed:
             rows = batch_format.in_order([[own] for row in rows for own in row])
         batch_format.add_fillers(rows, training)

@@ -19,46 +19,61 @@ class TokenRows:
         self, slots: Sequence[Sequence[TokenSequence]], config: LoaderConfig, multiple: int, packed: bool
     ) -> None:
         self.sequences, self.packed = [sequence for slot in slots for sequence in slot], packed
-        rows = [self.sequences] if self.packed else slots
+        rows = [self.sequences] if packed else slots
         room = _round_up(config.seq_length, multiple)
-        width = config.seq_length * (len(slots) if self.packed else 1) if config.pad_to_seq_length else 0
+        width = config.seq_length * (len(slots) if packed else 1) if config.pad_to_seq_length else 0
         lengths = [[_round_up(len(sequence.ids), multiple) for sequence in row] for row in rows]
         self.shape = (len(rows), _round_up(max(width, *map(sum, lengths)), multiple))
-        self.places: list[tuple[int, int]] = []  # each sequence's row and first column
+        self.starts: list[tuple[int, int]] = []  # each sequence's row and first column
         for number, own in enumerate(lengths):
             padded = _with_padding(own, self.shape[1], room)
-            self.places += [(number, column) for column in itertools.accumulate(padded[:-1], initial=0)]
+            self.starts += [(number, column) for column in itertools.accumulate(padded[:-1], initial=0)]
 
     def fill(self, values: Sequence[np.ndarray], padding: float, dtype: type = np.int64) -> np.ndarray:
         result: np.ndarray = np.full((*values[0].shape[:-1], *self.shape), padding, dtype)
-        for (row, column), value in zip(self.places, values, strict=True):
+        for (row, column), value in zip(self.starts, values, strict=True):
             result[..., row, column : column + value.shape[-1]] = value
         return result
 
-    def counting(self) -> np.ndarray:
+    def counted_positions(self) -> np.ndarray:
         """Positions that restart with each sequence and run on through its padding."""
         result = np.empty(self.shape, np.int64)
-        ends = [*self.places[1:], (-1, 0)]
-        for (row, column), (next_row, next_column) in zip(self.places, ends, strict=True):
+        ends = [*self.starts[1:], (-1, 0)]
+        for (row, column), (next_row, next_column) in zip(self.starts, ends, strict=True):
             stop = next_column if next_row == row else self.shape[1]
             result[row, column:stop] = np.arange(stop - column)
         return result
+
+    def input_ids(self, processor: Processor) -> np.ndarray:
+        return self.fill([sequence.ids for sequence in self.sequences], processor.builder.pad_id)
 
     def labels(self, shift: int = 0) -> np.ndarray:
         """Each token that is learnt, `shift` columns before its own."""
         return self.fill([np.where(own.weights > 0, own.ids, IGNORED)[shift:] for own in self.sequences], IGNORED)
 
+    def megatron_targets(self) -> dict[str, np.ndarray]:
+        """Megatron's models do not shift: each column has the next token, and that token's weight."""
+        loss_mask = self.fill([sequence.weights[1:] for sequence in self.sequences], 0, np.float32)
+        return {"labels": self.labels(shift=1), "loss_mask": loss_mask}
+
     def bounds(self) -> np.ndarray:
         """Where each sequence of a packed row starts, and where the row ends."""
-        return np.array([*(column for _, column in self.places), self.shape[1]], np.int32)
+        return np.array([*(column for _, column in self.starts), self.shape[1]], np.int32)
 
-    def numbers(self) -> np.ndarray:
+    def unpadded_bounds(self) -> np.ndarray:
+        return np.cumsum([0, *(len(sequence.ids) for sequence in self.sequences)], dtype=np.int32)
+
+    def max_seqlen(self) -> np.integer:
+        """Of a packed row's sequences, with their padding."""
+        return np.diff(self.bounds()).max()
+
+    def seq_idx(self) -> np.ndarray:
         """For each token of a packed row, which of its sequences it belongs to."""
-        return np.repeat(np.arange(len(self.places), dtype=np.int32), np.diff(self.bounds()))[None]
+        return np.repeat(np.arange(len(self.starts), dtype=np.int32), np.diff(self.bounds()))[None]
 
     def positions(self, processor: Processor) -> np.ndarray:
         each = [own for own in map(processor.family.positions, self.sequences) if own is not None]
-        return self.fill(each, 0, each[0].dtype.type) if each else self.counting()
+        return self.fill(each, 0, each[0].dtype.type) if each else self.counted_positions()
 
 
 def _with_padding(lengths: list[int], width: int, room: int) -> list[int]:

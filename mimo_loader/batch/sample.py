@@ -97,7 +97,7 @@ class Sample:
         """The embeddings that an encoder makes for it."""
         return sum(span.placeholders for span in self.spans if span.modality == modality)
 
-    def apart(self) -> list["Sample"]:
+    def per_sequence(self) -> list["Sample"]:
         """One for each of its sequences, with the media that this holds."""
         if len(self.sequences) == 1:
             return [self]

@@ -16,7 +16,7 @@ from ..media.jpeg import Resize
 from ..text.sequence import Expansion
 from .bare_call import BareCall, BareOutput, CountedText
 from .by_processor import widened
-from .family import Family, Items, Playable, Shapes, is_a, media_fields, refusal
+from .family import Family, Items, Playable, Shapes, is_a, media_fields, refusing
 from .images import ImageAdapter, ProcessorImages
 
 logger = logging.getLogger("mimo_loader")
@@ -273,12 +273,8 @@ class LimitedImages(BareImages):
         return {"max_patches" if self._is_tiled else "max_soft_tokens": shape[2]} if len(shape) > 2 else {}
 
     def _measure_alone(self, shape: Shape) -> Expansion:
-        try:
+        with refusing(self, [shape], RuntimeError, ZeroDivisionError):
             output = self._call.on_blanks(self._stock.prompt(1), [shape[:2]], **self._limit(shape))
-        except (ValueError, RuntimeError, ZeroDivisionError) as error:
-            if is_the_machines(error):
-                raise
-            raise refusal(self, [shape], error) from None
         return self._stock.expansions(output.texts[0], output.fields)[0]
 
 

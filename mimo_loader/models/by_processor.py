@@ -10,10 +10,10 @@ import torch
 
 from ..common import fork_safe_lock
 from ..device import BatchDevice
-from ..errors import ConfigError, DataError, is_the_machines
+from ..errors import ConfigError, DataError
 from ..media import Shape
 from ..text.sequence import Expansion, GridPositions
-from .family import Family, Items, MediaAdapter, Shapes, media_fields, refusal
+from .family import Family, Items, MediaAdapter, Shapes, media_fields, refusing
 
 _calling = fork_safe_lock()  # a processor's call changes its tokenizer's settings
 
@@ -83,12 +83,8 @@ class ByProcessor(MediaAdapter):
         return self.processor.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
     def _measure_blanks(self, shapes: tuple[Shape, ...]) -> list[Expansion]:
-        try:
+        with refusing(self, shapes, RuntimeError, ZeroDivisionError):
             output = self.run([list(map(self.stand_in, shapes))], [shapes])
-        except (ValueError, RuntimeError, ZeroDivisionError) as error:
-            if is_the_machines(error):
-                raise
-            raise refusal(self, shapes, error) from None
         return self.expansions(self.text_of(output, 0), output)
 
 

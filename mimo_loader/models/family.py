@@ -1,9 +1,10 @@
 """A model family: a `MediaAdapter` for each modality that it takes, and its positions."""
 
+import contextlib
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from ..config import LoaderConfig
 from ..device import BatchDevice
-from ..errors import EveryRankFault
+from ..errors import EveryRankFault, is_the_machines
 from ..media import Shape, modalities
 from ..media.budget import Fit, Limits
 from ..text.sequence import MediaText, TokenSequence
@@ -120,7 +121,7 @@ class MediaAdapter(MediaText):
         return f"{self.modality} of the shape {shape}"
 
 
-Way = Callable[["Family"], MediaAdapter]  # usually an adapter's class
+AdapterFactory = Callable[["Family"], MediaAdapter]  # usually an adapter's class
 
 
 class Family:
@@ -135,7 +136,7 @@ class Family:
         self.adapters: dict[str, MediaAdapter] = {}  # those that have passed their proof
         self.notes: list[str] = []  # for one rank to log
 
-    def offers(self) -> dict[str, list[Way]]:
+    def offers(self) -> dict[str, list[AdapterFactory]]:
         """For each modality, the adapters to try, best first. The family cannot be used without its first modality."""
         raise NotImplementedError
 
@@ -143,11 +144,11 @@ class Family:
     def tuned(self) -> bool:
         return next(iter(self.adapters.values())).tuned
 
-    def positions(self, sample: TokenSequence) -> np.ndarray | None:
+    def positions(self, sequence: TokenSequence) -> np.ndarray | None:
         """None where they are simply counted. Along three axes, text advances all of them together."""
         if self.position_type is None:
             return None
-        length, spans = len(sample.ids), sample.spans
+        length, spans = len(sequence.ids), sequence.spans
         positions: np.ndarray = np.empty((3, length), self.position_type)
         done, following = 0, 0.0
         for grid in (grid for span in spans for grid in span.grids):
@@ -158,8 +159,8 @@ class Family:
         positions[:, done:] = np.arange(length - done) + following
         return positions
 
-    def overrules_positions(self, samples: Sequence[TokenSequence]) -> bool:
-        """Whether those that transformers' model would derive for the samples could be wrong."""
+    def overrules_positions(self, sequences: Sequence[TokenSequence]) -> bool:
+        """Whether those that transformers' model would derive for these could be wrong."""
         return False
 
     def likely_layer_types(self) -> list[str]:
@@ -176,9 +177,16 @@ def is_a(processor: Any, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(processor).__mro__)
 
 
-def refusal(adapter: MediaAdapter, shapes: Sequence[Shape], error: Exception) -> EveryRankFault:
-    noun, shown = modalities()[adapter.modality].noun, ", ".join(map(adapter.describe, shapes))
-    return EveryRankFault(f"{noun} size", f"the processor refuses {shown}: {error}; crop or remove it")
+@contextlib.contextmanager
+def refusing(adapter: MediaAdapter, shapes: Sequence[Shape], *others: type[Exception]) -> Iterator[None]:
+    """The processor's ValueError for items of these shapes, or one of `others`, makes their row a bad sample."""
+    try:
+        yield
+    except (ValueError, *others) as error:
+        if is_the_machines(error):
+            raise
+        noun, shown = modalities()[adapter.modality].noun, ", ".join(map(adapter.describe, shapes))
+        raise EveryRankFault(f"{noun} size", f"the processor refuses {shown}: {error}; crop or remove it") from None
 
 
 def media_fields(output: Any) -> dict[str, torch.Tensor]:

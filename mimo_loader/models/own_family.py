@@ -15,7 +15,7 @@ from ..sources.user_functions import import_named
 from ..text.sequence import Expansion, TokenSequence
 from .bare_images import BareImages, general_images
 from .by_processor import in_media_dtype
-from .family import Family, MediaAdapter, Playable, Way, refusal
+from .family import AdapterFactory, Family, MediaAdapter, Playable, refusing
 from .images import ImageAdapter
 
 
@@ -78,7 +78,7 @@ class OwnFamily(Family):
         if not (own.marker or getattr(processor, "image_token", None)):
             raise ConfigError(f"The processor has no image_token; set {type(own).__name__}.marker to its image marker.")
 
-    def offers(self) -> dict[str, list[Way]]:
+    def offers(self) -> dict[str, list[AdapterFactory]]:
         return {"images": [self._images]}
 
     def _images(self, family: Family) -> MediaAdapter:
@@ -90,19 +90,19 @@ class OwnFamily(Family):
             adapter = _OwnPixels(self._own, adapter)
         return _OwnText(self._own, adapter) if expands else adapter
 
-    def positions(self, sample: TokenSequence) -> np.ndarray | None:
+    def positions(self, sequence: TokenSequence) -> np.ndarray | None:
         if not self.gives_positions:
             return None
-        positions = np.asarray(self._own.positions(sample.ids.copy(), [span.shape[:2] for span in sample.spans]))
-        if positions.ndim not in (1, 2) or positions.shape[-1] != len(sample.ids):
+        positions = np.asarray(self._own.positions(sequence.ids.copy(), [span.shape[:2] for span in sequence.spans]))
+        if positions.ndim not in (1, 2) or positions.shape[-1] != len(sequence.ids):
             raise ConfigError(
-                f"{type(self._own).__name__}.positions gave the shape {positions.shape} for {len(sample.ids)} tokens; "
-                "give one for each token, or axes x tokens."
+                f"{type(self._own).__name__}.positions gave the shape {positions.shape} for {len(sequence.ids)} "
+                "tokens; give one for each token, or axes x tokens."
             )
         return positions
 
 
-class _OwnPart(ImageAdapter):
+class _OwnAdapter(ImageAdapter):
     """The user's code for a part of the work, and `rest` for the other."""
 
     tuned = False
@@ -115,7 +115,7 @@ class _OwnPart(ImageAdapter):
         return self.rest.view(decoded, shape)
 
 
-class _OwnPixels(_OwnPart):
+class _OwnPixels(_OwnAdapter):
     def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
         return self.rest.measure(shapes)
 
@@ -131,12 +131,10 @@ class _OwnPixels(_OwnPart):
         return in_media_dtype(self.own.finish(joined, device.device), device)
 
 
-class _OwnText(_OwnPart):
+class _OwnText(_OwnAdapter):
     def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
-        try:
+        with refusing(self, shapes):
             return list(map(Expansion, self.own.expand(shapes)))
-        except ValueError as error:
-            raise refusal(self, shapes, error) from None
 
     def request(self, shape: Shape) -> Any:
         return self.rest.request(shape)

@@ -17,7 +17,7 @@ from ..text.builder import SequenceBuilder
 from ..text.tokens import plain_copy
 from .audio import ProcessorAudio
 from .bare_images import general_images
-from .family import Family, Way
+from .family import AdapterFactory, Family
 from .own_family import OwnFamily, own_family
 from .proof import example_sequence, prove
 from .stock_processor import copy_stock, load_stock
@@ -43,8 +43,8 @@ class Processor:
         self._backend, self._date = plain_copy(stock.tokenizer), datetime.date.fromisoformat(config.template_date)
         first, *others = self.family.offers().items()
         self._require(*first)
-        for modality, ways in others:
-            self._try(modality, ways)
+        for modality, factories in others:
+            self._try(modality, factories)
         self.modalities = list(self.family.adapters)
         if config.use_audio_in_video and not (
             self.family.interleaves_sound and {"video", "audio"} <= {*self.modalities}
@@ -58,42 +58,40 @@ class Processor:
         if not self.builder.template.marks.has_end_token:
             self.notes.append("The chat template ends answers with no token, so the model won't learn to stop.")
 
-    def _require(self, modality: str, ways: list[Way]) -> None:
-        for way in ways:
+    def _require(self, modality: str, factories: list[AdapterFactory]) -> None:
+        for factory in factories:
             try:
-                difference = self._adopt(modality, way)
+                difference = self._adopt(modality, factory)
             except ConfigError:
                 raise
             except Exception as error:  # settings or internals that this adapter does not know
                 difference = _in_brief(error)
             if difference is None:
                 return
-            self.notes.append(f"{way.__name__} differs from {self.name} ({difference}), so its own code is used.")
+            self.notes.append(f"{factory.__name__} differs from {self.name} ({difference}), so its own code is used.")
         fix = "Use another model, or describe this one in an ImageFamily of your own."
         raise ConfigError(
             f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
             + (f"Mend {self._own.__name__}, or leave family unset." if self._own else fix)
         )
 
-    def _try(self, modality: str, ways: list[Way]) -> None:
-        for way in ways:
+    def _try(self, modality: str, factories: list[AdapterFactory]) -> None:
+        for factory in factories:
             try:
-                difference = self._adopt(modality, way)
+                difference = self._adopt(modality, factory)
             except MemoryError:
                 raise
-            except SampleFault as fault:
-                difference = _in_brief(fault)
             except Exception as error:  # only the rows that have this modality are refused for it
-                difference = str(error) if isinstance(error, MimoLoaderError) else repr(error)
+                difference = _in_brief(error)
             if difference is None:
                 return
         self.family.adapters.pop(modality, None)
         self.refused[modality] = str(difference)
 
-    def _adopt(self, modality: str, way: Way) -> str | None:
+    def _adopt(self, modality: str, factory: AdapterFactory) -> str | None:
         """Give the family one more adapter, and tell how that differs from the processor, if it does."""
         adapters = self.family.adapters
-        adapters[modality] = adapter = way(self.family)
+        adapters[modality] = adapter = factory(self.family)
         fullest = {name: own.examples.fullest for name, own in adapters.items()}
         builder = SequenceBuilder(self.stock, self._backend, adapters, fullest, self._date)
         ids = builder.placeholder_ids
@@ -152,7 +150,9 @@ def encoder_key(config: LoaderConfig, processor: Processor, modality: str) -> st
 
 def _in_brief(error: Exception) -> str:
     """Without a fault's remedy, which is meant for a row."""
-    text = str(error).rpartition("; ")[0] if isinstance(error, SampleFault) else f"{type(error).__name__}: {error}"
+    if isinstance(error, SampleFault):
+        return str(error).rpartition("; ")[0].partition("\n")[0]
+    text = str(error) if isinstance(error, MimoLoaderError) else f"{type(error).__name__}: {error}"
     return text.partition("\n")[0]
 
 
@@ -163,7 +163,7 @@ def _family_of(stock: Any, own: type | None) -> type[Family]:
         for module in discover(f"{__package__}.families").values():
             if family := module.family_for(stock):
                 return family
-        if takes_media(stock):
+        if _takes(stock, "image_processor", "image_token") or _takes(stock, "feature_extractor", "audio_token"):
             return General
     raise ConfigError(
         f"The processor is a {type(stock).__name__}, but an image-text processor or an audio-text one is needed, with "
@@ -174,8 +174,8 @@ def _family_of(stock: Any, own: type | None) -> type[Family]:
 class General(Family):
     """Of any multimodal processor that has no file in families/. It runs the processor's own code."""
 
-    def offers(self) -> dict[str, list[Way]]:
-        offers: dict[str, list[Way]] = {}
+    def offers(self) -> dict[str, list[AdapterFactory]]:
+        offers: dict[str, list[AdapterFactory]] = {}
         if _takes(self.processor, "image_processor", "image_token"):
             offers["images"] = [general_images]
         if offers and _takes(self.processor, "video_processor", "video_token"):
@@ -183,10 +183,6 @@ class General(Family):
         if _takes(self.processor, "feature_extractor", "audio_token"):
             offers["audio"] = [ProcessorAudio]
         return offers
-
-
-def takes_media(processor: Any) -> bool:
-    return _takes(processor, "image_processor", "image_token") or _takes(processor, "feature_extractor", "audio_token")
 
 
 def _takes(processor: Any, part: str, token: str) -> bool:

@@ -15,7 +15,7 @@ from ..media.budget import Fit, Limits
 from ..media.containers import import_av
 from ..media.video import FrameRequest, VideoShape, rate_of, sampling_of
 from .by_processor import ByProcessor
-from .family import Examples, Family, Items, MediaAdapter, Playable, Shapes, refusal
+from .family import Examples, Family, Items, MediaAdapter, Playable, Shapes, refusing
 from .images import filter_of, resize
 from .stock_processor import EDGES
 
@@ -59,7 +59,7 @@ class VideoAdapter(MediaAdapter):
             own, count = self.sample(shape, self.video_processor, self.sampling), min(most, shape[0])
             if not 0 < most < len(own):
                 return own
-        return tuple(number * shape[0] // count for number in range(count))
+        return _evenly(count, shape[0])
 
     def sample(self, shape: Shape, sampler: Any, sampling: dict[str, Any]) -> tuple[int, ...]:
         """The frames that a video processor takes: all of them, unless it has a rate or a number."""
@@ -68,12 +68,13 @@ class VideoAdapter(MediaAdapter):
         count = 0 if "fps" in sampling else sampling.get("num_frames", 0)
         if shape[0] < 2 and not count:
             return (0,)
-        try:
-            indices = sampler.sample_frames(metadata=self.metadata(shape, None), **sampling)
-        except (ValueError, ZeroDivisionError) as error:
-            if shape[0] < count:  # some processors repeat the frames of so short a clip, and the others refuse it
-                return tuple(number * shape[0] // count for number in range(count))
-            raise refusal(self, [shape], error) from None
+        with refusing(self, [shape], ZeroDivisionError):
+            try:
+                indices = sampler.sample_frames(metadata=self.metadata(shape, None), **sampling)
+            except (ValueError, ZeroDivisionError):
+                if shape[0] >= count:
+                    raise
+                return _evenly(count, shape[0])  # some processors repeat the frames of so short a clip, and some refuse
         return tuple(min(int(index), shape[0] - 1) for index in indices)
 
     def fit(self, shape: Shape, frame: np.ndarray) -> np.ndarray:
@@ -81,9 +82,9 @@ class VideoAdapter(MediaAdapter):
         return frame if frame.shape[:2] == shape[1:3] else resize(frame, shape[1:3], filter_of(self.video_processor))
 
     def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
-        return super().sized(
-            shape, whole, limits if limits.tokens and self._follows_size else limits._replace(tokens=0)
-        )
+        if limits.tokens and not self._follows_size:
+            limits = limits._replace(tokens=0)
+        return super().sized(shape, whole, limits)
 
     @functools.cached_property
     def _follows_size(self) -> bool:
@@ -154,6 +155,10 @@ class ProcessorVideo(VideoAdapter, ByProcessor):
                 "too large", f"the processor would take over 4 GiB of {self.describe(shape)} at once; {FEWER_FRAMES}"
             )
         return np.zeros(size, np.uint8)
+
+
+def _evenly(count: int, frames: int) -> tuple[int, ...]:
+    return tuple(number * frames // count for number in range(count))
 
 
 def _as_mp4(frames: np.ndarray, rate: float) -> Playable:

@@ -29,7 +29,7 @@ _TAG = re.compile("<[^<>]+>")
 _WORD = re.compile(r"(?:AAA|QQQ|SSS|TTT|FFF)\d?")
 
 
-class _Trial(NamedTuple):
+class _Probe(NamedTuple):
     """A made-up chat. Its words must come out, each answer's within that answer and no others there."""
 
     messages: list[Message]
@@ -37,16 +37,16 @@ class _Trial(NamedTuple):
 
 
 _FEATURES = {
-    "tool definitions": _Trial([_QUESTION, _ANSWER], [{"type": "function", "function": _FUNCTION}]),
-    "tool calls": _Trial([*tool_round(), _QUESTION, _ANSWER]),
-    "several tool calls in one answer": _Trial(tool_round(calls=2)),
-    "text beside a tool call": _Trial(tool_round(text="AAA4")),
-    "a system turn": _Trial([turn("system", "SSS"), _QUESTION, _ANSWER]),
-    "a later system turn": _Trial([_QUESTION, _ANSWER, turn("system", "SSS"), *two_rounds()[2:]]),
-    "several system turns": _Trial(
+    "tool definitions": _Probe([_QUESTION, _ANSWER], [{"type": "function", "function": _FUNCTION}]),
+    "tool calls": _Probe([*tool_round(), _QUESTION, _ANSWER]),
+    "several tool calls in one answer": _Probe(tool_round(calls=2)),
+    "text beside a tool call": _Probe(tool_round(text="AAA4")),
+    "a system turn": _Probe([turn("system", "SSS"), _QUESTION, _ANSWER]),
+    "a later system turn": _Probe([_QUESTION, _ANSWER, turn("system", "SSS"), *two_rounds()[2:]]),
+    "several system turns": _Probe(
         [turn("system", "SSS1"), _QUESTION, _ANSWER, turn("system", "SSS2"), *two_rounds()[2:]]
     ),
-    "two user turns in a row": _Trial([_QUESTION, *two_rounds()[:2]]),
+    "two user turns in a row": _Probe([_QUESTION, *two_rounds()[:2]]),
 }
 _ROLES = {
     "user": two_rounds(),
@@ -145,8 +145,7 @@ class Template:
 
     def render_document(self, conversation: Conversation) -> str:
         """A document's text, still escaped, with its media written as in a chat."""
-        parts = conversation.messages[0]["content"]
-        own = "".join(part.get("text", "") for part in parts)
+        parts, own = conversation.messages[0]["content"], _text_of(conversation.messages[0])
         if self.marks.has_end_token and self.marks.opening in own and self.marks.closing in own:
             raise EveryRankFault(
                 "template",
@@ -298,7 +297,7 @@ class Template:
     def _answers(self, messages: list[Message]) -> list[str]:
         return self._pieces(messages)[1::2]
 
-    def _split(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
+    def _context_and_answers(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
         """A made-up chat's text outside its answers and inside them."""
         pieces = self._pieces(messages, tools)
         return " ".join(pieces[::2]), " ".join(pieces[1::2])
@@ -320,10 +319,10 @@ class Template:
     def _chat_tokens(self, special: list[str]) -> list[str]:
         """Those that the template writes around answers. Those that answers hold are the model's to write."""
         opening, prefill = self.marks.opening, self.marks.prefills[self.marks.opening].rstrip()
-        plain = self._split(two_rounds())[0].replace(opening + prefill, opening)
-        trials = [self._split(trial.messages, trial.tools) for trial in _FEATURES.values()]
-        outside = " ".join(text for text, _ in trials)
-        inside = " ".join([prefill, *(text for _, text in trials)])
+        plain = self._context_and_answers(two_rounds())[0].replace(opening + prefill, opening)
+        probes = [self._context_and_answers(probe.messages, probe.tools) for probe in _FEATURES.values()]
+        outside = " ".join(text for text, _ in probes)
+        inside = " ".join([prefill, *(text for _, text in probes)])
         special = [token for token in special if token not in THINK]
         around = [token for token in special if token in plain or (token in outside and token not in inside)]
         return around + self._thinking_switches(special)

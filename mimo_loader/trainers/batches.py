@@ -93,7 +93,7 @@ class TrainingBatches:
                 "The checkpoint has no loader state, so going on from it would repeat samples. Resume from one that "
                 "was saved with this loader, or load only its weights and start a new run."
             )
-        saved = _upgraded(saved)
+        _check_version(saved)
         if (size := saved["global_batch_size"]) != global_batch_size(self.loader.config):
             raise StateError(
                 f"The run's global batch size is {size}, and the config's {global_batch_size(self.loader.config)}, so "
@@ -110,7 +110,8 @@ class TrainingBatches:
 
     def keep_epoch_length(self, saved: Mapping[str, Any]) -> None:
         """A run's end and its schedule are counted in epochs, so these stay as they were when it began."""
-        self._length = _upgraded(saved)["epoch_steps"] * self.accumulation
+        _check_version(saved)
+        self._length = saved["epoch_steps"] * self.accumulation
 
     def _draw(self) -> None:
         """A whole global batch, since its first loss needs the tokens of all. Every rank is here at the same step."""
@@ -150,8 +151,8 @@ def accumulation_of(config: LoaderConfig, given: int = 1, name: str = "") -> int
     return steps
 
 
-def telling_balancer(config: LoaderConfig, ranks_meet: bool) -> LoaderConfig:
-    """Whether the framework makes its ranks meet at every micro-batch, unless the config says so itself."""
+def with_sharded_default(config: LoaderConfig, ranks_meet: bool) -> LoaderConfig:
+    """Tells the balancer whether the framework's ranks meet at every micro-batch, unless the config says so."""
     return dataclasses.replace(config, sharded=ranks_meet) if config.sharded is None else config
 
 
@@ -180,11 +181,9 @@ def _pairs_in(batch: Batch) -> int:
     return len(batch["input_ids"]) // 2 if "completion_mask" in batch and batch.num_supervised_tokens else 0
 
 
-def _upgraded(saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A checkpoint's entry in today's format, which is the only one so far."""
+def _check_version(saved: Mapping[str, Any]) -> None:
     if saved.get("version") != _VERSION:
         raise StateError(
             f"The checkpoint's loader state has version {saved.get('version')!r}, and this release reads "
             f"{_VERSION}; upgrade mimo-loader to the release that wrote it."
         )
-    return saved

@@ -15,30 +15,30 @@ from ..errors import ConfigError
 from ..models.checks import check_loaded_model
 from ..models.processor import load_processor
 from .batches import check_config
-from .dpo import is_dpo
+from .trl import is_dpo, trl_bases
 
-# What each would change is the loader's to do, under the config's key that stands beside it.
+# The trainers' arguments that the loader cannot honour, and what to do instead.
 _REFUSED = {
-    "chat_template_path": "processor, as one that has this template",
-    "data_seed": "order.seed",
-    "eval_packing": "packing",
-    "max_length": "seq_length",
-    "packing": "packing",
-    "padding_free": "packing",
-    "per_device_train_batch_size": "micro_batch_size",
+    "chat_template_path": "give the LoaderConfig a processor that has this template",
+    "data_seed": "set the LoaderConfig's order.seed",
+    "dataset_text_field": "name that column in the dataset's columns",
+    "eval_packing": "set the LoaderConfig's packing",
+    "max_length": "set the LoaderConfig's seq_length",
+    "packing": "set the LoaderConfig's packing",
+    "pad_to_multiple_of": "for rows of one length, set the LoaderConfig's pad_to_seq_length",
+    "pad_token": "set the pad token in the LoaderConfig's processor",
+    "padding_free": "unless the rows are preference pairs, set the LoaderConfig's packing",
+    "per_device_train_batch_size": "set the LoaderConfig's micro_batch_size",
+    "precompute_ref_log_probs": "let the reference run in each step; with PEFT it needs no second model",
+    "train_sampling_strategy": "set the LoaderConfig's order, or balance=True to even out lengths",
+    "truncation_mode": "let the LoaderConfig's seq_length and its dataset's overlong decide what is cut",
 }
-# These change only the speed.
+# These get only a warning, since the run is right without them.
 _OVERRULED = {
-    "dataloader_num_workers": "workers.num_workers",
-    "per_device_eval_batch_size": "micro_batch_size",
-}
-# DPOConfig's, each with the values that ask nothing of the loader, and what else to do.
-_REFUSED_FOR_DPO = {
-    "pad_to_multiple_of": (("auto", None), "for rows of one length, set the LoaderConfig's pad_to_seq_length"),
-    "pad_token": ((None,), "set the pad token in the LoaderConfig's processor"),
-    "padding_free": ((False,), "each side of a pair has a padded row"),
-    "precompute_ref_log_probs": ((False,), "the reference runs in each step, and with PEFT it needs no second model"),
-    "truncation_mode": (("keep_start",), "the LoaderConfig's seq_length and its dataset's overlong decide what is cut"),
+    "average_tokens_across_devices": "take the loss as the mean over the whole global batch",
+    "dataloader_num_workers": "set the LoaderConfig's workers.num_workers",
+    "ignore_data_skip": "let a resume seek, which takes no time",
+    "per_device_eval_batch_size": "set the LoaderConfig's micro_batch_size",
 }
 
 
@@ -55,12 +55,6 @@ def check_objective(trainer: object, config: LoaderConfig) -> None:
             f"objective='preference' serves pairs without labels, and {type(trainer).__name__} has no loss for them; "
             "use `class Mine(MimoTrainer, trl.DPOTrainer)`, or put a class with your own compute_loss in its place."
         )
-
-
-def check_dpo_arguments(args: Any) -> None:
-    for name, (harmless, advice) in _REFUSED_FOR_DPO.items():
-        if (value := getattr(args, name, harmless[0])) not in harmless:
-            raise ConfigError(f"{name}={value!r} cannot be honoured on the loader's pairs. Leave it out; {advice}.")
 
 
 def check_arguments(args: Any, options: dict[str, Any], config: LoaderConfig | None, dp: int) -> None:
@@ -84,8 +78,24 @@ def check_arguments(args: Any, options: dict[str, Any], config: LoaderConfig | N
     }
     if found := [reason for reason, holds in refusals.items() if holds]:
         raise ConfigError(f"MimoTrainer cannot run: {found[0]}.")
-    if config:
-        _check_against(args, config, dp)
+    if config is None:
+        return
+    agreeing = {
+        "average_tokens_across_devices": not options.get("compute_loss_func"),  # with which Trainer honours it
+        "data_seed": config.order.seed,
+        "dataloader_num_workers": config.workers.num_workers,
+        "max_length": config.seq_length,
+        "per_device_eval_batch_size": config.micro_batch_size // dp,
+        "per_device_train_batch_size": config.micro_batch_size // dp,
+        "train_sampling_strategy": "sequential" if config.order.dataloader_type == "single" else None,
+    }
+    for field in dataclasses.fields(args):
+        name, advice = field.name, _REFUSED.get(field.name) or _OVERRULED.get(field.name)
+        if advice and (value := getattr(args, name)) not in (field.default, None, agreeing.get(name)):
+            message = f"{name}={value!r} has no effect on the loader. Leave it out, and {advice}."
+            if name in _REFUSED:
+                raise ConfigError(message)
+            warnings.warn(message, stacklevel=4)
 
 
 def set_batch_sizes(args: Any, per_device: int, accumulation: int) -> None:
@@ -103,7 +113,7 @@ def set_batch_sizes(args: Any, per_device: int, accumulation: int) -> None:
 
 def tp_size_of(trainer: object, module: object, args: Any) -> int:
     """That of a model which `from_pretrained` has split. Its TP peers must be neighbours."""
-    model = _pretrained_in(module)
+    model = pretrained_in(module)
     tp = getattr(model, "tp_size", None) or 1
     if tp == 1:
         return 1
@@ -113,16 +123,14 @@ def tp_size_of(trainer: object, module: object, args: Any) -> int:
         f"its TP peers are the ranks {peers}, and not neighbours; make tp the last dimension of its mesh": (
             peers != list(range(first, first + tp))
         ),
-        "TRL's trainers are served only with data parallelism; use FSDP or ZeRO, or MimoTrainer alone": is_trl(trainer),
+        "TRL's trainers are served only with data parallelism; use FSDP or ZeRO, or MimoTrainer alone": trl_bases(
+            trainer
+        ),
         "eval_use_gather_object would give each row once for every TP peer; turn it off": args.eval_use_gather_object,
     }
     if found := [reason for reason, holds in refusals.items() if holds]:
         raise ConfigError(f"The model is loaded with tp_size={tp}, but {found[0]}.")
     return tp
-
-
-def is_trl(trainer: object) -> bool:
-    return any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
 
 
 def check_model(
@@ -133,7 +141,7 @@ def check_model(
     parallelism: Any = None,
 ) -> None:
     """`deepspeed` is its JSON config, or empty. `tp` ranks get the same batch. `parallelism` is Accelerate's."""
-    model = _pretrained_in(module)
+    model = pretrained_in(module)
     loaded = getattr(getattr(model, "config", None), "distributed_config", None)
     # Each setting's size, and the size that is served.
     sizes = {
@@ -158,7 +166,7 @@ def check_model(
             check_loaded_model(config, load_processor(config), model.config, getattr(model, "use_kernels", False))
 
 
-def _pretrained_in(module: object) -> PreTrainedModel | None:
+def pretrained_in(module: object) -> PreTrainedModel | None:
     parts = module.modules() if isinstance(module, torch.nn.Module) else ()
     return next((own for own in parts if isinstance(own, PreTrainedModel)), None)
 
@@ -167,17 +175,3 @@ def is_sharded(module: torch.nn.Module, deepspeed: Mapping[str, Any]) -> bool:
     """By ZeRO-3, or already by FSDP2. A trainer knows whether it will apply FSDP itself."""
     is_zero3 = deepspeed.get("zero_optimization", {}).get("stage") == 3
     return is_zero3 or any(isinstance(own, FSDPModule) for own in module.modules())
-
-
-def _check_against(args: Any, config: LoaderConfig, dp: int) -> None:
-    share = config.micro_batch_size // dp
-    agreeing = {"data_seed": config.order.seed, "max_length": config.seq_length}
-    agreeing |= {"per_device_train_batch_size": share, "per_device_eval_batch_size": share}
-    agreeing["dataloader_num_workers"] = config.workers.num_workers
-    for field in dataclasses.fields(args):
-        name, key = field.name, _REFUSED.get(field.name) or _OVERRULED.get(field.name)
-        if key and (value := getattr(args, name)) not in (field.default, None, agreeing.get(name)):
-            message = f"{name}={value!r} has no effect on the loader. Leave it out, and set the LoaderConfig's {key}."
-            if name in _REFUSED:
-                raise ConfigError(message)
-            warnings.warn(message, stacklevel=4)

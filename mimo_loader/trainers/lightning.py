@@ -10,7 +10,14 @@ from ..errors import ConfigError, StateError
 from ..layout import LANGUAGE
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
-from .batches import CHECKPOINT_KEY, EvaluationBatches, TrainingBatches, accumulation_of, check_config, telling_balancer
+from .batches import (
+    CHECKPOINT_KEY,
+    EvaluationBatches,
+    TrainingBatches,
+    accumulation_of,
+    check_config,
+    with_sharded_default,
+)
 from .checks import check_model, is_sharded
 
 
@@ -58,7 +65,7 @@ class MimoDataModule(LightningDataModule):
                 )
             given = trainer.accumulate_grad_batches
             trainer.accumulate_grad_batches = accumulation_of(self._config, given, "accumulate_grad_batches")
-            config = telling_balancer(self._config, sharded or bool(self._deepspeed()))
+            config = with_sharded_default(self._config, sharded or bool(self._deepspeed()))
             self._opened["training"] = batches = TrainingBatches(config, *parallelism)
             self.loader = batches.loader
             for earlier in trainer.callbacks:  # a further fit() on the same data goes on in the stream

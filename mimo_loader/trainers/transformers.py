@@ -13,19 +13,19 @@ import numpy as np
 import torch
 import transformers
 from accelerate.utils import recursively_apply
-from transformers import EvalPrediction, PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import EvalPrediction, PreTrainedModel, Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from ..batch.rows import IGNORED
 from ..common import patched
 from ..config import LoaderConfig
-from ..errors import ConfigError
+from ..errors import ConfigError, StateError
 from ..layout import check_micro_batch
 from ..loader import MimoLoader
 from ..loader.iteration import truncate_like
 from ..models.processor import load_processor
-from . import dpo
+from . import trl
 from .batches import (
     CHECKPOINT_KEY,
     EvaluationBatches,
@@ -33,20 +33,18 @@ from .batches import (
     WeightedBatch,
     accumulation_of,
     loss_terms,
-    telling_balancer,
     weighted_loss,
+    with_sharded_default,
 )
 from .checks import (
     check_arguments,
-    check_dpo_arguments,
     check_model,
     check_objective,
     is_sharded,
-    is_trl,
+    pretrained_in,
     set_batch_sizes,
     tp_size_of,
 )
-from .towers import encoding_once
 
 
 class MimoTrainer(Trainer):
@@ -62,7 +60,7 @@ class MimoTrainer(Trainer):
 
     loader: MimoLoader
 
-    @dpo.taking_reference
+    @trl.taking_reference
     def __init__(
         self,
         model: Any = None,
@@ -73,18 +71,17 @@ class MimoTrainer(Trainer):
         accept_changes: bool = False,
         **options: Any,
     ) -> None:
-        args = args or (dpo.default_arguments() if dpo.is_dpo(self) else TrainingArguments())
+        args = args or trl.default_arguments(self)
         held_out = eval_dataset.values() if isinstance(eval_dataset, dict) else [eval_dataset]
         configs = [own for own in (train_dataset, *held_out) if own is not None]
         for config in configs:
             check_objective(self, config)
         first = next(iter(configs), None)
-        if dpo.is_dpo(self):
-            check_dpo_arguments(args)
-            args.pad_to_multiple_of = None  # TRL would turn "auto" into 128, and `args` could not be used again
         self._tp = tp_size_of(self, model, args)
         dp = args.world_size // self._tp
         check_arguments(args, options, first, dp)
+        if hasattr(args, "pad_to_multiple_of"):  # TRL would turn "auto" into 128, and `args` could not be used again
+            args.pad_to_multiple_of = None
         if first is not None:  # so that checkpoints hold the processor that was trained with
             options["processing_class"] = copy.deepcopy(load_processor(first).stock)
         if getattr(args, "assistant_only_loss", False):  # the loader does that, and TRL would ask it of the stand-in
@@ -113,6 +110,12 @@ class MimoTrainer(Trainer):
             self.label_smoother: Any = functools.partial(self.label_smoother, shift_labels=True)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        if resume_from_checkpoint and (self._tp > 1 or getattr(self, "is_distributed_loading_by_transformers", False)):
+            raise StateError(
+                "Trainer cannot resume a model that from_pretrained has split, since it saves no optimizer state for "
+                "one. Load the checkpoint's weights and start a new run. For a run that must resume, use Trainer's "
+                "fsdp or deepspeed, or Lightning's ModelParallelStrategy."
+            )
         self._keeper.resumed = _saved_in(resume_from_checkpoint, self.args.output_dir)
         if self._keeper.resumed and getattr(self.args, "sync_ref_model", False):
             warnings.warn(
@@ -137,9 +140,9 @@ class MimoTrainer(Trainer):
         if self.train_dataset is None:
             raise ConfigError("There is nothing to train on; pass a LoaderConfig as train_dataset.")
         ranks, rank, sharded, tp = self._parallelism()
-        gathers = is_trl(self)  # its metrics, at every micro-batch
+        gathers = bool(trl.trl_bases(self))  # its metrics, at every micro-batch
         syncs = self.is_deepspeed_enabled or self.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-        config = telling_balancer(self.train_dataset, sharded or gathers or syncs)
+        config = with_sharded_default(self.train_dataset, sharded or gathers or syncs)
         self._keeper.batches = TrainingBatches(config, ranks, rank, sharded, tp)
         if self._keeper.resumed:  # Trainer counts its steps before it loads its state
             self._keeper.batches.keep_epoch_length(self._keeper.resumed)
@@ -182,11 +185,11 @@ class MimoTrainer(Trainer):
         own_tokens = torch.tensor(max(1, inputs.num_supervised_tokens), device=self.args.device)
         with contextlib.ExitStack() as stack:
             stack.enter_context(patched(self.args, "average_tokens_across_devices", False))
-            if dpo.is_dpo(self):
-                stack.enter_context(dpo.metrics_by_pairs(self, inputs.num_pairs))
+            if trl.is_dpo(self):
+                stack.enter_context(trl.metrics_by_pairs(self, inputs.num_pairs))
                 # With dropout the sides' embeddings differ, and a compiled model would be traced again in each step.
                 if self.args.disable_dropout and not self.args.torch_compile:
-                    stack.enter_context(encoding_once(self.model, self.ref_model))
+                    stack.enter_context(trl.encoding_once(pretrained_in(self.model), pretrained_in(self.ref_model)))
             result = super().compute_loss(model, inputs, return_outputs, own_tokens if counts_itself else None)
         loss = weighted_loss(result[0] if return_outputs else result, inputs)
         if self._evaluated is not None:

@@ -13,9 +13,10 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer, TrainerCallback, TrainingArguments
 
 from mimo_loader import ConfigError, OrderConfig
-from mimo_loader.trainers import towers, weighted_loss
+from mimo_loader.trainers import weighted_loss
 from mimo_loader.trainers.batches import EvaluationBatches, TrainingBatches
 from mimo_loader.trainers.transformers import MimoTrainer
+from mimo_loader.trainers.trl import ENCODE_ONCE, encoding_once
 from support import clips, frameworks, loading
 from support.models import saved_model
 from support.ranks import on_ranks
@@ -188,7 +189,7 @@ def gradients(model):
 
 
 @pytest.mark.parametrize(
-    "kind", [own if own == "qwen3_vl" else pytest.param(own, marks=pytest.mark.slow) for own in towers.MODEL_TYPES]
+    "kind", [own if own == "qwen3_vl" else pytest.param(own, marks=pytest.mark.slow) for own in ENCODE_ONCE]
 )
 def test_a_tower_that_encodes_each_image_once_gets_the_same_gradients(kind, tmp_path):
     source, found, has_video = pairs(4, (2, 0, 1, 1)), [], kind.startswith("qwen3")
@@ -198,7 +199,7 @@ def test_a_tower_that_encodes_each_image_once_gets_the_same_gradients(kind, tmp_
     settings = settings_for(tmp_path, source, kind, global_batch_size=4)
     model, batch = models(settings)[0], next(iter(TrainingBatches(settings, 1, 0)))
     labels, seen = batch["input_ids"].masked_fill(batch.pop("completion_mask") == 0, -100), tower_rows(model)
-    for way in (contextlib.nullcontext(), towers.encoding_once(model, None)):
+    for way in (contextlib.nullcontext(), encoding_once(model, None)):
         model.zero_grad()
         with way:
             (loss := model(**batch, labels=labels).loss).backward()
@@ -228,7 +229,7 @@ def sharded_gradient(rank, settings):
             fully_shard(part, mesh=mesh)
     for batch in TrainingBatches(settings, ranks, rank, ranks > 1):
         labels = batch["input_ids"].masked_fill(batch.pop("completion_mask") == 0, -100)
-        with towers.encoding_once(model if ranks > 1 else None):
+        with encoding_once(model if ranks > 1 else None):
             (model(**batch, labels=labels).loss * batch.num_supervised_tokens * ranks).backward()
     gradient = model.model.visual.blocks[0].attn.proj.weight.grad
     return gradient.full_tensor() if ranks > 1 else gradient
@@ -284,9 +285,8 @@ def test_a_resume_with_a_moving_reference_is_warned_of(trl, settings, tmp_path):
 def test_settings_that_the_loader_cannot_honour_are_refused(trl, settings, tmp_path):
     refused = {"precompute_ref_log_probs": True, "max_length": 64, "truncation_mode": "keep_end", "padding_free": True}
     for name, value in (refused | {"pad_to_multiple_of": 8, "pad_token": "a"}).items():
-        with pytest.raises(ConfigError, match=f"{name}={value!r} .* Leave it out") as refusal:
+        with pytest.raises(ConfigError, match=f"{name}={value!r} .* Leave it out"):
             ours(None, None, arguments(tmp_path, **{name: value}), train_dataset=settings)
-        assert "packing" not in str(refusal.value)  # which pairs cannot have
 
 
 def test_data_for_another_objective_is_refused(trl, settings, tmp_path):

@@ -247,18 +247,36 @@ def test_smoothed_labels_are_shifted_and_checkpoints_hold_the_processor_in_use(s
     assert AutoProcessor.from_pretrained(tmp_path / "saved").image_processor.rescale_factor == 0.5
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("trl", [False, WITH_TRL])
 def test_settings_that_the_loader_would_pass_over_are_named(settings, tmp_path, trl):
-    refused = {"data_seed": 7, "per_device_train_batch_size": 2}
+    refused = {"data_seed": 7, "per_device_train_batch_size": 2, "train_sampling_strategy": "group_by_length"}
     if trl:
         refused |= {"max_length": 16, "packing": True, "chat_template_path": "a.jinja", "completion_only_loss": False}
+        refused |= {"dataset_text_field": "a", "pad_to_multiple_of": 8, "pad_token": "a", "truncation_mode": "keep_end"}
     for name, value in refused.items():
         with pytest.raises(ConfigError, match=name):
             trainer_for(settings, tmp_path, trl=trl, **{name: value})
     with pytest.raises(ConfigError, match="processing_class would be saved"):
         trainer_for(settings, tmp_path, {"processing_class": AutoProcessor.from_pretrained(settings.processor)}, trl)
-    with pytest.warns(UserWarning, match="dataloader_num_workers=2 has no effect"):
-        trainer_for(settings, tmp_path, trl=trl, dataloader_num_workers=2, data_seed=settings.order.seed)
+    overruled = {"dataloader_num_workers": 2, "ignore_data_skip": True, "average_tokens_across_devices": False}
+    with pytest.warns(UserWarning) as warned:
+        trainer = trainer_for(settings, tmp_path, trl=trl, data_seed=settings.order.seed, **overruled)
+    assert {str(own.message).partition("=")[0] for own in warned} >= overruled.keys()
+
+    trainer.is_distributed_loading_by_transformers = True
+    with pytest.raises(StateError, match="cannot resume a model that from_pretrained has split"):
+        trainer.train(resume_from_checkpoint=True)
+
+
+@pytest.mark.skipif(not has_trl(), reason="needs TRL")
+def test_without_arguments_trls_trainer_has_its_own_defaults(settings, tmp_path, monkeypatch):
+    import trl
+
+    monkeypatch.setattr(trl, "SFTConfig", functools.partial(trl.SFTConfig, tmp_path, use_cpu=True, bf16=False))
+    model = AutoModelForImageTextToText.from_pretrained(settings.processor)
+    trainer = type("Own", (MimoTrainer, trl.SFTTrainer), {})(model, train_dataset=settings)
+    assert trainer.args.learning_rate == trl.SFTConfig().learning_rate != TrainingArguments.learning_rate
 
 
 @pytest.mark.slow

@@ -174,6 +174,5 @@ def _save_whole(model: Any, unread: set[str], source: str, folder: str) -> None:
     if hasattr(whole, "thinker_config"):
         whole.thinker_config, whole.dtype = model.config, model.dtype
         whole.save_pretrained(folder)
-        voices = cached_file(source, "spk_dict.pt", _raise_exceptions_for_missing_entries=False)
-        if voices:
+        if voices := cached_file(source, "spk_dict.pt", _raise_exceptions_for_missing_entries=False):
             Path(folder, "spk_dict.pt").write_bytes(Path(voices).read_bytes())

@@ -18,7 +18,6 @@ from ..cpu import cpu_mode
 from ..encoders import encoder_inputs
 from ..timeouts import group_timeout, groups_with_timeout
 from . import checkpoints, pretrained, tiny
-from .checkpoints import export
 from .dpo import PreferenceTrainer
 from .groups import Grids
 from .launch import has_gpus_for
@@ -86,7 +85,7 @@ def _loop(options: TrainOptions, loader: MimoLoader, held_out: Validation | None
             validate(iteration)
     report.summary()
     if options.output_dir:
-        export(options, trainer, load_processor(config).stock)
+        checkpoints.export(options, trainer, load_processor(config).stock)
 
 
 def _try_heaviest(trainer: Trainer, optimizer: Optimizer, loader: MimoLoader, micro_batches: int) -> None:

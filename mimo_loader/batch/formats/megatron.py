@@ -29,23 +29,20 @@ class MegatronFormat(BatchFormat):
     one_tensor_per_module, shares_media, empty_fields = True, True, MEGATRON_FIELDS
 
     def text_fields(self, rows: TokenRows, samples: list[Sample]) -> dict[str, Any]:
-        sequences, wanted = rows.sequences, self.inputs.fields
-        ids = rows.fill([sequence.ids for sequence in sequences], self.processor.builder.pad_id)
+        ids, wanted = rows.input_ids(self.processor), self.inputs.fields
         fields: dict[str, Any] = {"input_ids": ids}
         shared = self._embedding_indices(samples)
-        if "position_ids" not in wanted:  # an encoder counts its rows by the placeholders, so repeats must not show
+        if "position_ids" in wanted:
+            fields["position_ids"] = rows.positions(self.processor)
+        else:  # an encoder counts its rows by the placeholders, so repeats must not show
             for key, indices in shared.items():
                 places = self._token_indices(ids.ravel())[key]
                 ids.flat[np.delete(places, np.unique(indices, return_index=True)[1])] = self.processor.builder.pad_id
-        if "position_ids" in wanted:
-            fields["position_ids"] = rows.positions(self.processor)
         if "labels" in wanted:
-            fields["labels"] = rows.labels(shift=1)
-            fields["loss_mask"] = rows.fill([sequence.weights[1:] for sequence in sequences], 0, np.float32)
+            fields |= rows.megatron_targets()
         if rows.packed:
-            fields["cu_seqlens"] = np.cumsum([[0, *(len(own.ids) for own in sequences)]], axis=1, dtype=np.int32)
-            fields["cu_seqlens_padded"] = padded = rows.bounds()[None]
-            fields["max_seqlen"] = np.diff(padded).max(axis=1)
+            fields["cu_seqlens"], fields["cu_seqlens_padded"] = rows.unpadded_bounds()[None], rows.bounds()[None]
+            fields["max_seqlen"] = np.array([rows.max_seqlen()])
         # An encoder counts its rows by its own placeholder, and must be told where it also takes another.
         if any(self.inputs.hosts[name] != name for sample in samples for name, _ in sample.encoded.values()):
             wanted += ("modality_token_indices",)

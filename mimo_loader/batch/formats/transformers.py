@@ -83,7 +83,7 @@ class TransformersFormat(BatchFormat):
     def text_fields(self, rows: TokenRows, samples: list[Sample]) -> dict[str, Any]:
         """The model shifts `labels` itself. It cannot do that, nor derive positions, for a row that CP has cut."""
         sequences, processor = rows.sequences, self.processor
-        ids = rows.fill([sequence.ids for sequence in sequences], processor.builder.pad_id)
+        ids = rows.input_ids(processor)
         fields: dict[str, Any] = {"input_ids": ids, "labels": rows.labels()}
         if self.config.objective == "preference":
             fields["completion_mask"] = (fields.pop("labels") != IGNORED).astype(np.int64)
@@ -97,12 +97,12 @@ class TransformersFormat(BatchFormat):
         # transformers keeps packed samples apart by their restarting positions, if it has no mask and no cache.
         positions = rows.positions(processor)
         if positions.ndim == 3:
-            positions = np.concatenate([rows.counting()[None].astype(positions.dtype), positions])
+            positions = np.concatenate([rows.counted_positions()[None].astype(positions.dtype), positions])
         if takes_bounds(processor.family.model_config):
             fields |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), rows.bounds())
-            fields |= dict.fromkeys(("max_length_q", "max_length_k"), int(np.diff(rows.bounds()).max()))
+            fields |= dict.fromkeys(("max_length_q", "max_length_k"), int(rows.max_seqlen()))
         if has_linear_kernels(processor.family.model_config):
-            fields["seq_idx"] = rows.numbers()
+            fields["seq_idx"] = rows.seq_idx()
         return {**fields, "position_ids": positions, "use_cache": False}
 
     def with_media(self, fields: dict[str, Any], media: dict[str, dict[str, torch.Tensor]]) -> dict[str, Any]:

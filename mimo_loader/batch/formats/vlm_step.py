@@ -30,20 +30,13 @@ class VlmStepFormat(BatchFormat):
 
     def text_fields(self, rows: TokenRows, samples: list[Sample]) -> dict[str, Any]:
         """Every stage has the ids, from which a model may derive its positions or its mask."""
-        sequences, processor = rows.sequences, self.processor
-        ids = rows.fill([sequence.ids for sequence in sequences], processor.builder.pad_id)
-        fields: dict[str, Any] = {"input_ids": ids, "position_ids": rows.positions(processor)}
-        fields |= dict.fromkeys(("attention_mask", "labels", "loss_mask"))
-        if "labels" in self.inputs.fields:
-            fields["labels"] = rows.labels(shift=1)
-            fields["loss_mask"] = rows.fill([sequence.weights[1:] for sequence in sequences], 0, np.float32)
-        if rows.packed:
-            bounds = np.cumsum([0, *(len(sequence.ids) for sequence in sequences)], dtype=np.int32)
+        processor, ids = self.processor, rows.input_ids(self.processor)
+        fields: dict[str, Any] = {"input_ids": ids, "position_ids": rows.positions(processor), "attention_mask": None}
+        fields |= rows.megatron_targets() if "labels" in self.inputs.fields else {"labels": None, "loss_mask": None}
+        for side in ("q", "kv") if rows.packed else ():
+            fields[f"cu_seqlens_{side}"], fields[f"cu_seqlens_{side}_padded"] = rows.unpadded_bounds(), rows.bounds()
             # A tensor, so that it stays on the host, where the step reads it.
-            longest = torch.tensor(np.diff(rows.bounds()).max())
-            for side in ("q", "kv"):
-                fields |= {f"cu_seqlens_{side}": bounds, f"cu_seqlens_{side}_padded": rows.bounds()}
-                fields[f"max_seqlen_{side}"] = longest
+            fields[f"max_seqlen_{side}"] = torch.tensor(rows.max_seqlen())
         visual = {} if self.inputs.decodes[LANGUAGE] else self._grids(samples)
         if "mm_token_type_ids" in processor.type_fields:
             visual["mm_token_type_ids"] = processor.builder.token_types(ids)

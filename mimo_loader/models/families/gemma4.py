@@ -6,7 +6,7 @@ from typing import Any
 from ...text.sequence import Expansion
 from ..audio import ProcessorAudio
 from ..bare_images import general_images
-from ..family import Family, Way, is_a
+from ..family import AdapterFactory, Family, is_a
 from ..video import ProcessorVideo
 
 
@@ -15,7 +15,7 @@ def family_for(processor: Any) -> type[Family] | None:
 
 
 class Gemma4(Family):
-    def offers(self) -> dict[str, list[Way]]:
+    def offers(self) -> dict[str, list[AdapterFactory]]:
         return {"images": [general_images], "audio": [Gemma4Audio, ProcessorAudio], "video": [ProcessorVideo]}
 
 

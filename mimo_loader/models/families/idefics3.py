@@ -16,7 +16,7 @@ from ...media.video import VideoShape, rate_of, sampling_of
 from ...text.sequence import Expansion
 from ..bare_call import BareCall
 from ..bare_images import general_images
-from ..family import Family, MediaAdapter, Playable, Way, is_a
+from ..family import AdapterFactory, Family, MediaAdapter, Playable, is_a
 from ..images import ImageAdapter, ProcessorImages, mean_and_std, resize, resize_with
 from ..video import ProcessorVideo, VideoAdapter
 
@@ -30,8 +30,8 @@ def family_for(processor: Any) -> type[Family] | None:
 class Idefics3(Family):
     why_untuned = "this model's needs backend='torchvision' in processor_kwargs"
 
-    def offers(self) -> dict[str, list[Way]]:
-        images: dict[str, list[Way]] = {"images": [TunedIdefics3Images, general_images]}
+    def offers(self) -> dict[str, list[AdapterFactory]]:
+        images: dict[str, list[AdapterFactory]] = {"images": [TunedIdefics3Images, general_images]}
         return {**images, "video": [_video]} if is_a(self.processor, "SmolVLMProcessor") else images
 
 

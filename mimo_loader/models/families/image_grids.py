@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..bare_images import general_images
-from ..family import Family, Way, is_a
+from ..family import AdapterFactory, Family, is_a
 
 _PROCESSORS = (
     "Glm4vProcessor",
@@ -36,5 +36,5 @@ class ImageGrids(Family):
         "cosmos3_edge",
     )
 
-    def offers(self) -> dict[str, list[Way]]:
+    def offers(self) -> dict[str, list[AdapterFactory]]:
         return {"images": [general_images]}

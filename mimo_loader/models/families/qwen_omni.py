@@ -9,7 +9,7 @@ import numpy as np
 from ...media import Shape
 from ...media.containers import MAX_SECONDS
 from ...text.sequence import Expansion, GridPositions, TokenSequence
-from ..family import Family, Items, Shapes, Way, is_a
+from ..family import AdapterFactory, Family, Items, Shapes, is_a
 from ..images import grid_positions
 from .qwen_vl import Qwen2Video, QwenVL
 from .whisper_audio import WhisperAudio
@@ -25,10 +25,10 @@ class QwenOmni(QwenVL):
     interleaves_sound = True
     position_models: ClassVar[tuple[str, ...]] = ("qwen2_5_omni", "qwen2_5_omni_thinker")
 
-    def offers(self) -> dict[str, list[Way]]:
+    def offers(self) -> dict[str, list[AdapterFactory]]:
         return {**super().offers(), "video": [OmniVideo], "audio": [OmniAudio]}
 
-    def overrules_positions(self, samples: Sequence[TokenSequence]) -> bool:
+    def overrules_positions(self, sequences: Sequence[TokenSequence]) -> bool:
         """The model's own fail where one video is silent and one is not."""
         return self.config.use_audio_in_video
 
@@ -37,7 +37,7 @@ class Qwen3Omni(QwenOmni):
     position_type = np.float32
     position_models = ("qwen3_omni_moe", "qwen3_omni_moe_thinker")
 
-    def offers(self) -> dict[str, list[Way]]:
+    def offers(self) -> dict[str, list[AdapterFactory]]:
         return {**super().offers(), "video": [Omni3Video], "audio": [Omni3Audio]}
 
 

@@ -19,7 +19,7 @@ from ...media.video import MODALITY as VIDEO
 from ...media.video import VideoShape, rate_of, sampling_of
 from ...text.sequence import Expansion, GridPositions, TokenSequence
 from ..bare_images import general_images
-from ..family import Family, Items, MediaAdapter, Playable, Shapes, Way, is_a, refusal
+from ..family import AdapterFactory, Family, Items, MediaAdapter, Playable, Shapes, is_a, refusing
 from ..images import ImageAdapter, grid_positions, mean_and_std, resize, resize_with, still_grid
 from ..video import FEWER_FRAMES, VideoAdapter
 
@@ -41,15 +41,15 @@ class QwenVL(Family):
         *("qwen4", "qwen4_exp", "qwen4_moe", "cosmos3_omni"),
     )
 
-    def offers(self) -> dict[str, list[Way]]:
-        video: list[Way] = [Qwen2Video]
+    def offers(self) -> dict[str, list[AdapterFactory]]:
+        video: list[AdapterFactory] = [Qwen2Video]
         if is_a(self.processor, "Qwen3VLProcessor"):
             video = [functools.partial(Qwen3Video, bracketed=bracketed) for bracketed in (True, False)]
         return {"images": [TunedQwenImages, _untuned_images], "video": video}
 
-    def overrules_positions(self, samples: Sequence[TokenSequence]) -> bool:
+    def overrules_positions(self, sequences: Sequence[TokenSequence]) -> bool:
         """Older versions start the text after a video within the video's time, and 5.6 rounds a grid's seconds."""
-        has_video = any(span.modality == "video" for sample in samples for span in sample.spans)
+        has_video = any(span.modality == "video" for sequence in sequences for span in sequence.spans)
         return has_video and self.model_config.get("model_type") in ("qwen2_vl", "qwen2_5_vl")
 
     def likely_layer_types(self) -> list[str]:
@@ -83,11 +83,7 @@ class TunedQwenImages(ImageAdapter):
         self._side = settings.patch_size * settings.merge_size  # pixels for one placeholder
         self._limits = settings.size["shortest_edge"], settings.size["longest_edge"]
         self._resize = lambda height, width, *limits: smart_resize(height, width, self._side, *limits)
-        self._fit = functools.lru_cache(
-            4096
-        )(  # a fitted shape has its final size
-            lambda shape: shape[:2] if len(shape) > 2 else self._resize(*shape, *self._limits)
-        )
+        self._fit = functools.lru_cache(4096)(self._final_size)
         self._expansion = functools.lru_cache(1024)(
             lambda grid: Expansion(self.marker * math.prod(grid), (still_grid(*grid),))
         )
@@ -98,20 +94,16 @@ class TunedQwenImages(ImageAdapter):
             raise ValueError("it has other pixel limits than its image processor")
 
     def measure(self, shapes: Sequence[Shape]) -> list[Expansion]:
-        try:
+        with refusing(self, shapes):
             grids = [(height // self._side, width // self._side) for height, width in map(self._fit, shapes)]
-        except ValueError as error:
-            raise refusal(self, shapes, error) from None
         return list(map(self._expansion, grids))
 
     def count(self, shape: Shape) -> int:
         return math.prod(self._fit(shape)) // self._side**2 if len(shape) > 2 else super().count(shape)
 
     def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
-        try:
+        with refusing(self, [limits.resized(*shape)]):
             return _sized(whole, limits, self._limits, self._side, self._resize)._replace(limit=1)
-        except ValueError as error:
-            raise refusal(self, [limits.resized(*shape)], error) from None
 
     def first_resize(self, shape: Shape) -> Resize:
         return resize_with(self._fit(shape), self._settings.resample)
@@ -129,6 +121,10 @@ class TunedQwenImages(ImageAdapter):
         patch = self._settings.patch_size
         grids = [(1, height // patch, width // patch) for height, width in map(self._fit, shapes)]
         return {"image_grid_thw": np.array(grids)}
+
+    def _final_size(self, shape: Shape) -> Shape:
+        """A fitted shape has it already."""
+        return shape[:2] if len(shape) > 2 else self._resize(*shape, *self._limits)
 
 
 class QwenVideo(VideoAdapter):
@@ -178,10 +174,8 @@ class QwenVideo(VideoAdapter):
     def sized(self, shape: Shape, whole: Fit, limits: Limits) -> Fit:
         frames = len(self.indices(VIDEO.fitted(shape, whole)))
         resize, counted = functools.partial(self.fitted_size, frames), frames if self.limits_all_frames else 1
-        try:
+        with refusing(self, [shape]):
             return _sized(whole, limits, self.limits, self.side, resize, -(-frames // self.depth), counted)
-        except ValueError as error:
-            raise refusal(self, [shape], error) from None
 
     def sampler(self, shape: Shape) -> tuple[Any, dict[str, Any]]:
         """The video processor and its options, under a fitted shape's rate and most frames."""
@@ -234,10 +228,8 @@ class QwenVideo(VideoAdapter):
     def _fitted_size(self, shape: Shape) -> Shape:
         if sampling_of(shape):  # a fitted shape has its final size
             return shape[1:3]
-        try:
+        with refusing(self, [shape]):
             return self.fitted_size(len(self.indices(shape)), shape[1], shape[2], *self.limits)
-        except ValueError as error:
-            raise refusal(self, [shape], error) from None
 
 
 class Qwen2Video(QwenVideo):

@@ -10,7 +10,7 @@ from ...device import BatchDevice
 from ...media import Shape
 from ...text.sequence import Expansion
 from ..audio import AudioAdapter, ProcessorAudio
-from ..family import Family, Way, is_a
+from ..family import AdapterFactory, Family, is_a
 
 _SPARE_HOPS = 4  # of silence after a clip; from there on, every frame is the same
 
@@ -20,7 +20,7 @@ def family_for(processor: Any) -> type[Family] | None:
 
 
 class Qwen2Audio(Family):
-    def offers(self) -> dict[str, list[Way]]:
+    def offers(self) -> dict[str, list[AdapterFactory]]:
         return {"audio": [WhisperAudio, ProcessorAudio]}
 
 
