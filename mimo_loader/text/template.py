@@ -29,7 +29,7 @@ _TAG = re.compile("<[^<>]+>")
 _WORD = re.compile(r"(?:AAA|QQQ|SSS|TTT|FFF)\d?")
 
 
-class _Trial(NamedTuple):
+class _Probe(NamedTuple):
     """A made-up chat. Its words must come out, each answer's within that answer and no others there."""
 
     messages: list[Message]
@@ -37,12 +37,16 @@ class _Trial(NamedTuple):
 
 
 _FEATURES = {
-    "tool definitions": _Trial([_QUESTION, _ANSWER], [{"type": "function", "function": _FUNCTION}]),
-    "tool calls": _Trial([*tool_round(), _QUESTION, _ANSWER]),
-    "several tool calls in one answer": _Trial(tool_round(calls=2)),
-    "text beside a tool call": _Trial(tool_round(text="AAA4")),
-    "a system turn": _Trial([turn("system", "SSS"), _QUESTION, _ANSWER]),
-    "a later system turn": _Trial([_QUESTION, _ANSWER, turn("system", "SSS"), *two_rounds()[2:]]),
+    "tool definitions": _Probe([_QUESTION, _ANSWER], [{"type": "function", "function": _FUNCTION}]),
+    "tool calls": _Probe([*tool_round(), _QUESTION, _ANSWER]),
+    "several tool calls in one answer": _Probe(tool_round(calls=2)),
+    "text beside a tool call": _Probe(tool_round(text="AAA4")),
+    "a system turn": _Probe([turn("system", "SSS"), _QUESTION, _ANSWER]),
+    "a later system turn": _Probe([_QUESTION, _ANSWER, turn("system", "SSS"), *two_rounds()[2:]]),
+    "several system turns": _Probe(
+        [turn("system", "SSS1"), _QUESTION, _ANSWER, turn("system", "SSS2"), *two_rounds()[2:]]
+    ),
+    "two user turns in a row": _Probe([_QUESTION, *two_rounds()[:2]]),
 }
 _ROLES = {
     "user": two_rounds(),
@@ -110,16 +114,7 @@ class Template:
     def escaped(self, conversation: Conversation) -> tuple[list[Message], Any]:
         """A chat's messages and tools, as `write` takes them."""
         messages, tools = conversation.messages, conversation.tools
-        callers = [message for message in messages if "tool_calls" in message]
-        used = {
-            "tool definitions": tools,
-            "tool calls": callers or any(message["role"] == "tool" for message in messages),
-            "several tool calls in one answer": callers and any(len(own["tool_calls"]) > 1 for own in callers),
-            "text beside a tool call": callers and any(_text_of(own).strip() for own in callers),
-            "a system turn": messages[0]["role"] == "system",
-            "a later system turn": any(message["role"] == "system" for message in messages[1:]),
-        }
-        if lost := [name for name, present in used.items() if present and not self.supports(name)]:
+        if lost := [name for name in _features_in(messages, tools) if not self.supports(name)]:
             raise EveryRankFault(
                 "template",
                 f"the row has {lost[0]}, which this model's chat template would drop, refuse, mix into an answer "
@@ -150,8 +145,7 @@ class Template:
 
     def render_document(self, conversation: Conversation) -> str:
         """A document's text, still escaped, with its media written as in a chat."""
-        parts = conversation.messages[0]["content"]
-        own = "".join(part.get("text", "") for part in parts)
+        parts, own = conversation.messages[0]["content"], _text_of(conversation.messages[0])
         if self.marks.has_end_token and self.marks.opening in own and self.marks.closing in own:
             raise EveryRankFault(
                 "template",
@@ -185,7 +179,7 @@ class Template:
         is_closed = THINK[1] in prefill or len(_TAG.findall(prefill)) > 1
         self.added_thought = prefill if is_closed and prefill.strip() not in self._apply(two_rounds()) else ""
         before, thought, _ = "".join(self._answers([_QUESTION, reasoned(_ANSWER, "RRR")])).partition("RRR")
-        self.writes_reasoning, end = bool(thought), self.marks.bridge.strip()
+        self.writes_reasoning, end = bool(thought), self.marks.thought_end.strip()
         self.thought_tags = dict([THINK])
         if thought and before.strip() and end:
             self.thought_tags.setdefault(before.strip(), end)
@@ -303,7 +297,7 @@ class Template:
     def _answers(self, messages: list[Message]) -> list[str]:
         return self._pieces(messages)[1::2]
 
-    def _split(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
+    def _context_and_answers(self, messages: list[Message], tools: Any = None) -> tuple[str, str]:
         """A made-up chat's text outside its answers and inside them."""
         pieces = self._pieces(messages, tools)
         return " ".join(pieces[::2]), " ".join(pieces[1::2])
@@ -325,10 +319,10 @@ class Template:
     def _chat_tokens(self, special: list[str]) -> list[str]:
         """Those that the template writes around answers. Those that answers hold are the model's to write."""
         opening, prefill = self.marks.opening, self.marks.prefills[self.marks.opening].rstrip()
-        plain = self._split(two_rounds())[0].replace(opening + prefill, opening)
-        trials = [self._split(trial.messages, trial.tools) for trial in _FEATURES.values()]
-        outside = " ".join(text for text, _ in trials)
-        inside = " ".join([prefill, *(text for _, text in trials)])
+        plain = self._context_and_answers(two_rounds())[0].replace(opening + prefill, opening)
+        probes = [self._context_and_answers(probe.messages, probe.tools) for probe in _FEATURES.values()]
+        outside = " ".join(text for text, _ in probes)
+        inside = " ".join([prefill, *(text for _, text in probes)])
         special = [token for token in special if token not in THINK]
         around = [token for token in special if token in plain or (token in outside and token not in inside)]
         return around + self._thinking_switches(special)
@@ -351,6 +345,23 @@ class Template:
         around = f"(?:{'|'.join(map(re.escape, extra))})*" if extra else ""
         found = re.search(f"{around}{re.escape(marker)}{around}", with_item)
         return found[0] if found else marker
+
+
+def _features_in(messages: list[Message], tools: Any) -> list[str]:
+    """Those of `_FEATURES` that a chat has."""
+    roles = [message["role"] for message in messages]
+    callers = [message for message in messages if "tool_calls" in message]
+    present = {
+        "tool definitions": tools,
+        "tool calls": callers or "tool" in roles,
+        "several tool calls in one answer": callers and any(len(own["tool_calls"]) > 1 for own in callers),
+        "text beside a tool call": callers and any(_text_of(own).strip() for own in callers),
+        "a system turn": roles[0] == "system",
+        "a later system turn": "system" in roles[1:],
+        "several system turns": roles.count("system") > 1,
+        "two user turns in a row": ("user", "user") in itertools.pairwise(roles),
+    }
+    return [name for name, is_present in present.items() if is_present]
 
 
 def _count_answers(messages: list[Message]) -> int:
