@@ -18,7 +18,7 @@ from .common.generators import generators_kept, seeded, unsafe_for_threads, with
 from .common.hashing import digest, digest_bytes
 from .config import LoaderConfig, datasets_of
 from .errors import ConfigError, DataError, EveryRankFault, suggest
-from .layout import Layout
+from .layout import Layout, dp_sizes
 from .order.blend import Draw
 from .plan.entries import BlendEntry, Costs, Load
 from .sample_source import SampleSource
@@ -63,7 +63,7 @@ class DatasetSource(SampleSource):
             self._collate[module] = self._of_module("collate_fn", module)
             if not callable(self._collate[module]):
                 raise ConfigError(f"collate_fn is {self._collate[module]!r}; give a function of a list of samples.")
-        has_other_shares = len({module.dp for module in layout.modules.values()}) > 1
+        has_other_shares = len(set(dp_sizes(layout))) > 1
         self._collates_other_shares = has_other_shares and not isinstance(self._given["collate_fn"], dict)
         if self._in_threads:
             self._check_generators()

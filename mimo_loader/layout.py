@@ -6,6 +6,7 @@ rank owns consecutive ones. So every module's ranks, in DP order, join to the sa
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -65,6 +66,7 @@ class Role:
             "modality_inputs": self.reads_media,
             **dict.fromkeys(("cu_seqlens", "cu_seqlens_padded", "max_seqlen"), language and packed),
             "modality_token_indices": first,
+            "embedding_indices": first,  # a batch has it only if it uses an embedding twice
         }
         return tuple(name for name, needed in wanted.items() if needed)
 
@@ -100,7 +102,7 @@ class Layout:
             self._check_shared_ranks()
         else:
             self._check_separate_ranks()
-        self.grid_size = math.lcm(*(module.dp for module in self.modules.values()))
+        self.grid_size = math.lcm(*dp_sizes(self))
         self.world_size = max(ranks.stop for ranks in self._ranks.values())
 
     @classmethod
@@ -247,6 +249,10 @@ def encoders(layout: Layout) -> list[str]:
     return [name for name in layout.modules if name != LANGUAGE]
 
 
+def dp_sizes(layout: Layout) -> list[int]:
+    return [module.dp for module in layout.modules.values()]
+
+
 def route_media(layout: Layout, modalities: Sequence[str]) -> dict[str, str]:
     """The module that takes each of a model's modalities. Those that no module takes are left out.
 
@@ -286,11 +292,7 @@ def share(total: int, dp_size: int, dp_rank: int) -> range:
 def routes(source_dp: int, destination_dp: int) -> dict[tuple[int, int], int]:
     """For each (source, destination) pair of DP ranks that hold common groups, how many they do."""
     grid = math.lcm(source_dp, destination_dp)
-    pairs: dict[tuple[int, int], int] = {}
-    for group in range(grid):
-        pair = (group * source_dp // grid, group * destination_dp // grid)
-        pairs[pair] = pairs.get(pair, 0) + 1
-    return pairs
+    return dict(Counter((group * source_dp // grid, group * destination_dp // grid) for group in range(grid)))
 
 
 def colocated_pairs(
@@ -310,13 +312,13 @@ def colocated_pairs(
     return pairs
 
 
-def check_micro_batch(size: int, dp_sizes: Iterable[int]) -> None:
-    dp_sizes = list(dp_sizes)
-    grid = math.lcm(*dp_sizes)
+def check_micro_batch(size: int, module_dp_sizes: Iterable[int]) -> None:
+    sizes = list(module_dp_sizes)
+    grid = math.lcm(*sizes)
     if size % grid:
         raise ConfigError(
             f"micro_batch_size={size} must be a multiple of {grid}, the canonical grid of DP sizes "
-            f"{dp_sizes}, so that every rank holds whole groups; use {nearest_multiples(size, grid)}."
+            f"{sizes}, so that every rank holds whole groups; use {nearest_multiples(size, grid)}."
         )
 
 

@@ -121,7 +121,8 @@ def _planned_from(
 ) -> Index | None:
     """Today's index if that serves as well; None if the run's own is gone."""
     is_packed = reader.config.packing == "full"
-    if _digest(record) == _digest(entry) if is_packed else not state.done:
+    is_served_by_todays = _digest(record) == _digest(entry) if is_packed else not state.done
+    if is_served_by_todays:
         return today
     found = find_indexes(reader.catalog.cache, _digest(record), record.rows)
     if is_packed:

@@ -48,9 +48,8 @@ def judge_bad_rows(config: LoaderConfig, dataset: Dataset, index: Index, overlon
         usable -= len(index.overlong)
     dropped = faults.pop(TOO_LONG, 0) if overlong == "drop" and usable else 0
     if not faults:
-        return Verdict(
-            warning=f"{dropped} of the {rows} rows of {dataset.name} are too long, and dropped." * bool(dropped)
-        )
+        warning = f"{dropped} of the {rows} rows of {dataset.name} are too long, and dropped."
+        return Verdict(warning=warning if dropped else "")
     found = f"{faults.total()} of the {rows} rows of {dataset.name} are bad {dict(faults)}"
     found += f", beside {dropped} that are too long" if dropped else ""
     example = f"The first: {examples[next(iter(faults))]}"
@@ -116,10 +115,8 @@ class Planner:
         """Where any dataset has a holdout, the others' rows are training data too, and are not served."""
         rows: list[np.ndarray | None]
         if has_holdout(self._config):
-            excluded, pairs = (
-                np.array(self._config.exclude_samples, int),
-                zip(self.selections, self._catalog.first_ids, strict=True),
-            )
+            excluded = np.array(self._config.exclude_samples, int)
+            pairs = zip(self.selections, self._catalog.first_ids, strict=True)
             rows = [np.setdiff1d(own.held_out, excluded - first) if own else excluded[:0] for own, first in pairs]
         else:
             rows = [selection and selection.kept for selection in self.selections]

@@ -26,9 +26,8 @@ from ..sample_source.task import BatchTask, Checksums, Context, Progress, Task
 from ..sources.dataset import Resolution
 from . import earlier_runs, start_up
 from .block_reads import read_by_row
-from .manifest import Manifest
 from .planning import Planner
-from .start_up import check_transforms
+from .snapshot import Snapshot
 from .task import BlockReaders, ChatTask
 
 _COUNTS = ("tokens", "supervised_tokens", "media_tokens", "truncated", "shrunk", "dropped")
@@ -60,19 +59,18 @@ class ChatSource(SampleSource):
         entries = self.planner.training()
         if hasattr(self, "inputs"):  # and not just to count an epoch
             for dataset, selection in zip(self.datasets, self.planner.selections, strict=True):
-                check_transforms(self.reader, dataset, selection and selection.trained)
+                start_up.check_transforms(self.reader, dataset, selection and selection.trained)
         return entries
 
     def identity(self, earlier: EarlierState | None = None) -> Identity:
         config, processor = self.config, self.reader.processor
         datasets = [
             DatasetIdentity(
-                "",
-                own.adapter.reading,
-                own.parts,
-                own.starts_with,
-                own.row_digests,
-                own.selector.rule,
+                reading=own.adapter.reading,
+                parts=own.parts,
+                starts_with=own.starts_with,
+                row_digests=own.row_digests,
+                choosing=own.selector.rule,
                 timed=own.is_timed,
             )
             for own in self.datasets
@@ -166,10 +164,10 @@ class ChatSource(SampleSource):
         return task.checksums(samples)
 
     def opener(self, for_service: bool) -> Callable[[], "ChatSource"]:
-        return functools.partial(_open, Manifest.of(self.reader, self._rows, for_other_hosts=for_service))
+        return functools.partial(_open, Snapshot.of(self.reader, self._rows, for_other_hosts=for_service))
 
     def service_key(self) -> str:
-        return Manifest.of(self.reader, self._rows).key(self.reader) or super().service_key()
+        return Snapshot.of(self.reader, self._rows).key(self.reader) or super().service_key()
 
     def check_unchanged(self) -> None:
         for dataset in self.datasets:
@@ -183,7 +181,7 @@ class ChatSource(SampleSource):
         return BlockReaders(self.reader) if order_kind(self.config.order) == "block" else ReadAhead()
 
 
-def _open(manifest: Manifest) -> ChatSource:
-    source = ChatSource(manifest.config, manifest.rows, manifest.resolution)
-    source.is_copy = manifest.check(source.reader)
+def _open(snapshot: Snapshot) -> ChatSource:
+    source = ChatSource(snapshot.config, snapshot.rows, snapshot.resolution)
+    source.is_copy = snapshot.check(source.reader)
     return source

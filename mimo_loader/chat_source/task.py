@@ -68,9 +68,9 @@ class ChatTask(BatchTask):
 
     def unneeded_columns(self, reader: SampleReader, dataset: Dataset) -> Collection[str]:
         """With an index, a rank need not read the media that it does not decode."""
-        return (
-            dataset.unneeded_columns(reader.with_carriers(self._opened(self.shares), dataset)) if self.indexed else ()
-        )
+        if not self.indexed:
+            return ()
+        return dataset.unneeded_columns(reader.with_carriers(self._opened(self.shares), dataset))
 
     def load(self, source: "ChatSource", draw: Draw, modules: Sequence[str], context: Context) -> Sample | None:
         sample_id, reader = draw.sample_id, source.reader
@@ -102,7 +102,7 @@ class ChatTask(BatchTask):
                     f"it has changed since it was indexed: {fault}. Restore the data, or run "
                     "`mimo-loader index --rebuild`"
                 ) from None
-            if fault.cause != TOO_LONG or dataset.config.overlong != "drop":
+            if not is_dropped(fault, dataset):
                 raise
             context.report.counts["dropped"] += self.main_module in modules
             return None
@@ -215,6 +215,11 @@ class ChatTask(BatchTask):
             sample.encoded[span.item] = name, reader.processor.family.adapters[name].encode(decoded, span.shape)
             report.counts[f"{name}_decoded"] += 1
             report.lap("resize")
+
+
+def is_dropped(error: DataError, dataset: Dataset) -> bool:
+    """Whether overlong="drop" passes over the sample, which is then no bad one."""
+    return isinstance(error, SampleFault) and error.cause == TOO_LONG and dataset.config.overlong == "drop"
 
 
 def _checksum(sample: Sample) -> int:

@@ -12,11 +12,11 @@ from ..chat_source.planning import Planner, judge_bad_rows
 from ..chat_source.source import ChatSource
 from ..config import uses_index
 from ..errors import ConfigError, DataError
-from ..layout import Layout
+from ..layout import Layout, dp_sizes
 from ..plan.heaviest import heaviest
 from ..plan.history import Stream
 from ..plan.schedule import Schedule
-from .check_text import draw
+from .check_text import as_text
 from .flags import DEFAULT_ITERATIONS, LENGTH_FLAGS, RunLength, Settings, read_settings
 from .run_config import config_of_run, for_scanning
 from .shares import in_first_epoch, in_run, run_length
@@ -25,7 +25,7 @@ from .survey import Survey
 
 def run(args: argparse.Namespace) -> int:
     report = check(read_settings(args, LENGTH_FLAGS))
-    print(json.dumps(report, indent=1) if args.json else draw(report))
+    print(json.dumps(report, indent=1) if args.json else as_text(report))
     return 1 if report["bad_rows"] or report["refusal"] else 0
 
 
@@ -68,8 +68,8 @@ def _schedule(source: ChatSource, planner: Planner, survey: Survey, layout: Layo
                 raise DataError(refusal)
     entries = planner.training()
     costs = planner.costs(layout, survey.indexes, () if planner.indexes else entries)
-    dp_sizes = [module.dp for module in layout.modules.values()]
-    return Schedule.new(Stream.of(source.config, entries, dp_sizes, costs._replace(tokens=survey.tokens.__getitem__)))
+    costs = costs._replace(tokens=survey.tokens.__getitem__)
+    return Schedule.new(Stream.of(source.config, entries, dp_sizes(layout), costs))
 
 
 def _heaviest(schedule: Schedule) -> dict[str, dict[str, int | None]]:

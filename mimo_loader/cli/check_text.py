@@ -21,7 +21,7 @@ _MESSAGES, _IDS = 3, 5  # of each cause, and of each dataset
 _ALL, _TOP = 30, 5  # a larger blend shows only the datasets that are among the highest in some column
 
 
-def draw(report: Report) -> str:
+def as_text(report: Report) -> str:
     parts = [_summary(report)]
     if spread := report["spread"]:
         parts.append(table(["a sample's", *spread["tokens"]], ([name, *q.values()] for name, q in spread.items())))

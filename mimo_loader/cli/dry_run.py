@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     for note in assumed:  # first, since they may explain an error
         logger.info("%s", note)
     report = play(config_of_run(settings), settings.layout, args.steps, args.step_time) | {"assumed": assumed}
-    print(json.dumps(report, indent=1) if args.json else draw(report))
+    print(json.dumps(report, indent=1) if args.json else as_text(report))
 
 
 def play(config: LoaderConfig, layout: Layout, steps: int, step_time: float) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def _decoded(counts: dict[str, Any]) -> list[str]:
     return [name for name in counts if name.endswith("_decoded")]
 
 
-def draw(report: dict[str, Any]) -> str:
+def as_text(report: dict[str, Any]) -> str:
     def row(role: dict[str, Any]) -> list[Any]:
         stages, total = sorted(role["ms_by_stage"].items(), key=lambda item: -item[1]), role["ms_per_sample"]
         return [

@@ -25,10 +25,8 @@ def describe(args: argparse.Namespace) -> None:
     settings = read_settings(args)
     config, saved = config_of_run(settings, announce=False), _saved_states(settings, args)
     source = ChatSource(dataclasses.replace(config, device="cpu"))
-    titles, rows = (
-        ["sample", "dataset", "file", "row"],
-        [[i, *source.locate(source.check_id(i))] for i in args.sample_ids],
-    )
+    titles = ["sample", "dataset", "file", "row"]
+    rows = [[own, *source.locate(source.check_id(own))] for own in args.sample_ids]
     if saved:
         with MimoLoader(source.config, settings.layout, 0, source=source) as loader:
             found = _past_at(loader, saved, max(saved)).iterations_of(args.sample_ids)
@@ -53,11 +51,8 @@ def samples_of_step(
     for own in (own for slot in slots for own in slot if not own.is_excluded):
         _check_unchanged(own, schedule, args.step)
     draws = [tuple(own.draw for own in slot) for slot in slots]
-    if (
-        schedule.arranger
-        and not len(slots) % config.micro_batch_size
-        and all(d.sample_id != GONE for s in draws for d in s)
-    ):
+    is_whole = not len(slots) % config.micro_batch_size and all(d.sample_id != GONE for own in draws for d in own)
+    if schedule.arranger and is_whole:
         slots = [slots[place] for place in schedule.arranger.order(draws)]
     samples: list[Seeded] = []
     for own in (own for slot in slots for own in slot if not own.is_excluded):

@@ -8,12 +8,12 @@ from typing import Any
 
 from ..config import LoaderConfig, datasets_of
 from ..errors import ConfigError
-from ..layout import LANGUAGE, Layout, Role, check_micro_batch, colocated_pairs, encoders, routes
+from ..layout import LANGUAGE, Layout, Role, check_micro_batch, colocated_pairs, dp_sizes, encoders, routes
 from ..sampler import CanonicalGroupBatchSampler
 from .console import span, table
 from .flags import Settings, read_settings
 
-Slots = Sequence[Sequence[int]]  # the sample ids in each
+SlotIds = Sequence[Sequence[int]]  # the sample ids in each slot
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,16 +23,15 @@ def run(args: argparse.Namespace) -> None:
         suggest.run(args)
         return
     settings = read_settings(args)
-    plan = describe(settings, args.num_samples)
-    print(json.dumps(plan, indent=1) if args.json else draw(plan, settings.layout))
+    plan = _report(settings, args.num_samples)
+    print(json.dumps(plan, indent=1) if args.json else as_text(plan, settings.layout))
 
 
-def describe(settings: Settings, num_samples: int | None) -> dict[str, Any]:
+def _report(settings: Settings, num_samples: int | None) -> dict[str, Any]:
     """What was not given, be it data or a layout, is None or empty."""
     config, layout, assumed = settings.config, settings.layout, settings.assumed()
-    dp_sizes = [module.dp for module in layout.modules.values()]
-    check_micro_batch(config.micro_batch_size, dp_sizes)
-    slots: Slots | None = None
+    check_micro_batch(config.micro_batch_size, dp_sizes(layout))
+    slots: SlotIds | None = None
     sizes = {"num_samples": num_samples, "epoch_samples": None, "datasets": None}
     if any(own.path or own.name for own in datasets_of(config)):
         if num_samples is not None:
@@ -43,7 +42,8 @@ def describe(settings: Settings, num_samples: int | None) -> dict[str, Any]:
         sizes |= found
     elif num_samples is not None:
         # One rank that holds the whole micro-batch changes neither the grid nor the order.
-        sampler = CanonicalGroupBatchSampler(num_samples, config.micro_batch_size, [*dp_sizes, 1], 1, 0, config.order)
+        with_one = [*dp_sizes(layout), 1]
+        sampler = CanonicalGroupBatchSampler(num_samples, config.micro_batch_size, with_one, 1, 0, config.order)
         slots = [[sample_id] for sample_id in next(iter(sampler))]
         assumed.append(f"The ids are those of one dataset of {num_samples:,} samples, before any packing or balancing.")
     no_ranks: dict[str, Any] = {"world_size": None, "grid_size": None, "ranks": [], "routes": []}
@@ -57,7 +57,7 @@ def describe(settings: Settings, num_samples: int | None) -> dict[str, Any]:
     }
 
 
-def _ranks(config: LoaderConfig, layout: Layout, slots: Slots | None) -> dict[str, Any]:
+def _ranks(config: LoaderConfig, layout: Layout, slots: SlotIds | None) -> dict[str, Any]:
     def ids(role: Role) -> list[int] | None:
         if slots is None:
             return None
@@ -102,7 +102,7 @@ def _replicas(roles: list[Role]) -> list[list[int]]:
     return [ranks[dp_rank] for dp_rank in sorted(ranks)]
 
 
-def draw(plan: dict[str, Any], layout: Layout) -> str:
+def as_text(plan: dict[str, Any], layout: Layout) -> str:
     no_layout = "No layout is given, so no ranks are shown. Give one with --component, as in language=dp=2."
     parts = _layout_parts(plan, layout) if plan["ranks"] else [no_layout]
     return "\n\n".join([*parts, "\n".join([*_data_lines(plan), *plan["assumed"]])])

@@ -13,8 +13,8 @@ from PIL import Image
 from tokenizers.decoders import DecodeStream
 
 from ..chat_source.source import ChatSource
-from ..config import LoaderConfig
-from ..errors import TOO_LONG, ConfigError, DataError, SampleFault
+from ..chat_source.task import is_dropped
+from ..errors import ConfigError, DataError
 from ..index.selection import select_all
 from ..models.family import Playable
 from ..sources.user_functions import SampleSeed
@@ -23,7 +23,7 @@ from ..text.sequence import TokenSequence
 from ..workers.pool import running
 from .console import printable
 from .flags import read_settings
-from .look_back import Seeded, samples_of_step
+from .look_back import samples_of_step
 from .run_config import config_of_run
 
 _COUNT = 12
@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> None:
     elif args.checkpoint_dir:
         raise ConfigError("--checkpoint-dir has no effect without --step; pass that too.")
     else:
-        source, samples = _chosen_samples(config, args)
+        source = ChatSource(config)
+        samples = [(source.check_id(own), None) for own in args.sample_ids or _from_each_dataset(source, args.count)]
         truncating = frozenset(n for n, own in enumerate(source.datasets) if own.config.overlong == "truncate")
     page = _PAGE.format(sections="\n".join(_section(source, *sample, truncating) for sample in samples))
     try:
@@ -73,12 +74,6 @@ def run(args: argparse.Namespace) -> None:
     shown, datasets = {source.number_of(sample_id) for sample_id, _ in samples}, len(source.datasets)
     origin = f", from {len(shown)} of the {datasets} datasets," if datasets > 1 else ""
     print(f"Wrote {len(samples)} samples{origin} to {args.output}.")
-
-
-def _chosen_samples(config: LoaderConfig, args: argparse.Namespace) -> tuple[ChatSource, list[Seeded]]:
-    source = ChatSource(config)
-    ids = args.sample_ids or _from_each_dataset(source, args.count)
-    return source, [(source.check_id(sample_id), None) for sample_id in ids]
 
 
 def _from_each_dataset(source: ChatSource, count: int | None) -> list[int]:
@@ -106,8 +101,7 @@ def _section(source: ChatSource, sample_id: int, seed: SampleSeed | None, trunca
         sample = reader.read(sample_id, dataset.stored.get(row), truncate=number in truncating, seed=seed)
         decoded = [reader.decode(sample, item) for item in range(len(sample.media))]
     except DataError as fault:
-        is_dropped = isinstance(fault, SampleFault) and fault.cause == TOO_LONG and dataset.config.overlong == "drop"
-        verdict = f"{'Dropped' if is_dropped else 'Bad sample'}: {_text(str(fault))}"
+        verdict = f"{'Dropped' if is_dropped(fault, dataset) else 'Bad sample'}: {_text(str(fault))}"
         return f'<section><h2>{title}</small></h2><p class="bad">{verdict}</p></section>'
 
     facts = [f"schema {sample.schema}", f"{sample.tokens} tokens, {sample.supervised_tokens} supervised"]

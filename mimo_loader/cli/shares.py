@@ -6,6 +6,7 @@ from typing import Any
 
 from ..config import global_batch_size, order_kind
 from ..errors import ConfigError
+from ..plan.history import Mark
 from ..plan.past import passes_at, totals_at
 from ..plan.schedule import Schedule
 from ..plan.slots import Cursor, SampleSlots
@@ -45,10 +46,9 @@ def in_run(schedule: Schedule, length: RunLength) -> tuple[dict[str, Any], list[
 
 
 def _until(schedule: Schedule, end: Cursor) -> list[dict[str, Any]]:
-    start = schedule.place
-    schedule.place = start._replace(start=end)
-    tokens, passes = totals_at(schedule, schedule.mark())[1], passes_at(schedule)
-    schedule.place, total = start, sum(tokens) or 1
+    mark = Mark(end, served=schedule.slots.served(end, ()))
+    tokens, passes = totals_at(schedule, mark)[1], passes_at(schedule, mark)
+    total = sum(tokens) or 1
     return [{"tokens": own, "token_share": own / total, "passes": n} for own, n in zip(tokens, passes, strict=True)]
 
 

@@ -178,7 +178,7 @@ def run(args: argparse.Namespace) -> None:
         "layouts": list(map(_described, _best(args, settings, demands, global_batch))),
     }
     data = "the drawn demo set" if names_no_data(config) else "your data"
-    print(json.dumps(report, indent=1) if args.json else _draw(report, data))
+    print(json.dumps(report, indent=1) if args.json else _as_text(report, data))
 
 
 def _demands(config: LoaderConfig, sizes: dict[str, ModuleSize]) -> tuple[dict[str, Demand], int]:
@@ -265,7 +265,7 @@ def _described(own: Estimate) -> dict[str, Any]:
     return {"components": components, **facts, **numbers}
 
 
-def _draw(report: dict[str, Any], data: str) -> str:
+def _as_text(report: dict[str, Any], data: str) -> str:
     def row(own: dict[str, Any]) -> list[Any]:
         kind, modules = "colocated" if own["colocated"] else "separate", " ".join(own["components"])
         sizes = own["grid_size"], own["micro_batch_size"], f"{own['idle']:.0%}", f"{own['gigabytes']:.0f}"

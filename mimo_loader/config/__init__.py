@@ -127,10 +127,10 @@ class DatasetConfig(Config):
             raise ConfigError(
                 f"weight={self.weight} and repeats={self.repeats} both set the dataset's share; keep one."
             )
-        for mark, weight in (self.weight_schedule or {}).items():
-            if mark < 1 or not 0 <= weight < float("inf"):
+        for start, weight in (self.weight_schedule or {}).items():
+            if start < 1 or not 0 <= weight < float("inf"):
                 raise ConfigError(
-                    f"weight_schedule has {mark}: {weight}. Map counts of samples from 1 to weights from 0, as in "
+                    f"weight_schedule has {start}: {weight}. Map counts of samples from 1 to weights from 0, as in "
                     "{100000: 0.5}."
                 )
 
@@ -327,9 +327,9 @@ class LoaderConfig(Config):
         schedules = [dataset.weight_schedule or {} for dataset in datasets_of(self)]
         if len(weights) == 1 and schedules[0]:
             raise ConfigError("weight_schedule has no effect on a single dataset; list the others of the blend.")
-        for mark in sorted({0}.union(*schedules)):
-            if {weight_at(mark, *pair) for pair in zip(weights, schedules, strict=True)} == {0}:
-                when = f" from {mark} samples on" if mark else ""
+        for start in sorted({0}.union(*schedules)):
+            if {weight_at(start, *pair) for pair in zip(weights, schedules, strict=True)} == {0}:
+                when = f" from {start} samples on" if start else ""
                 raise ConfigError(f"Every dataset has weight 0{when}; give at least one a positive weight.")
         labels = [dataset.label for dataset in datasets_of(self) if dataset.label]
         if len(set(labels)) < len(labels):
@@ -379,7 +379,7 @@ def has_holdout(config: LoaderConfig) -> bool:
 
 def weight_at(samples: int, weight: float | None, schedule: Mapping[int, float]) -> float | None:
     """A dataset's weight once so many samples of the stream have passed."""
-    passed = [mark for mark in schedule if mark <= samples]
+    passed = [start for start in schedule if start <= samples]
     return schedule[max(passed)] if passed else weight
 
 

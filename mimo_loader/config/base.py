@@ -99,7 +99,7 @@ class Config:
 
     def to_yaml(self, path: str | os.PathLike[str] | None = None) -> str:
         """The YAML text, which is also written to `path` if one is given."""
-        text = dump_yaml(self.to_dict())
+        text = yaml.dump(self.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
         if path is not None:
             Path(path).write_text(text, encoding="utf-8")
         return text
@@ -242,10 +242,6 @@ _StrictLoader.add_constructor("tag:yaml.org,2002:int", _StrictLoader.construct_d
 for _kind in (_StrictLoader, _Dumper):
     _kind.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"0\d+$"), ["0"])
     _kind.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+\.?\d*[eE][-+]?\d+$"), list("0123456789"))
-
-
-def dump_yaml(values: dict[str, Any]) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:

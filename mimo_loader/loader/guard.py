@@ -32,8 +32,8 @@ class Guard:
     def __init__(self, layout: Layout, rank: int, micro_batch_size: int) -> None:
         self._layout, self._rank, self._window = layout, rank, micro_batch_size // layout.grid_size
         self._roles = [role for role in layout.roles(rank) if role.reads_text]
-        readers = (m.size if name == LANGUAGE else m.size // m.pp for name, m in layout.modules.items())
-        self._readers = sum(count // m.dp for count, m in zip(readers, layout.modules.values(), strict=True))
+        # The ranks that read one group. An encoder's later stages read nothing.
+        self._readers = sum(m.tp * m.cp * (m.pp if name == LANGUAGE else 1) for name, m in layout.modules.items())
         self.reset()
 
     def reset(self) -> None:

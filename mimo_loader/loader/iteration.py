@@ -16,7 +16,7 @@ from ..common.hashing import digest
 from ..config import LoaderConfig, global_batch_size, micro_batches
 from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
-from ..layout import LANGUAGE, Layout, check_micro_batch, leads, shards_weights, share
+from ..layout import LANGUAGE, Layout, check_micro_batch, dp_sizes, leads, shards_weights, share
 from ..plan import resume
 from ..plan.entries import Identity
 from ..plan.evaluation import EvaluationSchedule
@@ -33,7 +33,7 @@ from . import saved_states
 from .batch import Batch, finish
 from .guard import Claim, Guard
 from .mesh import layout_of
-from .opening import open_source
+from .opening import open_source, training_stream
 from .stats import Stats, run_totals
 
 logger = logging.getLogger("mimo_loader")
@@ -82,8 +82,7 @@ class MimoLoader:
             layout = layout_of(layout, dist.get_world_size() if dist.is_initialized() else layout.size())
             if config.sharded is None and not isinstance(source, SampleSource):  # which has its config already
                 config = dataclasses.replace(config, sharded=shards_weights(layout))
-        dp_sizes = [module.dp for module in layout.modules.values()]
-        check_micro_batch(config.micro_batch_size, dp_sizes)
+        check_micro_batch(config.micro_batch_size, dp_sizes(layout))
         resume.check_count(consumed_samples)
         rank = _own_rank(layout, rank)
         self.layout, self.role = layout, layout.role(rank)
@@ -92,15 +91,12 @@ class MimoLoader:
         self.config = config = self._source.config  # with the datasets of any manifests
         self._source.check_layout(layout, rank)
 
-        entries = self._source.entries(evaluation)
         self._schedule: Schedule | EvaluationSchedule
         self._stream: Stream | None = None  # as the config gives it; a state may put another in effect
         if evaluation:
-            self._schedule = EvaluationSchedule(entries, config.micro_batch_size, consumed_samples)
+            self._schedule = EvaluationSchedule(self._source.entries(True), config.micro_batch_size, consumed_samples)
         else:
-            for sample_id in config.exclude_samples:
-                self._source.check_id(sample_id)
-            self._stream = Stream.of(config, entries, dp_sizes, self._source.measure(layout))
+            self._stream = training_stream(self._source, layout)
             self._schedule = resume.start(self._stream, consumed_samples, warn=rank == 0)
 
         reports = (
@@ -242,10 +238,10 @@ class MimoLoader:
     def _next(self) -> Batch:
         """Whatever interrupts this, also Ctrl-C, either the caller has the batch or nothing has moved."""
         asked, place = time.perf_counter(), self._schedule.place
-        seen, totals = self._guard.seen, self._stats.totals
+        seen, counters = self._guard.seen, self._stats.counters
         try:
             step, (batch, report) = (self._feed or self._open_feed()).next()
-            self._latest = step, report, seen, totals  # freeing these on return would leave time for a signal
+            self._latest = step, report, seen, counters  # freeing these on return would leave time for a signal
             self._device.hand_over(batch)
             self._stats.record(report)
             self._guard.record(report.checksums)
@@ -253,7 +249,7 @@ class MimoLoader:
             self._schedule.place = step.after
             return batch
         except BaseException:
-            self._schedule.place, self._guard.seen, self._stats.totals = place, seen, totals
+            self._schedule.place, self._guard.seen, self._stats.counters = place, seen, counters
             self.close()  # so the next call meets the same batch
             raise
 
@@ -369,7 +365,7 @@ def restore(loader: MimoLoader, state: Mapping[str, Any], request: Request) -> N
     identity = source.identity(saved) if isinstance(saved, EarlierState) else loader._identity
     carry_over = functools.partial(source.carry_over, layout=loader.layout)
     with loader._moving():
-        stream, request = cast(Stream, loader._stream), request._replace(speaks=loader.role.rank == 0)
+        stream, request = cast(Stream, loader._stream), request._replace(logs=loader.role.rank == 0)
         loader._schedule = resume.restore(stream, saved, identity, request, carry_over, source.truncating)
         loader._guard.reset()
 

@@ -7,7 +7,7 @@ from ..chat_source.source import ChatSource
 from ..config import LoaderConfig, WorkerConfig, order_kind
 from ..dataset_source import DatasetSource
 from ..errors import ConfigError
-from ..layout import Layout
+from ..layout import Layout, dp_sizes
 from ..plan import resume
 from ..plan.history import Stream
 from ..sample_source import SampleSource, chat_settings
@@ -32,13 +32,10 @@ def open_source(config: LoaderConfig, source: Any, collate_fn: Any = None, costs
     return ChatSource(config, source)
 
 
-def open_for_planning(config: LoaderConfig, source: Any) -> SampleSource:
-    """Where no sample will be made, so that neither a processor nor a collate_fn need be given."""
-    if isinstance(source, SampleSource):
-        return source
-    if source is None or chat_settings(config):
-        return ChatSource(config, source)
-    return DatasetSource(config, source, collate_fn=None)
+def training_stream(source: SampleSource, layout: Layout) -> Stream:
+    for sample_id in source.config.exclude_samples:
+        source.check_id(sample_id)
+    return Stream.of(source.config, source.entries(evaluation=False), dp_sizes(layout), source.measure(layout))
 
 
 class Horizon(NamedTuple):
@@ -58,7 +55,13 @@ def probe_horizon(config: LoaderConfig, epochs: int = 1, *, source: Any = None) 
         rule = "'single' order has one epoch; use 'cyclic'" if single else "use a whole number from 1"
         raise ConfigError(f"epochs={epochs!r} is not valid: {rule}.")
     inline = dataclasses.replace(config, workers=WorkerConfig(num_workers=0))
-    opened = open_for_planning(inline, source)
+    # No sample is made, so neither a processor nor a collate_fn need be given.
+    if isinstance(source, SampleSource):
+        opened = source
+    elif source is None or chat_settings(config):
+        opened = ChatSource(inline, source)
+    else:
+        opened = DatasetSource(inline, source, collate_fn=None)
     costs = opened.measure(Layout.data_parallel(1)) if config.packing == "full" else None
     schedule = resume.start(Stream.of(opened.config, opened.entries(evaluation=False), [1], costs))
     return Horizon(schedule.slots.blend.epoch_start(epochs), schedule.global_batches_until(epochs))

@@ -15,7 +15,7 @@ _WARNINGS_PER_DATASET = 64  # rows with keys of their own must not flood the log
 _WARNINGS_PER_CAUSE = 10
 
 
-class Totals(NamedTuple):
+class Counters(NamedTuple):
     """Replaced with each batch and never changed, so that the loader can go back to earlier ones."""
 
     counts: Counter[Any]
@@ -28,11 +28,11 @@ class Stats:
         """Of the ranks that see the same bad row, only one `reports` it."""
         self._source, self._max_skips, self._rank, self._reports = source, source.config.max_skips, rank, reports
         self._warned: set[str] = set()
-        self.totals = Totals(Counter(), Counter(), Counter())
+        self.counters = Counters(Counter(), Counter(), Counter())
         self.restarts, self.waiting = 0, 0.0
 
     def record(self, report: Report) -> None:
-        counts, seconds, skips = (counter.copy() for counter in self.totals)
+        counts, seconds, skips = (counter.copy() for counter in self.counters)
         if skips.total() + len(report.skips) > self._max_skips:
             causes = dict(skips + Counter(skip.cause for skip in report.skips))
             raise DataError(
@@ -50,10 +50,10 @@ class Stats:
                 logger.warning("%s", message)
         counts.update(report.counts, batches=1)
         seconds.update(report.seconds)
-        self.totals = Totals(counts, seconds, skips)
+        self.counters = Counters(counts, seconds, skips)
 
     def summary(self) -> dict[str, Any]:
-        counts, source = self.totals.counts, self._source
+        counts, source = self.counters.counts, self._source
         return {
             "batches": counts["batches"],
             "samples": counts["samples"],
@@ -63,8 +63,8 @@ class Stats:
                 label: {name: counts[number, name] for name in source.dataset_counts}
                 for number, label in enumerate(source.labels)
             },
-            "skips": dict(self.totals.skips),
-            "seconds": {stage: float(self.totals.seconds[stage]) for stage in source.stages},
+            "skips": dict(self.counters.skips),
+            "seconds": {stage: float(self.counters.seconds[stage]) for stage in source.stages},
             "waiting_seconds": self.waiting,
         }
 
@@ -72,7 +72,7 @@ class Stats:
 def run_totals(schedule: Schedule) -> dict[str, dict[str, float]]:
     """By label, also for the datasets that have left the run."""
     has_tokens, totals = bool(schedule.stream.costs and schedule.stream.costs.tokens), {}
-    found = zip(schedule.stream.entries, *schedule.place.totals, passes_at(schedule), strict=True)
+    found = zip(schedule.stream.entries, *schedule.place.totals, passes_at(schedule, schedule.mark()), strict=True)
     for number, (entry, samples, tokens, passes) in enumerate(found):
         own: dict[str, float] = {"samples": samples, "tokens": tokens} if has_tokens else {"samples": samples}
         if entry is None:

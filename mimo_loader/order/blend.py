@@ -54,7 +54,7 @@ class Blend:
         self._rule = dealing.periodic if seed is None else dealing.stratified
         self._window = min(LARGEST_WINDOW, max(epoch_length(datasets, own) for own in segments))
         self._window_draws = functools.lru_cache(2)(self._window_at)
-        self._ratios = functools.cache(lambda number: dealing.whole(segments[number].weights))
+        self._ratios = functools.cache(lambda number: dealing.integer_ratio(segments[number].weights))
         self._epoch_length = functools.cache(lambda number: epoch_length(datasets, segments[number]))
 
     def ids(self, positions: np.ndarray) -> np.ndarray:
@@ -110,7 +110,7 @@ class Blend:
         kept = [segment for segment in self.segments if segment.start <= position]
         new = Segment(position, epoch.number, epoch.start, weights, self.drawn(position), before.counts_idle, length)
         length = epoch_length(self.datasets, new)
-        if (self._ratios(len(kept) - 1), epoch.stop - epoch.start) != (dealing.whole(weights), length):
+        if (self._ratios(len(kept) - 1), epoch.stop - epoch.start) != (dealing.integer_ratio(weights), length):
             if position - epoch.start >= length:  # epochs get so short that this one is over
                 new = new._replace(epoch=epoch.number + 1, epoch_start=position)
             kept = [*(segment for segment in kept if segment.start < position), new]

@@ -45,7 +45,7 @@ def periodic(steps: Steps, left: int, total: int, key: int) -> Steps:
     return (steps * left + total // 2) // total
 
 
-def whole(weights: Sequence[float]) -> list[int]:
+def integer_ratio(weights: Sequence[float]) -> list[int]:
     """The smallest whole numbers in the ratio of the weights as they were written."""
     exact = list(map(_as_written, weights))
     scale = math.lcm(*{denominator for _, denominator in exact})

@@ -6,7 +6,7 @@ best round in which no module waits longer than before. All of it is integer wor
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -24,13 +24,13 @@ _NEVER = 1 << 58
 def balance(works: Sequence[Work], micro_batch_size: int, lanes: np.ndarray | None = None) -> list[int]:
     """The new order of the slots. With `lanes`, a slot moves only to places that have the same number there."""
     count = len(works[0].costs)
-    loads = [_Loads(work, micro_batch_size) for work in works if work.costs.any()]
+    loads = [_scaled(work, micro_batch_size) for work in works if work.costs.any()]
     if all(own.ranks == 1 for own in loads):
         return list(range(count))
     order, before = list(range(count)), [own.time() for own in loads]
     best, least, busy = list(order), sum(before), sum(sum(own.totals) for own in loads)
     for number in range(_bounded(_PAIRS // (_pool_size(count) * count), _ROUNDS)):
-        _swap(order, loads, lanes, number)
+        make_swaps(order, loads, _proposals(loads, lanes, number))
         times = [own.time() for own in loads]
         if sum(times) < least and all(now <= then for now, then in zip(times, before, strict=True)):
             best, least = list(order), sum(times)
@@ -44,19 +44,24 @@ def fit(
 ) -> list[int]:
     """As `balance`, but towards a given share of each work in each micro-batch."""
     order, pairs = list(range(len(works[0].costs))), zip(works, shares, strict=True)
-    loads = [_Loads(work, micro_batch_size, own) for work, own in pairs if work.costs.any() and own.any()]
+    loads = [_scaled(work, micro_batch_size, own) for work, own in pairs if work.costs.any() and own.any()]
     for number in range(_FITTING_ROUNDS if loads else 0):
-        _swap(order, loads, lanes, number)
+        make_swaps(order, loads, _proposals(loads, lanes, number))
     return order
 
 
-def _swap(order: list[int], loads: Sequence["_Loads"], lanes: np.ndarray | None, round_number: int) -> None:
-    lanes = np.resize(0 if lanes is None else lanes, len(order))
-    for a, b in _proposals(loads, _pools(lanes, _pool_size(len(order)), round_number), lanes):
+def make_swaps(order: list[int], loads: Sequence["Loads"], pairs: Iterable[Sequence[int]]) -> None:
+    for a, b in pairs:
         if sum(own.change(a, b) for own in loads) < 0:  # earlier swaps may have spoilt it
             order[a], order[b] = order[b], order[a]
             for own in loads:
                 own.swap(a, b)
+
+
+def _scaled(work: Work, micro_batch_size: int, shares: np.ndarray | None = None) -> "Loads":
+    cost = work.costs.astype(np.int64)
+    cost = cost * max(1, _TOTAL * len(cost) // (micro_batch_size * int(cost.sum())))
+    return Loads(cost, work.ranks, micro_batch_size, shares)
 
 
 def _pool_size(count: int) -> int:
@@ -73,31 +78,32 @@ def _pools(lanes: np.ndarray, size: int, round_number: int) -> np.ndarray:
     return np.resize(np.lexsort((noise, lanes)), (-(-len(lanes) // size), size))
 
 
-def _proposals(loads: Sequence["_Loads"], pools: np.ndarray, lanes: np.ndarray) -> list[list[int]]:
+def _proposals(loads: Sequence["Loads"], lanes: np.ndarray | None, round_number: int) -> list[list[int]]:
     """Each place with its best partner in its pool, the largest gain first."""
-    change = functools.reduce(np.add, (own.changes(pools) for own in loads))
+    count = len(loads[0].cost)
+    lanes = np.resize(0 if lanes is None else lanes, count)
+    pools = _pools(lanes, _pool_size(count), round_number)
+    a, b = pools[:, :, None], pools[:, None, :]
+    change = functools.reduce(np.add, (own.changes(a, b) for own in loads))
     if lanes.any():
-        change[_pairs(np.not_equal, lanes[pools])] = _NEVER
+        change[lanes[a] != lanes[b]] = _NEVER
     partners, gains = np.take_along_axis(pools, change.argmin(axis=2), 1).ravel(), change.min(axis=2).ravel()
     ranked = np.argsort(gains, kind="stable")[: np.count_nonzero(gains < 0)]
     return np.stack([pools.ravel()[ranked], partners[ranked]], 1).tolist()
 
 
-def _pairs(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
-    return operation(values[:, :, None], values[:, None, :])
-
-
-class _Loads:
+class Loads:
     """One kind of work: its cost in each place, and its load on each rank of each micro-batch."""
 
-    def __init__(self, work: Work, micro_batch_size: int, shares: np.ndarray | None = None) -> None:
-        self.ranks, self.per_rank, self.size = work.ranks, micro_batch_size // work.ranks, micro_batch_size
-        cost = work.costs.astype(np.int64)
-        cost = cost * max(1, _TOTAL * len(cost) // (micro_batch_size * int(cost.sum())))
+    def __init__(
+        self, cost: np.ndarray, ranks: int, micro_batch_size: int, shares: np.ndarray | None = None, capped: bool = True
+    ) -> None:
+        """If it is `capped`, no swap may lift a load above the highest that it starts with."""
+        self.ranks, self.per_rank, self.size = ranks, micro_batch_size // ranks, micro_batch_size
         self.cost: list[int] = cost.tolist()
         self.loads: list[int] = cost.reshape(-1, self.per_rank).sum(axis=1).tolist()
         self.totals: list[int] = cost.reshape(-1, self.size).sum(axis=1).tolist()
-        self.peak = max(self.loads)
+        self.peak = max(self.loads) if capped else _NEVER
         self.follows = shares is None  # whether `totals`, which the ranks aim at, follow the swaps
         if shares is not None:
             total, whole = sum(self.totals), int(shares.sum())
@@ -119,17 +125,18 @@ class _Loads:
         excess = self.ranks * (load_a - load_b) - self.totals[batch_a] + self.totals[batch_b]
         return delta * (excess + delta * (self.ranks - (self.follows and batch_a != batch_b)))
 
-    def changes(self, pools: np.ndarray) -> np.ndarray:
-        """`change` for every two places of each pool."""
-        rank, batch = pools // self.per_rank, pools // self.size
+    def changes(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """`change` for two arrays of places, which are broadcast against each other."""
+        cost, places = np.array(self.cost), np.arange(len(self.cost))
+        rank, batch = places // self.per_rank, places // self.size
         load = np.array(self.loads)[rank]
-        delta = _pairs(np.subtract, -np.array(self.cost)[pools])
-        result = delta * (self.ranks - (self.follows and _pairs(np.not_equal, batch)))
-        result += _pairs(np.subtract, self.ranks * load - np.array(self.totals)[batch])
+        excess, room = self.ranks * load - np.array(self.totals)[batch], self.peak - load
+        delta = cost[b] - cost[a]
+        result = delta * (self.ranks - (self.follows and batch[a] != batch[b]))
+        result += excess[a] - excess[b]
         result *= delta
-        too_high = delta > (self.peak - load)[:, :, None]
-        result[too_high | too_high.transpose(0, 2, 1)] = _NEVER
-        result[_pairs(np.equal, rank)] = 0
+        result[(delta > room[a]) | (delta < -room[b])] = _NEVER
+        result[rank[a] == rank[b]] = 0
         return result
 
     def swap(self, a: int, b: int) -> None:

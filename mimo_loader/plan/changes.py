@@ -46,7 +46,7 @@ class Followed(NamedTuple):
     record: DatasetRecord
     numbering: Numbering
     size: int  # of run rows
-    changes: list[str]  # a sentence for each
+    changes: list[str]  # a sentence for each, which names the dataset
     has_new_files: bool = False
 
 
@@ -57,10 +57,6 @@ def parts_of(entry: BlendEntry, identity: DatasetIdentity) -> Sequence[Part]:
 def first_record(entry: BlendEntry, identity: DatasetIdentity) -> DatasetRecord:
     nothing = DatasetRecord(entry.label, None, "", [], [], "", 0, "", entry.truncates, [])
     return follow(nothing, entry, identity, 0).record
-
-
-def with_excluded(record: DatasetRecord, entry: BlendEntry, own: DatasetIdentity, ids: Sequence[int]) -> DatasetRecord:
-    return dataclasses.replace(record, excluded=list(excluded_digests(entry, own, ids).values()))
 
 
 def excluded_digests(entry: BlendEntry, identity: DatasetIdentity, ids: Sequence[int]) -> dict[int, str]:
@@ -86,7 +82,11 @@ class _Likeness(NamedTuple):
         cls, label: str, own: DatasetRecord | DatasetIdentity, parts: Sequence[Any], offered: str, weight: float
     ) -> "_Likeness":
         name, content = own.reading if str(own.reading).startswith(LABELLED) else None, tuple(p[1:3] for p in parts)
-        return cls(name, content, re.sub(r" \(\d+\)$", "", label), (own.choosing, own.reading), offered, weight)
+        return cls(name, content, _path(label), (own.choosing, own.reading), offered, weight)
+
+    @property
+    def tie_breakers(self) -> tuple[object, ...]:
+        return *self.rule, self.offered, self.weight
 
 
 def match(
@@ -99,7 +99,7 @@ def match(
     today = [parts_of(entry, own) for entry, own in zip(entries, now, strict=True)]
     olds = [_Likeness.of(r.label, r, r.parts or r.gone, r.offered, w) for r, w in zip(records, weights, strict=False)]
     news = [
-        _Likeness.of(entry.label, own, parts, _offered(entry), entry.weight_at(1 << 63, len(entry)))
+        _Likeness.of(entry.label, own, parts, _offered(entry), entry.last_weight)
         for entry, own, parts in zip(entries, now, today, strict=True)
     ]
 
@@ -109,7 +109,7 @@ def match(
         names = [part.name for part in today[new]]
         has_grown = _goes_on(first, names.index(first.name) if first.name in names else 0, today[new], now[new])
         shares_rows = has_grown or not {*then.content}.isdisjoint(own.content)
-        ties = (a == b for a, b in zip((*then.rule, *then[4:]), (*own.rule, *own[4:]), strict=True))
+        ties = (a == b for a, b in zip(then.tie_breakers, own.tie_breakers, strict=True))
         return then.content == own.content, shares_rows, then.path == own.path, first.name in names, *ties
 
     # Keys settle most, so that a large blend is not compared pair by pair.
@@ -141,9 +141,8 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
     olds = [*saved.parts, *saved.gone]
     size = max((sum(span) for own in olds for span in own.spans), default=0)
     if entry is None:
-        changes = (
-            [f"the dataset is gone, with its {_rows(sum(own.rows for own in saved.parts))}"] if saved.parts else []
-        )
+        rows = _rows(sum(own.rows for own in saved.parts))
+        changes = [f"{saved.label}: the dataset is gone, with its {rows}"] if saved.parts else []
         return Followed(dataclasses.replace(saved, parts=[], gone=olds), Numbering(0, []), size, changes)
 
     news = parts_of(entry, identity)
@@ -160,10 +159,10 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
     parts, changes, kept = [], [], []
     for number, new in enumerate(news):
         place = pairing.old_of.get(number)
-        old = None if place is None else olds[place]
+        old, is_back = (None, False) if place is None else (olds[place], place >= len(saved.parts))
         if old and _goes_on(old, number, news, identity):
             added, found = new.rows - old.rows, PartRecord(*new, old.spans, old.edited)
-            change = f"has grown by {_rows(added)} at its end" if added else "is back" * (place >= len(saved.parts))  # type: ignore[operator]
+            change = f"has grown by {_rows(added)} at its end" if added else "is back" if is_back else ""
         elif old and old.rows == new.rows:
             added, found = 0, PartRecord(*new, old.spans, iterations)
             cause = _OR_COPIED if identity.timed else ""
@@ -174,34 +173,42 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
             if old:
                 change = f"is rewritten, from {_rows(old.rows)} to {new.rows:,}, so the pass may serve its rows again"
         parts.append(found._replace(spans=[*found.spans, (size, added)]) if added else found)
-        changes += [f"{new.name} {change}"] if change else []
+        changes += [f"{_named(entry.label, new.name)} {change}"] if change else []
         kept += [] if place is None else [place]
         size += added
     left = sorted({*range(len(olds))} - {*kept})
     lost = [olds[place] for place in left if place < len(saved.parts) and place not in pairing.new_of]
-    changes += [f"{old.name} is gone, with its {_rows(old.rows)}" for old in lost]
+    changes += [f"{_named(entry.label, old.name)} is gone, with its {_rows(old.rows)}" for old in lost]
     stayed = [place for place in kept if place < len(saved.parts)]
     if stayed != sorted(stayed):
-        changes.append("its files are in another order")
+        changes.append(f"{entry.label}: its files are in another order")
     if (offered := _offered(entry)) != saved.offered and not changes:
-        changes.append("its filter, holdout, slice or bad rows leave other rows")
+        changes.append(f"{entry.label}: its filter, holdout, slice or bad rows leave other rows")
 
     numbering = Numbering.joined(entry.first_id, [span for own in parts for span in own.spans])
     held_out = saved.held_out | (0 if entry.held_out is None else numbering.bits(entry.held_out))
-    gone = [olds[place] for place in left]
-    record = DatasetRecord(
-        entry.label,
-        identity.reading,
-        identity.choosing,
-        parts,
-        gone,
-        offered,
-        held_out,
-        entry.holdout,
-        saved.truncates,
-        saved.excluded,
+    record = dataclasses.replace(
+        saved,
+        label=entry.label,
+        reading=identity.reading,
+        choosing=identity.choosing,
+        parts=parts,
+        gone=[olds[place] for place in left],
+        offered=offered,
+        held_out=held_out,
+        holdout=entry.holdout,
     )
     return Followed(record, numbering, size, changes, len(kept) < len(news))
+
+
+def _path(label: str) -> str:
+    """Without the number that tells datasets of one name apart."""
+    return re.sub(r" \(\d+\)$", "", label)
+
+
+def _named(label: str, part: str) -> str:
+    """The label of a dataset that is one file names that file already."""
+    return label if f"/{_path(label)}".endswith(f"/{part}") else f"{label}: {part}"
 
 
 def _rows(count: int) -> str:

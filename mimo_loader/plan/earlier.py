@@ -21,7 +21,6 @@ from .slots import Cursor
 from .state import EarlierRecord, EarlierState, StreamState
 
 _RULE_FOLLOWS = 0  # in the geometry of release 0.2.0, where it can be no DP size
-_LAST = 1 << 63  # a position past every change of weights
 
 
 class Match(NamedTuple):
@@ -44,7 +43,7 @@ def match(state: EarlierState, stream: Stream, identity: Identity) -> Match:
         for place, record in enumerate(state.datasets):
             alike = [e for n, e in waiting.items() if _distance(record, e, identity.datasets[n], known) == distance]
             if alike and place not in matched:
-                entry = min(alike, key=lambda entry: entry.weight_at(_LAST, len(entry)) != weights[place])
+                entry = min(alike, key=lambda entry: entry.last_weight != weights[place])
                 matched[place], own = waiting.pop(entry.number), identity.datasets[entry.number]
                 if record.fingerprint in own.former:
                     records[place] = record._replace(fingerprint=own.fingerprint)

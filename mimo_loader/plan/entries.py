@@ -1,7 +1,7 @@
 """What the plan knows of a source: its datasets' lengths, their identity, and what a sample costs each module."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from .slots import TokenCounts
 
 BY_ROW_NUMBER = "row_number"  # the holdout that is drawn anew when rows come or go
 LABELLED = "labelled "  # starts a reading that is a user's name for the data, and so outranks length and fingerprint
+_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,19 @@ class BlendEntry:
     def __len__(self) -> int:
         return self.rows if self.usable is None else len(self.usable)
 
+    def sample_ids(self, places: np.ndarray) -> np.ndarray:
+        """Of the usable rows at these places."""
+        return self.first_id + (places if self.usable is None else self.usable[places]).astype(np.int64)
+
+    def all_ids(self) -> Iterator[np.ndarray]:
+        """In pieces, so that a large dataset needs little memory."""
+        for start in range(0, len(self), _AT_ONCE):
+            yield self.sample_ids(np.arange(start, min(start + _AT_ONCE, len(self))))
+
+    @property
+    def last_weight(self) -> float:
+        return self.weight_at(max(self.weight_schedule, default=0), len(self))
+
     def weight_at(self, position: int, rows: int) -> float:
         """In samples. A dataset without a weight has its draws in an epoch, given its usable `rows`."""
         if (weight := weight_at(position, self.weight, self.weight_schedule)) is not None:
@@ -49,7 +63,7 @@ class BlendEntry:
 
 def shares_of(entries: Sequence[BlendEntry]) -> list[float]:
     """Of the samples, by the highest weight that each dataset will have."""
-    highest = [max(own.weight_at(mark, len(own)) for mark in [0, *own.weight_schedule]) for own in entries]
+    highest = [max(own.weight_at(start, len(own)) for start in [0, *own.weight_schedule]) for own in entries]
     total = math.fsum(highest)
     return [weight / total for weight in highest]
 

@@ -27,23 +27,19 @@ class EvaluationSchedule:
         Filler makes the micro-batches of a pass a multiple of `group`.
         """
         self.entries, self._size = entries, micro_batch_size
-        self._micro_batches = -(-sum(map(len, entries)) // (micro_batch_size * group)) * group
-        self.place = PassPlace(*divmod(consumed // micro_batch_size, self._micro_batches))
+        self.epoch_length = -(-sum(map(len, entries)) // (micro_batch_size * group)) * group
+        self.place = PassPlace(*divmod(consumed // micro_batch_size, self.epoch_length))
 
     @property
     def consumed(self) -> int:
-        return (self.place.passes * self._micro_batches + self.place.done) * self._size
+        return (self.place.passes * self.epoch_length + self.place.done) * self._size
 
     @property
     def epoch(self) -> int:
         return self.place.passes
 
     def __len__(self) -> int:
-        return self._micro_batches
-
-    @property
-    def epoch_length(self) -> int:
-        return self._micro_batches
+        return self.epoch_length
 
     def check_not_spent(self) -> None:
         """It never is."""
@@ -63,15 +59,11 @@ class EvaluationSchedule:
         """The micro-batches from the current place on. Taking one does not move the place."""
         passes, done = self.place
         while True:
-            rest = itertools.islice(self._sample_ids(), done * self._size, None)
-            for number in range(done + 1, self._micro_batches + 1):
+            ids = (own for entry in self.entries for piece in entry.all_ids() for own in piece.tolist())
+            rest = itertools.islice(ids, done * self._size, None)
+            for number in range(done + 1, self.epoch_length + 1):
                 slots: list[Slot] = [(Draw(sample_id),) for sample_id in itertools.islice(rest, self._size)]
                 filler: list[Slot] = [() for _ in range(self._size - len(slots))]
-                after = PassPlace(passes, number) if number < self._micro_batches else PassPlace(passes + 1, 0)
+                after = PassPlace(passes, number) if number < self.epoch_length else PassPlace(passes + 1, 0)
                 yield Step(slots + filler, after)
             passes, done = passes + 1, 0
-
-    def _sample_ids(self) -> Iterator[int]:
-        for entry in self.entries:
-            for row in range(entry.rows) if entry.usable is None else entry.usable:
-                yield entry.first_id + int(row)

@@ -1,6 +1,6 @@
 """Finds the micro-batch of an epoch that gives one rank of a module the most tokens, padding included."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +35,8 @@ class _Search:
             raise ConfigError(f"The costs of {module!r} are not known; ask for one of {known}.")
         self._schedule, self._config = schedule, schedule.config
         self._workload = Workload(self._config, costs, schedule.entries)
-        self._part = self._workload.parts.index(module)
-        self._size, self._whole = self._config.micro_batch_size, global_batch_size(self._config)
+        self._module = self._workload.modules.index(module)
+        self._size, self._batch_size = self._config.micro_batch_size, global_batch_size(self._config)
         self._left_out = np.union1d(self._config.exclude_samples, costs.passed_over).astype(np.int64)
 
     def result(self) -> Heaviest:
@@ -50,9 +50,9 @@ class _Search:
         for tried, number in enumerate(np.argsort(-peaks, kind="stable").tolist()):
             if peaks[number] <= best.tokens:
                 break
-            start = schedule.slots.advance(first, number * self._whole)
-            if tried * self._whole > _MOST_BALANCED:
-                slots = schedule.slots.take(start, self._whole)
+            start = schedule.slots.advance(first, number * self._batch_size)
+            if tried * self._batch_size > _MOST_BALANCED:
+                slots = schedule.slots.take(start, self._batch_size)
                 shares = (slots[low : low + self._size] for low in range(0, len(slots), self._size))
                 plain = max((self._weighed(own, None) for own in shares), key=_tokens)
                 if plain.tokens == peaks[number]:
@@ -62,14 +62,14 @@ class _Search:
 
     def _peaks(self, start: Cursor, count: int) -> np.ndarray:
         """Of so many global batches, in the stream's own order."""
-        found, step = [np.zeros(0, np.int64)], max(1, _CHUNK // self._whole)
+        found, step = [np.zeros(0, np.int64)], max(1, _CHUNK // self._batch_size)
         for done in range(0, count, step):
-            length = min(step, count - done) * self._whole
+            length = min(step, count - done) * self._batch_size
             ids, _, slots = self._schedule.slots.flat(start, length)
             # The balancer arranges excluded samples too.
             kept = np.isin(ids, [] if self._schedule.arranger else self._left_out, invert=True)
             work = self._work(Slots(ids[kept], np.searchsorted(slots[kept], np.arange(length + 1))))
-            found.append(work.loads(self._size).reshape(length // self._whole, -1).max(axis=1))
+            found.append(work.loads(self._size).reshape(length // self._batch_size, -1).max(axis=1))
             start = self._schedule.slots.advance(start, length)
         return np.concatenate(found)
 
@@ -87,11 +87,13 @@ class _Search:
         return Heaviest(kept, int(self._work(Slots.of(kept)).loads(self._size).max()), iteration)
 
     def _work(self, slots: Slots) -> Work:
-        return self._workload.padded(slots)[self._part]
+        return self._workload.measure(slots).padded[self._module]
 
     def _made_up(self) -> list[Slot]:
         """The data's heaviest sample in every slot, or in a pack as often as the heaviest pack could need."""
-        ids = np.concatenate([self._extremes(own) for own in self._all_ids() if len(own)])
+        pieces = (own for entry in self._schedule.entries for own in entry.all_ids())
+        kept = (own[np.isin(own, self._left_out, invert=True)] for own in pieces)
+        ids = np.concatenate([self._extremes(own) for own in kept if len(own)])
         most, widest, densest = (Draw(own) for own in self._extremes(ids).tolist())
         slots: list[Slot] = [(most,)] * self._size
         if self._config.packing == "full":
@@ -101,22 +103,15 @@ class _Search:
             slots[0] = (most, widest)
         return slots
 
-    def _all_ids(self) -> Iterator[np.ndarray]:
-        for entry in self._schedule.entries:
-            for start in range(0, len(entry), _CHUNK):
-                rows = np.arange(start, min(start + _CHUNK, len(entry)))
-                ids = entry.first_id + (rows if entry.usable is None else entry.usable[rows])
-                yield ids[np.isin(ids, self._left_out, invert=True)]
-
     def _extremes(self, ids: np.ndarray) -> np.ndarray:
         """The samples with the highest cost, the widest row, and the highest cost for their room in a pack."""
-        slots = Slots(ids, np.arange(len(ids) + 1))
-        costs, _, widths = self._work(slots)
+        measured = self._workload.measure(Slots(ids, np.arange(len(ids) + 1)))
+        costs, _, widths = measured.padded[self._module]
         widths = costs if widths is None else widths
         most, widest = np.lexsort((widths, costs))[-1], np.lexsort((costs, widths))[-1]
         if self._config.packing != "full":
             return ids[[most, widest, most]]
-        tokens, lengths = self._workload.tokens(slots)[self._part].costs, self._lengths(ids)
+        tokens, lengths = measured.tokens[self._module].costs, self._lengths(ids)
         # Of the densest, the one that overfills a pack least, and with the fewest copies.
         densest = np.lexsort((lengths, -lengths * self._copies(ids), (tokens << 30) // lengths))[-1]
         return ids[[most, widest, densest]]

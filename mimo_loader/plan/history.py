@@ -95,9 +95,9 @@ class Stream(NamedTuple):
 
     def weighted_from(self, position: int, blend: Blend) -> Blend:
         """The blend with the weights that the config gives from a position on, and all their later changes."""
-        marks = {mark for entry in self.present for mark in entry.weight_schedule if mark > position}
-        for mark in [position, *sorted(marks)]:
-            blend = blend.reweighted(mark, *self.weights(mark, blend.datasets))
+        later = {start for entry in self.present for start in entry.weight_schedule if start > position}
+        for start in [position, *sorted(later)]:
+            blend = blend.reweighted(start, *self.weights(start, blend.datasets))
         return blend
 
     def new_blend(self, orders: Sequence[DatasetOrder]) -> Blend:

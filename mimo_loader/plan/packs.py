@@ -142,7 +142,7 @@ class LanePackSlots(PackSlots):
 
     def _stop(self, start: int) -> int:
         """All of a window is served side by side, so new weights need a new window. They only ever shorten one,
-        since a resume may add a mark behind a window that has begun."""
+        since a resume may add a change of weights behind a window that has begun."""
         return min([super()._stop(start), *(s.start for s in self.blend.segments if s.start > start)])
 
     def _fill(self, start: int, lengths: list[int]) -> list[list[int]]:

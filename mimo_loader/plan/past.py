@@ -195,10 +195,10 @@ def totals_at(schedule: Schedule, mark: Mark) -> Totals:
     return tuple(own.total for own in served), tuple(sums)
 
 
-def passes_at(schedule: Schedule) -> list[float]:
+def passes_at(schedule: Schedule, mark: Mark) -> list[float]:
     """Over each dataset, with the share of the current one."""
     blend, found = schedule.slots.blend, []
-    for order, count in zip(blend.datasets, blend.counts(schedule.mark().positions), strict=True):
+    for order, count in zip(blend.datasets, blend.counts(mark.positions), strict=True):
         number = int(order.passes.passes(np.array([count]))[0])
         found.append(number + 1 - (order.passes.start_of(number + 1) - count) / (order.epoch_length or 1))
     return found

@@ -1,5 +1,6 @@
 """Starts a schedule, saves its place, and builds one that goes on from a state."""
 
+import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +36,7 @@ class Request(NamedTuple):
     consumed: int | None = None  # go on from the state to this count of slots
     iteration: int | None = None  # that the checkpoint has, which an earlier release's state does not tell
     looks_back: bool = False  # and will not train, so no change can do harm
-    speaks: bool = True  # as one rank does
+    logs: bool = True  # the changes that it accepts, as one rank does
     how_to_accept: str = "pass accept_changes=True (mimo-sft: --accept-changes)"
     how_to_restart: str = "pass restart_if_changed=True (mimo-sft: --restart-if-changed) to start the data afresh"
 
@@ -143,8 +144,9 @@ def restore(
         own = DatasetIdentity() if entry is None else identity.datasets[entry.number]
         followed.append(changes.follow(record, entry, own, begun))
         has_other_lengths = entry is not None and view.lengths and stream.packs and view.lengths != entry.index_digest
-        found_changes = followed[-1].changes or (["its samples have other lengths"] if has_other_lengths else [])
-        lines += [f"{followed[-1].record.label}: {change}" for change in found_changes]
+        lines += followed[-1].changes
+        if has_other_lengths and not followed[-1].changes:
+            lines.append(f"{followed[-1].record.label}: its samples have other lengths")
 
     has_new_files = len(entries) > len(followed) or any(own.has_new_files for own in followed)
     if lines and has_new_files and any(own.record.holdout and own.record.gone for own in followed):
@@ -156,7 +158,7 @@ def restore(
     stream = stream._replace(entries=entries, origin=state.origin or stream.origin)
     schedule = _continued(stream, state, followed, identity, request)
     schedule.place = schedule.place._replace(dealt=dealt or schedule.place.dealt)
-    if (differences or lines) and request.speaks:
+    if (differences or lines) and request.logs:
         logger.info("The run goes on with these changes:\n%s", _table([*differences, *lines]))
     return schedule
 
@@ -237,11 +239,13 @@ def _check_harmless(
 
 
 def _with_excluded(records: Sequence[DatasetRecord], stream: Stream, identity: Identity) -> list[DatasetRecord]:
-    ids = stream.config.exclude_samples
-    return [
-        own if entry is None else changes.with_excluded(own, entry, identity.datasets[entry.number], ids)
-        for own, entry in zip(records, stream.entries, strict=True)
-    ]
+    """Each with the digests of its rows in exclude_samples. A dataset that is gone keeps those that it had."""
+    result = list(records)
+    for number, entry in enumerate(stream.entries):
+        if entry is not None:
+            digests = changes.excluded_digests(entry, identity.datasets[entry.number], stream.config.exclude_samples)
+            result[number] = dataclasses.replace(records[number], excluded=list(digests.values()))
+    return result
 
 
 def _refuse_or_restart(

@@ -40,6 +40,7 @@ class Schedule:
     def __init__(self, stream: Stream, blend: Blend, history: History, place: Place) -> None:
         self.stream, self.config, self.entries = stream, stream.config, stream.present
         self.history, self.place, self.micro_batches = history, place, micro_batches(self.config)
+        self._batch_size, self._is_single = global_batch_size(self.config), order_kind(self.config.order) == "single"
         costs = stream.costs if self.config.balance else None
         self.arranger = costs and Arranger(Workload(self.config, costs, self.entries))
         self._excluded = frozenset(self.config.exclude_samples)
@@ -96,25 +97,30 @@ class Schedule:
         start, blend, passed = self.place.start, self.slots.blend, 0
         first = blend.epoch_start(0 if self.spent else self.epoch)
         if start.position >= first:
-            planned = max(first, blend.segments[0].start)
-            passed = self.slots.count_until(Cursor(0, planned), start.position) + start.pack_offset
-            passed += (planned - first) * start.consumed // max(1, start.position)  # an earlier plan's, by estimate
+            planned = self._back_to(first)
+            passed = start.consumed - planned.consumed
+            # The slots that an earlier plan served are estimated.
+            passed += (planned.position - first) * start.consumed // max(1, start.position)
         rest = len(self) + self.place.done + self._before(start) // self.config.micro_batch_size
-        return max(0, -((self._before(start) - passed) // global_batch_size(self.config))) * self.micro_batches + rest
+        return max(0, -((self._before(start) - passed) // self._batch_size)) * self.micro_batches + rest
 
     def epoch_span(self) -> tuple[Cursor, int]:
         """The start of the current epoch's first whole global batch under this plan, and how many there are."""
-        start, blend, whole = self.place.start, self.slots.blend, global_batch_size(self.config)
-        first = max(blend.epoch_start(self.epoch), blend.segments[0].start)
-        if start.position >= first:
-            passed = self.slots.count_until(Cursor(0, first), start.position) + start.pack_offset
-            start = self.slots.advance(Cursor(start.consumed - passed, first), 0)
-        start = self.slots.advance(start, -self._before(start) % whole)
-        return start, max(0, self.slots.count_until(start, blend.epoch_start(self.epoch + 1)) // whole)
+        start, blend = self.place.start, self.slots.blend
+        if start.position >= (first := blend.epoch_start(self.epoch)):
+            start = self._back_to(first)
+        start = self.slots.advance(start, -self._before(start) % self._batch_size)
+        return start, max(0, self.slots.count_until(start, blend.epoch_start(self.epoch + 1)) // self._batch_size)
+
+    def _back_to(self, position: int) -> Cursor:
+        """The cursor at a position that the run has passed, or at this plan's start if that is later."""
+        start, position = self.place.start, max(position, self.slots.blend.segments[0].start)
+        passed = self.slots.count_until(Cursor(0, position), start.position) + start.pack_offset
+        return Cursor(start.consumed - passed, position)
 
     def global_batches_until(self, epoch: int) -> int:
         slots = self.slots.count_until(self.place.start, self.slots.blend.epoch_start(epoch))
-        return (self._before(self.place.start) + slots) // global_batch_size(self.config)
+        return (self._before(self.place.start) + slots) // self._batch_size
 
     def check_not_spent(self) -> None:
         if self.spent:
@@ -125,9 +131,8 @@ class Schedule:
             )
 
     def set_epoch(self, epoch: int) -> None:
-        single = order_kind(self.config.order) == "single"
-        if not isinstance(epoch, int | np.integer) or epoch < 0 or (single and epoch):
-            rule = "'single' order has only epoch 0; use 'cyclic'" if single else "use a whole number from 0"
+        if not isinstance(epoch, int | np.integer) or epoch < 0 or (self._is_single and epoch):
+            rule = "'single' order has only epoch 0; use 'cyclic'" if self._is_single else "use a whole number from 0"
             raise ConfigError(f"Cannot go to epoch {epoch!r}: {rule}.")
         if self._is_only_repeated(epoch):
             return
@@ -171,14 +176,14 @@ class Schedule:
     def skip(self, count: int) -> None:
         if not isinstance(count, int | np.integer) or isinstance(count, bool) or count < 0:
             raise ConfigError(f"Cannot skip {count!r} global batches; give a whole number from 0.")
-        if order_kind(self.config.order) == "single" and count * self.micro_batches > len(self):
+        if self._is_single and count * self.micro_batches > len(self):
             raise StateError(
                 f"Cannot skip {count} global batches, since the 'single' order has {len(self) // self.micro_batches} "
                 "left; skip fewer, or use dataloader_type='cyclic'."
             )
         if count:
             before, plan = self.mark(), self.history.plans[-1]
-            start = self.slots.advance(self.place.start, int(count) * global_batch_size(self.config))
+            start = self.slots.advance(self.place.start, int(count) * self._batch_size)
             self.place = self.place._replace(start=start, dealt=self._deal(start) if self.place.done else ())
             skipping = self.history.turned(self.config, before, before, plan, trains=False)
             self.history = skipping.turned(self.config, self.mark(), self.mark(), plan)
@@ -243,14 +248,14 @@ class Schedule:
         return (start.consumed + leg.offset) % leg.batch_size
 
     def _size_from(self, start: Cursor) -> int:
-        return global_batch_size(self.config) - self._before(start)
+        return self._batch_size - self._before(start)
 
     def _epoch_of(self, start: Cursor) -> int:
         last = self.slots.advance(start, self._size_from(start) - 1)
         return self.slots.blend.epoch_at(last.position).number
 
     def _ends(self, start: Cursor) -> bool:
-        return order_kind(self.config.order) == "single" and self._epoch_of(start) > 0
+        return self._is_single and self._epoch_of(start) > 0
 
     def check_size(self) -> None:
         # Where datasets are left idle, the run's first epochs may be short, and a resumed run is past them.
@@ -259,7 +264,7 @@ class Schedule:
             unit = "packs" if self.config.packing == "full" else "samples"
             raise ConfigError(
                 f"An epoch has {found} {unit}, fewer than one global batch of "
-                f"{global_batch_size(self.config)}; add data or lower the batch size."
+                f"{self._batch_size}; add data or lower the batch size."
             )
 
 

@@ -119,7 +119,7 @@ def _after_swaps(work: Work, size: int, swaps: np.ndarray) -> np.ndarray:
 
 
 def best_shares(pipeline: Pipeline, times: Sequence[Work], size: int, effort: int) -> list[np.ndarray]:
-    """How much of each part's work each micro-batch should have, if its ranks could share that evenly.
+    """How much of each module's work each micro-batch should have, if its ranks could share that evenly.
 
     It searches a small model of the global batch, in which one swap moves as much as many swaps of slots do.
     """

@@ -27,34 +27,34 @@ _Action = tuple[int, int, int]  # its kind, its stage, and its micro-batch or th
 class Stage(NamedTuple):
     module: str
     ranks: int  # 1 where its DP ranks meet at every micro-batch, as under FSDP or expert parallelism
-    parts: tuple[int, ...]  # that it runs
+    hosted: tuple[int, ...]  # the numbers of the modules that it runs
     following: int | None  # the stage that takes its output
 
 
 class Pipeline:
-    """`parts` names the model's modules. One that has no ranks of its own runs on the first language stage.
+    """`modules` names the model's modules. One that has no ranks of its own runs on the first language stage.
 
-    `means` has each part's forward time on one stage for an average share, and `passes` its whole time over that.
+    `means` has each module's forward time on one stage for an average share, and `passes` its whole time over that.
     """
 
-    def __init__(self, config: LoaderConfig, layout: Layout, parts: Sequence[str]) -> None:
-        towers = [name for name in parts if name != LANGUAGE]
+    def __init__(self, config: LoaderConfig, layout: Layout, modules: Sequence[str]) -> None:
+        towers = [name for name in modules if name != LANGUAGE]
         for key in ("encoder_work", "frozen_encoders"):
             if unknown := [name for name in getattr(config, key) if name not in towers]:
                 raise ConfigError(f"{key} names {unknown[0]!r}, which is no encoder of this job; it has {towers}.")
         language = layout.modules[LANGUAGE]
-        self.modules = [layout.modules.get(name, dataclasses.replace(language, pp=1)) for name in parts]
-        self.passes = [1 if name in config.frozen_encoders else 1 + BACKWARD for name in parts]
+        self.parallelism = [layout.modules.get(name, dataclasses.replace(language, pp=1)) for name in modules]
+        self.passes = [1 if name in config.frozen_encoders else 1 + BACKWARD for name in modules]
         self.means = [
             Fraction(config.encoder_work[name]) * language.size / module.size
             if name in config.encoder_work
             else Fraction(1 + BACKWARD, passes)
-            for name, module, passes in zip(parts, self.modules, self.passes, strict=True)
+            for name, module, passes in zip(modules, self.parallelism, self.passes, strict=True)
         ]
         self._world_size = layout.world_size
         # Even ranks suit a plain model whether or not it is sharded.
         sharded = len(layout.modules) == language.pp == 1 if config.sharded is None else config.sharded
-        self.stages = tuple(_stages(layout, parts, sharded))
+        self.stages = tuple(_stages(layout, modules, sharded))
         self.replicas = math.gcd(*(stage.ranks for stage in self.stages))  # that meet only when the step ends
         self.is_lockstep = len(self.stages) == self.replicas == 1  # all ranks meet at every micro-batch
 
@@ -63,18 +63,18 @@ class Pipeline:
 
     def time_without_idling(self, loads: Sequence[np.ndarray]) -> np.ndarray:
         """Of a step, if all ranks shared its work evenly."""
-        parts = zip(loads, self.passes, self.modules, strict=True)
-        work = (load.mean(axis=1).sum(axis=0) * passes * module.size for load, passes, module in parts)
+        each = zip(loads, self.passes, self.parallelism, strict=True)
+        work = (load.mean(axis=1).sum(axis=0) * passes * module.size for load, passes, module in each)
         return functools.reduce(np.add, work) / self._world_size
 
     def step_time(self, loads: Sequence[np.ndarray]) -> np.ndarray:
-        """`loads` has each part's forward time on one stage, by micro-batch, DP rank and any number of plans."""
+        """`loads` has each module's forward time on one stage, by micro-batch, DP rank and any number of plans."""
         return self.replica_times(loads).max(axis=0)
 
     def replica_times(self, loads: Sequence[np.ndarray]) -> np.ndarray:
         """By replica and plan. Given the loads of fewer ranks, it takes them for one replica's."""
-        shared = functools.cache(lambda parts, meet: self._pass_times(loads, parts, meet))
-        times = [shared(stage.parts, stage.ranks == 1) for stage in self.stages]
+        shared = functools.cache(functools.partial(self._pass_times, loads))
+        times = [shared(stage.hosted, stage.ranks == 1) for stage in self.stages]
         clocks = [np.zeros_like(forward[0]) for forward, _ in times]
         for kind, own, other in _actions(self.stages, len(loads[0])):
             if kind != _MEETING:
@@ -87,24 +87,25 @@ class Pipeline:
         return functools.reduce(np.maximum, (own.reshape(replicas, -1, own.shape[1]).max(axis=1) for own in clocks))
 
     def _pass_times(
-        self, loads: Sequence[np.ndarray], parts: Sequence[int], ranks_meet: bool
+        self, loads: Sequence[np.ndarray], hosted: Sequence[int], ranks_meet: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        own = [loads[part].max(axis=1, keepdims=True) if ranks_meet else loads[part] for part in parts]
-        backward = [load * (self.passes[part] - 1) for load, part in zip(own, parts, strict=True)]
+        own = [loads[number].max(axis=1, keepdims=True) if ranks_meet else loads[number] for number in hosted]
+        backward = [load * (self.passes[number] - 1) for load, number in zip(own, hosted, strict=True)]
         return functools.reduce(np.add, own), functools.reduce(np.add, backward)
 
 
-def _stages(layout: Layout, parts: Sequence[str], sharded: bool) -> Iterator[Stage]:
+def _stages(layout: Layout, modules: Sequence[str], sharded: bool) -> Iterator[Stage]:
     separate, count = [] if layout.colocated else encoders(layout), 0
     first_language = sum(layout.modules[name].pp for name in separate)
     for name in (*separate, LANGUAGE):
         module = layout.modules[name]
         ranks = 1 if sharded or layout.colocated or module.ep > 1 else module.dp
         for number in range(module.pp):
-            hosted = [part for part in parts if part not in separate] if count == first_language else [name]
+            hosted = [own for own in modules if own not in separate] if count == first_language else [name]
             count += 1
             after_module = None if name == LANGUAGE else first_language
-            yield Stage(name, ranks, tuple(map(parts.index, hosted)), count if number < module.pp - 1 else after_module)
+            following = count if number < module.pp - 1 else after_module
+            yield Stage(name, ranks, tuple(map(modules.index, hosted)), following)
 
 
 def _across_bridge(senders: np.ndarray, receivers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""What slots ask of each part of the model: tokens, which stand for memory, and time."""
+"""What slots ask of each module of the model: tokens, which stand for memory, and time."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .timing import Pipeline
 
 # A sample of this many tokens costs as much in attention as in all else, in a model about 2,700 wide.
 _ATTENTION_PARITY = 32_768
-_PROBED = 4096  # samples, from which a part's mean work is taken
+_PROBED = 4096  # samples, from which a module's mean work is taken
 _TIME_BITS = 30  # so that no step's time overflows 32 bits
 
 
@@ -59,41 +59,53 @@ def with_attention(tokens: np.ndarray, sequences: np.ndarray | int = 1) -> np.nd
     return tokens + tokens * tokens // sequences // _ATTENTION_PARITY
 
 
+class Measured(NamedTuple):
+    """What some slots ask of the model. Each list has an entry for each of the workload's modules."""
+
+    tokens: list[Work]
+    padded: list[Work]  # the tokens that a rank holds, with its padding
+    times: list[Work]  # of a forward pass, each in a unit of its own
+    compute: np.ndarray  # the language model's tokens with their attention, without padding
+
+
 class Workload:
-    """Its lists have an entry for each of `parts`. Those without costs are first, so that tokens end with language."""
+    """Of its `modules`, those without costs are first, so that tokens end with language."""
 
     def __init__(self, config: LoaderConfig, costs: Costs, entries: Sequence[BlendEntry]) -> None:
         self.config, self.costs, self._entries = config, costs, entries
         given = [load.module for load in costs.loads]
         self._loads = [*(Load(name, np.ones_like) for name in costs.layout.modules if name not in given), *costs.loads]
-        self.parts = [load.module for load in self._loads]
-        self.pipeline = Pipeline(config, costs.layout, self.parts)
+        self.modules = [load.module for load in self._loads]
+        self.pipeline = Pipeline(config, costs.layout, self.modules)
 
-    def tokens(self, slots: Slots) -> list[Work]:
-        modules = self.pipeline.modules
-        return [Work(slots.sums(own.tokens(slots.ids)), m.dp) for own, m in zip(self._loads, modules, strict=True)]
+    def measure(self, slots: Slots) -> Measured:
+        config, costs, ids = self.config, self.costs, slots.ids
+        counts = [load.tokens(ids) for load in self._loads]
+        tokens = [Work(slots.sums(own), sizes.dp) for own, sizes in zip(counts, self.pipeline.parallelism, strict=True)]
+        sequences = np.maximum(1, costs.sequences(ids)) if costs.sequences else np.ones_like(ids)
+        compute = slots.sums(with_attention(counts[-1], sequences))
 
-    def padded(self, slots: Slots) -> list[Work]:
-        """The tokens that a rank holds, with its padding."""
-        works, config, costs = self.tokens(slots), self.config, self.costs
-        if costs.lengths and (config.packing == "none" or config.pad_to_seq_length):
-            if config.packing == "none":
-                rows = np.maximum(1, slots.sums(self._sequences(slots.ids)))  # an empty slot has filler
-                widths = np.zeros_like(rows)
-                places = np.repeat(np.arange(len(rows)), np.diff(slots.edges))
-                np.maximum.at(widths, places, (costs.longest or self._loads[-1].tokens)(slots.ids))
-            else:
-                rows, widths = np.ones_like(works[-1].costs), works[-1].costs
-            works[-1] = Work(rows, works[-1].ranks, np.maximum(widths, config.pad_to_seq_length * config.seq_length))
-        return works
-
-    def compute(self, slots: Slots) -> np.ndarray:
-        """The language model's tokens with their attention."""
-        return slots.sums(with_attention(self._loads[-1].tokens(slots.ids), self._sequences(slots.ids)))
+        *others, language = tokens
+        least_width = config.seq_length if config.pad_to_seq_length else 0
+        if not costs.lengths:  # plain work, which has neither padding nor attention
+            padded = time = language
+        elif config.packing == "none":
+            rows = np.maximum(1, slots.sums(sequences))  # an empty slot has filler
+            widths, places = np.full_like(rows, least_width), np.repeat(np.arange(len(rows)), np.diff(slots.edges))
+            np.maximum.at(widths, places, costs.longest(ids) if costs.longest else counts[-1])
+            padded, time = Work(rows, language.ranks, widths), Work(rows, language.ranks, with_attention(widths))
+        elif config.pad_to_seq_length:
+            padded = time = Work(np.ones_like(language.costs), language.ranks, np.maximum(language.costs, least_width))
+        else:
+            padded, time = language, Work(compute, language.ranks)
+        return Measured(tokens, [*others, padded], [*others, time], compute)
 
     def times(self, slots: Slots) -> list[Work]:
-        """Of a forward pass on one stage, in a unit that suits these slots."""
-        works, pipeline = self._unscaled_times(slots), self.pipeline
+        return self.in_one_unit(self.measure(slots).times)
+
+    def in_one_unit(self, works: Sequence[Work]) -> list[Work]:
+        """Measured times as those of a forward pass on one stage, in a unit that suits their slots."""
+        pipeline = self.pipeline
         # These slots count too, in case they hold a modality that the probe has missed.
         sums = [max(1, probed + int(own.unpadded().sum())) for probed, own in zip(self._probe, works, strict=True)]
         units = [mean * Fraction(own.ranks, n) for mean, own, n in zip(pipeline.means, works, sums, strict=True)]
@@ -113,26 +125,15 @@ class Workload:
         least = self.pipeline.time_without_idling([Work(own.unpadded(), own.ranks).loads(size) for own in times])
         return float(self.pipeline.step_time([own.loads(size)[..., None] for own in times])[0] / least)
 
-    def _unscaled_times(self, slots: Slots) -> list[Work]:
-        *others, last = self.padded(slots)
-        if last.widths is not None:
-            last = last._replace(widths=with_attention(last.widths) if self.config.packing == "none" else last.widths)
-        elif self.costs.lengths:
-            last = last._replace(costs=self.compute(slots))
-        return [*others, last]
-
-    def _sequences(self, ids: np.ndarray) -> np.ndarray:
-        return np.maximum(1, self.costs.sequences(ids)) if self.costs.sequences else np.ones_like(ids)
-
     @functools.cached_property
     def _probe(self) -> list[int]:
-        """Each part's work on samples from all the data. It depends on no position, so a resume finds it again."""
+        """Each module's work on samples from all the data. It depends on no position, so a resume finds it again."""
         found = []
         for entry, share in zip(self._entries, shares_of(self._entries), strict=True):
             drawn = derive(seed_key(0), np.arange(round(share * _PROBED) if len(entry) else 0)) % max(1, len(entry))
-            found.append(entry.first_id + (drawn if entry.usable is None else entry.usable[drawn]).astype(np.int64))
+            found.append(entry.sample_ids(drawn))
         ids = np.concatenate(found)
         starts = np.arange(len(ids))
         if self.config.packing == "full" and self.costs.lengths:
             starts = np.unique(np.cumsum(self.costs.lengths(ids)) // self.config.seq_length, return_index=True)[1]
-        return [int(own.unpadded().sum()) for own in self._unscaled_times(Slots(ids, np.append(starts, len(ids))))]
+        return [int(own.unpadded().sum()) for own in self.measure(Slots(ids, np.append(starts, len(ids)))).times]

@@ -19,7 +19,7 @@ _LOCAL_CPUS = 256  # nominal: on a private node, num_workers alone decides how m
 _connected: list[str] = []
 
 
-def connect(address: str, timeout: float = _CONNECT_TIMEOUT) -> Any:
+def connect(address: str, timeout: float) -> Any:
     """Join the cluster, or start a private one for "local". Returns the `ray` module."""
     joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     if joined and _connected[-1:] not in ([], [address]):

@@ -23,7 +23,9 @@ def test_plan_shows_what_the_loader_then_does(command):
     for rank in plan["ranks"]:
         batch = read(config(micro_batch_size=12), layout(pp=2), rank["rank"], source=rows(30))[0]
         assert batch.sample_ids == rank["sample_ids"]
-        assert {name for name, value in batch.items() if value is not None} == set(rank["fields"])
+        given = {name for name, value in batch.items() if value is not None}
+        # Where an embedding is used twice, the stage that places the embeddings also gets their indices.
+        assert set(rank["fields"]) == given | ({"embedding_indices"} if "modality_token_indices" in given else set())
     found = [(route["from_rank"], route["to_rank"], route["groups"]) for route in plan["routes"]]
     assert found == [(0, 2, [0, 1]), (0, 3, [2]), (1, 3, [3]), (1, 4, [4, 5])]
 

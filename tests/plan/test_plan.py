@@ -168,6 +168,13 @@ def test_datasets_are_matched_by_their_rows_when_one_is_added_and_none_may_vanis
         assert ids(read(grown, count=1, consumed_samples=10)) == ids(read(grown, count=3))[10:]
 
 
+def test_a_refusal_names_a_dataset_of_one_file_once(blend, tmp_path):
+    state = state_after(1, settings := config(dataset=blend(a=None)))
+    write_jsonl(tmp_path, rows(34, TEXT), "a.jsonl")
+    with pytest.raises(StateError, match=r"\n  \S+/a\.jsonl has grown by 4 rows"):
+        read(settings, state=state)
+
+
 @pytest.mark.parametrize("stop", range(1, 12, 2))
 def test_a_blend_that_changes_inside_a_pack_window_loses_and_repeats_nothing(blend, stop):
     before = config(dataset=blend(a=1, b=1), packing="full", seq_length=150, pack_window=16, micro_batch_size=2)

@@ -99,7 +99,8 @@ def test_no_step_is_slower_no_peak_is_higher_and_lanes_are_kept(job, micro_batch
     order = np.array(arranger.order(batch))
     assert sorted(order) == list(range(count))
     assert own.step_ratio(Slots.of([batch[place] for place in order])) <= own.step_ratio(Slots.of(batch))
-    for work in (*own.tokens(Slots.of(batch)), *own.padded(Slots.of(batch))):
+    measured = own.measure(Slots.of(batch))
+    for work in (*measured.tokens, *measured.padded):
         assert work.take(order).loads(size).max() <= work.loads(size).max()
         assert not in_lanes or (order % size * work.ranks // size == np.arange(count) % size * work.ranks // size).all()
 

@@ -12,7 +12,7 @@ from ..errors import WorkerError
 from ..sources.dataset import Resolution, ShardVersion
 
 
-class Manifest(NamedTuple):
+class Snapshot(NamedTuple):
     config: LoaderConfig  # its processor and cache do not depend on the working directory
     rows: Any  # in memory
     digest: str | None  # of those, where a worker may find others: they may be a view of files
