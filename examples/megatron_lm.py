@@ -9,6 +9,7 @@ import torch
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.training import get_args
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
@@ -16,6 +17,7 @@ from megatron.training.global_vars import set_run_config
 from transformers import AutoProcessor
 
 import mimo_bridge
+from mimo_bridge.sft.tiny import Attention
 from mimo_loader import DatasetConfig, LoaderConfig
 
 FLAGS = """
@@ -32,7 +34,9 @@ class TinyVlm(GPTModel):
     def __init__(self, config, **stage):
         processor = AutoProcessor.from_pretrained(get_args().processor)
         vocabulary = -(-len(processor.tokenizer) // 128) * 128
-        super().__init__(config, get_gpt_layer_local_spec(), vocabulary, 512, position_embedding_type="rope", **stage)
+        layer = get_gpt_layer_local_spec()
+        layer.submodules.self_attention.submodules.core_attention = Attention  # the local one refuses packed rows
+        super().__init__(config, layer, vocabulary, 512, position_embedding_type="rope", **stage)
         if self.pre_process:  # it stands for a vision tower: one embedding for each 2x2 patches
             self.tower = torch.nn.Linear(24 * processor.image_processor.patch_size**2, config.hidden_size)
 
@@ -44,7 +48,23 @@ class TinyVlm(GPTModel):
             rows = embeddings.transpose(0, 1)
             embeddings = rows.flatten(0, 1).index_copy(0, batch["modality_token_indices"]["images"], images)
             embeddings = embeddings.view_as(rows).transpose(0, 1).contiguous()
-        return super().forward(None, None, None, decoder_input=embeddings, labels=batch["labels"])
+        return super().forward(None, None, None, embeddings, batch["labels"], packed_seq_params=pack_bounds(batch))
+
+
+def pack_bounds(batch):
+    """Without them, packed samples would attend to each other."""
+    if batch["cu_seqlens"] is None:
+        return None
+    bounds, padded, longest = batch["cu_seqlens"][0], batch["cu_seqlens_padded"][0], int(batch["max_seqlen"])
+    return PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=bounds,
+        cu_seqlens_kv=bounds,
+        cu_seqlens_q_padded=padded,
+        cu_seqlens_kv_padded=padded,
+        max_seqlen_q=longest,
+        max_seqlen_kv=longest,
+    )
 
 
 def forward_step(data_iterator, model):
@@ -59,6 +79,7 @@ def forward_step(data_iterator, model):
 def own_flags(parser):
     parser.add_argument("--data", required=True)
     parser.add_argument("--processor", required=True)
+    parser.add_argument("--packing", default="none")
     return parser
 
 
@@ -74,6 +95,7 @@ def main():
         seq_length=args.seq_length,
         micro_batch_size=args.micro_batch_size * args.data_parallel_size,  # ours is for all DP ranks
         global_batch_size=args.global_batch_size,
+        packing=args.packing,
     )
     mimo_bridge.pretrain_megatron_lm(cfg, config, ModelType.encoder_or_decoder, forward_step, TinyVlm)
 

@@ -1,4 +1,4 @@
-"""What every Megatron training loop needs of the loader: batches, saved states, the guard and the common checks.
+"""What every Megatron training loop needs of the loader: batches, saved states and the guard.
 
 Megatron's checkpoints hold only a count of samples. So rank 0 writes a state under the save path when a launch starts
 and at every save interval. A resume loads the last state at or before its iteration, and plans on from there to the
@@ -28,11 +28,13 @@ class Loop(NamedTuple):
 
 
 BRIDGE = Loop("Bridge", "pretrain()")
-MEGATRON_LM = Loop("Megatron-LM", "pretrain_megatron_lm()")
+MEGATRON_LM = Loop("Megatron-LM", "pretrain_megatron_lm()", needs_state=True)
 
 
 class Batches(Iterator[Batch]):
     """The `data_iterator` that a forward step receives. Its `loader` has the stats and the state."""
+
+    fixed_shape: str | None = None  # the setting, if any, that needs batches of one shape
 
     def __init__(self, loader: MimoLoader, on_move: Callable[[bool], None] = lambda skipped: None) -> None:
         self.loader, self._on_move = loader, on_move
@@ -40,6 +42,11 @@ class Batches(Iterator[Batch]):
 
     def __next__(self) -> Batch:
         batch = next(self._stream)
+        if self.fixed_shape and any(batch.sequence_samples.count(n) > 1 for n in range(len(batch.sample_ids))):
+            raise ConfigError(
+                f"One of the samples {list(batch.sample_ids)} has several sequences, as a chat with reasoning may, and "
+                f"{self.fixed_shape} needs batches of one shape. Turn it off, or set the dataset's learn='last'."
+            )
         self._on_move(False)
         return batch
 
@@ -48,16 +55,12 @@ class Batches(Iterator[Batch]):
         self.loader.skip(1)
         self._on_move(True)
 
-    def check_alignment(self, position: int) -> None:
-        """A collective, so it must stand where all ranks meet. Pipeline stages draw at different times."""
+    def check_step(self, loop: Loop, position: int) -> None:
+        """The guard, a collective. `position` is the loop's count of samples after this step or evaluation."""
         # No loop draws batches on an encoder's later stages. Theirs are empty, and only keep the count.
         while not self.loader.role.reads_text and self.loader.consumed_samples < position:
             next(self)
         self.loader.check_alignment()
-
-    def check_step(self, loop: Loop, position: int) -> None:
-        """The guard, for just before an optimizer step. `position` is the loop's count of samples after that step."""
-        self.check_alignment(position)
         if self.loader.consumed_samples != position:
             raise StateError(
                 f"The loader is at {self.loader.consumed_samples} samples and {loop.name} at {position}, so a "
@@ -97,63 +100,15 @@ def _saving_states(loader: MimoLoader, checkpoint: Any, step: int) -> Batches:
     return Batches(loader, states.write_if_due)
 
 
-def open_validation(training: MimoLoader, config: LoaderConfig, consumed: int, batch_size: int | None) -> Batches:
+def open_validation(training: MimoLoader, config: LoaderConfig, consumed: int, batch_size: int) -> Batches:
     """From the loop's count of evaluated samples. `batch_size` is that of an evaluation's global batch.
 
     Each pass is filled up to whole global batches, so a count means the same rows at every micro-batch size.
     """
     loader = MimoLoader(config, training.layout, evaluation=True)
     truncate_like(training, loader)
-    fill_passes(loader, batch_size or config.micro_batch_size, consumed)
+    fill_passes(loader, batch_size, consumed)
     return Batches(loader)
-
-
-def given_configs(loop: Loop, config: LoaderConfig, validation: LoaderConfig | None) -> list[LoaderConfig]:
-    configs = [config] if validation is None else [config, validation]
-    for each in configs:
-        if not isinstance(each, LoaderConfig):
-            raise ConfigError(f"{loop.entry} takes LoaderConfigs for its data, not a {type(each).__name__}.")
-    return configs
-
-
-def check_batch_sizes(loop: Loop, train: Any, config: LoaderConfig, dp: int = 1) -> None:
-    """`train` is `cfg.train`. Give `dp` where its micro-batch size is one rank's; the loader's is for all ranks."""
-    if getattr(train, "rampup_batch_size", None) is not None:
-        raise ConfigError(
-            f"cfg.train.rampup_batch_size is {train.rampup_batch_size}, which {loop.name} accepts and ignores; "
-            "leave it out."
-        )
-    if train.micro_batch_size is not None and train.micro_batch_size * dp != config.micro_batch_size:
-        whole = train.micro_batch_size * dp
-        theirs = f"{train.micro_batch_size} on each of {dp} DP ranks, or {whole} in all" if dp > 1 else whole
-        raise ConfigError(
-            f"cfg.train.micro_batch_size is {theirs}, and the loader's is {config.micro_batch_size} for all ranks, so "
-            f"{loop.name} would miscount samples; set the loader's micro_batch_size={whole}."
-        )
-    if train.global_batch_size not in (None, global_batch_size(config)):
-        raise ConfigError(
-            f"cfg.train.global_batch_size is {train.global_batch_size}, and the loader's is "
-            f"{global_batch_size(config)}, so {loop.name} would miscount samples; make the two equal."
-        )
-
-
-def check_per_token_loss(model_config: Any, fix: str) -> None:
-    if not getattr(model_config, "calculate_per_token_loss", True):
-        raise ConfigError(
-            "The language model has calculate_per_token_loss=False, so each rank averages over its own tokens and "
-            f"the loss depends on the layout. {fix}"
-        )
-
-
-def check_length(loader: MimoLoader, step: int, train_iters: int) -> None:
-    config = loader.config
-    if config.order.dataloader_type == "single":
-        last = step + len(loader) * config.micro_batch_size // global_batch_size(config)
-        if last < train_iters:
-            raise ConfigError(
-                f"The 'single' order ends at iteration {last}, before cfg.train.train_iters={train_iters}; lower "
-                "that, or set the loader's dataloader_type='cyclic'."
-            )
 
 
 class _StateWriter:

@@ -1,1 +1,1 @@
-"""What `megatron_bridge.py --tiny` needs: a tiny MIMO model, and a way to import Bridge without a GPU."""
+"""What the Megatron examples need to run at a tiny size: models, and a way to import Bridge without a GPU."""

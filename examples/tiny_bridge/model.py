@@ -1,10 +1,6 @@
 """A tiny Bridge provider for a Qwen-VL or Qwen-Omni processor. Every layout starts from the same weights."""
 
-import re
-import zlib
-
 import torch
-import torch.distributed as dist
 from megatron.bridge.models.megatron_mimo.megatron_mimo_provider import MegatronMIMOProvider
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -12,6 +8,8 @@ from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
 from megatron.core.transformer import MegatronModule, ModuleSpec, TransformerConfig
 
 from mimo_bridge.sft.tiny import Attention
+
+from .weights import seed_by_name
 
 WIDTH, LAYERS = 32, 2
 
@@ -91,18 +89,5 @@ def _config(stages=1, **sizes):
 
 
 def initialise(models):
-    """Seed each weight by its name in the unsplit model."""
     decoder = models[0].language_model
-    first_layer = decoder.decoder.layers[0].layer_number - 1 if decoder else 0
-    for name, weight in models[0].named_parameters():
-        name = re.sub(r"(?<=layers\.)\d+", lambda number: str(first_layer + int(number[0])), name)
-        if weight.ndim == 1:
-            torch.nn.init.constant_(weight, float(name.endswith("weight")))
-            continue
-        split = getattr(weight, "tensor_model_parallel", False)
-        dim, parts = (weight.partition_dim, dist.get_world_size(decoder.pg_collection.tp)) if split else (0, 1)
-        shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
-        whole = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        own = whole.chunk(parts, dim)[dist.get_rank(decoder.pg_collection.tp) if split else 0]
-        weight.data.copy_(own * (0.05 if decoder else 0.01))
-    return models
+    return [seed_by_name(models[0], 0.05 if decoder else 0.01, decoder)]

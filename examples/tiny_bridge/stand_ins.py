@@ -2,6 +2,7 @@
 
 For trying and testing only. The two packages become empty shells that raise when they are used, and the
 loop then runs on megatron-core's local layers and torch's Adam. Call `install()` before importing Bridge.
+Megatron's checkpoints fit that Adam only inside `mimo_bridge.cpu_mode()`.
 """
 
 import ast
@@ -13,8 +14,6 @@ import logging
 import sys
 import types
 from pathlib import Path
-
-import torch
 
 _SHELLS = ("transformer_engine", "modelopt")
 
@@ -32,7 +31,6 @@ def install():
     checkpointing = importlib.import_module("megatron.bridge.training.checkpointing")
     for name in ("save_modelopt_state", "save_sharded_modelopt_state", "restore_modelopt_state"):
         setattr(checkpointing, name, lambda *_, **__: None)
-    _fit_checkpoints_to_torch_adam()
 
 
 class _Shell(type):
@@ -75,25 +73,3 @@ def _register_lazily(name):
     package.__path__, package.__spec__, package.__getattr__ = spec.submodule_search_locations, spec, fetch
     parent, _, own_name = name.rpartition(".")
     setattr(sys.modules[parent], own_name, package)
-
-
-def _fit_checkpoints_to_torch_adam():
-    """Megatron's checkpoints expect Transformer Engine's Adam, which keeps its step count in another way."""
-    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-
-    save, load = DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict
-
-    def state_dict(self):  # a load calls it too, before torch's Adam has made any state
-        for group in self.optimizer.param_groups:
-            for weight in group["params"]:
-                if not self.optimizer.state[weight]:
-                    moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-                    self.optimizer.state[weight] = {"step": torch.zeros(()), **moments}
-        return save(self)
-
-    def load_state_dict(self, stored):  # it gives all weights one step tensor, which each would then increase
-        load(self, stored)
-        for state in self.optimizer.state.values():
-            state["step"] = state["step"].clone()
-
-    DistributedOptimizer.state_dict, DistributedOptimizer.load_state_dict = state_dict, load_state_dict

@@ -2,20 +2,19 @@
 
 import contextlib
 import functools
-import re
-import zlib
 from unittest import mock
 
 import torch
 from megatron.bridge.models.qwen_vl.qwen25_vl_provider import Qwen25VLModelProvider
 from megatron.bridge.training import eval as evaluation
 from megatron.bridge.training import initialize, setup, train
-from megatron.core import parallel_state
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
 
 import mimo_bridge
 from mimo_bridge.sft.tiny import Attention
+
+from .weights import seed_by_name
 
 WIDTH, LAYERS = 32, 4
 
@@ -47,7 +46,7 @@ def provider(processor, seq_length):
         apply_rope_fusion=False,
         **{f"{name}_fusion": False for name in fusions},
     )
-    model.register_pre_wrap_hook(initialise)
+    model.register_pre_wrap_hook(lambda chunks: [seed_by_name(chunk, 0.2, chunk.language_model) for chunk in chunks])
     model.register_pre_wrap_hook(with_contiguous_outputs)
     return model
 
@@ -63,23 +62,6 @@ def layer_spec(config):
     layer = get_gpt_layer_local_spec()
     layer.submodules.self_attention.submodules.core_attention = Attention  # the local one refuses packed rows
     return layer
-
-
-def initialise(chunks):
-    """Seed each weight by its name in the whole model, so that every layout starts from the same ones."""
-    parts, part = parallel_state.get_tensor_model_parallel_world_size(), parallel_state.get_tensor_model_parallel_rank()
-    for chunk in chunks:
-        first = chunk.decoder.layers[0].layer_number - 1
-        for name, weight in chunk.named_parameters():
-            if weight.ndim == 1:
-                torch.nn.init.constant_(weight, float(name.endswith("weight")))
-                continue
-            name = re.sub(r"(?<=layers\.)\d+", lambda number, first=first: str(first + int(number[0])), name)
-            dim = weight.partition_dim if getattr(weight, "tensor_model_parallel", False) else None
-            shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
-            whole = 0.2 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-            weight.data.copy_(whole if dim is None else whole.chunk(parts, dim)[part])
-    return chunks
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The communicator, `cpu_mode`, rank coordinates and the Megatron-Bridge seam."""
 
+import functools
 import inspect
 import itertools
 import shutil
@@ -11,10 +12,12 @@ import pytest
 import torch
 
 from mimo_bridge import require_megatron
-from mimo_bridge.megatron_bridge.iterators import open_batches
+from mimo_bridge.adapter import BRIDGE, Batches, open_training, open_validation
+from mimo_bridge.checks import check_shapes, check_towers
+from mimo_bridge.run import Run
 from mimo_loader import ConfigError, DatasetConfig, Layout, MimoLoader, OrderConfig, StateError
 from mimo_loader.layout import DIMENSIONS, share
-from support import loading, oracles
+from support import loading, oracles, sequences
 from support.loading import config, layout, read, rows
 from support.ranks import grid, needs_megatron, on_ranks, python
 
@@ -139,10 +142,10 @@ def test_ragged_rows_and_their_gradients_reach_the_right_ranks(senders, receiver
 
 def bridge_launch(settings, save, load, job, rank, first, last):
     """With the parts of Bridge's config and state that the seam reads. test_bridge_loop.py uses the real ones."""
-    cfg = SimpleNamespace(checkpoint=SimpleNamespace(save=str(save), load=str(load), save_interval=2))
-    state = SimpleNamespace(step=first, consumed_train_samples=8 * first) if first else None
+    checkpoint = SimpleNamespace(save=str(save), load=str(load), save_interval=2)
     with mock.patch("mimo_loader.loader.iteration._own_rank", lambda *_: rank):
-        train, valid = open_batches(cfg, job, state, settings, settings)
+        train = open_training(BRIDGE, settings, job, checkpoint, first, 8 * first)
+        valid = open_validation(train.loader, settings, 0, 8)
     assert len(list(itertools.islice(valid, 35))) == 35  # Bridge draws from it again at every evaluation
     return [batch.sample_ids for batch in itertools.islice(train, 2 * (last - first))]
 
@@ -170,6 +173,63 @@ def test_the_bridge_seam_resumes_from_train_state_and_refuses_to_without_its_sta
         MimoLoader(settings, layout(2, 1), 0, consumed_samples=24).save_state(tmp_path / "mimo_loader", 3)
     if kind in ("full", "single"):
         assert bridge_launch(*resuming) == expected[6:]
+
+
+def run_at(dp, validation=None, **options):
+    run = Run(BRIDGE, config(seq_length=64, **options), validation, False)
+    run.layout = Layout.data_parallel(dp)
+    return run
+
+
+def model_with(**settings):
+    """The names are those of a `TransformerConfig`, which the tests of both loops' refusals use."""
+    off = dict.fromkeys(("tp_comm_overlap", "moe_hybridep_pad_uneven_dispatch_inputs"), False)
+    dispatcher = {"moe_token_dispatcher_type": "alltoall", "moe_flex_dispatcher_backend": "deepep"}
+    return SimpleNamespace(**{"cuda_graph_impl": "none", **off, **dispatcher, **settings})
+
+
+HYBRID_EP = {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "hybridep"}
+
+
+@pytest.mark.parametrize("settings", [{"cuda_graph_impl": "local"}, {"tp_comm_overlap": True}, HYBRID_EP], ids=str)
+def test_a_setting_with_fixed_buffers_takes_only_batches_of_one_shape(settings):
+    model, padded = model_with(**settings), functools.partial(run_at, 2, pad_to_seq_length=True)
+    assert check_shapes(padded(), model, 64)
+    ragged = [
+        run_at(2),
+        padded(packing="full"),
+        padded(validation=config(seq_length=64)),
+        padded(objective="preference"),
+    ]
+    if "cuda_graph_impl" in settings:
+        ragged.append(padded(packing="in_batch"))
+    else:
+        assert check_shapes(padded(packing="in_batch"), model, 64)
+    for run, length in [*((run, 64) for run in ragged), (padded(), 128)]:
+        with pytest.raises(ConfigError, match=r"needs (batches of one shape|one sequence)"):
+            check_shapes(run, model, length)
+
+
+def test_hybrid_ep_and_fsdp_pass_where_no_rank_waits_for_another_shape_or_tower():
+    assert check_shapes(run_at(1), model_with(**HYBRID_EP), 64) is None
+    assert check_shapes(run_at(2), model_with(**HYBRID_EP, moe_hybridep_pad_uneven_dispatch_inputs=True), 64) is None
+    overlapping = SimpleNamespace(overlap_grad_reduce=True)
+    check_towers(run_at(1), overlapping, is_fsdp=True)
+    check_towers(run_at(2), overlapping, is_fsdp=False, is_frozen=True)
+    with pytest.raises(ConfigError, match="Under FSDP"):
+        check_towers(run_at(2), overlapping, is_fsdp=True, is_frozen=True)
+
+
+def test_a_sample_of_several_sequences_stops_a_run_that_needs_one_shape_and_filler_does_not():
+    def first_batch(source):
+        run, settings = run_at(1), config(processor=sequences.thinking_processor(), pad_to_seq_length=True)
+        run.fixed_shape = "tp_comm_overlap"
+        with run:
+            return next(run.guarded(Batches(MimoLoader(settings, loading.ONE, 0, source=source, evaluation=True))))
+
+    assert first_batch(rows(2, [0])).sequence_samples == [0, 1, -1, -1, -1, -1]
+    with pytest.raises(ConfigError, match=r"several sequences.*tp_comm_overlap needs"):
+        first_batch(sequences.reasoned(6))
 
 
 @needs_megatron

@@ -82,18 +82,21 @@ def save_through_msc(rank, cfg, config):
 
 
 @pytest.mark.slow
-def test_states_follow_a_save_path_that_is_not_local(tmp_path, monkeypatch):
+def test_a_run_resumes_from_a_remote_path_with_the_same_validation_rows_in_smaller_micro_batches(
+    reference, tmp_path, monkeypatch
+):
+    """The 22 validation rows would be 24 slots in micro-batches of 6, and 22 in those of 2."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "store").mkdir()
     profile = {"storage_provider": {"type": "file", "options": {"base_path": str(tmp_path / "store")}}}
     (tmp_path / "msc.json").write_text(json.dumps({"profiles": {"runs": profile}}))
     monkeypatch.setenv("MSC_CONFIG", str(tmp_path / "msc.json"))
-    flags, blocks = "--checkpoint-dir msc://runs/a", {"order": OrderConfig(shuffle="block", block_size=4)}
-    run(ONE_ONE, f"{flags} --train-iters 2 --checkpoint-interval 2", blocks, save_through_msc)
+    flags = "--checkpoint-dir msc://runs/a --eval-interval 1"
+    run(ONE_ONE, f"{flags} --train-iters 2 --checkpoint-interval 2", change=save_through_msc)
     assert saved_states.saved_iterations(tmp_path / "store/a/mimo_loader") == [0, 2]
     assert not (tmp_path / "msc:/runs/a/mimo_loader").exists()
-    resumed = run(ONE_ONE, f"{flags} --train-iters 4", blocks, save_through_msc)  # block order needs its state
-    assert_same_run(resumed, run(ONE_ONE, "--train-iters 4", blocks), start=2)
+    resumed = run(ONE_ONE, f"{flags} --train-iters 4 --micro-batch-size 2", change=save_through_msc)
+    assert_same_run(resumed, reference, start=2, stop=4)
 
 
 def another_seed(rank, cfg, config):

@@ -1,9 +1,12 @@
 """`pretrain_megatron_lm`, in Megatron-LM's real loop. Each fixture is one launch of ranks that runs several jobs."""
 
+import contextlib
 import functools
+import json
 import shutil
 
 import pytest
+from PIL import Image
 
 from mimo_loader import AlignmentError, ConfigError, OrderConfig, StateError
 from support import loading
@@ -15,6 +18,7 @@ from support.lm_variants import (
     counting_half,
     drawing_in_one_chunk,
     drawing_twice,
+    frozen_tower,
     own_groups,
     own_model_config,
     rejecting,
@@ -33,14 +37,35 @@ FULL = f"--global-batch-size {GLOBAL} --train-iters 2 --eval-interval 1 --full-v
 VIRTUAL = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
 STOCK = f"--global-batch-size {GLOBAL} --dataloader-type cyclic --num-workers 0 --micro-batch-size 1 --train-iters 5"
 ORIGIN = {"shuffle": "megatron", "origin_framework": "megatron-lm", "origin_dp_size": 4, "origin_micro_batch_size": 4}
-BALANCED = {"balance": True}
+BALANCED, PACKED = {"balance": True}, {"packing": "in_batch"}
+
+
+def vqa_rad(folder, rows):
+    """Its questions and answers in place of the rows', and as many of its images as each row has, made small."""
+    stored = json.loads((folder / "vqa_rad.json").read_text())[::20]
+
+    def image(row):
+        with Image.open(folder / "images" / row["image_name"]) as opened:
+            opened.thumbnail((112, 112))
+            return loading.encoded(opened)
+
+    return [
+        {
+            "images": list(map(image, stored[number : number + len(row["images"])])),
+            **{key: str(stored[number][key]) for key in ("question", "answer")},
+        }
+        for number, row in enumerate(rows)
+    ]
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lm")
-    loading.write_jsonl(folder, loading.rows(ROWS, size=(56, 56)))
-    loading.write_jsonl(folder, loading.rows(HELD_OUT, size=(56, 56), start=100), "validation.jsonl")
+def data(tmp_path_factory, request):
+    """VQA-RAD where it is present, and otherwise generated pictures."""
+    folder, rows = tmp_path_factory.mktemp("lm"), loading.rows(ROWS + HELD_OUT, size=(56, 56))
+    with contextlib.suppress(pytest.skip.Exception):
+        rows = vqa_rad(request.getfixturevalue("shared_data") / "vqa_rad", rows)
+    loading.write_jsonl(folder, rows[:ROWS])
+    loading.write_jsonl(folder, rows[ROWS:], "validation.jsonl")
     return folder
 
 
@@ -89,7 +114,7 @@ def two(data, one, four):
         data,
         saved=Job(f"{short} --micro-batch-size 2 {at(data / 'run')}"),  # iteration 3 is off the interval
         tp=Job(f"{SKIP} --micro-batch-size 12 --tensor-model-parallel-size 2"),
-        pp=Job(f"{short} --pipeline-model-parallel-size 2", change=functools.partial(weighing, [1, 0.07, 0.001])),
+        pp=Job(f"{short} --pipeline-model-parallel-size 2", PACKED, functools.partial(weighing, [1, 0.07, 0.001])),
         virtual=Job(f"{short} {VIRTUAL} {at(data / 'virtual', 3)}"),
         virtual_skip=Job(f"{SKIP} --micro-batch-size 6 {VIRTUAL}"),
     )
@@ -101,6 +126,9 @@ def two(data, one, four):
         full_validation=Job(f"{FULL} --micro-batch-size 3"),
         schedule=Job(f"{SCHEDULE} --micro-batch-size 3 --load {data / 'schedule'}", BALANCED),
         another_seed=Job(BASE, change=another_seed),
+        overlapping=Job(
+            f"{rerun} --micro-batch-size 1 --overlap-grad-reduce", {"frozen_encoders": ("images",)}, frozen_tower
+        ),
         own_groups=Job(f"{BASE} --micro-batch-size 6", change=own_groups),
         idle_chunk=Job(f"{short} {VIRTUAL}", change=drawing_in_one_chunk),
     )
@@ -180,7 +208,7 @@ def test_one_rank_trains_on_the_loaders_stream_across_an_epochs_end(one, data):
 
 
 @pytest.mark.parametrize("name", ["saved", "pp", "virtual"])
-def test_dp_pp_and_a_virtual_pipeline_give_the_run_of_one_rank(one, two, name):
+def test_dp_packed_pp_and_a_virtual_pipeline_give_the_run_of_one_rank(one, two, name):
     assert_same_run(two[name], one["reference"], [1, 2, 3])
     assert_same_validation(two[name], one["reference"])
 
@@ -190,6 +218,12 @@ def test_the_chunks_of_a_virtual_pipeline_share_one_reading_of_each_batch(two):
         assert all(chunks[0] == chunks[1] for chunks in rank.trained.values())
         assert rank.stats["samples"] == 3 * GLOBAL
     assert [bool(rank.stats["images_decoded"]) for rank in two["virtual"]] == [True, False]
+
+
+def test_gradients_may_be_reduced_during_the_backward_pass_if_the_tower_is_frozen(one, two):
+    """With one sample a micro-batch, some ranks end a step without an image."""
+    assert [(rank.error, list(rank.norms)) for rank in two["overlapping"]] == [(None, [1, 2, 3])] * 2
+    assert two["overlapping"][0].losses[1] == pytest.approx(one["reference"][0].losses[1], rel=2e-5)
 
 
 def test_ranks_follow_the_other_order_of_dimensions(one, four):

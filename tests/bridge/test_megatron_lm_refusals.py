@@ -46,6 +46,16 @@ def split(offset, is_canonical, setup):
     setup.options = {"p2p_communicator": communicator}
 
 
+def torch_fsdp(setup):
+    from megatron.core.distributed import TorchFullyShardedDataParallelConfig
+
+    setup.cfg.ddp = TorchFullyShardedDataParallelConfig()
+
+
+def hybrid_ep(setup):
+    vars(setup.cfg.model.transformer).update(moe_token_dispatcher_type="flex", moe_flex_dispatcher_backend="hybridep")
+
+
 def another_cfg(setup):
     stock = setup.entry
     setup.entry = lambda cfg, *arguments: stock(dataclasses.replace(cfg), *arguments)
@@ -63,6 +73,12 @@ REFUSALS = {
     "--dynamic-context-parallel": Job(BASE, change=model("dynamic_context_parallel", True)),
     "packing='full'": Job(BASE, change=model("sequence_packing_scheduler", "dp_balanced")),
     "full_iteration": Job(BASE, change=model("cuda_graph_impl", "full_iteration")),
+    "overlap_grad_reduce is on.*frozen_encoders": Job(f"{BASE} --overlap-grad-reduce"),
+    "Under FSDP": Job(BASE, change=setting("cfg.ddp.use_megatron_fsdp", True)),
+    "Turn FSDP off": Job(BASE, change=torch_fsdp),
+    "cuda_graph_impl='local' needs": Job(BASE, change=model("cuda_graph_impl", "local")),
+    "tp_comm_overlap needs": Job(BASE, change=model("tp_comm_overlap", True)),
+    "pad_uneven_dispatch_inputs=True": Job(BASE, change=hybrid_ep),
     "GTP": Job(BASE, change=model("gtp_weight_remat_size", 2)),
     "cfg.data.dataset": Job(BASE, change=setting("cfg.data.dataset", "theirs")),
     "dataloader_save": Job(BASE, change=setting("args.dataloader_save", "states")),

@@ -109,6 +109,14 @@ def with_a_loss_for_pairs(forward_step):
     return step
 
 
+def with_a_mean_for_a_loss(forward_step):
+    def step(state, data_iterator, model):
+        output, loss = forward_step(state, data_iterator, model)
+        return output, lambda losses: loss(losses)[::2]
+
+    return step
+
+
 def without_video(cfg, config):
     def narrow(chunks):
         chunks[0].forward = lambda input_ids, pixel_values: None
@@ -137,6 +145,7 @@ def one(files):
         rerun=rerun,
         greedy={"wrap": drawing_twice},
         greedy_evaluation={"wrap": drawing_twice_in_evaluation, "held_out": files.held_out},
+        two_values={"wrap": with_a_mean_for_a_loss},
         without_video={"change": without_video, "loader": {"order": IN_ORDER}},
         pairs={"flags": "--train-iters 2", "loader": pairs(files), "wrap": with_a_loss_for_pairs},
         wrapped_pairs={"flags": "--train-iters 2", "loader": pairs(files), "wrap": wrapped},
@@ -282,6 +291,11 @@ def test_pairs_go_to_a_loss_of_ones_own_and_never_to_bridges(one, two):
 
 
 @slow
+def test_a_loss_that_does_not_give_its_tokens_is_refused_before_a_step(one):
+    assert "returns 2 values" in str(one["two_values"][0].error) and not one["two_values"][0].norms
+
+
+@slow
 def test_a_forward_step_that_draws_too_many_batches_is_stopped(one):
     (training,), (evaluating,) = one["greedy"], one["greedy_evaluation"]
     assert "at 20 samples and Bridge at 16" in str(training.error) and len(training.norms) == 1
@@ -337,7 +351,6 @@ def with_untuned_images(cfg, config):
     family.adapters["images"] = family.offers()["images"][-1](family)
 
 
-HYBRID_EP = {"model.moe_token_dispatcher_type": "flex", "model.moe_flex_dispatcher_backend": "hybridep"}
 HELD_OUT = DatasetConfig(path="never opened")
 MISMATCHES = {
     "4 on each of 2 DP ranks.*micro_batch_size=8": {"change": on_two_ranks},
@@ -346,13 +359,13 @@ MISMATCHES = {
     "depends on the layout": {"bridge": {"model.calculate_per_token_loss": False}},
     "variable_seq_lengths=True": {"bridge": {"model.variable_seq_lengths": False}, "change": with_two_stages},
     "overlap_p2p_comm=True": {"bridge": VIRTUAL, "change": with_two_stages},
-    "pad_uneven_dispatch_inputs=True": {"bridge": HYBRID_EP},
     "overlap_grad_reduce is on": {"bridge": {"ddp.overlap_grad_reduce": True}},
     "would pack": {"bridge": {"dataset": SimpleNamespace(enable_in_batch_packing=True)}},
     "neither media nor": {"bridge": {"model.overlap_moe_expert_parallel_comm": True}},
-    "cuda_graph_impl is 'local'": {"bridge": {"model.cuda_graph_impl": "local"}},
+    "tp_comm_overlap needs": {"bridge": {"model.tp_comm_overlap": True}},
+    "Under FSDP": {"bridge": {"dist.use_torch_fsdp2": True}, "change": with_halved_size},
     "probe_horizon": {"bridge": {"train.num_epochs": 1}},
-    "seq_length is 512.*only 256": {"bridge": {"model.seq_length": 256}},
+    "seq_length=512.*at most 256": {"bridge": {"model.seq_length": 256}},
     r"image_token_id is 5.*set that id to \d+": {"bridge": {"model.image_token_id": 5}},
     "patch_size=16.*patch_size=14": {"bridge": {"model.vision_config.patch_size": 16}},
     "apart in Bridge's Gemma": {"flags": "--packing in_batch", "change": as_gemma},

@@ -18,6 +18,7 @@ from transformers import AutoProcessor
 
 from mimo_bridge import CanonicalPipelineCommunicator
 from support import lm_runs
+from tiny_bridge.weights import seed_by_name
 
 DIMS = ["tp", "cp", "dp", "pp"]
 
@@ -67,10 +68,10 @@ class Builder:
         model.pg_collection = groups
         wrap = functools.partial(DistributedDataParallel, self.config, ddp_config, pg_collection=groups)
         if name == "language":
-            model.language_model = wrap(lm_runs.initialise(model.language_model))
+            model.language_model = wrap(seed_by_name(model.language_model, 0.05, model.language_model))
         else:
             own = model.modality_submodules["images"]
-            lm_runs.initialise(own.encoders["qwen_visual"])
+            seed_by_name(own.encoders["qwen_visual"], 0.05)
             own.config = self.config
             model.modality_submodules["images"] = wrap(own)
         return [model]

@@ -6,11 +6,9 @@ import functools
 import gc
 import io
 import logging
-import re
 import sys
 import traceback
 import warnings
-import zlib
 from types import SimpleNamespace
 
 import torch
@@ -68,22 +66,6 @@ def evaluated(ranks):
     return [sorted(loading.flat(own)) for own in zip(*(rank.evaluated for rank in ranks if rank.leads), strict=True)]
 
 
-def initialise(model):
-    """Seed each weight by its name in the unsplit model, so that every layout starts from the same one."""
-    layers = model.decoder.layers if hasattr(model, "decoder") else []
-    for name, weight in model.named_parameters():
-        name = re.sub(r"(?<=layers\.)\d+", lambda number: str(layers[int(number[0])].layer_number), name)
-        if weight.ndim == 1:
-            torch.nn.init.constant_(weight, float(name.endswith("weight")))
-            continue
-        tp = model.pg_collection.tp if getattr(weight, "tensor_model_parallel", False) else None
-        dim, parts, part = (weight.partition_dim, tp.size(), tp.rank()) if tp else (0, 1, 0)
-        shape = [size * parts if number == dim else size for number, size in enumerate(weight.shape)]
-        whole = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
-        weight.data.copy_(whole.chunk(parts, dim)[part] * 0.05)
-    return model
-
-
 def _rank(rank, data, jobs):
     from megatron.training import training
     from transformers import AutoProcessor
@@ -109,11 +91,13 @@ def _rank(rank, data, jobs):
 
 def _job(data, job):
     from megatron.core.enums import ModelType
+    from megatron.core.pipeline_parallel import schedules
     from megatron.training import checkpointing, global_vars, training
 
     import megatron_lm as example
     import mimo_bridge
     from mimo_loader.cli import demo
+    from tiny_bridge.weights import seed_by_name
 
     sys.argv[1:] = [*example.FLAGS.split(), "--data", data, "--processor", demo.processor(None), *job.flags.split()]
     sys.argv += ["--lr-decay-style", "constant", "--override-opt_param-scheduler", "--distributed-timeout-minutes", "2"]
@@ -124,11 +108,12 @@ def _job(data, job):
     sizes = {"micro_batch_size": args.micro_batch_size * args.data_parallel_size, "seq_length": args.seq_length}
     whole = None if args.step_batch_size_schedule else args.global_batch_size
     config = loading.config(f"{data}/train.jsonl", **{**sizes, "global_batch_size": whole, **job.loader})
-    held_out = loading.config(dataset=DatasetConfig(path=f"{data}/validation.jsonl"), **sizes)
+    held_out = loading.config(dataset=DatasetConfig(path=f"{data}/validation.jsonl"), packing=config.packing, **sizes)
 
     def model_provider(**arguments):
         seen.is_built = True
-        return initialise(example.TinyVlm(**arguments))
+        model = example.TinyVlm(**arguments)
+        return seed_by_name(model, 0.05, model)
 
     setup = SimpleNamespace(
         entry=mimo_bridge.pretrain_megatron_lm,
@@ -148,7 +133,7 @@ def _job(data, job):
         return setup.forward_step(_noting(data_iterator, model, seen), model)
 
     with _recording(training, seen):
-        before = [dict(vars(owner)) for owner in (training, checkpointing, cfg.data.dataloader)]
+        before = [dict(vars(owner)) for owner in (training, checkpointing, schedules, cfg.data.dataloader)]
         try:
             arguments = ModelType.encoder_or_decoder, forward_step, setup.model_provider, setup.validation
             loader = setup.entry(cfg, setup.config, *arguments, **setup.options)
@@ -159,7 +144,7 @@ def _job(data, job):
             seen.error = error
         except SystemExit as stop:
             seen.exit_code = stop.code
-        for owner, old in zip((training, checkpointing), before, strict=False):
+        for owner, old in zip((training, checkpointing, schedules), before, strict=False):
             assert all(vars(owner)[name] is value for name, value in old.items() if callable(value))
         assert cfg.data.dataloader.dataloader_type in (before[-1]["dataloader_type"], "single")
     return seen

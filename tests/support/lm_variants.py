@@ -92,18 +92,29 @@ def without_tokens(setup):
 
 
 def weighing(scales, setup):
-    """Each step's weights have a scale. At 0.001, a whole global batch weighs less than one token."""
+    """Each step's weights have a scale. At 0.001, a whole global batch or evaluation weighs less than one token."""
     from megatron.training.global_vars import get_train_state
 
     stock = setup.forward_step
 
     def forward_step(data_iterator, model):
         batch = next(data_iterator)
-        if model.training and batch["loss_mask"] is not None:
+        if batch["loss_mask"] is not None:
             batch["loss_mask"] = batch["loss_mask"] * scales[get_train_state().iteration % len(scales)]
         return stock(iter([batch]), model)
 
     setup.forward_step = forward_step
+
+
+def frozen_tower(setup):
+    stock = setup.model_provider
+
+    def model_provider(**arguments):
+        model = stock(**arguments)
+        model.tower.requires_grad_(False)
+        return model
+
+    setup.model_provider = model_provider
 
 
 def own_model_config(setup):

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from mimo_loader import ConfigError, Layout, LoaderConfig
-from mimo_loader.layout import LANGUAGE
+from mimo_loader import ConfigError, LoaderConfig
 from mimo_loader.models.processor import Processor, load_processor
 
-from ..adapter import BRIDGE, check_batch_sizes, check_per_token_loss
+from ..adapter import BRIDGE
+from ..checks import check_batch_sizes, check_mtp, check_not_colocated, check_per_token_loss, check_shapes
 from ..encoders import EncoderInput, encoder_inputs
+from ..run import Run
 
 # What a vision encoder's config calls each size, and what the processor calls it.
 _PATCH_SIZES = {
@@ -17,23 +18,31 @@ _PATCH_SIZES = {
 }
 
 
-def check_config(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
-    _check_model(cfg.model, config, layout)
-    _check_batches(cfg, config)
-    if validation is not None:
-        _check_model(cfg.model, validation, layout)
-        check_evaluation(cfg, validation)
-    _check_training(cfg)
-
-
-def _check_batches(cfg: Any, config: LoaderConfig) -> None:
-    """Bridge must take the loader's batches as they are, and count them as the loader does."""
+def check_config(cfg: Any, run: Run) -> None:
+    """For the MIMO loop."""
+    check_not_colocated(BRIDGE, run.layout)
+    for config in run.configs:
+        for module, ours in encoder_inputs(config, run.layout).items():
+            _check_encoder(cfg.model, load_processor(config), module, ours)
     if getattr(cfg.dataset, "enable_in_batch_packing", False):
         raise ConfigError(
             "cfg.dataset.enable_in_batch_packing is on, so Bridge would pack batches that the loader has laid "
             "out; turn it off, and set the loader's packing='in_batch'."
         )
-    check_batch_sizes(BRIDGE, cfg.train, config)
+    check_batch_sizes(BRIDGE, cfg.train, run.config)
+    if run.validation is not None:
+        check_evaluation(cfg, run.validation)
+    language = cfg.model.language_model_spec.params["config"]
+    check_mtp(run, language)
+    run.fixed_shape = check_shapes(run, language, None)
+    for model in (language, cfg.model.standard_provider):
+        check_per_token_loss(model, "Set it to True in the model's config, before the MIMO provider is made.")
+    distributed = cfg.optimizer.use_distributed_optimizer or cfg.ddp.use_distributed_optimizer
+    if not (distributed or cfg.optimizer.bf16 or cfg.optimizer.fp16):
+        raise ConfigError(
+            "In float32 without the distributed optimizer, Bridge's MIMO step keeps the gradients of earlier "
+            "steps. Set cfg.optimizer.use_distributed_optimizer=True."
+        )
 
 
 def check_evaluation(cfg: Any, validation: LoaderConfig, dp: int = 1) -> None:
@@ -56,30 +65,6 @@ def check_evaluation(cfg: Any, validation: LoaderConfig, dp: int = 1) -> None:
             f"Bridge would evaluate {whole} samples at a time in micro-batches of {micro}, and the validation "
             f"config's micro_batch_size is {validation.micro_batch_size}; set cfg.validation.eval_micro_batch_size "
             f"to that{f' over {dp} DP ranks' if dp > 1 else ''}, and eval_global_batch_size to a multiple of it."
-        )
-
-
-def _check_model(provider: Any, config: LoaderConfig, layout: Layout) -> None:
-    """The model must find its inputs where the loader puts them, cut as it expects them."""
-    for module, ours in encoder_inputs(config, layout).items():
-        _check_encoder(provider, load_processor(config), module, ours)
-    layers = getattr(_language_config(provider), "mtp_num_layers", None)
-    if layers and layout.modules[LANGUAGE].pp > 1 and not config.mtp:
-        raise ConfigError(
-            f"The model has mtp_num_layers={layers}, so its last pipeline stage needs input_ids; set the "
-            "loader's mtp=True."
-        )
-
-
-def _check_training(cfg: Any) -> None:
-    """The run must learn the same under every layout, and from each step's own gradients."""
-    for config in (_language_config(cfg.model), cfg.model.standard_provider):
-        check_per_token_loss(config, "Set it to True in the model's config, before the MIMO provider is made.")
-    distributed = cfg.optimizer.use_distributed_optimizer or cfg.ddp.use_distributed_optimizer
-    if not (distributed or cfg.optimizer.bf16 or cfg.optimizer.fp16):
-        raise ConfigError(
-            "In float32 without the distributed optimizer, Bridge's MIMO step keeps the gradients of earlier "
-            "steps. Set cfg.optimizer.use_distributed_optimizer=True."
         )
 
 
@@ -116,7 +101,3 @@ def check_patches(encoder_params: dict[str, Any], settings: dict[str, Any], name
                 f"The encoder has {their_name}={theirs}, and the processor {name} has "
                 f"{our_name}={ours}, so its pixels would not fit. Name the model's own processor."
             )
-
-
-def _language_config(provider: Any) -> Any:
-    return provider.language_model_spec.params["config"]

@@ -5,12 +5,9 @@ write to `run_config.yaml` with any credentials. Nor does it keep the loader's s
 afresh where that is missing.
 """
 
-import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from megatron.bridge.data.base import DataloaderConfig
@@ -22,121 +19,75 @@ from megatron.core.num_microbatches_calculator import get_current_running_global
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import get_model_config
 
-from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader
+from mimo_loader import Batch, ConfigError, LoaderConfig
 from mimo_loader.common import patched
-from mimo_loader.layout import LANGUAGE
 
-from ..adapter import BRIDGE, Batches, check_length, open_training, open_validation
+from ..adapter import BRIDGE, Batches
+from ..checks import check_length
+from ..ranks import check_groups, unsplit_layout
+from ..run import Run
 from ..timeouts import group_timeout
-from .losses import ExactMean, refuse_pairs
+from .losses import hook_losses
 from .unsplit_checks import check_given, check_resolved
 
 _VISUAL_NAMES = {field.name for field in dataclasses.fields(GenericVisualInputs)}
 
 
-def pretrain_unsplit(
-    cfg: Any,
-    forward_step: Callable[..., Any],
-    config: LoaderConfig,
-    validation: LoaderConfig | None,
-    accept_changes: bool,
-    callbacks: Any,
-) -> MimoLoader:
-    has_pairs = any(each and each.objective == "preference" for each in (config, validation))
-    if has_pairs and forward_step is vlm_step.forward_step:
-        refuse_pairs()
-    check_given(cfg, forward_step)
-    minutes = max(cfg.dist.distributed_timeout_minutes, math.ceil(group_timeout(config).total_seconds() / 60))
-    with contextlib.ExitStack() as stack:
-        run = _Run(_for_vlm_step(config), validation and _for_vlm_step(validation), accept_changes, stack)
-        hooks: list[tuple[Any, str, Any]] = [
-            (cfg, "dataset", DataloaderConfig(dataloader_type="external")),
-            (cfg.dist, "distributed_timeout_minutes", minutes),
-            (bridge, "get_dataset_provider", lambda dataset: lambda: None),
-            (setup, "setup_data_iterators", run.open),
-            (losses, "masked_next_token_loss", refuse_pairs if has_pairs else run.mean.loss),
-        ]
+class UnsplitRun(Run):
+    """A method that takes `stock` stands in for that function of Bridge's."""
+
+    def train(self, cfg: Any, forward_step: Callable[..., Any], callbacks: Any) -> None:
+        hook_losses(self, losses, forward_step is vlm_step.forward_step)
+        check_given(cfg, forward_step)
+        self.config, self.validation = _for_vlm_step(self.config), self.validation and _for_vlm_step(self.validation)
+        minutes = math.ceil(group_timeout(self.config).total_seconds() / 60)
+        self.patch(cfg.dist, "distributed_timeout_minutes", max(cfg.dist.distributed_timeout_minutes, minutes))
+        self.patch(cfg, "dataset", DataloaderConfig(dataloader_type="external"))
         if cfg.checkpoint.pretrained_checkpoint:  # as in `finetune`; `pretrain` passes over one that is missing
-            hooks.append((cfg, "_checkpoint_load_required", True))
-        for owner, name, wrapper in (
-            (bridge, "runtime_config_update", run.resolve),
-            (train, "train_step", run.step),
-            (train, "_dummy_train_step", run.skip),
-            (evaluation, "evaluate", run.evaluate),
-            (vlm_step, "_filter_visual_kwargs_for_model", _drop_no_media),
-        ):
-            stock = getattr(owner, name)
-            hooks.append((owner, name, functools.wraps(stock)(functools.partial(wrapper, stock))))
-        for hook in hooks:
-            stack.enter_context(patched(*hook))
+            self.patch(cfg, "_checkpoint_load_required", True)
+        self.patch(bridge, "get_dataset_provider", lambda dataset: lambda: None)
+        self.patch(setup, "setup_data_iterators", self._open)
+        self.wrap(bridge, "runtime_config_update", self._resolve)
+        self.wrap(train, "train_step", self._train_step)
+        self.wrap(train, "_dummy_train_step", self._skip)
+        self.wrap(evaluation, "evaluate", self._evaluate)
+        self.wrap(vlm_step, "_filter_visual_kwargs_for_model", _drop_no_media)
         bridge.pretrain(cfg, forward_step, callbacks)
-    return run.training.loader
 
-
-class _Run:
-    """One launch. A method that takes `stock` stands in for that function of Bridge's."""
-
-    layout: Layout
-    training: Batches
-    held_out: Batches | None = None
-
-    def __init__(
-        self, config: LoaderConfig, validation: LoaderConfig | None, accept_changes: bool, stack: contextlib.ExitStack
-    ) -> None:
-        self._config, self._validation, self._accepts, self._stack = config, validation, accept_changes, stack
-        self.mean = ExactMean(losses.masked_next_token_loss)
-
-    def resolve(self, stock: Callable[..., Any], cfg: Any) -> None:
+    def _resolve(self, stock: Callable[..., Any], cfg: Any) -> None:
         """The checks wait for Bridge's defaults, such as the DP size and what `comm_overlap` turns on."""
         stock(cfg)
-        self.layout = _layout_of(cfg)
-        check_resolved(cfg, self._config, self._validation, self.layout)
+        self.layout = unsplit_layout(cfg, cfg.model, cfg.data_parallel_size)
+        check_resolved(cfg, self)
 
-    def open(self, cfg: Any, train_state: Any, dp_group: Any, **_: Any) -> tuple[Any, Any, None]:
-        step, consumed = train_state.step, train_state.consumed_train_samples
-        self.training = open_training(BRIDGE, self._config, self.layout, cfg.checkpoint, step, consumed, self._accepts)
-        loader = self._stack.enter_context(self.training.loader)
-        ours, theirs = (loader.role.dp_rank, self.layout.modules[LANGUAGE].dp), (dp_group.rank(), dp_group.size())
-        if ours != theirs:
-            raise ConfigError(
-                f"Rank {loader.role.rank} has the DP rank and size {theirs} in Bridge's groups, and {ours} by its "
-                "config, so it would get another rank's samples. Let Bridge make the model-parallel groups."
-            )
-        loader.check_alignment()
-        check_length(loader, step, cfg.train.train_iters)
-        if self._validation:
-            evaluated, size = train_state.consumed_valid_samples, cfg.validation.eval_global_batch_size
-            self.held_out = open_validation(loader, self._validation, evaluated, size)
-            self._stack.enter_context(self.held_out.loader).check_alignment()
+    def _open(self, cfg: Any, train_state: Any, dp_group: Any, **_: Any) -> tuple[Any, Any, None]:
+        check_groups(self.layout, dp=dp_group)
+        self.open_training(cfg, train_state.step, train_state.consumed_train_samples)
+        self.open_validation(cfg, train_state.consumed_valid_samples)
+        check_length(self.training.loader, train_state.step, cfg.train.train_iters)
         train_state.do_train, train_state.do_valid, train_state.do_test = True, self.held_out is not None, False
         return _Iterator(self.training), self.held_out and _Iterator(self.held_out), None
 
-    def step(self, stock: Callable[..., Any], *arguments: Any) -> Any:
+    def _train_step(self, stock: Callable[..., Any], *arguments: Any) -> Any:
         _, _, model, optimizer, _, state, *_ = arguments
-        model_config = get_model_config(model[0])
         stock_step = optimizer.step
-        finalize = functools.partial(self.mean.finalize, model_config.finalize_model_grads_func)
 
         def guarded_step() -> Any:
             position = state.train_state.consumed_train_samples + get_current_running_global_batch_size()
             self.training.check_step(BRIDGE, position)
             return stock_step()
 
-        with patched(optimizer, "step", guarded_step), patched(model_config, "finalize_model_grads_func", finalize):
+        with patched(optimizer, "step", guarded_step), self.mean.dividing(get_model_config(model[0])):
             return stock(*arguments)
 
-    def skip(self, stock: Callable[..., Any], state: Any, iterator: Any, *arguments: Any, **options: Any) -> None:
+    def _skip(self, stock: Callable[..., Any], state: Any, iterator: Any, *arguments: Any, **options: Any) -> None:
         """Bridge would read and decode the batches, and on the middle stages not even that."""
         self.training.skip()
         stock(state, None, *arguments, **options)
 
-    def evaluate(self, stock: Callable[..., Any], state: Any, *arguments: Any, **options: Any) -> Any:
-        if self.held_out is None:  # a callback's own evaluation
+    def _evaluate(self, stock: Callable[..., Any], state: Any, *arguments: Any, **options: Any) -> Any:
+        with self.evaluating(state.train_state):
             return stock(state, *arguments, **options)
-        start = self.held_out.loader.consumed_samples - state.train_state.consumed_valid_samples
-        result = stock(state, *arguments, **options)
-        self.held_out.check_step(BRIDGE, start + state.train_state.consumed_valid_samples)
-        return result
 
 
 class _Iterator(RerunDataIterator):
@@ -171,11 +122,3 @@ def _for_vlm_step(config: LoaderConfig) -> LoaderConfig:
     if config.batch_format == "transformers":
         raise ConfigError("batch_format='transformers' is for transformers' models; leave it unset for pretrain().")
     return dataclasses.replace(config, batch_format="vlm_step")
-
-
-def _layout_of(cfg: Any) -> Layout:
-    model = cfg.model
-    sizes = {"tp": model.tensor_model_parallel_size, "cp": model.context_parallel_size}
-    outer = [("dp", cfg.data_parallel_size), ("pp", model.pipeline_model_parallel_size)]
-    sizes |= reversed(outer) if cfg.dist.use_tp_pp_dp_mapping else outer
-    return Layout.from_grids({LANGUAGE: SimpleNamespace(dim_names=sizes, shape=sizes.values(), rank_offset=0)})

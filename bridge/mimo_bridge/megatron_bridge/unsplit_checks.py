@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mimo_loader import ConfigError, Layout, LoaderConfig
+from mimo_loader import ConfigError, LoaderConfig
 from mimo_loader.layout import LANGUAGE
 from mimo_loader.models.processor import Processor, load_processor
 
-from ..adapter import BRIDGE, check_batch_sizes, check_per_token_loss
+from ..adapter import BRIDGE
+from ..checks import check_batch_sizes, check_per_token_loss, check_shapes, check_towers
+from ..run import Run
 from .checks import check_evaluation, check_patches
 
 _PACKS = "Bridge would pack batches that the loader has laid out; set the loader's packing instead"
 _SHARES = "the loader does not know which samples each rank would take"
-_SHAPES = "it needs batches of one shape, and the loader's differ in length and in rows"
-_TOWER = "ranks would wait for a vision tower that a share without media does not call"
 # Settings that must be off, and why.
 _REFUSED = {
     "dataset.enable_in_batch_packing": _PACKS,
@@ -25,12 +25,8 @@ _REFUSED = {
     "model.dynamic_context_parallel": _SHARES,
     "model.dist_train.use_dist_train": _SHARES,
     "dist.eval_context_parallel_size": _SHARES,
-    "model.cuda_graph_impl": _SHAPES,
-    "model.vision_cuda_graph_impl": _SHAPES,
-    "model.tp_comm_overlap": _SHAPES,
+    "model.vision_cuda_graph_impl": "it needs media of one shape",
     "model.overlap_moe_expert_parallel_comm": "vlm_step would give the model neither media nor the bounds of packs",
-    "ddp.use_megatron_fsdp": _TOWER,
-    "dist.use_torch_fsdp2": _TOWER,
     "train.num_epochs": "Bridge does not know the data; set train_iters=probe_horizon(config, epochs).iterations",
     "inprocess_restart.enabled": "the loader's workers and guard would not be restarted",
 }
@@ -48,18 +44,23 @@ def check_given(cfg: Any, forward_step: Callable[..., Any]) -> None:
             "megatron.bridge.training.vlm_step."
         )
     _check_off(cfg)
-    _check_ragged(cfg.model)
+    stages, experts = cfg.model.pipeline_model_parallel_size, cfg.model.expert_model_parallel_size
+    if max(stages, experts) > 1 and not cfg.model.variable_seq_lengths:
+        raise ConfigError(
+            f"With pp={stages} and ep={experts}, ranks would expect batches of one shape from each other, and the "
+            "loader's differ; set cfg.model.variable_seq_lengths=True."
+        )
 
 
-def check_resolved(cfg: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
+def check_resolved(cfg: Any, run: Run) -> None:
     """Once Bridge has filled in its defaults."""
     from megatron.bridge.training.gtp import is_gtp_remat_active
 
-    model, sizes = cfg.model, layout.modules[LANGUAGE]
+    model, sizes = cfg.model, run.layout.modules[LANGUAGE]
     _check_off(cfg)
     if is_gtp_remat_active(model):
         raise ConfigError(f"cfg.model has GTP weight sharding, under which {_SHARES}; turn it off.")
-    check_batch_sizes(BRIDGE, cfg.train, config, sizes.dp)
+    check_batch_sizes(BRIDGE, cfg.train, run.config, sizes.dp)
     check_per_token_loss(model, "Set cfg.model.calculate_per_token_loss=True.")
     if sizes.pp == 2 and (model.virtual_pipeline_model_parallel_size or 1) > 1 and not model.overlap_p2p_comm:
         raise ConfigError(
@@ -67,15 +68,12 @@ def check_resolved(cfg: Any, config: LoaderConfig, validation: LoaderConfig | No
             "Set cfg.model.overlap_p2p_comm=True and batch_p2p_comm=False, or use more stages."
         )
     is_frozen = all(getattr(model, name, False) for name in ("freeze_vision_model", "freeze_vision_projection"))
-    if cfg.ddp.overlap_grad_reduce and hasattr(model, "vision_config") and not is_frozen:
-        raise ConfigError(
-            f"cfg.ddp.overlap_grad_reduce is on, so {_TOWER}. Turn it and overlap_param_gather off, also in "
-            "cfg.comm_overlap, or freeze the vision model and its projection."
-        )
-    _check_model(model, config, sizes.pp)
-    if validation is not None:
-        _check_model(model, validation, sizes.pp)
-        check_evaluation(cfg, validation, sizes.dp)
+    check_towers(run, cfg.ddp, cfg.ddp.use_megatron_fsdp or cfg.dist.use_torch_fsdp2, is_frozen)
+    run.fixed_shape = check_shapes(run, model, model.seq_length)
+    for config in run.configs:
+        _check_model(model, config, sizes.pp)
+    if run.validation is not None:
+        check_evaluation(cfg, run.validation, sizes.dp)
 
 
 def _check_off(cfg: Any) -> None:
@@ -85,28 +83,7 @@ def _check_off(cfg: Any) -> None:
             raise ConfigError(f"cfg.{path} is {value!r}; turn it off, because {reason}.")
 
 
-def _check_ragged(model: Any) -> None:
-    """Padding to seq_length is not enough, since a sample of several sequences adds rows."""
-    stages, experts = model.pipeline_model_parallel_size, model.expert_model_parallel_size
-    if max(stages, experts) > 1 and not model.variable_seq_lengths:
-        raise ConfigError(
-            f"With pp={stages} and ep={experts}, ranks would expect batches of one shape from each other, and the "
-            "loader's differ; set cfg.model.variable_seq_lengths=True."
-        )
-    is_hybrid = (model.moe_token_dispatcher_type, model.moe_flex_dispatcher_backend) == ("flex", "hybridep")
-    if is_hybrid and not model.moe_hybridep_pad_uneven_dispatch_inputs:
-        raise ConfigError(
-            "The HybridEP dispatcher expects as many tokens on every rank, and the loader's shares differ; set "
-            "cfg.model.moe_hybridep_pad_uneven_dispatch_inputs=True."
-        )
-
-
 def _check_model(model: Any, config: LoaderConfig, stages: int) -> None:
-    if config.seq_length > model.seq_length:
-        raise ConfigError(
-            f"The loader's seq_length is {config.seq_length}, and cfg.model.seq_length only {model.seq_length}; make "
-            "the two equal."
-        )
     is_gemma = any(kind.__module__.startswith("megatron.bridge.models.gemma_vl.") for kind in type(model).__mro__)
     if is_gemma and config.packing != "none":
         raise ConfigError(

@@ -3,47 +3,35 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megatron.core.distributed import TorchFullyShardedDataParallelConfig
+
 from mimo_loader import ConfigError, Layout, LoaderConfig
 from mimo_loader.layout import LANGUAGE
 
-from ..adapter import MEGATRON_LM, check_batch_sizes, check_per_token_loss
+from ..adapter import MEGATRON_LM
+from ..checks import check_batch_sizes, check_mtp, check_not_colocated, check_per_token_loss, check_shapes, check_towers
 from ..communicator import CanonicalPipelineCommunicator
+from ..run import Run
 
 
-def check_config(
-    cfg: Any,
-    args: Any,
-    config: LoaderConfig,
-    validation: LoaderConfig | None,
-    layout: Layout,
-    options: Mapping[str, Any],
-) -> None:
+def check_config(cfg: Any, args: Any, run: Run, options: Mapping[str, Any]) -> None:
     _check_features(cfg, args, options)
-    _check_modules(cfg, layout, options)
-    _check_batches(cfg, args, config, layout)
-    _check_evaluation(cfg, validation, layout, options)
-    check_model(cfg.model.transformer, config, validation, layout)
+    _check_modules(cfg, run.layout, options)
+    _check_batches(cfg, args, run.config, run.layout)
+    _check_evaluation(cfg, run.validation, run.layout, options)
+    check_towers(run, cfg.ddp, cfg.ddp.use_megatron_fsdp or isinstance(cfg.ddp, TorchFullyShardedDataParallelConfig))
+    check_model(cfg.model.transformer, run)
 
 
-def check_model(model: Any, config: LoaderConfig, validation: LoaderConfig | None, layout: Layout) -> None:
+def check_model(model: Any, run: Run) -> None:
     """`model` is a `TransformerConfig`. A model provider may make its own, so the built model's is checked too."""
     check_per_token_loss(model, "Pass --calculate-per-token-loss, and build the model from cfg.model.transformer.")
-    ours, theirs = max(config.seq_length, (validation or config).seq_length), model.max_seq_length_per_sample
-    if theirs and ours > theirs:
-        raise ConfigError(
-            f"The loader has seq_length={ours}, and the model takes samples of at most {theirs} tokens "
-            f"(max_seq_length_per_sample, or else --seq-length); set the loader's seq_length={theirs}."
-        )
-    stages = layout.modules[LANGUAGE].pp
-    if (stages > 1 or len(layout.modules) > 1) and not model.variable_seq_lengths:
+    check_mtp(run, model)
+    run.fixed_shape = check_shapes(run, model, model.max_seq_length_per_sample)
+    if (run.layout.modules[LANGUAGE].pp > 1 or len(run.layout.modules) > 1) and not model.variable_seq_lengths:
         raise ConfigError(
             "The model has variable_seq_lengths=False, so its pipeline expects one shape, and the loader's batches "
             "differ in length. There is no flag for it; set cfg.model.transformer.variable_seq_lengths = True."
-        )
-    if model.mtp_num_layers and stages > 1 and not (config.mtp and (validation or config).mtp):
-        raise ConfigError(
-            f"The model has mtp_num_layers={model.mtp_num_layers}, so its last pipeline stage needs input_ids; set the "
-            "loader's mtp=True."
         )
 
 
@@ -55,7 +43,6 @@ def _check_features(cfg: Any, args: Any, options: Mapping[str, Any]) -> None:
         "args.dataloader_save": (getattr(args, "dataloader_save", None), "the loader keeps its states under --save"),
         "--dynamic-context-parallel": (model.dynamic_context_parallel, "a rank's share of a batch is fixed"),
         "--sequence-packing-scheduler": (model.sequence_packing_scheduler, "the loader packs, with packing='full'"),
-        "--cuda-graph-impl full_iteration": (model.cuda_graph_impl == "full_iteration", "batches differ in shape"),
         "GTP weight rematerialization": (model.gtp_weight_remat_size > 1, "a layout has only TP, CP, DP and PP"),
         "next_train_iterator": (options.get("next_train_iterator"), "the loader gives the training batches"),
         "run_train_loop_without_updates": (options.get("run_train_loop_without_updates"), "it draws no batches"),
@@ -73,11 +60,7 @@ def _check_modules(cfg: Any, layout: Layout, options: Mapping[str, Any]) -> None
             f"p2p_communicator is a {type(communicator).__name__}, which cannot route ragged embeddings between "
             "modules. Pass a mimo_bridge.CanonicalPipelineCommunicator, which takes the stock one's arguments."
         )
-    if layout.colocated:
-        raise ConfigError(
-            f"The modules share their ranks in {layout}, which {MEGATRON_LM.entry} cannot run. Give each its own "
-            "rank_offset, or train with mimo-sft or a loop of your own on CanonicalMimoModel."
-        )
+    check_not_colocated(MEGATRON_LM, layout)
     language = layout.modules[LANGUAGE]
     if cfg.get_batch_parallel_size() != language.dp:
         raise ConfigError(

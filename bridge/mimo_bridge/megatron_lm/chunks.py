@@ -1,5 +1,6 @@
 """One loader's batches for all chunks of a virtual pipeline, so that a rank reads and decodes each sample once."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 
@@ -15,10 +16,10 @@ class SharedBatches:
         self.batches = batches
         self._waiting: list[deque[Batch]] = [deque() for _ in range(chunks)]
 
-    def of_chunk(self, chunk: int) -> "ChunkBatches":
-        return ChunkBatches(self, chunk)
+    def of_chunk(self, chunk: int) -> Iterator[Batch]:
+        return map(self._draw, itertools.repeat(chunk))
 
-    def draw(self, chunk: int) -> Batch:
+    def _draw(self, chunk: int) -> Batch:
         if not self._waiting[chunk]:
             batch = next(self.batches)
             for waiting in self._waiting:
@@ -31,11 +32,3 @@ class SharedBatches:
                 f"The chunks of the virtual pipeline are {behind} batches behind the loader, so their inputs and "
                 "labels would be of different samples. Draw one batch in each forward step, in every chunk."
             )
-
-
-class ChunkBatches(Iterator[Batch]):
-    def __init__(self, shared: SharedBatches, chunk: int) -> None:
-        self._shared, self._chunk = shared, chunk
-
-    def __next__(self) -> Batch:
-        return self._shared.draw(self._chunk)

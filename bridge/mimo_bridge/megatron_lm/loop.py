@@ -1,12 +1,11 @@
 """Runs Megatron-LM's `pretrain` on the loader, with the guard on."""
 
-import contextlib
 import dataclasses
-import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_running_global_batch_size
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.utils import get_model_config
@@ -15,14 +14,18 @@ from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, StateErro
 from mimo_loader.common import patched
 from mimo_loader.config import global_batch_size
 
-from ..adapter import MEGATRON_LM, Batches, check_length, given_configs, open_training, open_validation, resized
-from ..mean import Fractions
+from ..adapter import MEGATRON_LM, Batches, resized
+from ..checks import check_length
+from ..ranks import check_groups, unsplit_layout
+from ..run import Run
 from . import mimo
 from .checks import check_config, check_model
 from .chunks import SharedBatches
-from .losses import counting_weights
-from .ranks import check_groups, layout_of
 from .takeover import checking_origin
+
+# Megatron-LM divides an evaluation's losses by at least 1, and their weights may sum to less. A power of two changes
+# no digit of the mean.
+_REPORT_SCALE = 2**30
 
 
 def pretrain_megatron_lm(
@@ -47,158 +50,132 @@ def pretrain_megatron_lm(
     layout, and so does `validation`; with `accept_changes`, also on data that has changed. Afterwards Megatron-LM has
     none of our hooks.
     """
-    given_configs(MEGATRON_LM, config, validation)
-    loop = _import_loop()
-    if loop.get_run_config() is not cfg:
-        raise ConfigError("cfg is not the config that Megatron-LM will read; pass the one given to set_run_config().")
-    args, layout = loop.get_args(), layout_of(cfg, options.get("p2p_communicator"))
-    check_config(cfg, args, config, validation, layout, options)
-    with contextlib.ExitStack() as stack:
+    with _MegatronLmRun(MEGATRON_LM, config, validation, accept_changes) as run:
+        run.train(cfg, model_type, forward_step, model_provider, **options)
+    return run.training.loader
+
+
+class _MegatronLmRun(Run):
+    """A method that takes `stock` stands in for that function of Megatron-LM's."""
+
+    def train(self, cfg: Any, *arguments: Any, **options: Any) -> None:
+        self._cfg, self._host = cfg, _import_loop()
+        host, args = self._host, self._host.get_args()
+        if host.get_run_config() is not cfg:
+            raise ConfigError(
+                "cfg is not the config that Megatron-LM will read; pass the one given to set_run_config()."
+            )
+        if grids := getattr(options.get("p2p_communicator"), "module_to_grid_map", None):
+            self.layout = Layout.from_grids(grids)
+        else:
+            self.layout = unsplit_layout(cfg, cfg.model.transformer, cfg.get_data_parallel_size())
+        check_config(cfg, args, self, options)
         for settings in (cfg.data.dataloader, args):  # checkpoints then say so too
-            stack.enter_context(patched(settings, "dataloader_type", "external"))
-        run = _GuardedRun(loop, config, validation, layout, accept_changes, stack)
-        stack.enter_context(run.hooks())
-        step = counting_weights(forward_step, run.fractions)
-        loop.pretrain(cfg, run.provider(), model_type, step, model_provider, **options)
-    return run.training.batches.loader
+            self.patch(settings, "dataloader_type", "external")
+        self._evaluates_all = cfg.validation.full_validation
+        if self._evaluates_all:  # its own way needs several validation sets, and miscounts their micro-batches
+            self.patch(cfg.validation, "full_validation", False)
+            self.patch(cfg.validation, "eval_iters", 1)  # until the rows are counted
+        self.hook_losses()
+        self.patch(host, "_get_train_full_dataset_sample_count", self._one_epoch)
+        self.patch(host, "dummy_train_step", self._skip)
+        self.wrap(host, "setup_model_and_optimizer", self._setup)
+        self.wrap(host, "train_step", self._train_step)
+        self.wrap(host, "_get_samples_seen_in_iteration", self._count)  # the last thing before the optimizer steps
+        self.wrap(host, "evaluate", self._evaluate)
 
-
-class _GuardedRun:
-    """One launch's batches, and the hooks in `loop` that keep them in step with it."""
-
-    training: SharedBatches
-    held_out: SharedBatches | None = None
-    _takes_over = False  # whether the checkpoint's flags have shown that its job had the config's order
-
-    def __init__(
-        self,
-        loop: Any,
-        config: LoaderConfig,
-        validation: LoaderConfig | None,
-        layout: Layout,
-        accept_changes: bool,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        self._loop, self._cfg, self._stack = loop, loop.get_run_config(), stack
-        self._config, self._validation, self._layout, self._accepts = config, validation, layout, accept_changes
-        self._evaluates_all = self._cfg.validation.full_validation
-        self.fractions = Fractions()
-
-    def provider(self) -> Callable[..., Any]:
         def provide(sizes: Any, vp_stage: int = 0) -> tuple[Any, Any, None]:
             if vp_stage == 0:
                 self._open()
-            return self.training.of_chunk(vp_stage), self.held_out and self.held_out.of_chunk(vp_stage), None
+            return (
+                self._training_chunks.of_chunk(vp_stage),
+                self.held_out and self._held_out_chunks.of_chunk(vp_stage),
+                None,
+            )
 
         provide.is_distributed = True  # type: ignore[attr-defined]
-        return provide
-
-    @contextlib.contextmanager
-    def hooks(self) -> Iterator[None]:
-        hooks: dict[str, Callable[..., Any]] = {
-            "_get_train_full_dataset_sample_count": self._one_epoch,
-            "setup_model_and_optimizer": self._setup,
-            "train_step": self._train_step,
-            "dummy_train_step": self._skip,
-            "_get_samples_seen_in_iteration": self._count,  # the last thing before the optimizer steps
-            "evaluate": self._evaluate,
-        }
-        with contextlib.ExitStack() as stack:
-            for name, hook in hooks.items():
-                stack.enter_context(patched(self._loop, name, functools.partial(hook, getattr(self._loop, name))))
-            if self._evaluates_all:  # its own way needs several validation sets, and miscounts their micro-batches
-                stack.enter_context(patched(self._cfg.validation, "full_validation", False))
-                stack.enter_context(patched(self._cfg.validation, "eval_iters", 1))  # until the rows are counted
-            yield
+        host.pretrain(cfg, provide, *arguments, **options)
 
     def _open(self) -> None:
-        cfg, state = self._cfg, self._loop.get_train_state()
+        cfg, state = self._cfg, self._host.get_train_state()
         chunks = cfg.model.transformer.virtual_pipeline_model_parallel_size or 1
-        self.training = SharedBatches(self._entered(self._training_batches()), chunks)
-        if self._validation is None:
-            return
-        size = cfg.validation.eval_global_batch_size
-        evaluated = 0 if self._evaluates_all or cfg.validation.skip_train else state.consumed_valid_samples
-        batches = open_validation(self.training.batches.loader, self._validation, evaluated, size)
-        self.held_out = SharedBatches(self._entered(batches), chunks)
-        if self._evaluates_all:
-            cfg.validation.eval_iters = len(batches.loader) * self._validation.micro_batch_size // size
-
-    def _training_batches(self) -> Batches:
-        cfg, state = self._cfg, self._loop.get_train_state()
         if cfg.validation.skip_train:
-            return Batches(MimoLoader(self._config, self._layout))
-        step, consumed = state.iteration, state.consumed_train_samples
+            self.training = self.guarded(Batches(MimoLoader(self.config, self.layout)))
+        else:
+            self._resume(state.iteration, state.consumed_train_samples)
+        self._training_chunks = SharedBatches(self.training, chunks)
+        self.open_validation(
+            cfg, 0 if self._evaluates_all or cfg.validation.skip_train else state.consumed_valid_samples
+        )
+        if self.held_out:
+            self._held_out_chunks, loader = SharedBatches(self.held_out, chunks), self.held_out.loader
+            if self._evaluates_all:
+                slots = len(loader) * loader.config.micro_batch_size
+                cfg.validation.eval_iters = slots // cfg.validation.eval_global_batch_size
+
+    def _resume(self, step: int, consumed: int) -> None:
         if consumed and not step:
             raise StateError(
                 f"The checkpoint is at iteration 0 but counts {consumed} samples, so it is neither a start nor a place "
                 "to resume from. Pass --finetune to start a new run from its weights."
             )
-        config = self._config
-        if cfg.train.step_batch_size_schedule is not None:
-            config = dataclasses.replace(config, global_batch_size=get_current_running_global_batch_size())
-        loop = MEGATRON_LM._replace(needs_state=not self._takes_over)
-        batches = open_training(loop, config, self._layout, cfg.checkpoint, step, consumed, self._accepts)
-        if cfg.train.step_batch_size_schedule is None:
-            check_length(batches.loader, step, cfg.train.train_iters)
-        return batches
-
-    def _entered(self, batches: Batches) -> Batches:
-        self._stack.enter_context(batches.loader).check_alignment()
-        return batches
+        is_scheduled = self._cfg.train.step_batch_size_schedule is not None
+        if is_scheduled:
+            self.config = dataclasses.replace(self.config, global_batch_size=get_current_running_global_batch_size())
+        self.open_training(self._cfg, step, consumed)
+        if not is_scheduled:
+            check_length(self.training.loader, step, self._cfg.train.train_iters)
 
     def _follow_schedule(self) -> None:
         """With --save, Megatron-LM exits where the batch size grows. Without it, the same launch goes on."""
-        loader, size = self.training.batches.loader, get_current_running_global_batch_size()
-        if size != global_batch_size(loader.config):
-            config = dataclasses.replace(self._config, global_batch_size=size)
-            step = self._loop.get_train_state().iteration
-            self.training.batches = self._entered(resized(loader, config, self._cfg.checkpoint, step))
+        if (size := get_current_running_global_batch_size()) != global_batch_size(self.config):
+            self.config = dataclasses.replace(self.config, global_batch_size=size)
+            step = self._host.get_train_state().iteration
+            batches = resized(self.training.loader, self.config, self._cfg.checkpoint, step)
+            self.training = self._training_chunks.batches = self.guarded(batches)
 
     def _one_epoch(self, *_: Any) -> int:
         """Megatron-LM would add the ranks' lengths up in float32, and leave its scheduler without the sum."""
-        samples = probe_horizon(self._config).iterations * global_batch_size(self._config)
+        samples = probe_horizon(self.config).iterations * global_batch_size(self.config)
         self._cfg.train.train_samples = samples
         self._cfg._resolve_scheduler_step_fields()
         return samples
 
     def _setup(self, stock: Callable[..., Any], *arguments: Any, pg_collection: Any, **options: Any) -> Any:
-        check_groups(self._layout, pg_collection)
-        with checking_origin(self._config, lambda: setattr(self, "_takes_over", True)):
+        groups = getattr(pg_collection, "module_pgs", {}).get(self.layout.role(dist.get_rank()).module, pg_collection)
+        check_groups(self.layout, dp=groups.dp, pp=groups.pp)
+        # A job that is taken over has no loader state yet.
+        with checking_origin(self.config, lambda: setattr(self, "loop", self.loop._replace(needs_state=False))):
             model, *rest = stock(*arguments, pg_collection=pg_collection, **options)
-        check_model(get_model_config(model[0]), self._config, self._validation, self._layout)
-        self._stack.enter_context(mimo.prepared(model[0], self._layout))
+        check_model(get_model_config(model[0]), self)
+        self.enter_context(mimo.prepared(model[0], self.layout))
         return model, *rest
 
     def _train_step(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._follow_schedule()
         _, _, model, *_ = arguments
-        model_config = get_model_config(model[0])
-        finalize = functools.partial(self.fractions.finalize, model_config.finalize_model_grads_func)
-        with patched(model_config, "finalize_model_grads_func", finalize):
+        with self.mean.dividing(get_model_config(model[0])):
             return stock(*arguments, **options)
 
-    def _skip(self, stock: Callable[..., Any], data_iterator: Any) -> None:
+    def _skip(self, data_iterator: Any) -> None:
         """Megatron-LM's own would read on the first TP rank alone."""
         self._follow_schedule()
         while get_rerun_state_machine().should_run_forward_backward(data_iterator):  # it counts iterations too
             pass
-        self.training.batches.skip()
+        self.training.skip()
 
     def _count(self, stock: Callable[..., int], *arguments: Any) -> int:
         samples = stock(*arguments)
-        self.training.batches.check_step(MEGATRON_LM, self._loop.get_train_state().consumed_train_samples + samples)
-        self.training.check_all_drawn()
+        self.training.check_step(MEGATRON_LM, self._host.get_train_state().consumed_train_samples + samples)
+        self._training_chunks.check_all_drawn()
         return samples
 
     def _evaluate(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self.held_out is None:  # a `run_eval` has brought data of its own
             return stock(*arguments, **options)
-        batches, state = self.held_out.batches, self._loop.get_train_state()
-        offset = batches.loader.consumed_samples - state.consumed_valid_samples
-        result = stock(*arguments, **options)
-        batches.check_step(MEGATRON_LM, offset + state.consumed_valid_samples)
-        self.held_out.check_all_drawn()
+        with self.evaluating(self._host.get_train_state()), patched(self.mean, "report_scale", _REPORT_SCALE):
+            result = stock(*arguments, **options)
+        self._held_out_chunks.check_all_drawn()
         return result
 
 
