@@ -62,7 +62,7 @@ def test_an_encoder_has_stages_that_draw_no_batch_at_any_dp_pair(reference, lang
 
 def test_colocated_modules_are_refused_before_bridge_starts():
     (rank,) = run("images=dp=1,rank_offset=0 language=dp=1,rank_offset=0")
-    assert "Bridge 0.8's loop cannot run" in str(rank.error)
+    assert "Bridge's loop cannot run" in str(rank.error)
 
 
 @pytest.mark.slow
