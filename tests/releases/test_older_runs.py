@@ -87,11 +87,12 @@ def test_under_lightning(data, tmp_path, monkeypatch):
 
 
 def test_under_bridge(data, tmp_path):
-    from mimo_bridge.megatron_bridge.iterators import open_batches
+    from mimo_bridge.adapter import BRIDGE, open_training, open_validation
 
     write_state(tmp_path / "mimo_loader", 2, SAVED["state"])
-    cfg = SimpleNamespace(checkpoint=SimpleNamespace(save=None, load=str(tmp_path), save_interval=None))
-    _, held_out = open_batches(cfg, ONE, SimpleNamespace(step=2, consumed_train_samples=12), *data)
+    checkpoint = SimpleNamespace(save=None, load=str(tmp_path), save_interval=None)
+    training = open_training(BRIDGE, data[0], ONE, checkpoint, 2, 12)
+    held_out = open_validation(training.loader, data[1], 0, data[1].micro_batch_size)
     assert next(held_out).num_tokens == 200
 
 
