@@ -61,8 +61,8 @@ def enter(checkout, inputs):
     logging.getLogger("mimo_loader").setLevel(logging.ERROR)
 
 
-def make_inputs():
-    commit_cases.make_inputs(Path.cwd())
+def make_inputs(tiny):
+    commit_cases.make_inputs(Path.cwd(), tiny)
 
 
 def list_cases(timed):
@@ -180,14 +180,14 @@ def unpacked(other, scratch):
     return scratch / "other"
 
 
-def inputs_in(records):
+def inputs_in(records, tiny):
     inputs, draft = records / "inputs", records / "draft"
     with FileLock(records / "lock"):
         if not inputs.exists():
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             with Checkout(ROOT, draft) as maker:
-                maker.call(make_inputs)
+                maker.call(make_inputs, tiny)
             draft.rename(inputs)
     return inputs
 
@@ -269,20 +269,33 @@ def compare_cpu(other, this, cases, seconds, scratch):
             print("| " + " | ".join([name, module, *medians, interval]) + " |", flush=True)
 
 
+def try_out(scratch):
+    with Checkout(ROOT, inputs := inputs_in(scratch, tiny=True)) as other, Checkout(ROOT, inputs) as this:
+        cases = this.call(list_cases, False)
+        compare_cpu(other, this, {"text": this.call(list_cases, True)["text"]}, 0, scratch)
+        chosen = {name: cases[name] for name in ("control/transform/packed", "mixed/three")}
+        return compare(other, this, chosen, scratch / "records", scratch)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("other", help="a checkout's folder, or a commit")
+    parser.add_argument("other", nargs="?", help="a checkout's folder, or a commit")
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs: this checkout against itself")
     parser.add_argument("--records", type=Path, default=ROOT / "build" / "against", help="keeps inputs and records")
     parser.add_argument("--cases", nargs="+", default=["*"], help="names, with * for any text")
     parser.add_argument("--list", action="store_true", help="print the cases' names")
     parser.add_argument("--cpu", action="store_true", help="compare CPU time instead")
     parser.add_argument("--seconds", type=float, default=6, help="of CPU for each ratio; more narrow its interval")
     args = parser.parse_args()
-    args.records.mkdir(parents=True, exist_ok=True)
+    if args.tiny == bool(args.other):
+        parser.error("give either a commit or a checkout's folder, or --tiny")
     with tempfile.TemporaryDirectory() as temporary:
         scratch, records = Path(temporary), args.records.resolve()
         os.environ.update(ENVIRONMENT, MIMO_LOADER_CACHE=temporary)
-        folder, inputs = unpacked(args.other, scratch), inputs_in(records)
+        if args.tiny:
+            sys.exit(bool(try_out(scratch)))
+        records.mkdir(parents=True, exist_ok=True)
+        folder, inputs = unpacked(args.other, scratch), inputs_in(records, tiny=False)
         with Checkout(folder, inputs) as other, Checkout(ROOT, inputs) as this:
             known = this.call(list_cases, args.cpu)
             if unmatched := [pattern for pattern in args.cases if not fnmatch.filter(known, pattern)]:

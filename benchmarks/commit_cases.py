@@ -251,19 +251,28 @@ TIMED = {
 }
 
 
-def make_inputs(folder):
-    _make_processors(folder)
+def make_inputs(folder, tiny):
+    _make_first_processors(folder)
+    if not tiny:
+        _make_other_processors(folder)
     _make_data(folder / "data")
 
 
-def _make_processors(folder):
+def _make_first_processors(folder):
     import shutil
 
-    from support import families, loading, processors
+    from support import loading, processors
     from support.clips import omni_config
 
+    processors.qwen().save_pretrained(folder / "qwen2.5")
+    shutil.copytree(loading.config().processor, folder / "bytes")
+    shutil.copytree(omni_config().processor, folder / "omni-bytes")
+
+
+def _make_other_processors(folder):
+    from support import families, processors
+
     made = {
-        "qwen2.5": processors.qwen(),
         "qwen3": processors.qwen("qwen3_vl"),
         "qwen3.5": processors.qwen("qwen3_5_think"),
         "smolvlm": processors.small_smolvlm(),
@@ -278,8 +287,6 @@ def _make_processors(folder):
     made |= {f"full-{name.lower().replace(' ', '')}": make() for name, make in families.NINE.items()}
     for name, processor in made.items():
         processor.save_pretrained(folder / name)
-    shutil.copytree(loading.config().processor, folder / "bytes")
-    shutil.copytree(omni_config().processor, folder / "omni-bytes")
 
 
 def _make_data(folder):

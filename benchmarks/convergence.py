@@ -10,7 +10,7 @@ from sklearn.model_selection import train_test_split
 import common
 from mimo_loader import CanonicalGroupBatchSampler, OrderConfig
 
-BATCH, BLOCK, BUFFER, EPOCHS, SEEDS = 6, 11, 12, 10, 5  # a buffer of 132 of 1,347 samples
+BATCH, BLOCK, BUFFER = 6, 11, 12  # a buffer of 132 of 1,347 samples
 
 
 def sampled(**order):
@@ -51,7 +51,7 @@ ORDERS = {
 }
 
 
-def accuracies(order, seed):
+def accuracies(order, seed, epochs):
     images, labels = load_digits(return_X_y=True)
     parts = train_test_split(np.float32(images / 16), labels, stratify=labels, random_state=seed)
     train, test, answers, test_answers = map(torch.as_tensor, parts)
@@ -60,7 +60,7 @@ def accuracies(order, seed):
     torch.manual_seed(seed)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
     optimizer = torch.optim.SGD(model.parameters(), 0.2)
-    for epoch, ids in enumerate(itertools.islice(order(len(train), seed), EPOCHS)):
+    for epoch, ids in enumerate(itertools.islice(order(len(train), seed), epochs)):
         optimizer.param_groups[0]["lr"] = 0.2 * 0.8**epoch
         for batch in torch.as_tensor(ids).split(BATCH):
             optimizer.zero_grad()
@@ -69,22 +69,22 @@ def accuracies(order, seed):
         yield 100 * (model(test).argmax(1) == test_answers).float().mean().item()
 
 
-def main():
-    torch.set_num_threads(1)
-    curves = {name: np.array([list(accuracies(order, s)) for s in range(SEEDS)]) for name, order in ORDERS.items()}
+def main(args, folder):
+    last, seeds = (1, 1) if args.tiny else (10, 5)
+    curves = {name: np.array([list(accuracies(own, s, last)) for s in range(seeds)]) for name, own in ORDERS.items()}
     rows = [
         [name, *(f"{runs[:, e].mean():.1f} ± {runs[:, e].std():.1f}" for e in (0, -1))] for name, runs in curves.items()
     ]
-    common.show(["order", "accuracy after 1 epoch, %", f"after {EPOCHS}"], rows)
+    common.show(["order", "accuracy after 1 epoch, %", "after the last epoch, %"], rows)
     picture, axes = common.figure(figsize=(7.5, 3.4))
-    colours, epochs = ("#c0392b", "#e3a33b", common.OTHERS, common.OURS, "black"), range(1, EPOCHS + 1)
+    colours, epochs = ("#c0392b", "#e3a33b", common.OTHERS, common.OURS, "black"), range(1, last + 1)
     for (name, runs), colour in zip(curves.items(), colours, strict=True):
         axes.plot(epochs, runs.mean(0), "--" if colour == "black" else "-", label=name, color=colour)
         axes.fill_between(epochs, runs.min(0), runs.max(0), color=colour, alpha=0.12, linewidth=0)
-    axes.set(xlabel="epoch", ylabel="test accuracy, %", title=f"Digits sorted by label, over {SEEDS} seeds")
+    axes.set(xlabel="epoch", ylabel="test accuracy, %", title=f"Digits sorted by label, over {seeds} seeds")
     picture.legend(frameon=False, loc="outside right center")
-    common.save_figure(picture, "convergence")
+    common.save_figure(picture, "convergence", args)
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main, __doc__, chart=True)

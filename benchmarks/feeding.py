@@ -44,12 +44,12 @@ SIZES = {
 }
 
 
-def prepare(folder, size):
+def prepare(folder, size, tiny):
     processor = AutoProcessor.from_pretrained(demo.processor(str(folder)))
     processor.image_processor = Qwen2VLImageProcessor(size={"shortest_edge": 56 * 56, "longest_edge": size.max_pixels})
     processor.save_pretrained(folder / "processor")
     # One epoch outlasts a run, with all that is made ahead.
-    rows = common.photographs(folder, size.batches * size.batch_size) * (size.warm_up + size.steps)
+    rows = common.photographs(folder, size.batches * size.batch_size, tiny) * (size.warm_up + size.steps)
     common.write_rows(folder / "rows.jsonl", rows)
     return peers.Job(folder, str(folder / "processor"), rows)
 
@@ -174,10 +174,10 @@ def compare(feeds, work, size, device, failures):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=list(SIZES), default="cuda", help="cpu tries this at a tiny size")
-    device = parser.parse_args().device
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs, on the CPU")
+    device = "cpu" if parser.parse_args().tiny else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
-        sys.exit("torch finds no GPU here. Pass --device cpu to try the benchmark without one.")
+        sys.exit("torch finds no GPU here. Pass --tiny to try the benchmark without one.")
     size, failures = SIZES[device], []
     torch.set_num_threads(1)  # as torchrun has it
     torch.manual_seed(0)
@@ -187,7 +187,7 @@ def main():
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU, at a size whose figures mean nothing"
     print(f"Tower of {tower.num_parameters():,} weights on {where}; {common.hardware()}")
     with tempfile.TemporaryDirectory() as folder:
-        job = prepare(Path(folder), size)
+        job = prepare(Path(folder), size, tiny=device == "cpu")
         ready = list(itertools.islice(data_loader(job, size._replace(workers=0), device), size.batches))
         feeds = {name: functools.partial(own, job, size, device) for name, own in ((PEER, data_loader), (OURS, ours))}
         for name, feed in feeds.items():

@@ -1,48 +1,65 @@
-"""Fine-tunes the real SmolVLM at <2,3> on VQA-RAD, and compares its first loss with the unsplit model's."""
+"""Fine-tunes the real SmolVLM at <2,3> on VQA-RAD, and compares its losses with the unsplit model's."""
 
-import argparse
 import json
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import common
-from support import oracles, processors
+from mimo_bridge.sft.launch import launch
+from mimo_bridge.sft.main import read_run
+from support import models, oracles, processors, ranks
 
 
-def unsplit_loss(model_name, rows):
+def vqa_rad(folder):
+    """Its training rows, and 24 of its test rows."""
+    train, test = [], []
+    for row in json.loads(Path(folder, "vqa_rad.json").read_text()):
+        own = {"image": f"{folder}/images/{row['image_name']}", "question": row["question"], "answer": row["answer"]}
+        (test if row["phrase_type"].startswith("test") else train).append(own)
+    return train, test[::18][:24]
+
+
+def unsplit_loss(name, rows):
     """Mean loss over the answers' tokens, with nothing of the loader's."""
-    processor = processors.smolvlm(do_image_splitting=False)
-    model = AutoModelForImageTextToText.from_pretrained(model_name, dtype=torch.float32)
+    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     chats = [oracles.chat(row["question"], row["answer"], [Image.open(row["image"])]) for row in rows]
     batch = oracles.stock_batch(processor, chats)
     with torch.no_grad():
         return model(**batch, labels=oracles.stock_labels(processor, batch, "Assistant:", "<end_of_utterance>")).loss
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="the VQA-RAD folder")
-    data = parser.parse_args().data
-    train, held_out = common.vqa_rad(data, test=False), common.vqa_rad(data, test=True)[::18][:24]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        flags = f"""--hf-model {processors.SMOLVLM} --processor-kwargs do_image_splitting=false --freeze-vision
-            --dataset-path {common.write_rows(folder / "train.jsonl", train)} --micro-batch-size 6 --train-iters 20
-            --do-validation --validation-path {common.write_rows(folder / "held_out.jsonl", held_out)}
-            --eval-interval 5 --log-file {folder}/log --output-dir {folder}/model"""
-        subprocess.run([sys.executable, "-m", "mimo_bridge.sft.main", *flags.split()], check=True)
-        log = [json.loads(line) for line in (folder / "log").read_text().splitlines()]
-        steps, checks = ([r for r in log if key in r] for key in ("loss", "validation_loss"))
-        expected = unsplit_loss(processors.SMOLVLM, [train[i] for i in steps[0]["sample_ids"]])
-        reloaded = unsplit_loss(folder / "model", held_out)
+def chart(steps, checks, args):
+    picture, axes = common.figure(figsize=(6, 3))
+    axes.plot(
+        ranks.column(steps, "iteration"), ranks.column(steps, "loss"), color=common.OTHERS, label="training batch"
+    )
+    points = ranks.column(checks, "iteration"), ranks.column(checks, "validation_loss")
+    axes.plot(*points, "o-", color=common.OURS, label="24 held-out rows")
+    axes.set(xlabel="iteration", ylabel="loss", title="SmolVLM-256M on VQA-RAD at <2,3>", xticks=points[0], ylim=0)
+    axes.legend(frameon=False)
+    common.save_figure(picture, "finetune", args)
 
-    print(common.hardware())
+
+def main(args, folder):
+    if args.tiny:
+        model, iterations = models.saved_model("idefics3"), 2
+        train = held_out = common.photographs(folder, 6, tiny=True)
+    else:
+        model, iterations = processors.SMOLVLM, 20
+        train, held_out = vqa_rad(args.data or sys.exit("Pass VQA-RAD's folder as --data, or try --tiny."))
+    flags = f"""--hf-model {model} --processor-kwargs do_image_splitting=false --freeze-vision --micro-batch-size 6
+        --dataset-path {common.write_rows(folder / "train.jsonl", train)} --train-iters {iterations}
+        --do-validation --validation-path {common.write_rows(folder / "held_out.jsonl", held_out)}
+        --eval-interval 10 --log-file {folder}/log --output-dir {folder}/model"""
+    launch(read_run(flags.split()))
+    steps, checks = (ranks.read_log(folder / "log", key) for key in ("loss", "validation_loss"))
+    expected = unsplit_loss(model, [train[number] for number in steps[0]["sample_ids"]])
+    reloaded = unsplit_loss(folder / "model", held_out)
     common.show(
         ["loss", "at <2,3>", "unsplit transformers model"],
         [
@@ -51,14 +68,8 @@ def main():
             ["held out, after training", f"{checks[-1]['validation_loss']:.6f}", f"{reloaded:.6f} (saved folder)"],
         ],
     )
-    picture, axes = common.figure(figsize=(6, 3))
-    axes.plot([r["iteration"] for r in steps], [r["loss"] for r in steps], color=common.OTHERS, label="training batch")
-    points = [r["iteration"] for r in checks], [r["validation_loss"] for r in checks]
-    axes.plot(*points, "o-", color=common.OURS, label="24 held-out rows")
-    axes.set(xlabel="iteration", ylabel="loss", title="SmolVLM-256M on VQA-RAD at <2,3>", xticks=points[0], ylim=0)
-    axes.legend(frameon=False)
-    common.save_figure(picture, "finetune")
+    chart(steps, checks, args)
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main, __doc__, "VQA-RAD's folder", chart=True)

@@ -37,7 +37,7 @@ def parts(device):
     tests = ["-m", "pytest", "tests/models/test_cuda.py", "-q", "--tb=short", "--disable-warnings"]
     tests += ["-p", "no:cacheprovider", "--no-fold-skipped", "-m", "cuda" if device == "cuda" else "not cuda"]
     return {
-        "benchmark": (["benchmarks/feeding.py", "--device", device], 270),
+        "benchmark": (["benchmarks/feeding.py", *(["--tiny"] if device == "cpu" else [])], 270),
         "batches": ([*tests, "-k", "not train"], 390),
         "training": ([*tests, "-k", "train"], 560),
     }
@@ -98,7 +98,7 @@ def add_paths(wheels, site):
 
 def main():
     began, parser = time.monotonic(), argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries this at a tiny size")
+    parser.add_argument("--tiny", action="store_true", help="only show that it runs, on the CPU")
     parser.add_argument("--wheels", type=Path, help="a folder of wheels, to unpack for this run alone")
     parser.add_argument("--parts", nargs="+", choices=list(parts("cuda")), help="only these (all)")
     args = parser.parse_args()
@@ -108,13 +108,14 @@ def main():
         add_paths(args.wheels, site)
         print(", ".join(f"{name} {version(name) or 'missing'}" for name in NEEDED + OPTIONAL), flush=True)
         if missing := [name for name in NEEDED if not version(name)]:
-            sys.exit(f"Nothing can run without {', '.join(missing)}; see 'On a GPU' in docs/benchmarks.md.")
-        if args.device == "cuda":
+            sys.exit(f"Nothing can run without {', '.join(missing)}; see docs/benchmarks.md.")
+        if not args.tiny:
             verdict, output = run(["-c", "import torch; torch.ones(1, device='cuda').item()"], 120)
             if verdict != "passed":
                 reason = output.strip().rpartition("\n")[2] or verdict
-                sys.exit(f"torch can use no GPU here ({reason}). Pass --device cpu to try the command without one.")
-        chosen = {name: part for name, part in parts(args.device).items() if name in (args.parts or [name])}
+                sys.exit(f"torch can use no GPU here ({reason}). Pass --tiny to try the command without one.")
+        known = parts("cpu" if args.tiny else "cuda")
+        chosen = {name: part for name, part in known.items() if name in (args.parts or [name])}
         return run_all(chosen, began)
 
 

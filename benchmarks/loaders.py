@@ -1,16 +1,16 @@
 """CPU time, speed and memory beside torch's DataLoader, Megatron-Energon and SPDL, on the same samples."""
 
-import argparse
-import contextlib
-import io
+import functools
+import importlib
+import json
 import statistics
-import tempfile
 from pathlib import Path
 
 import common
 import peers
 from measure import measure
-from support import processors
+from mimo_loader.cli import demo
+from support import oracles, processors
 
 BASELINE, FINISHED, UNFINISHED = "DataLoader, 1 worker", "mimo-loader, 1 thread", "mimo-loader, before finishing"
 LANGUAGE, FLOOR = "mimo-loader, language rank", "decoding alone"
@@ -31,32 +31,32 @@ OURS = {
 }
 
 
-def compare(job, repeats):
+def compare(job, run, repeats):
     runs = {name: [] for name in PEERS | OURS}
     for _ in range(repeats):  # in turn, so that a slow spell of the machine falls on all alike
         for name, (loader, options) in (PEERS | OURS).items():
             passes = 4 if name in (LANGUAGE, FLOOR) else 1
-            runs[name].append(measure(loader, job, passes * len(job.rows) // peers.BATCH, **options))
+            runs[name].append(run(loader, job, passes * len(job.rows) // peers.BATCH, **options))
     digits = {"cpu": 1, "rate": 0, "memory": 0, "first": 1}
     common.show(
         ["loader", "CPU ms a sample", "samples a second", "peak MB", "first batch, s"],
         [[name, *(common.spread([r[k] for r in own], d) for k, d in digits.items())] for name, own in runs.items()],
     )
-    cpu = {name: statistics.median(run["cpu"] for run in own) for name, own in runs.items()}
+    cpu = {name: statistics.median(r["cpu"] for r in own) for name, own in runs.items()}
     best = min(PEERS, key=cpu.get)
     pairs = [(BASELINE, FINISHED), (best, FINISHED), (BASELINE, UNFINISHED), (UNFINISHED, FLOOR), (BASELINE, LANGUAGE)]
     common.show(["CPU time of", "over that of", "ratio"], [[a, b, f"{cpu[a] / cpu[b]:.1f}"] for a, b in pairs])
     return cpu
 
 
-def whole_job(job, repeats):
+def whole_job(job, run, repeats):
     """Ranks that do identical work are run once and counted as often as they occur."""
     encoders, stages = [(2, rank) for rank in range(2)], [(3, rank) for rank in range(3)]
     stock, layout = {"workers": 1, "size": 12}, peers.WHOLE_JOB
 
     def cost(loader, **options):
-        run = measure(loader, job, len(job.rows) // 12, **stock, **options)
-        return run["cpu"] * run["samples"] / len(job.rows)
+        found = run(loader, job, len(job.rows) // 12, **stock, **options)
+        return found["cpu"] * found["samples"] / len(job.rows)
 
     totals = []
     for _ in range(repeats):
@@ -72,13 +72,13 @@ def whole_job(job, repeats):
         )
     cpu = {name: statistics.median(total[name] for total in totals) for name in totals[0]}
     common.show(
-        ["whole job", "CPU ms a sample, over 8 ranks", "times ours"],
+        ["whole job", "CPU ms a sample, over 8 ranks", "over mimo-loader"],
         [[name, common.spread([t[name] for t in totals]), f"{cpu[name] / cpu['mimo-loader']:.1f}"] for name in cpu],
     )
     return cpu
 
 
-def chart(one_rank, job):
+def chart(one_rank, job, args):
     picture, axes = common.figure(1, 2, figsize=(11, 3.1))
     shown = {name: one_rank[name] for name in (*PEERS, FINISHED, UNFINISHED, FLOOR)}
     for own, cpu, title in zip(axes, (shown, job), ("One encoder rank", "Whole job of 8 ranks"), strict=True):
@@ -86,49 +86,22 @@ def chart(one_rank, job):
         own.bar_label(bars, fmt="%.1f", padding=3)
         own.set(title=title, xlabel="CPU ms a sample (less is better)", xlim=(0, 1.15 * max(cpu.values())))
         own.invert_yaxis()
-    common.save_figure(picture, "cpu")
+    common.save_figure(picture, "cpu", args)
 
 
-def dataset_rows(path, folder, count):
-    """The first turn and image of rows spread over any dataset that the loader can read."""
-    from mimo_loader import LoaderConfig
-    from mimo_loader.batch.sample import SampleReader
-
-    dataset, rows = SampleReader(LoaderConfig(dataset={"path": path}, micro_batch_size=1)).catalog.datasets[0], []
-    for number in (step * dataset.rows // count for step in range(count)):
-        chat = dataset.conversation(dataset.stored.get(number))
-        texts = [
-            "".join(p.get("text", "") for p in turn["content"]) for turn in chat.messages if turn["role"] != "system"
-        ]
-        if chat.media:
-            (folder / str(number)).write_bytes(dataset.find(number, chat.media[0]).read())
-            rows.append({"image": str(folder / str(number)), "question": texts[0], "answer": texts[1]})
-    return (rows * count)[:count]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="a dataset; without it, photographs are generated")
-    parser.add_argument("--processors", nargs="+", default=["qwen"], choices=["qwen", "smolvlm"])
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--chart", action="store_true", help="redraw the README's chart")
-    args = parser.parse_args()
-    print(common.hardware(), end="\n\n")
-    for name in args.processors:
-        with tempfile.TemporaryDirectory() as temporary:
-            folder, count = Path(temporary), 72 if args.data and name == "qwen" else 12
-            rows = dataset_rows(args.data, folder, count) if args.data else common.photographs(folder, count)
-            getattr(processors, name)().save_pretrained(folder / "processor")
-            job = peers.Job(folder, str(folder / "processor"), rows)
-            with contextlib.redirect_stdout(io.StringIO()):
-                job.prepare()
-            print(f"{name}, {count} samples of {args.data or 'generated photographs'}\n")
-            one_rank = compare(job, args.repeats)
-            if name == "qwen" and args.data:
-                total = whole_job(job, args.repeats)
-                if args.chart:
-                    chart(one_rank, total)
+def main(args, folder):
+    count, repeats, quiet = (12, 1, 0.02) if args.tiny else (48, 3, 0.3)
+    for name in ("megatron.energon", "spdl.pipeline", "mimo_loader.chat_source.source"):
+        importlib.import_module(name)  # so that no measurement includes imports
+    oracles.bridge_module("megatron_mimo.canonical_sampler")
+    rows = common.image_rows(args, folder, count)
+    (peers.load(demo.processor(None)) if args.tiny else processors.qwen()).save_pretrained(folder / "processor")
+    common.write_rows(folder / "rows.jsonl", rows * 20)
+    samples = [{"image": Path(row["image"]).read_bytes(), "row": json.dumps(row).encode()} for row in rows]
+    peers.prepare_for_energon(folder / "energon", samples)
+    job, run = peers.Job(folder, str(folder / "processor"), rows), functools.partial(measure, quiet=quiet)
+    chart(compare(job, run, repeats), whole_job(job, run, repeats), args)
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main, __doc__, common.DATA, chart=True)

@@ -1,6 +1,7 @@
 """Runs one loader in a fresh process, and measures that process with all of its children."""
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import re
@@ -9,8 +10,10 @@ from pathlib import Path
 
 import psutil
 
+import peers
+
 _WARM_UP, _WATCHED = 2, 2  # batches
-_POLL, _QUIET = 0.01, 0.3  # seconds
+_POLL = 0.01  # seconds
 
 
 def family(pid=None):
@@ -27,14 +30,14 @@ def cpu_seconds(processes):
     return total
 
 
-def settle(processes):
-    """Wait until the prefetch is full and the workers rest; give the CPU clock and the time at which they stopped.
+def settle(processes, quiet):
+    """Wait until the prefetch is full and the workers rest for `quiet` seconds; give the CPU clock and time then.
 
     Between two such moments a loader makes just as many batches as were drawn. Without them, the batches that it
     made ahead would be free.
     """
     stopped = last = cpu_seconds(processes), time.perf_counter()
-    while last[1] - stopped[1] < _QUIET:
+    while last[1] - stopped[1] < quiet:
         time.sleep(_POLL)
         now = cpu_seconds(processes), time.perf_counter()
         if now[0] - last[0] > (now[1] - last[1]) / 5:
@@ -60,36 +63,30 @@ def _bytes_of(path):
     return {name: 1024 * int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", Path(path).read_text())}
 
 
-def measure(loader, job, batches, **options):
+def measure(loader, job, batches, quiet, **options):
     """CPU ms a sample, samples a second, MB above an idle process, and seconds to the first batch."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["preload"])
+    context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_run, args=(theirs, loader, job, batches, options))
+    process = context.Process(target=_run, args=(theirs, loader, job, batches, quiet, options))
+    gc.freeze()  # a full collection would copy this process's pages, and cost as much as many samples
     process.start()
     theirs.close()
     ours.recv()
     # Reading a process's memory slows it, so that is done over a few more batches, after the timed ones.
-    server = psutil.Process(process.pid).ppid()  # counted too, so that pages shared with it add nothing
-    idle = peak = memory(family(server))
+    idle = peak = memory(family())  # with this process, so that pages shared with it add nothing
     ours.send(None)
     result = ours.recv()
     while not ours.poll(0.1):
-        peak = max(peak, memory(family(server)))
+        peak = max(peak, memory(family()))
     ours.recv()
-    peak = max(peak, memory(family(server)))
+    peak = max(peak, memory(family()))
     ours.send(None)
     ours.recv()  # fails if the output was wrong
     process.join()
     return {**result, "memory": (peak - idle) / 1e6}
 
 
-def _run(connection, loader, job, count, options):
-    import torch
-
-    import peers
-
-    torch.set_num_threads(1)  # as torchrun has it
+def _run(connection, loader, job, count, quiet, options):
     multiprocessing.set_start_method("fork", force=True)
     connection.send(None)
     connection.recv()
@@ -100,16 +97,16 @@ def _run(connection, loader, job, count, options):
     for _ in range(_WARM_UP - 1):
         next(batches)
     processes, samples = family(), 0
-    settle(processes)
+    settle(processes, quiet)
     cpu, began = cpu_seconds(processes), time.perf_counter()
     for last in itertools.islice(batches, count):
         samples += len(last[0])
-    spent, ended = settle(processes)
+    spent, ended = settle(processes, quiet)
     cpu, wall = spent - cpu, ended - began
     connection.send({"cpu": 1e3 * cpu / samples, "rate": samples / wall, "first": first, "samples": samples})
     for _ in range(_WATCHED):
         next(batches)
-    settle(processes)  # the peak comes while those are replaced
+    settle(processes, quiet)  # the peak comes while those are replaced
     connection.send(None)
     connection.recv()
     batches.close()

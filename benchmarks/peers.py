@@ -1,5 +1,6 @@
 """Loaders to measure. Each takes a `Job` and yields (sample numbers, batch), without end."""
 
+import contextlib
 import functools
 import io
 import itertools
@@ -7,14 +8,12 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from transformers import AutoProcessor
 
 import common
-from mimo_loader import DatasetConfig, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig
-from mimo_loader.models import processor as processors
+from mimo_loader import DatasetConfig, Layout, LoaderConfig, OrderConfig, WorkerConfig
 from support import oracles
 from support.formats import tar_bytes
 
@@ -30,26 +29,7 @@ load = functools.cache(AutoProcessor.from_pretrained)
 class Job:
     folder: Path
     processor: str
-    rows: list  # each with an image's path, a question and an answer
-
-    def prepare(self):
-        """Write the rows as JSON Lines for us, and as the prepared WebDataset that Energon needs."""
-        from megatron.energon.epathlib import EPath
-        from megatron.energon.flavors import BaseWebdatasetFactory
-
-        common.write_rows(self.folder / "rows.jsonl", self.rows * 10)
-        members = []
-        for number, row in enumerate(self.rows):
-            members += [
-                (f"{number}.image", Path(row["image"]).read_bytes()),
-                (f"{number}.row", json.dumps(row).encode()),
-            ]
-        (self.folder / "0.tar").write_bytes(tar_bytes(members))
-        BaseWebdatasetFactory.prepare_dataset(
-            EPath(self.folder), ["0.tar"], split_parts_ratio=[("train", 1)], workers=1
-        )
-        kind = "__module__: megatron.energon\n__class__: CrudeWebdataset\nsubflavors: {}\n"
-        (self.folder / ".nv-meta" / "dataset.yaml").write_text(kind)
+    rows: list  # each with an image's path, a question and an answer; the folder has them as rows.jsonl
 
 
 class Stock:
@@ -59,7 +39,7 @@ class Stock:
         self.rows, self.pixels, self.processor = job.rows, pixels, load(job.processor)
 
     def __len__(self):
-        return 10 * len(self.rows)
+        return 20 * len(self.rows)  # so that one epoch outlasts any run
 
     def __getitem__(self, number):
         number %= len(self.rows)
@@ -103,50 +83,67 @@ def spdl(job, workers):
         yield from pipeline
 
 
-def energon(job, workers):
-    from megatron import energon as e
+def prepare_for_energon(folder, samples):
+    """Write the prepared WebDataset that Energon needs. A sample is its files' bytes by their suffixes."""
+    from megatron.energon.epathlib import EPath
+    from megatron.energon.flavors import BaseWebdatasetFactory
 
-    stock = Stock(job)
+    members = [(f"{n}.{suffix}", data) for n, sample in enumerate(samples) for suffix, data in sample.items()]
+    folder.mkdir()
+    (folder / "0.tar").write_bytes(tar_bytes(members))
+    with contextlib.redirect_stdout(io.StringIO()):
+        BaseWebdatasetFactory.prepare_dataset(EPath(folder), ["0.tar"], split_parts_ratio=[("train", 1)], workers=1)
+    kind = {"__module__": "megatron.energon", "__class__": "CrudeWebdataset", "subflavors": {}}
+    (folder / ".nv-meta" / "dataset.yaml").write_text(json.dumps(kind))
+
+
+def energon_batches(folder, load, collate, size, workers):
+    """`load` gets each of the folder's samples, and `collate` a list of what that gave."""
+    from megatron import energon as e
 
     @e.stateless
     def cook(sample):
-        image = Image.open(io.BytesIO(sample["image"]))
-        image.load()
-        return {**e.basic_sample_keys(sample), "sample": (int(sample["__key__"].rpartition("/")[2]), image)}
+        return {**e.basic_sample_keys(sample), "loaded": load(sample)}
 
     class Encoder(e.TaskEncoder):
         decoder, cookers = None, (e.Cooker(cook),)
 
         def batch(self, samples):
-            return {"batch": stock.collate([sample["sample"] for sample in samples])}
+            return {"batch": collate([sample["loaded"] for sample in samples])}
 
-    dataset = e.get_train_dataset(
-        job.folder,
-        worker_config=e.WorkerConfig(rank=0, world_size=1, num_workers=workers),
-        batch_size=BATCH,
-        shuffle_buffer_size=None,
-        max_samples_per_sequence=None,
-        task_encoder=Encoder(),
-    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        dataset = e.get_train_dataset(
+            folder,
+            worker_config=e.WorkerConfig(rank=0, world_size=1, num_workers=workers),
+            batch_size=size,
+            shuffle_buffer_size=None,
+            max_samples_per_sequence=None,
+            task_encoder=Encoder(),
+        )
     yield from (batch["batch"] for batch in e.get_loader(dataset))
 
 
-def ours(job, workers, kind="thread", rank=0, layout=PAIR, size=BATCH, finish=True, **options):
-    processors._loaded.clear()  # no loader may profit from the sizes that another has met
+def energon(job, workers):
+    def load(sample):
+        image = Image.open(io.BytesIO(sample["image"]))
+        image.load()
+        return int(sample["__key__"].rpartition("/")[2]), image
+
+    return energon_batches(job.folder / "energon", load, Stock(job).collate, BATCH, workers)
+
+
+def ours(job, workers, kind="thread", rank=0, layout=PAIR, size=BATCH, finish=True):
     config = LoaderConfig(
         dataset=DatasetConfig(path=job.folder / "rows.jsonl"),
         processor=job.processor,
         seq_length=16384,
         micro_batch_size=size,
         order=OrderConfig(dataloader_type="single"),
-        workers=WorkerConfig(num_workers=workers, kind=kind, **{"start_method": "fork", **options}),
+        workers=WorkerConfig(num_workers=workers, kind=kind, start_method="fork"),
     )
-    with MimoLoader(config, layout, rank) as loader:
-        adapter = common.image_adapter(loader)
-        if not finish:
-            common.leave_out_finishing(loader)
-        for batch in loader:
-            names = {theirs: stock for stock, theirs in adapter.megatron_names.items()}
+    with common.fresh_loader(config, layout, rank, finish) as loader:
+        names = {theirs: stock for stock, theirs in common.adapters(loader)["images"].megatron_names.items()}
+        for batch in loader.stream():
             pixels = next(iter(batch["modality_inputs"]["images"].values())) if batch["modality_inputs"] else {}
             fields = {"input_ids": batch["input_ids"], **{names.get(k, k): v for k, v in pixels.items()}}
             yield [number % len(job.rows) for number in batch.sample_ids], fields
@@ -170,5 +167,5 @@ def check(job, numbers, batch):
     stock = Stock(job)
     expected = stock.collate([stock[number] for number in numbers])[1]
     for name, tensor in batch.items():
-        if tensor is not None and not torch.equal(tensor, expected[name].to(tensor.dtype)):
-            raise AssertionError(f"{name} differs from the stock processor's")
+        if tensor is not None:
+            common.require_equal(name, tensor, expected[name].to(tensor.dtype))

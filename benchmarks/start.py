@@ -1,193 +1,113 @@
-"""The CPU time of making a MimoLoader on many shards, or a job's requests over HTTP, beside another checkout.
+"""What a start costs on many shards and on a large file, and how fast the index is built."""
 
-python benchmarks/start.py ../other-checkout
-python benchmarks/start.py main --shards 4 --rows 100000 --paths folder
-python benchmarks/start.py main --shards 200 --requests 1 2 8
-
-Each start is a new process that already has torch, transformers and the processor. The data is in the page cache.
-"""
-
-import argparse
-import gc
+import itertools
 import json
-import multiprocessing
-import os
-import pickle
 import random
-import shutil
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
-from against_commit import ENVIRONMENT, ROOT, Checkout, unpacked
+import psutil
 
-# These run in a checkout's own process.
+import common
+from mimo_loader import MimoLoader
+from support import prepared, processors
+from support.formats import write_parquet, write_tar
+from support.loading import ONE, config, take
+from support.stored import write
 
-
-def settings_for(path, cache, **options):
-    from support.loading import config
-
-    return config(path, cache_dir=cache, **options)
-
-
-def warm_up():
-    import pyarrow.parquet  # noqa: F401
-
-    from mimo_loader import MimoLoader
-    from support.loading import ONE, config, rows
-
-    MimoLoader(config(), ONE, source=rows(6)).close()
-    gc.collect()
-    gc.freeze()  # a full collection, which may fall into any start, would cost more than a warm one
+ROWS = 20  # in a shard
+WORDS = [f"{number * 7919 % 10**6:x}" for number in range(5000)]
 
 
-def write_shards(folder, suffix, numbers, rows):
-    from support.formats import write_parquet, write_tar
-    from support.loading import encoded, picture
+def write_shard(folder, suffix, number):
+    path, draw = folder / f"{number:05}.{suffix}", random.Random(number).choices
+    texts = [{"question": " ".join(draw(WORDS, k=10)), "answer": " ".join(draw(WORDS, k=30))} for _ in range(ROWS)]
+    if suffix == "jsonl":
+        common.write_rows(path, [{**row, "image": "a.png"} for row in texts])
+    else:
+        {"tar": write_tar, "parquet": write_parquet}[suffix](path, [{**r, "images": [prepared.IMAGE]} for r in texts])
+    return path
 
-    image, words = encoded(picture(0, 64, 64)), [f"{number * 7919 % 10**6:x}" for number in range(5000)]
-    folder.mkdir(exist_ok=True)
-    (folder / "a.png").write_bytes(image)
-    for number in numbers:
-        path, draw = folder / f"train-{number:05}.{suffix}", random.Random(number).choices
-        texts = [{"question": " ".join(draw(words, k=10)), "answer": " ".join(draw(words, k=30))} for _ in range(rows)]
+
+def start(cache, rows_from=None, **options):
+    """CPU seconds to the first batch, the MB that the process has gained by then, and the kB of its state."""
+    before, began = psutil.Process().memory_info().rss, time.process_time()
+    source = list(map(json.loads, Path(rows_from).read_text().splitlines())) if rows_from else None
+    with MimoLoader(config(cache_dir=cache, **options), ONE, source=source) as loader:
+        take(loader, 1)
+        seconds, gained = time.process_time() - began, psutil.Process().memory_info().rss - before
+        return seconds, gained / 1e6, len(json.dumps(loader.state_dict())) / 1e3
+
+
+def starts(runs, add_shard=None, **options):
+    """A row's cells. Each start is in a new process, and each run begins with an empty cache."""
+    first, later, grown = [], [], []
+    for _ in range(runs):
+        with tempfile.TemporaryDirectory() as cache:
+            for found in (first, later):
+                found.append(common.in_fork(lambda: start(cache, **options)))
+            if add_shard:
+                shard = add_shard()
+                grown.append(common.in_fork(lambda: start(cache, **options)))
+                shard.unlink()
+    seconds = [common.median([run[0] for run in found], 2) if found else "" for found in (first, later, grown)]
+    return [*seconds, common.median([run[1] for run in later], 0), common.median([run[2] for run in later])]
+
+
+def on_shards(folder, count, runs):
+    for name, suffix in {"JSON Lines": "jsonl", "tar": "tar", "Parquet": "parquet"}.items():
+        for number in range(count):
+            write_shard(folder, suffix, number)
+        options = {"path": folder / f"*.{suffix}", "add_shard": lambda own=suffix: write_shard(folder, own, count)}
+        yield [f"{count:,} {name} shards", *starts(runs, **options)]
         if suffix == "jsonl":
-            path.write_text("".join(json.dumps({**row, "image": "a.png"}) + "\n" for row in texts))
-        elif suffix == "tar":
-            write_tar(path, [{**row, "images": [image]} for row in texts])
-        else:
-            write_parquet(path, [{**row, "images": [image]} for row in texts], group=1000)
+            yield ["the same, with `use_index=True`", *starts(runs, use_index=True, **options)]
 
 
-def time_start(path, cache, options):
-    """The CPU seconds of a trainer's start and then of a worker's, each in a fork that has opened nothing."""
-    from mimo_loader import MimoLoader
-    from support.loading import ONE
+def on_one_file(folder, count, runs):
+    rows = ({"question": f"What is {n} and {n}?", "answer": 2 * n, "notes": "x" * 200} for n in range(count))
+    path = common.write_rows(folder / "large.jsonl", rows)
+    yield [f"one JSON Lines file of {count:,} rows", *starts(runs, path=path)]
+    yield ["the same, read into a Python list", *starts(runs, rows_from=path)]
 
-    def trainer():
+
+def on_energon_folder(folder, count, runs):
+    names, image = [f"{number}.tar" for number in range(8)], prepared.IMAGE.ljust(20_000, b"\0")
+    data = prepared.shard({f"{n:06}": {**prepared.vqa(n), "png": image} for n in range(count // len(names))})
+    prepared.prepared(folder, train=[prepared.vqa(0)])
+    write(folder, {".nv-meta/split.yaml": f"split_parts: {{train: {names}}}"})
+    write(folder, dict.fromkeys(names, data) | dict.fromkeys((f"{name}.idx" for name in names), prepared.idx(data)))
+    yield [f"an Energon folder of {count:,} rows", *starts(runs, path=folder)]
+    yield ["the same, with `use_tar_idx=False`", *starts(runs, dataset={"path": folder, "use_tar_idx": False})]
+
+
+def indexing_seconds(path, processor):
+    """Those of making a loader with the index, after a start without it has paid for the rest."""
+    with tempfile.TemporaryDirectory() as cache:
+        options = {"path": path, "processor": processor, "seq_length": 16384}
+        start(cache, **options)
         began = time.process_time()
-        loader = MimoLoader(settings_for(path, cache, **options), ONE)
-        return time.process_time() - began, pickle.dumps(loader._source.opener(for_service=False))
-
-    def worker():
-        began = time.process_time()
-        pickle.loads(opener)()
+        MimoLoader(config(cache_dir=cache, use_index=True, **options), ONE).close()
         return time.process_time() - began
 
-    seconds, opener = in_fork(trainer)
-    return seconds, in_fork(worker)
 
+def main(args, folder):
+    shards, lines, tar_rows, images, runs = (2, 20, 16, 6, 1) if args.tiny else (1000, 10**6, 20_000, 2048, 3)
+    (folder / "a.png").write_bytes(prepared.IMAGE)
+    start(None, path=write_shard(folder, "parquet", 0), use_index=True)  # for the imports and the processor
+    cases = on_shards(folder, shards, runs), on_one_file(folder, lines, runs)
+    table = list(itertools.chain(*cases, on_energon_folder(folder / "energon", tar_rows, runs)))
+    seconds = ["first start, s", "later start, s", "with one more shard, s"]
+    common.show(["data", *seconds, "memory, MB", "saved state, kB"], table)
 
-def count_requests(folder, name, ranks):
-    """Of a cold start and then a warm one, by that many ranks that share a cache."""
-    import torch.distributed as dist
-
-    from mimo_loader import MimoLoader
-    from support import web
-    from support.loading import ONE
-
-    def start(rank, store):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-        MimoLoader(settings_for(f"http://{server.host}/{name}", cache), ONE, rank=0)
-        dist.barrier()
-
-    counts = []
-    with tempfile.TemporaryDirectory() as cache, web.serving(web.folder_behind(folder, queries=[""])) as server:
-        for store in (f"{cache}/cold", f"{cache}/warm"):
-            job = [multiprocessing.get_context("fork").Process(target=start, args=(n, store)) for n in range(ranks)]
-            for process in job:
-                process.start()
-            for process in job:
-                process.join()
-                if process.exitcode:
-                    raise RuntimeError("A rank failed; see its traceback above.")
-            counts.append(len(server.paths))
-            server.paths.clear()
-    return counts
-
-
-def in_fork(function):
-    context = multiprocessing.get_context("fork")
-    here, there = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: there.send(function()))
-    process.start()
-    there.close()
-    result = here.recv()
-    process.join()
-    return result
-
-
-# The rest runs in the first process.
-
-
-def in_braces(shards, suffix):
-    return f"train-{{00000..{shards - 1:05}}}.{suffix}"
-
-
-def measure(side, folder, suffix, path, args):
-    """CPU seconds by the kind of start."""
-    cache, last = folder.with_name("cache"), folder / f"train-{args.shards:05}.{suffix}"
-    options = {"use_index": True} if args.index else {}
-
-    def start(shards):
-        name = {"folder": "", "wildcard": f"*.{suffix}", "braces": in_braces(shards, suffix)}[path]
-        return side.call(time_start, str(folder / name), str(cache), options)
-
-    shutil.rmtree(cache, ignore_errors=True)
-    times = {"cold": start(args.shards)[0]}
-    times["warm"], times["worker"] = start(args.shards)
-    side.call(write_shards, folder, suffix, [args.shards], args.rows)
-    times["one more"] = start(args.shards + 1)[0]
-    last.unlink()
-    return times
-
-
-def compare_cpu(sides, folder, suffix, args):
-    for path in args.paths:
-        rounds = [[measure(side, folder, suffix, path, args) for side in sides] for _ in range(args.repeats)]
-        cells = []
-        for kind in rounds[0][0]:
-            was, now = (statistics.median(times[kind] for times in own) for own in zip(*rounds, strict=True))
-            cells.append(f"{was:.2f} -> {now:.2f} ({now / was:.2f})")
-        yield [path, *cells]
-
-
-def compare_requests(sides, folder, suffix, args):
-    for ranks in args.requests:
-        counts = [side.call(count_requests, folder, in_braces(args.shards, suffix), ranks) for side in sides]
-        yield [str(ranks), *(f"{was:,} -> {now:,}" for was, now in zip(*counts, strict=True))]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("other", help="a checkout's folder, or a commit")
-    parser.add_argument("--shards", type=int, default=2000)
-    parser.add_argument("--rows", type=int, default=50, help="in each shard")
-    parser.add_argument("--formats", nargs="+", default=["jsonl", "tar", "parquet"])
-    parser.add_argument("--paths", nargs="+", default=["folder", "wildcard", "braces"])
-    parser.add_argument("--index", action="store_true", help="also build the index")
-    parser.add_argument("--repeats", type=int, default=3, help="whose median is shown")
-    parser.add_argument("--requests", type=int, nargs="+", metavar="RANKS", help="count requests instead")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as temporary:
-        scratch = Path(temporary)
-        os.environ.update(ENVIRONMENT, MIMO_LOADER_CACHE=temporary)
-        with Checkout(unpacked(args.other, scratch), scratch) as other, Checkout(ROOT, scratch) as this:
-            other.call(warm_up), this.call(warm_up)
-            unit = "Requests" if args.requests else "CPU seconds (ratio)"
-            columns = (
-                ["ranks", "cold", "warm"] if args.requests else ["path", "cold", "warm", "a worker", "one more shard"]
-            )
-            print(f"{args.shards:,} shards of {args.rows:,} rows. {unit}: other -> this.\n")
-            print("| " + " | ".join(["format", *columns]) + " |\n" + "| --- " * (len(columns) + 1) + "|")
-            for suffix in args.formats:
-                this.call(write_shards, folder := scratch / suffix, suffix, range(args.shards), args.rows)
-                for cells in (compare_requests if args.requests else compare_cpu)((other, this), folder, suffix, args):
-                    print("| " + " | ".join([suffix, *cells]) + " |", flush=True)
-                shutil.rmtree(folder)
+    path, table = common.write_rows(folder / "images.jsonl", common.image_rows(args, folder, images)), []
+    for name, make in {"Qwen-VL": processors.qwen, "SmolVLM": processors.smolvlm}.items():
+        make().save_pretrained(folder / name)
+        rates = [images / common.in_fork(indexing_seconds, path, str(folder / name)) for _ in range(runs)]
+        table.append([name, common.median(rates, 0), common.median([1e8 / 3600 / rate for rate in rates], 0)])
+    common.show(["processor", "rows a second on one core", "core-hours for 100 million rows"], table)
 
 
 if __name__ == "__main__":
-    main()
+    common.run(main, __doc__, common.DATA)

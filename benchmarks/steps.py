@@ -1,11 +1,8 @@
 """The time of a step: simulated, and on Megatron's real schedule with stages that sleep instead of working."""
 
-import argparse
-import threading
 import time
 
 import numpy as np
-import torch
 
 import common
 from mimo_loader import Layout
@@ -15,15 +12,15 @@ from mimo_loader.plan.workload import Slots
 from support import oracles, sleeping, workload
 from support.workload import separate
 
-ORDERS = ["unbalanced", "Megatron-Bridge", "even ranks", "mimo-loader"]
+ORDERS = ["unbalanced", "Megatron-Bridge", "mimo-loader"]
 PACK = 8192
 SIMULATED = [
-    *(("ragged", *shape) for shape in [(12, 96, (2, 3)), (16, 128, (4, 8)), (512, 4096, (16, 64)), (8, 1024, (2, 8))]),
-    *((kind, 12, 96, (2, 3)) for kind in ("long videos", "in lanes", "full packs", "padded")),
+    *(("ragged", *shape) for shape in [(12, 96, (2, 3)), (16, 128, (4, 8)), (512, 4096, (16, 64))]),
+    *((kind, 12, 96, (2, 3)) for kind in ("long videos", "block order", "full packs", "padded")),
 ]
 REAL = [
+    (12, separate((2, 3), 4)),  # the chart shows the first
     (12, separate((2, 3))),
-    (12, separate((2, 3), 4)),
     (16, separate((4, 8))),
     (12, Layout.parse(["images=dp=2", "audio=dp=1", "language=dp=3,pp=2"])),
 ]
@@ -39,7 +36,7 @@ class Case:
             media = [np.where(random.random(count) < 0.1, random.integers(4096, 16384, count), images)]
         if "audio" in layout.modules:
             media.append(workload.costs(count, 3)[0] // 2)
-        tokens, settings = text + sum(media), {"keep_lanes": kind == "in lanes"}
+        tokens, settings = text + sum(media), {"keep_lanes": kind == "block order"}
         if kind == "padded":
             settings |= {"packing": "none"}
         if kind == "full packs":
@@ -51,7 +48,7 @@ class Case:
         self.arranger = workload.arranger([*media, tokens], micro, layout, **settings)
 
     def orders(self, name):
-        plans = [lambda batch: range(len(batch)), self.by_bridge, self.arranger.evened, self.arranger.order]
+        plans = [lambda batch: range(len(batch)), self.by_bridge, self.arranger.order]
         return list(map(plans[ORDERS.index(name)], self.batches))
 
     def by_bridge(self, batch):
@@ -67,7 +64,7 @@ class Case:
         ends = np.sort(images / encoders + (pp - 1) * language / ranks)[: self.micro].sum()
         means = images.sum() / encoders, language.sum() / ranks
         bounds = [means[0], means[1] + ends, (images + pp * language).max()]
-        if self.kind == "in lanes":  # then a rank keeps its work
+        if self.kind == "block order":  # then a rank keeps its work
             bounds.append(language.reshape(-1, ranks, self.micro // ranks).sum(axis=(0, 2)).max() + ends)
         return max(bounds) * (encoders + pp * ranks) / (images.sum() + pp * language.sum())
 
@@ -84,9 +81,8 @@ def simulated(steps):
     for kind, micro, whole, dp_sizes in SIMULATED:
         for pp in (1, 4):
             case = Case(kind, micro, whole, separate(dp_sizes, pp), max(1, steps * 128 // max(128, whole)))
-            orders = [case.orders(name) for name in ORDERS]
-            began = time.perf_counter()
-            case.orders(ORDERS[-1])
+            orders, began = [case.orders(name) for name in ORDERS[:-1]], time.perf_counter()
+            orders.append(case.orders(ORDERS[-1]))
             milliseconds = 1e3 * (time.perf_counter() - began) / len(case.batches)
             ratios = [workload.step_ratio(case.arranger, case.batches, own) for own in orders]
             ratios.append(np.mean(list(map(case.bound, case.batches))))
@@ -95,9 +91,10 @@ def simulated(steps):
     common.show(["workload", "micro-batch, global batch, DP", "PP", *ORDERS, "bound", "planning, ms"], table)
 
 
-def real(steps, unit, draws):
+def real(layouts, steps, unit, args):
+    """`unit` is the seconds of an average forward pass."""
     table = []
-    for micro, layout in REAL:
+    for micro, layout in layouts:
         case = Case("ragged", micro, 8 * micro, layout, steps)
         pairs = [pair for name in ORDERS for pair in zip(case.batches, case.orders(name), strict=True)]
         loads = [case.seconds(*pair, unit) for pair in pairs]
@@ -105,14 +102,14 @@ def real(steps, unit, draws):
         measured = np.array([seconds for seconds, _ in found])
         expected = np.array([pipeline.step_time([own[..., None] for own in step.values()])[0] for step in loads])
         ratios, errors = measured.reshape(len(ORDERS), -1).mean(axis=1) / (24 * unit), measured / expected - 1
-        name = " ".join(f"{name} {own.dp}" + f"x{own.pp}" * (own.pp > 1) for name, own in layout.modules.items())
+        name = ", ".join(f"{n} dp={own.dp}" + f" pp={own.pp}" * (own.pp > 1) for n, own in layout.modules.items())
         table.append([name, *(f"{own:.2f}" for own in ratios), f"{errors.min():+.1%} to {errors.max():+.1%}"])
-        if draws and len(table) == 2:
-            draw(layout, {name: found[ORDERS.index(name) * steps] for name in ORDERS if name != "even ranks"})
-    common.show(["DP x PP", *ORDERS, "a step beside its simulation"], table)
+        if len(table) == 1:
+            draw(layout, {name: found[number * steps] for number, name in enumerate(ORDERS)}, args)
+    common.show(["layout", *ORDERS, "measured over simulated"], table)
 
 
-def draw(layout, steps):
+def draw(layout, steps, args):
     picture, axes = common.figure(len(steps), 1, figsize=(9, 6.4), sharex=True)
     roles = sorted(map(layout.role, range(layout.world_size)), key=lambda role: (role.module, role.pp_rank))
     for own, (name, (seconds, by_rank)) in zip(axes, steps.items(), strict=True):
@@ -125,34 +122,16 @@ def draw(layout, steps):
         own.invert_yaxis()
         own.set_title(f"{name}: {seconds:.1f} s", loc="left")
     picture.supxlabel("seconds; a row is a rank, blue is a forward pass and grey a backward pass", fontsize=10)
-    common.save_figure(picture, "steps")
+    common.save_figure(picture, "steps", args)
 
 
-def stall():
-    """The planning thread shares the GIL with a trainer, which here makes small torch calls without pause."""
-    for micro, whole, dp_sizes in [(12, 96, (2, 3)), (512, 4096, (16, 64))]:
-        case, tensor, gaps = Case("ragged", micro, whole, separate(dp_sizes), 5), torch.zeros(8), []
-        case.orders(ORDERS[-1])
-        planner = threading.Thread(target=case.orders, args=[ORDERS[-1]])
-        planner.start()
-        while planner.is_alive():
-            began = time.perf_counter()
-            tensor.add_(1)
-            gaps.append(time.perf_counter() - began)
-        lost, longest = 1e3 * sum(gap for gap in gaps if gap > 1e-4) / 5, 1e3 * max(gaps)
-        print(f"Planning {whole} slots holds up such a trainer for {lost:.0f} ms, up to {longest:.0f} ms at once.")
+def main(args, folder):
+    if args.tiny:
+        real([(4, separate((1, 2)))], 1, 0.001, args)
+    else:
+        real(REAL, 3, 0.1, args)
+    simulated(1 if args.tiny else 64)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=64, help="simulated, for a global batch of up to 128")
-    parser.add_argument("--real-steps", type=int, default=3, help="for each layout and order")
-    parser.add_argument("--unit", type=float, default=0.25, help="the seconds of an average forward pass")
-    parser.add_argument("--draw", action="store_true", help="rewrite the picture in the docs")
-    args = parser.parse_args()
-    print(common.hardware())
-    if args.steps:
-        simulated(args.steps)
-        stall()
-    if args.real_steps:
-        real(args.real_steps, args.unit, args.draw)
+    common.run(main, __doc__, chart=True)

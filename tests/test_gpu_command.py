@@ -44,7 +44,7 @@ def run_with_only(names, folder, *arguments):
 
 @pytest.mark.slow
 def test_every_part_runs_on_the_cpu_and_the_summary_says_what_was_skipped(tmp_path):
-    result = run_with_only(COMMAND["NEEDED"], tmp_path, "--device", "cpu")
+    result = run_with_only(COMMAND["NEEDED"], tmp_path, "--tiny")
     assert result.returncode == 0, result.stdout + result.stderr
     summary = result.stdout.partition("## Summary")[2]
     assert re.findall(r"^(\w+): passed", summary, re.MULTILINE) == ["benchmark", "batches", "training"]
