@@ -55,7 +55,9 @@ def plain_frames(file, processor):
 
 
 def processed(frames, metadata, processor):
+    # Some versions of the processor would keep the template's brackets around the whole video, unlike Qwen's own code.
     text = processor.apply_chat_template(chat("video"))
+    text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
     return processor(text=text, videos=[frames], video_metadata=[metadata], do_sample_frames=False, return_tensors="pt")
 
 
