@@ -114,7 +114,7 @@ def with_other_settings(folder, blocks):
 
 
 def main(args, folder):
-    count, block, batches = (96, 4, 1) if args.tiny else (12_288, 64, 40)
+    count, block, batches = (192, 4, 1) if args.tiny else (12_288, 64, 40)
     warnings.filterwarnings("ignore", "These settings read")
     random = np.random.default_rng(0)
     pictures = (random.integers(0, 256, (random.integers(56, 112), 84, 3), np.uint8) for _ in range(count))
