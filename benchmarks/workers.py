@@ -12,7 +12,6 @@ from mimo_loader.cli import demo
 from support import loading, processors
 
 KINDS = {"processes (default)": "auto", "threads": "thread"}
-STEPS = 10  # in a run
 
 
 def pure_python(count):
@@ -33,15 +32,15 @@ def cpu_seconds(step, count):
     return time.thread_time() - began
 
 
-def time_lost(batches, step, count):
-    """The time in which the trainer made no step, for whatever reason, in percent of its steps' own CPU time."""
+def time_lost(batches, length, step, count):
+    """The time in which the trainer made no step, in percent of the CPU time of its `length` steps."""
     began = time.perf_counter()
-    stepping = sum(cpu_seconds(step, count) for _ in itertools.islice(batches, STEPS))
+    stepping = sum(cpu_seconds(step, count) for _ in itertools.islice(batches, length))
     return 100 * ((time.perf_counter() - began) / stepping - 1)
 
 
 def main(args, folder):
-    rows, runs, seconds = (6, 1, 0.001) if args.tiny else (240, 5, 0.17)
+    rows, runs, length, seconds = (6, 1, 1, 0.001) if args.tiny else (240, 5, 10, 0.17)
     path, table = common.write_rows(folder / "rows.jsonl", common.image_rows(args, folder, rows)), []
     processor = demo.processor(None) if args.tiny else processors.qwen()
     steps = {"pure Python": pure_python, "small torch calls": torch_calls}
@@ -52,9 +51,9 @@ def main(args, folder):
             config = loading.config(path, processor=processor, seq_length=16384, workers=WorkerConfig(kind=kind))
             with common.fresh_loader(config, loading.layout(1, 1), finish=finish) as loader:
                 batches = loader.stream()
-                time_lost(batches, step, count)  # every worker has now started
-                gc.collect()
-                table[-1].append(common.spread([time_lost(batches, step, count) for _ in range(runs)]))
+                time_lost(batches, length, step, count)  # every worker has now started
+                gc.freeze()  # a full collection would count as time lost
+                table[-1].append(common.spread([time_lost(batches, length, step, count) for _ in range(runs)]))
     common.show(["training step", "finishing", *(f"time lost with {name}, %" for name in KINDS)], table)
 
 
