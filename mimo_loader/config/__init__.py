@@ -249,7 +249,9 @@ class LoaderConfig(Config):
     encoder_work: dict[str, float] = flag(
         dict, "for balancing: each encoder's forward work over the language model's, as in images=0.3"
     )
-    frozen_encoders: tuple[str, ...] = flag((), "for balancing: the encoders that have no backward pass")
+    frozen_encoders: tuple[str, ...] = flag(
+        (), "the encoders that have no backward pass; for balancing, and to allow Megatron's overlap_grad_reduce"
+    )
     sharded: bool | None = flag(
         None, "for balancing: DP ranks wait for each other in every micro-batch, as under FSDP (by layout or trainer)"
     )

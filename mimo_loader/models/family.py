@@ -180,9 +180,10 @@ def is_a(processor: Any, *names: str) -> bool:
 @contextlib.contextmanager
 def refusing(adapter: MediaAdapter, shapes: Sequence[Shape], *others: type[Exception]) -> Iterator[None]:
     """The processor's ValueError for items of these shapes, or one of `others`, makes their row a bad sample."""
+    refusals: tuple[type[Exception], ...] = (ValueError, *others)
     try:
         yield
-    except (ValueError, *others) as error:
+    except refusals as error:
         if is_the_machines(error):
             raise
         noun, shown = modalities()[adapter.modality].noun, ", ".join(map(adapter.describe, shapes))

@@ -50,8 +50,7 @@ class MegatronFormat(BatchFormat):
             fields["modality_token_indices"] = self._token_indices(ids.ravel())
         batch = {name: fields.get(name) if name in wanted else None for name in MEGATRON_FIELDS}
         # Only where it is needed, since MimoModel itself does not take it.
-        is_embedded_here = "position_ids" in wanted and "modality_token_indices" in wanted
-        return batch | {"embedding_indices": shared} if shared and is_embedded_here else batch
+        return batch | {"embedding_indices": shared} if shared and "embedding_indices" in wanted else batch
 
     def with_media(self, fields: dict[str, Any], media: dict[str, dict[str, torch.Tensor]]) -> dict[str, Any]:
         inputs: dict[str, Any] = {}
