@@ -133,8 +133,8 @@ class DatasetSource(SampleSource):
         if moved and self._collates_other_shares and not in_thread:
             raise ConfigError(
                 f"collate_fn draws from {moved[0]} generator, and the modules' DP sizes differ, so each would treat "
-                "a sample otherwise, as with MixUp. Draw in __getitem__. If only one module uses what is random, give "
-                "each its own function, as in collate_fn={'images': plain, 'language': masking}."
+                "a sample differently, as with MixUp. Draw in __getitem__. If only one module uses what is random, "
+                "give each its own function, as in collate_fn={'images': plain, 'language': masking}."
             )
         return batch
 

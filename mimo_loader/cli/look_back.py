@@ -72,7 +72,8 @@ def _saved_states(settings: Settings, args: argparse.Namespace) -> dict[int, str
 
 def _past_at(loader: MimoLoader, saved: dict[int, str], iteration: int) -> Past:
     """Whatever has changed since that state, its history is as it was."""
-    restore(loader, read_state(saved[iteration], iteration), Request(True, iteration=iteration, looks_back=True))
+    request = Request(accept_changes=True, iteration=iteration, looks_back=True, logs=False)
+    restore(loader, read_state(saved[iteration], iteration), request)
     if (counted := schedule_of(loader).history.legs[-1].iterations(loader.consumed_samples)) != iteration:
         raise StateError(
             f"The state that was saved as iteration {iteration} has had {counted} global batches, so the run counts "
@@ -117,5 +118,5 @@ def _check_unchanged(own: PastDraw, schedule: Schedule, step: int) -> None:
         fate = "gone" if own.draw.sample_id == GONE else "edited"
         raise StateError(
             f"Iteration {step} had rows of {part.name} in {record.label}, which is {fate} since, so it cannot be "
-            "shown as it was. Give the data that the run had then, and a --checkpoint-dir with only its states of then."
+            "shown as it was. To see it, give a copy of the data from before that change."
         )

@@ -58,7 +58,9 @@ def make_parser() -> argparse.ArgumentParser:
     command = add(
         "describe", "look_back:describe", "Say where each sample is stored, and which iterations trained on it."
     )
-    command.add_argument("--sample-ids", type=int, nargs="+", required=True, metavar="ID", help="the samples")
+    command.add_argument(
+        "--sample-ids", type=int, nargs="+", required=True, metavar="ID", help="the samples, with spaces between them"
+    )
     command.add_argument("--checkpoint-dir", metavar="PATH", help="the run's saved states, for the iterations")
 
     command = add(

@@ -1,8 +1,10 @@
 """A folder from `energon prepare`: its `.nv-meta/dataset.yaml` as a schema and columns. `storage/` reads its splits."""
 
 import dataclasses
+import glob
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from ..config import DatasetConfig
@@ -10,7 +12,7 @@ from ..errors import ConfigError
 from ..sources.row import MEMBER
 from ..storage.files import MissingFile, is_remote
 from ..storage.locate import format_of, local_path
-from ..storage.patterns import is_pattern
+from ..storage.patterns import expand_braces, fixed_folder, is_pattern
 from .reading import Entry, Reader, only, says_how_to_read
 
 _QUESTION = {"context": "question", "answers": "answers"}
@@ -30,11 +32,8 @@ _OWN_SCHEMA = "set the dataset's schema to a function of yours, or to a built-in
 
 
 def read(reader: Reader, dataset: DatasetConfig, name: str | None = None) -> DatasetConfig:
-    """The dataset as it is, unless it is such a folder. `name` is of a file to read in dataset.yaml's place."""
-    path = dataset.path or ""
-    folder = path if is_remote(path) else local_path(path)
-    is_folder = not (format_of(path) or is_pattern(path)) if is_remote(path) else os.path.isdir(folder)
-    if says_how_to_read(dataset) or not is_folder:
+    """The dataset as it is, unless it is from such a folder. `name` is of a file to read in dataset.yaml's place."""
+    if says_how_to_read(dataset) or not (folder := _folder_of(dataset.path or "")):
         return dataset
     try:
         entry = reader.yaml(reader.join(folder, f".nv-meta/{name or 'dataset.yaml'}"))
@@ -43,6 +42,21 @@ def read(reader: Reader, dataset: DatasetConfig, name: str | None = None) -> Dat
             raise
         return dataset
     return dataclasses.replace(dataset, **_settings(entry, dataset))
+
+
+def _folder_of(path: str) -> str | None:
+    """Where the description may be. Some of a folder's shards must be read as all of them are."""
+    if is_remote(path):  # a store may deny all that the path does not name
+        return None if format_of(path) or is_pattern(path) else path
+    path = local_path(path)
+    inner = Path(fixed_folder(path) if is_pattern(path) else path)
+    prepared = next((own for own in (inner, *inner.parents) if os.path.isdir(own / ".nv-meta")), None)
+    if prepared and prepared != Path(path):
+        names = expand_braces(path) if is_pattern(path) else [glob.escape(path), f"{glob.escape(path)}/**/*.tar"]
+        # Other data may be kept there too. Energon writes an .idx beside each shard that it prepares.
+        if not any(found for name in names for found in glob.iglob(f"{name}.idx", recursive=True)):
+            prepared = None
+    return str(prepared) if prepared else path if os.path.isdir(path) else None
 
 
 def _settings(entry: Entry, dataset: DatasetConfig) -> dict[str, Any]:

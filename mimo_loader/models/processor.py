@@ -69,7 +69,10 @@ class Processor:
             if difference is None:
                 return
             self.notes.append(f"{factory.__name__} differs from {self.name} ({difference}), so its own code is used.")
-        fix = "Use another model, or describe this one in an ImageFamily of your own."
+        fix = (
+            "A chat_template of your own must write this model's media tokens. Otherwise use another model, or "
+            "describe this one in an ImageFamily of your own."
+        )
         raise ConfigError(
             f"The output of {self.name} cannot be reproduced ({difference}), so its batches could be wrong. "
             + (f"Mend {self._own.__name__}, or leave family unset." if self._own else fix)

@@ -124,7 +124,8 @@ class VideoAdapter(MediaAdapter):
         shown = np.unique(np.linspace(0, len(decoded) - 1, _STRIP_FRAMES).round().astype(int))
         rate = len(decoded) / (shape[0] / rate_of(shape))
         strip = np.hstack(list(decoded[shown]))
-        return [(f"{len(shown)} of its {len(decoded)} frames", strip), ("those frames in time", _as_mp4(decoded, rate))]
+        caption = f"{len(decoded)} frames taken, each {decoded.shape[2]} x {decoded.shape[1]}; a strip of {len(shown)}"
+        return [(caption, strip), ("those frames in time", _as_mp4(decoded, rate))]
 
     @functools.cached_property
     def _own_limits(self) -> dict[str, Any]:

@@ -166,7 +166,7 @@ def follow(saved: DatasetRecord, entry: BlendEntry | None, identity: DatasetIden
         elif old and old.rows == new.rows:
             added, found = 0, PartRecord(*new, old.spans, iterations)
             cause = _OR_COPIED if identity.timed else ""
-            change = f"is edited{cause}, and has as many rows, which are taken to be in their old places"
+            change = f"is edited{cause}, and has as many rows as before; each is assumed to keep its place"
         else:
             added, found, place = new.rows, PartRecord(*new, []), None
             change = f"is new, with {_rows(new.rows)}"

@@ -48,8 +48,7 @@ class SplitFile:
         shards = self.splits[name] - self.excluded
         if absent := sorted(filter(is_wanted, shards.difference(files))):
             raise MissingFile(
-                f"The shard {absent[0]} is missing, and {self.name} lists it. Restore it, or add it to exclude there. "
-                "To continue a run that began without it on all the shards, set split='all'."
+                f"The shard {absent[0]} is missing, and {self.name} lists it. Restore it, or add it to exclude there."
             )
         if shards.isdisjoint(files):
             raise MissingSplit(

@@ -83,13 +83,13 @@ def check_complete(files: Sequence[str], is_wanted: Callable[[str], object]) -> 
             if names:
                 rest = like["rest"] if all(other["rest"] == like["rest"] for other in own.values()) else "*"
                 raise MissingFile(
-                    f"The shard {names[0]} is missing ({len(names)} of {int(like['total'])} are). Restore it, or name "
-                    f"the others in braces, which also continues a run that began without it: "
-                    f"{start}{_in_braces(sorted(own), width)}{like['of']}{rest}"
+                    f"The shard {names[0]} is missing ({len(names)} of {int(like['total'])} are). Restore it. To "
+                    "train or resume without it, name the others in the path, in quotes: "
+                    f"'{start}{_in_braces(sorted(own), width)}{like['of']}{rest}'"
                 )
 
 
 def _in_braces(numbers: list[int], width: int) -> str:
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    ranges = [f"{{{run[0]:0{width}}..{run[-1]:0{width}}}}" for run in runs]
+    ranges = [f"{{{run[0]:0{width}}..{run[-1]:0{width}}}}" if run[1:] else f"{run[0]:0{width}}" for run in runs]
     return ranges[0] if len(ranges) == 1 else f"{{{','.join(ranges)}}}"

@@ -181,8 +181,8 @@ def files_on_card(
     for name in (os.path.normpath(name) for name in by_split[split] if not glob.has_magic(name)):
         if name not in matched and os.path.splitext(name)[1] in suffixes:
             raise MissingFile(
-                f"The card in {folder} lists {name}, which is missing. Restore it, or take it off the card, which also "
-                "continues a run that began without it."
+                f"The card in {folder} lists {name}, which is missing. Restore it, or take it off the card to "
+                "train or resume without it."
             )
     wildcards = [f"{glob.escape(folder)}/{os.path.normpath(name)}" for name in by_split[split]]
     return [path for path in files if names[path] in matched], matcher(wildcards)

@@ -172,5 +172,6 @@ def _last_token(text: str, tokens: Sequence[str]) -> str:
 
 def _unfit(failure: str, wanted: str) -> ConfigError:
     return ConfigError(
-        f"The chat template does not {failure}. Set processor_kwargs={{'chat_template': ...}} to one that {wanted}."
+        f"The chat template does not {failure}. Set processor_kwargs={{'chat_template': ...}} to the text of one "
+        f"that {wanted}."
     )

@@ -158,7 +158,10 @@ def with_sharded_default(config: LoaderConfig, ranks_meet: bool) -> LoaderConfig
 
 def check_config(config: object) -> None:
     if not isinstance(config, LoaderConfig):
-        raise ConfigError(f"The data is given as a {type(config).__name__}; pass a LoaderConfig that names it.")
+        raise ConfigError(
+            f"The data is given as a {type(config).__name__}; pass a LoaderConfig that names its files. A "
+            "datasets.Dataset in memory needs save_to_disk(folder) first, and that folder as the dataset's path."
+        )
 
 
 def _open(config: LoaderConfig, ranks: int, rank: int, is_sharded: bool, tp: int, evaluation: bool) -> MimoLoader:

@@ -198,7 +198,7 @@ def test_the_commands_know_all_three(path, tmp_path, capsys):
     movie, tone = (
         base64.b64decode(re.search(f'data:{kind};base64,([^"]+)', page)[1]) for kind in ("video/mp4", "audio/wav")
     )
-    assert len(clips.all_frames(movie)[0]) > 1 and "of its" in page
+    assert len(clips.all_frames(movie)[0]) > 1 and "frames taken, each" in page
     assert clips.all_samples(tone) == pytest.approx(clips.all_samples(SOURCE[3]["audios"][0]), abs=1e-4)
 
 

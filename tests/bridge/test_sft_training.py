@@ -58,7 +58,7 @@ def test_schedule_decay_and_clipping_give_the_weights_of_a_plain_torch_loop(tmp_
 
 
 @pytest.mark.slow
-def test_a_run_moves_to_colocated_ranks_and_back_and_keeps_its_global_batch(tmp_path):
+def test_a_run_moves_to_colocated_ranks_and_back_and_keeps_its_global_batch(tmp_path, caplog):
     flags = f"{RECIPE} --lr-decay-iters 9 --checkpoint-dir {tmp_path} --load-checkpoint --checkpoint-interval 1"
     expected = sft(f"{RECIPE} --lr-decay-iters 9 --train-iters 9")
     log = sft(f"{flags} --train-iters 3") + sft(f"{flags} {COLOCATED} --train-iters 6 --recompute-granularity full")
@@ -66,6 +66,8 @@ def test_a_run_moves_to_colocated_ranks_and_back_and_keeps_its_global_batch(tmp_
     assert_same_run(log, expected)
     assert column(log, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-3)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["iter_0000008", "iter_0000009", "latest.json"]
+    read_run(f"--load-checkpoint {tmp_path} --lr 0.5".split())
+    assert "--lr was 0.003 before this resume, and is now 0.5." in caplog.text
 
 
 @pytest.mark.slow

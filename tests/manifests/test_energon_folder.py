@@ -242,3 +242,15 @@ def test_a_run_of_an_earlier_release_goes_on_with_the_samples_that_it_had(tmp_pa
         settings = config(dataset={"path": path, "schema": None if agrees else "qa"}, micro_batch_size=2)
         found = read(settings, count=8, state=record["state"])
         assert (ids(found), [batch["input_ids"].sum().item() for batch in found]) == (record["ids"], record["sums"])
+
+
+@pytest.mark.parametrize("path", ["train.tar", "tr*.tar", "{train,val}.tar"])
+def test_some_of_a_folders_shards_are_read_by_its_field_map_too(tmp_path, path):
+    prepared(tmp_path / "a")
+    assert learnt(tmp_path / "a" / path) == learnt(tmp_path / "a") == ["Aa-train0.", "Aa-train1.", "Aa-train2."]
+
+
+def test_other_data_that_is_kept_in_a_folder_is_not(tmp_path):
+    prepared(tmp_path)
+    write(tmp_path, {"more/a.tar": shard({"0": vqa("0")})})
+    assert learnt(tmp_path / "more") == learnt(tmp_path / "more/*.tar") == ["no"]

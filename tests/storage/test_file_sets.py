@@ -81,7 +81,7 @@ def test_a_missing_shard_is_named_and_so_is_a_path_for_the_others(tmp_path, form
     named(tmp_path / "d", names)
     with pytest.raises(DataError, match=f"d/{missing} is missing") as caught:
         answers(tmp_path / "d/*.jsonl" if way == "pattern" else tmp_path)
-    assert answers(str(caught.value).rpartition(" ")[2]) == names
+    assert answers(str(caught.value).split("'")[-2]) == names
 
 
 def test_only_the_shards_that_are_asked_for_must_be_there(tmp_path):
@@ -180,7 +180,7 @@ def test_a_run_of_an_earlier_release_goes_on_in_the_way_that_its_refusal_names(t
     for record in json.loads((Path(__file__).parents[1] / "fixtures" / "former_file_sets.json").read_text())[name]:
         with pytest.raises((StateError, DataError), match=re.escape(words)) as caught:
             read(config(path, micro_batch_size=2, **options), state=record["state"])
-        dataset = {"path": path, **way} if way else {"path": str(caught.value).rpartition(" ")[2]}
+        dataset = {"path": path, **way} if way else {"path": str(caught.value).split("'")[-2]}
         batches = read(config(dataset=dataset, micro_batch_size=2, **options), count=8, state=record["state"])
         assert [batch["input_ids"].sum().item() for batch in batches] == record["token_sums"]
         assert ids(batches) == record["ids"]

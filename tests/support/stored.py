@@ -75,5 +75,5 @@ FORMER = {
     "pattern": (_files(["test.jsonl", "train.jsonl", "val.jsonl"], "/*.jsonl"), {}, {"split": "all"}, "split='all'"),
     "energon": (energon_folder, {}, {"split": "all"}, "split='all'"),
     "tsv": (_tsv, {"on_bad_sample": "skip"}, {"quoted": True}, "quoted=True"),
-    "shards": (_files([f"train-0000{n}-of-00004.jsonl" for n in (0, 1, 3)], ""), {}, None, "continues a run"),
+    "shards": (_files([f"train-0000{n}-of-00004.jsonl" for n in (0, 1, 3)], ""), {}, None, "resume without it"),
 }

@@ -20,7 +20,7 @@ from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch, encoders
 from .. import require_megatron
 from .launch import launch
 from .options import TRAIN_FLAGS, Run, TrainOptions
-from .summary import with_saved_sizes
+from .summary import warn_of_changes, with_saved_sizes
 
 _DEFAULT_LAYOUT = Layout.parse(["images=dp=2", "language=dp=3"])
 
@@ -63,6 +63,7 @@ def read_run(argv: Sequence[str] | None) -> Run:
         raise ConfigError(f"batch_format={config.batch_format!r} is for unsplit models; leave it unset for mimo-sft.")
     if options.dpo_beta and config.objective != "preference":
         raise ConfigError("--dpo-beta has no effect without --objective preference; pass that too.")
+    warn_of_changes(options)
     require_megatron()
     for name, package in {"lora": "peft", "tensorboard_dir": "tensorboard"}.items():
         if getattr(options, name) and not importlib.util.find_spec(package):

@@ -1,7 +1,7 @@
 """The recipe's own settings: the `train` section of a config file, and the flags that override it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from mimo_loader import ConfigError, Layout, LoaderConfig
 from mimo_loader.cli.flags import RunLength, flag_name, flags_of
@@ -59,6 +59,13 @@ class TrainOptions(RunLength):
     def adapter_sizes(self) -> tuple[int, float]:
         """LoRA's rank and alpha. The defaults are Megatron-Bridge's."""
         return self.lora_dim or 32, 32 if self.lora_alpha is None else self.lora_alpha
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """Those that each launch takes from its own flags."""
+        schedule = ("lr_warmup_iters", "lr_decay_style", "lr_decay_iters", "min_lr")
+        names = (*schedule, "weight_decay", "clip_grad", "moe_aux_loss_coeff", "freeze_vision", "freeze_llm")
+        return {"lr": self.peak_lr, "dpo_beta": self.beta, **{name: getattr(self, name) for name in names}}
 
     @property
     def resumed_folder(self) -> str | None:

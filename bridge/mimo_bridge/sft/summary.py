@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mimo_loader import ConfigError, LoaderConfig, StateError
-from mimo_loader.cli.flags import Settings
+from mimo_loader.cli.flags import Settings, flag_name
 from mimo_loader.common.atomic import atomic_write
 from mimo_loader.loader.saved_states import read_state, saved_iterations
 from mimo_loader.plan.state import upgrade
+
+from .options import TrainOptions
 
 logger = logging.getLogger("mimo_loader")
 _VERSION = 3
@@ -25,6 +27,7 @@ class Summary(NamedTuple):
     global_batch_size: int | None = None
     lora: list[float] | None = None  # its rank and alpha
     objective: str = "sft"  # the only one before version 3
+    hyperparameters: dict[str, Any] | None = None  # only to tell a resumed run what it changes
 
 
 def read_summary(folder: str) -> Summary | None:
@@ -60,6 +63,15 @@ def with_saved_sizes(settings: Settings, folder: str | None, trains: bool) -> Lo
     if trains:
         raise ConfigError(f"The run in {folder} cannot keep its global batch size: {_reason(settings, saved)}.")
     return config
+
+
+def warn_of_changes(options: TrainOptions) -> None:
+    """A flag that is left out at a resume goes back to its default, which is easy to miss."""
+    summary = read_summary(options.resumed_folder) if options.resumed_folder else None
+    if summary and options.train_iters != 0 and os.environ.get("RANK", "0") == "0":
+        for name, saved in (summary.hyperparameters or {}).items():
+            if saved != (now := options.hyperparameters[name]):
+                logger.warning("%s was %s before this resume, and is now %s.", flag_name(name), saved, now)
 
 
 def _upgraded(stored: dict[str, Any], folder: str) -> dict[str, Any]:
