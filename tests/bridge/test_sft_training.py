@@ -67,7 +67,7 @@ def test_a_run_moves_to_colocated_ranks_and_back_and_keeps_its_global_batch(tmp_
     assert column(log, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-3)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["iter_0000008", "iter_0000009", "latest.json"]
     read_run(f"--load-checkpoint {tmp_path} --lr 0.5".split())
-    assert "--lr was 0.003 before this resume, and is now 0.5." in caplog.text
+    assert "--lr was 0.01 before this resume, and is now 0.5." in caplog.text
 
 
 @pytest.mark.slow
