@@ -143,7 +143,7 @@ class Planner:
 
         def with_margins(sample_ids: np.ndarray) -> np.ndarray:
             numbers = np.searchsorted(self._catalog.first_ids, sample_ids, "right") - 1
-            return np.minimum(lengths(sample_ids) + margins[numbers], self._config.seq_length)
+            return (lengths(sample_ids) + margins[numbers]).clip(max=self._config.seq_length)
 
         loads.append(Load(LANGUAGE, lengths))
         kept_free = with_margins if margins.any() else lengths

@@ -115,7 +115,9 @@ def _after_swaps(work: Work, size: int, swaps: np.ndarray) -> np.ndarray:
         return sums
     ranked = np.sort(work.widths.reshape(-1, per_rank), axis=1)
     widest, second = ranked[:, -1][shares], ranked[:, -2][shares] if per_rank > 1 else 0
-    return sums * np.maximum(np.where(work.widths[swaps] == widest, second, widest), work.widths[coming])
+    staying = np.where(work.widths[swaps] == widest, second, widest)
+    widths = np.maximum(staying, work.widths[coming])
+    return sums * widths
 
 
 def best_shares(pipeline: Pipeline, times: Sequence[Work], size: int, effort: int) -> list[np.ndarray]:

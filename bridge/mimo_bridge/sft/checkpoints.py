@@ -48,8 +48,8 @@ def save(options: TrainOptions, iteration: int, trainer: Trainer, moments: Momen
     loader.save_state(folder, iteration)
     files = [name for rank in range(layout.world_size) for role in layout.roles(rank) if (name := _file_of(role))]
     sizes = config.micro_batch_size, global_batch_size(config)
-    settings = _adapter_sizes(options), config.objective, options.hyperparameters
-    write_summary(folder, Summary(iteration, files, *sizes, *settings))
+    summary = Summary(iteration, files, *sizes, _adapter_sizes(options), config.objective, options.hyperparameters)
+    write_summary(folder, summary)
     if options.most_recent_k:  # only now, so that a whole checkpoint exists at every moment
         for old in [saved for saved in saved_iterations(folder) if saved <= iteration][: -options.most_recent_k]:
             shutil.rmtree(Path(folder, iteration_name(old)))
