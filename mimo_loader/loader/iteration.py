@@ -365,7 +365,7 @@ def restore(loader: MimoLoader, state: Mapping[str, Any], request: Request) -> N
     identity = source.identity(saved) if isinstance(saved, EarlierState) else loader._identity
     carry_over = functools.partial(source.carry_over, layout=loader.layout)
     with loader._moving():
-        stream, request = cast(Stream, loader._stream), request._replace(logs=loader.role.rank == 0)
+        stream, request = cast(Stream, loader._stream), request._replace(logs=request.logs and not loader.role.rank)
         loader._schedule = resume.restore(stream, saved, identity, request, carry_over, source.truncating)
         loader._guard.reset()
 

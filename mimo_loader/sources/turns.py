@@ -87,7 +87,7 @@ def _unpaired(pair: Mapping[str, Any], ledger: Ledger) -> list[Any]:
     system = rest.pop("system", None)
     question = next((rest.pop(key) for key in _QUESTION_KEYS if key in rest), None)
     answer = next((rest.pop(key) for key in _ANSWER_KEYS if key in rest), None)
-    if question is None or answer is None:
+    if question is None or (answer is None and rest.keys().isdisjoint(("tool_calls", "function_call"))):
         raise malformed(f"a pair has the keys {list(pair)[:8]}; fill in one of {_QUESTION_KEYS} and of {_ANSWER_KEYS}")
     if modality_of_type(str(rest.get("type")).lower()):  # it says what the pair is about, and not what its answer is
         del rest["type"]

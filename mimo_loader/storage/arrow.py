@@ -54,15 +54,18 @@ def arrow_row(table: Any, number: int, unread: Collection[str], features: Mappin
     for field in table.schema:
         feature = features.get(field.name)
         value = _restore(row[field.name], field.type, feature)
+        if isinstance(value, int) and _type_of(feature) == "ClassLabel":  # -1, for a row without a label
+            value = None
         if isinstance(value, float) and str(field.type) == "float":
             value = _Float32(value)
         row[field.name] = str(value) if isinstance(value, _Text) else value  # a column's labels were always names
     return row | dict.fromkeys(unread, Unread())
 
 
-def as_written(row: dict[str, Any], cells: Mapping[str, str]) -> dict[str, Any]:
+def as_written(row: dict[str, Any], cells: Mapping[str, str], labels: Collection[str]) -> dict[str, Any]:
     """A row of a CSV file, with the text of each cell that a guess at its type has changed: 007 to 7, NA to None."""
-    for name, value in row.items():
+    for name in row.keys() - labels:
+        value = row[name]
         if (value is None and cells[name]) or (isinstance(value, int | float) and str(value) != cells[name]):
             row[name] = _in_place_of(value, _Text(cells[name]))
     return row
@@ -73,7 +76,7 @@ def _restore(value: Any, kind: Any, feature: Any) -> Any:
     if isinstance(value, str):
         return parse_json(value, "a JSON column") if _is_json(kind) else value
     if isinstance(value, int) and _type_of(feature) == "ClassLabel":  # the note may outlive a column of numbers
-        return _in_place_of(value, _Text(feature["names"][value])) if 0 <= value < len(feature["names"]) else None
+        return _in_place_of(value, _Text(feature["names"][value])) if 0 <= value < len(feature["names"]) else value
     if isinstance(value, dict) and kind.num_fields:
         filled = (field for field in kind if value[field.name] is not None)
         struct = {f.name: _restore(value[f.name], f.type, _field_of(feature, f.name)) for f in filled}
@@ -93,7 +96,8 @@ def _with_answer_as_text(struct: dict[str, Any], stored: Mapping[str, Any], kind
         value = struct.get(content)
         if isinstance(value, int | float | list) and struct.get(role) in ("assistant", "gpt"):
             has_parts = isinstance(value, list) and any(isinstance(part, dict) for part in value)
-            if not has_parts and _is_json(kind.field(content).type):
+            is_only_a_call = value == [] and ("tool_calls" in struct or "function_call" in struct)
+            if not has_parts and not is_only_a_call and _is_json(kind.field(content).type):
                 struct[content] = _in_place_of(value, _Text(stored[content]))
     return struct
 

@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ..common import discover
 from ..common.hashing import digest
@@ -221,10 +221,9 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
             # Set afterwards, since as an argument it would name another cache, and fetch all the data again.
             builder.config.fragment_scan_options = ParquetFragmentScanOptions(page_checksum_verification=True)
             builder.download_and_prepare()
-            rows, cells = builder.as_dataset(split), None
-            if builder.name == "csv":
-                as_text = datasets.Features(dict.fromkeys(rows.column_names, datasets.Value("string")))
-                cells = datasets.load_dataset(path, config.subset, split=split, features=as_text, na_filter=False)
+            rows = builder.as_dataset(split)
+            is_csv = rows.info.builder_name == "csv"  # offline, the builder itself is only a cache
+            cells = _csv_cells(rows, path, config.subset, split, cache) if is_csv else None
             return ArrowShard(rows, path, storage, cache, cells)
         rows, split = datasets.load_from_disk(path), str(split_name(split))
     except Exception as error:  # the hub client and each builder have their own kinds
@@ -238,6 +237,20 @@ def open_with_datasets(location: Location, config: DatasetConfig, storage: Stora
     if split not in splits:
         raise MissingSplit(f"{path} has no split {split!r}. {suggest(split, splits)}")
     return ArrowShard(splits[split], path, storage, cache)
+
+
+def _csv_cells(rows: Any, path: str, subset: str | None, split: str, cache: Cache) -> Any:
+    """The same rows with no type guessed. They are kept in our cache, since `datasets` would not find them offline."""
+    import datasets
+    import pyarrow as pa
+
+    def write(out: BinaryIO) -> None:
+        as_text = datasets.Features(dict.fromkeys(rows.column_names, datasets.Value("string")))
+        table = datasets.load_dataset(path, subset, split=split, features=as_text, na_filter=False).data.table
+        with pa.ipc.new_stream(out, table.schema) as stream:
+            stream.write_table(table)
+
+    return datasets.Dataset.from_file(str(cache.kept("csv", digest(rows.cache_files, split), write, bulky=True)))
 
 
 @functools.cache

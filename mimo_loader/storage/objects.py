@@ -126,4 +126,4 @@ class ArrowShard(Shard):
         table = table.drop_columns(unread)
         self._storage.on_read(table.nbytes)
         row = arrow_row(table, 0, unread, self._features)
-        return row if self._cells is None else as_written(row, self._cells[number])
+        return row if self._cells is None else as_written(row, self._cells[number], self._labels)

@@ -221,3 +221,8 @@ def test_a_pair_needs_both_halves_and_its_type_does_not_make_its_answer_a_file()
     assert conversation(user="Q", assistant="A", type="image").messages[1]["content"] == [{"type": "text", "text": "A"}]
     with pytest.raises(DataError, match="a pair has the keys"):
         conversation(user="Q", value="A")
+
+
+def test_a_rounds_answer_may_be_only_a_tool_call():
+    dataset = opened(source=[{"conversation": [{"human": "Q", "tool_calls": [{"name": "look", "arguments": {}}]}]}])
+    assert dataset.conversation(dataset.peek(0)).messages[1]["tool_calls"][0]["function"]["name"] == "look"

@@ -40,6 +40,7 @@ def test_a_map_is_an_object_and_keeps_its_old_fingerprint(tmp_path):
         ({"feature": {"text": LABEL}, "_type": "Sequence"}, {"text": [1]}, {"text": ["dog"]}),
         (LABEL, "bird", "bird"),  # the column was replaced, and its note was not
         (None, 1, 1),
+        ({"feature": LABEL, "_type": "List"}, [1, -1], ["dog", -1]),
     ],
 )
 def test_class_labels_are_names_at_any_depth_and_keep_their_old_fingerprint(tmp_path, feature, stored, named):
@@ -59,6 +60,12 @@ def test_an_answer_that_datasets_has_left_unquoted_in_a_json_column_stays_text(t
     cell = through_parquet(tmp_path, pa.ListArray.from_arrays([0, 3], turns))
     assert [turn["content"] for turn in cell] == [parts, answer, parts]
     assert old_fingerprint(cell[1]["content"]) == old_fingerprint(json.loads(answer))
+
+
+def test_no_parts_beside_a_tool_call_are_no_text(tmp_path):
+    columns = [pa.array(["assistant"]), pa.array(["[]"], pa.json_()), pa.array([[{"name": "look"}]])]
+    turns = pa.StructArray.from_arrays(columns, ["role", "content", "tool_calls"])
+    assert through_parquet(tmp_path, pa.ListArray.from_arrays([0, 1], turns))[0]["content"] == []
 
 
 def test_a_date_that_python_lacks_makes_a_bad_row(tmp_path):
@@ -84,6 +91,9 @@ def test_csv_through_datasets_keeps_its_text_and_its_old_fingerprint(tmp_path, m
     rows = stored_rows(tmp_path / "repo", subset="en")
     assert [row["answer"] for row in rows] == ["007", "None", None, "1.50"] and rows[0]["n"] == 1
     assert [old_fingerprint(row["answer"]) for row in rows] == list(map(old_fingerprint, [7.0, None, None, 1.5]))
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # so the name "repo" is found in the cache alone
+    assert stored_rows("repo", subset="en") == rows
 
 
 def test_a_subset_that_would_have_no_effect_is_refused(tmp_path):
