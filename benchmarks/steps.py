@@ -73,7 +73,7 @@ class Case:
         own = self.arranger.workload
         loads = [work.take(np.array(order)).loads(self.micro) for work in own.times(Slots.of(batch))]
         scale = 3 * unit * len(loads[0]) / own.pipeline.time_without_idling(loads)
-        return {name: load * scale for name, load in zip(own.parts, loads, strict=True)}
+        return {name: load * scale for name, load in zip(own.modules, loads, strict=True)}
 
 
 def simulated(steps):
