@@ -64,7 +64,9 @@ LOADS = {
             "Zoom Say",
         )
     ],
-    "pairs": [({"system": "Rule", "conversation": [{"human": "Ask", "assistant": "Say"}]}, "Rule Ask Say", "Say")],
+    "human and assistant": [
+        ({"system": "Rule", "conversation": [{"human": "Ask", "assistant": "Say"}]}, "Rule Ask Say", "Say")
+    ],
     "query and response": [
         ({"query": "Ask", "response": "Say", "history": HISTORY}, "Before Earlier Ask Say", "Earlier Say"),
         ({"system_prompt": "Rule", "question": "Ask", "response": "Say"}, "Rule Ask Say", "Say"),
