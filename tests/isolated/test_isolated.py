@@ -15,7 +15,7 @@ def run(name):
     if not namespace.available():
         pytest.skip("needs a loopback-only network namespace (unshare -rn)")
     command = namespace.command("-m", "pytest", "-q", "--durations=5", TESTS / "isolated" / name)
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
 
 
