@@ -32,7 +32,7 @@ def delaying_proxy():
                 await writer.drain()
 
     async def connect(reader, writer):
-        answers, requests = await asyncio.open_connection("127.0.0.1", 8333)
+        answers, requests = await asyncio.open_connection("127.0.0.1", servers.S3_PORT)
         await asyncio.gather(copy(reader, requests, DELAY), copy(answers, writer, 0))
 
     async def serve():

@@ -16,6 +16,7 @@ from support.loading import ONE, assert_same, colocated, config, layout, read, r
 from support.ranks import on_ranks
 
 BLOCKS = OrderConfig(shuffle="block", block_size=4, buffer_blocks=6)
+HTTP = f"http://127.0.0.1:{servers.HTTP_PORT}/buckets/data"  # SeaweedFS's plain HTTP door
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +87,7 @@ def test_a_file_that_changes_during_a_run_is_an_error(s3, local):
             list(loader)
 
 
-@pytest.mark.parametrize("url", ["s3://data/changing.bin", "http://127.0.0.1:8888/buckets/data/changing.bin"])
+@pytest.mark.parametrize("url", ["s3://data/changing.bin", f"{HTTP}/changing.bin"])
 def test_a_read_is_one_request_whose_answer_shows_a_change(s3, url, monkeypatch):
     s3.files.pipe("data/changing.bin", b"0123456789")
     file = files.File(url, files.Storage(s3.options if url.startswith("s3") else {}, lambda count: None, 10))
@@ -103,7 +104,7 @@ def test_no_error_shows_a_credential(s3, monkeypatch, caplog):
     for settings in (
         remote(s3, "tar/0.tar", {"secret": wrong}),
         remote(s3, "absent.tar"),
-        config(f"http://user:{wrong}@127.0.0.1:8333/data/tar/0.tar"),
+        config(f"http://user:{wrong}@127.0.0.1:{servers.S3_PORT}/data/tar/0.tar"),
         config(f"http://127.0.0.1:9/a.tar?X-Amz-Signature={wrong}"),
     ):
         with pytest.raises(DataError) as caught:
@@ -113,9 +114,8 @@ def test_no_error_shows_a_credential(s3, monkeypatch, caplog):
 
 
 def test_http_serves_shards_and_images_in_rows_only_when_allowed(s3, local):
-    base = "http://127.0.0.1:8888/buckets/data"  # SeaweedFS's plain HTTP door
-    assert_same(read(config(f"{base}/parquet/0.parquet")), read(config(local / "parquet" / "0.parquet")))
-    source = [{**rows(1)[0], "images": [f"{base}/lines/train.jsonl-0-0.png"]}]
+    assert_same(read(config(f"{HTTP}/parquet/0.parquet")), read(config(local / "parquet" / "0.parquet")))
+    source = [{**rows(1)[0], "images": [f"{HTTP}/lines/train.jsonl-0-0.png"]}]
     allowed = config(dataset=DatasetConfig(allow_remote_images=True), micro_batch_size=1)
     assert_same(read(allowed, source=source), read(allowed, source=rows(1)))
     with pytest.raises(DataError, match="allow_remote_images"):

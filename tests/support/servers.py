@@ -1,4 +1,4 @@
-"""Real servers, for use inside a network namespace, where their fixed ports are free."""
+"""Real servers, for use inside a network namespace."""
 
 import contextlib
 import errno
@@ -16,6 +16,10 @@ from support.ranks import ENVIRONMENT, wait_until
 
 SECRET = "s3cr3t-for-tests"
 WEED = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parents[2] / ".tools" / "bin")
+# Namespaces share /tmp and the list of processes, where Ray and SeaweedFS know their own parts by port. So servers
+# that run at the same time need different ports, and take them from the number of their namespace.
+_FIRST_PORT = 2000 + 5 * (os.stat("/proc/self/ns/net").st_ino % 1200)
+RAY_PORT, S3_PORT, HTTP_PORT, _MASTER_PORT, _VOLUME_PORT = range(_FIRST_PORT, _FIRST_PORT + 5)
 
 
 def kill_tree(process):
@@ -35,13 +39,14 @@ class S3:
         self.folder = folder
         identity = {"name": "t", "credentials": [{"accessKey": "tests", "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        self.options = {"key": "tests", "secret": SECRET, "endpoint_url": "http://127.0.0.1:8333"}
+        self.options = {"key": "tests", "secret": SECRET, "endpoint_url": f"http://127.0.0.1:{S3_PORT}"}
         self.start()
 
     def start(self):
         import s3fs
 
         flags = f"server -s3 -s3.config={self.folder}/s3.json -dir={self.folder} -ip=127.0.0.1 -master.peers=none"
+        flags += f" -s3.port={S3_PORT} -filer.port={HTTP_PORT} -master.port={_MASTER_PORT} -volume.port={_VOLUME_PORT}"
         flags += " -master.volumeSizeLimitMB=256 -volume.max=32 -volume.preStopSeconds=0"
         self.process = subprocess.Popen([WEED, *flags.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         self.files = s3fs.S3FileSystem(**self.options, skip_instance_cache=True)
@@ -74,11 +79,11 @@ class S3:
 class RayCluster:
     """A head node without CPUs, where trainers run, and worker nodes."""
 
-    address = "127.0.0.1:6379"
+    address = f"127.0.0.1:{RAY_PORT}"
 
     def __init__(self, *cpus):
         assert namespace.inside()
-        head = "--head --port 6379 --include-dashboard false --num-cpus 0"
+        head = f"--head --port {RAY_PORT} --include-dashboard false --num-cpus 0"
         self.nodes = [self._start(head)]
         self.nodes += [self.add_node(count) for count in cpus]
 
