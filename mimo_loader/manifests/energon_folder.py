@@ -1,18 +1,19 @@
 """A folder from `energon prepare`: its `.nv-meta/dataset.yaml` as a schema and columns. `storage/` reads its splits."""
 
 import dataclasses
-import glob
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 from ..config import DatasetConfig
+from ..config.secrets import bare
 from ..errors import ConfigError
 from ..sources.row import MEMBER
+from ..storage.energon import is_tar
 from ..storage.files import MissingFile, is_remote
-from ..storage.locate import format_of, local_path
-from ..storage.patterns import expand_braces, fixed_folder, is_pattern
+from ..storage.locate import absolute, format_of
+from ..storage.patterns import has_wildcard, is_pattern
 from .reading import Entry, Reader, only, says_how_to_read
 
 _QUESTION = {"context": "question", "answers": "answers"}
@@ -33,30 +34,43 @@ _OWN_SCHEMA = "set the dataset's schema to a function of yours, or to a built-in
 
 def read(reader: Reader, dataset: DatasetConfig, name: str | None = None) -> DatasetConfig:
     """The dataset as it is, unless it is from such a folder. `name` is of a file to read in dataset.yaml's place."""
-    if says_how_to_read(dataset) or not (folder := _folder_of(dataset.path or "")):
+    if says_how_to_read(dataset) or not dataset.path:
         return dataset
+    found = {own: _described(reader, own, name, dataset) for own in _folders_of(reader, absolute(dataset.path))}
+    if not found:
+        return dataset
+    first = next(iter(found))
+    for other in (folder for folder in found if found[folder] != found[first]):
+        places = " and ".join(folder or "no prepared folder" for folder in (first, other))
+        raise ConfigError(
+            f"{bare(dataset.path)} names tars in {places}, which no one field_map describes. Make each a dataset of "
+            f"its own in the config, or {_OWN_SCHEMA}."
+        )
+    return dataclasses.replace(dataset, **found[first])
+
+
+def _folders_of(reader: Reader, path: str) -> list[str | None]:
+    """Some of a folder's shards must be read as all of them are. A path is listed only if it may name such shards."""
+    if os.path.isdir(path):
+        is_inner = any(os.path.isdir(own / ".nv-meta") for own in Path(path).parents)
+        return reader.prepared_folders(path) if is_inner and not os.path.isdir(f"{path}/.nv-meta") else [path]
+    if format_of(path) and not is_tar(path):
+        return []
+    if is_remote(path) and not has_wildcard(path):  # a store may deny all that the path does not name
+        return [] if is_tar(path) or is_pattern(path) else [path]
+    return reader.prepared_folders(path)
+
+
+def _described(reader: Reader, folder: str | None, name: str | None, dataset: DatasetConfig) -> dict[str, Any]:
+    if folder is None:
+        return {}
     try:
         entry = reader.yaml(reader.join(folder, f".nv-meta/{name or 'dataset.yaml'}"))
     except MissingFile:
         if name:
             raise
-        return dataset
-    return dataclasses.replace(dataset, **_settings(entry, dataset))
-
-
-def _folder_of(path: str) -> str | None:
-    """Where the description may be. Some of a folder's shards must be read as all of them are."""
-    if is_remote(path):  # a store may deny all that the path does not name
-        return None if format_of(path) or is_pattern(path) else path
-    path = local_path(path)
-    inner = Path(fixed_folder(path) if is_pattern(path) else path)
-    prepared = next((own for own in (inner, *inner.parents) if os.path.isdir(own / ".nv-meta")), None)
-    if prepared and prepared != Path(path):
-        names = expand_braces(path) if is_pattern(path) else [glob.escape(path), f"{glob.escape(path)}/**/*.tar"]
-        # Other data may be kept there too. Energon writes an .idx beside each shard that it prepares.
-        if not any(found for name in names for found in glob.iglob(f"{name}.idx", recursive=True)):
-            prepared = None
-    return str(prepared) if prepared else path if os.path.isdir(path) else None
+        return {}
+    return _settings(entry, dataset)
 
 
 def _settings(entry: Entry, dataset: DatasetConfig) -> dict[str, Any]:

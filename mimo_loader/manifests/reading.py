@@ -19,8 +19,9 @@ from ..sources import schemas
 from ..sources.columns import EXTRA_COLUMNS
 from ..sources.dataset import Catalog
 from ..storage.files import File, MissingFile, Storage, host_of, is_remote
-from ..storage.locate import absolute
+from ..storage.locate import absolute, prepared_folders
 from ..storage.patterns import is_pattern
+from ..storage.shared_listing import this_host
 
 logger = logging.getLogger("mimo_loader")
 MANIFEST = "manifest."  # stands before a field's name in `ignore`
@@ -102,6 +103,11 @@ class Reader:
         alone = dataclasses.replace(member, weight=None, repeats=None)
         (dataset,) = Catalog(dataclasses.replace(self.config, dataset=alone), None).datasets
         return dataset.rows if dataset.slices is None else sum(stop - start for start, stop in dataset.slices)
+
+    def prepared_folders(self, path: str) -> list[str | None]:
+        with self._storage.shared_by_ranks(["prepared", reveal(path), is_remote(path) or this_host()]):
+            self._storage.add_root(path)
+            return prepared_folders(path, self._storage)
 
     def yaml(self, path: str) -> Entry:
         try:

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..config.base import parse_yaml
+from ..config.secrets import bare
 from ..errors import ConfigError, DataError, MissingSplit, suggest
 from .files import File, MissingFile, Storage, is_remote
 from .limits import MAX_ROW_BYTES
 from .patterns import expand_braces
 from .splits import listed_as
+from .unpack import split_suffix
 
 _NAMES = (".nv-meta/split.yaml", ".nv-meta/split.json")
 
@@ -64,8 +66,12 @@ class SplitFile:
         return {shard: tuple(own) for shard, own in keys.items()}
 
 
+def is_tar(path: str) -> bool:
+    return split_suffix(bare(path))[0] == ".tar"
+
+
 def by_split_file(files: Sequence[str], top: str, storage: Storage) -> dict[SplitFile | None, list[str]]:
-    """Shards under the nearest split file above each. A remote store may deny all that lies above `top`."""
+    """Each tar under the nearest split file above it. A remote store may deny all that lies above `top`."""
 
     @functools.cache
     def nearest(folder: str) -> SplitFile | None:
@@ -78,7 +84,7 @@ def by_split_file(files: Sequence[str], top: str, storage: Storage) -> dict[Spli
         return None if is_last else nearest(folder.rpartition("/")[0])
 
     groups: dict[SplitFile | None, list[str]] = defaultdict(list)
-    for path in files:
+    for path in filter(is_tar, files):
         groups[nearest(path.rpartition("/")[0])].append(path)
     for found in list(filter(None, groups)):
         listed = found.excluded.union(*found.splits.values())

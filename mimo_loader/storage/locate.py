@@ -83,10 +83,7 @@ def local_path(path: str) -> str:
 
 def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache: Cache) -> Location:
     """Braces name files that must exist, in their order. Wildcards keep splits apart, as a folder does."""
-    names = expand_braces(pattern)
-    if not is_pattern(names[-1]):
-        File(names[-1], storage)  # so that a range that is far too long fails at once
-    found = {name: storage.list_files(bare(name), "glob") for name in names if is_pattern(name)}
+    names, found = _matches(pattern, storage)
     top, is_wanted = fixed_folder(pattern), matcher(list(found))
 
     def by_name(files: list[str]) -> list[str]:
@@ -105,6 +102,26 @@ def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache:
     return location._replace(narrowed=location.narrowed or (not split and len(location.files) < len(files)))
 
 
+def _matches(pattern: str, storage: Storage) -> tuple[list[str], dict[str, list[str]]]:
+    """The names that the braces give, and the files of those names that have a wildcard."""
+    names = expand_braces(pattern)
+    if not is_pattern(names[-1]):
+        File(names[-1], storage)  # so that a range that is far too long fails at once
+    return names, {name: storage.list_files(bare(name), "glob") for name in names if is_pattern(name)}
+
+
+def prepared_folders(path: str, storage: Storage) -> list[str | None]:
+    """The Energon folders that hold the tars of an absolute path. None stands for tars that are in no such folder."""
+    if is_pattern(path):
+        names, found = _matches(path, storage)
+        files, top = [file for name in names for file in found.get(name, [name])], fixed_folder(path)
+    elif os.path.isdir(path):
+        files, top = _data_files(path, storage), path
+    else:
+        files, top = [path], path.rpartition("/")[0]
+    return [listing and listing.folder for listing in by_split_file(files, top, storage)]
+
+
 def _of_split(
     files: list[str],
     top: str,
@@ -117,8 +134,7 @@ def _of_split(
     if split == "all" and not any(split_named_in(path[len(top) :], split) == split for path in files):
         check_complete(files, is_wanted)
         return Location(tuple(files))
-    tars = [path for path in files if split_suffix(bare(path))[0] == ".tar"]
-    groups = by_split_file(tars, top, storage) if storage else {}
+    groups = by_split_file(files, top, storage) if storage else {}
     if not any(groups):
         files = by_name(files)
         check_complete(files, is_wanted)
@@ -136,14 +152,14 @@ def _of_split(
 
 
 def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
-    split, subset = config.split or "train", config.subset
+    given, split, subset = folder, config.split or "train", config.subset
     names = set() if is_remote(folder) else set(os.listdir(folder))
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
         if subset and not config.name:
             raise ConfigError(f"{folder} is from save_to_disk, which keeps no subsets; remove subset={subset!r}.")
         return Location(path=folder, saved=True)
     is_unknown = subset and "dataset_info.json" in names and not os.path.isdir(f"{folder}/{subset}")
-    if is_unknown and not card_subset(_card(folder, storage), subset, folder):
+    if is_unknown and not card_subset(_head(f"{folder}/README.md", storage), subset, folder):
         raise ConfigError(
             f"subset={subset!r} is no subfolder of {folder}, and no dataset card there lists it. For LLaMA-Factory's "
             f"datasets, give {folder}/dataset_info.json as the path."
@@ -151,7 +167,7 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
     if subset and subset not in names and "README.md" in names:
         return Location(path=folder)
 
-    on_card = card_subset(_card(folder, storage), subset, folder) or {}
+    on_card = card_subset(_head(f"{folder}/README.md", storage), subset, folder) or {}
     if inner := on_card.get("data_dir") or (None if on_card else subset):
         folder = f"{folder}/{str(inner).strip('/')}"
     is_wanted = matcher([f"{glob.escape(folder)}/**"])
@@ -168,14 +184,28 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
     # Looking for a metadata file first saves walking a folder of a million images.
     top = [f"{folder}/metadata{suffix}" for suffix in formats() if suffix != ".json"]
     files = [path for path in top if os.path.isfile(path)] or _prefer_metadata(_data_files(folder, storage))
+    if not config.schema and config.columns is None:
+        _refuse_inner_field_maps(files, given, storage)
     location = _of_split(_at_least_one(files, folder), folder, config.split, by_name, is_wanted, storage)
     _of_one_format(list(location.files), folder)
     return location._replace(whole_folder=files[0] in top and split != "all")
 
 
-def _card(folder: str, storage: Storage) -> bytes:
+def _refuse_inner_field_maps(files: list[str], folder: str, storage: Storage) -> None:
+    """A field_map is applied before a folder is listed, so one that lies further down would go unread."""
+    for listing in by_split_file(files, folder, storage):
+        if listing and len(listing.folder) > len(folder) and _head(f"{listing.folder}/.nv-meta/dataset.yaml", storage):
+            raise ConfigError(
+                f"{folder} holds the prepared Energon folder {listing.folder}, whose field_map would go unread. "
+                f"Give that folder as the path, or the pattern '{glob.escape(folder)}/**/*.tar'. To read the tars' "
+                "own columns, set the dataset's schema."
+            )
+
+
+def _head(path: str, storage: Storage) -> bytes:
+    """Of a file that may not be there."""
     try:
-        return File(f"{folder}/README.md", storage).read(0, 1 << 20)
+        return File(path, storage).read(0, 1 << 20)
     except MissingFile:
         return b""
 

@@ -25,6 +25,11 @@ def is_pattern(path: str) -> bool:
     return bool(_MARK.search(bare(path).rpartition("]:")[2])) and not os.path.exists(path)
 
 
+def has_wildcard(path: str) -> bool:
+    """Whether it takes a listing to find the files."""
+    return is_pattern(re.sub("[{}]", "", bare(path)))
+
+
 def fixed_folder(pattern: str) -> str:
     """The deepest folder that a pattern names outright."""
     return re.split(r"[*?[{]", bare(pattern))[0].rpartition("/")[0]

@@ -1,10 +1,12 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import struct
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from mimo_loader import ConfigError, DataError, MimoLoader, StateError
@@ -254,3 +256,35 @@ def test_other_data_that_is_kept_in_a_folder_is_not(tmp_path):
     prepared(tmp_path)
     write(tmp_path, {"more/a.tar": shard({"0": vqa("0")})})
     assert learnt(tmp_path / "more") == learnt(tmp_path / "more/*.tar") == ["no"]
+
+
+@pytest.mark.parametrize("path", ["train.tar", "tr*.tar", "{train,val}.tar"])
+def test_shards_without_idx_files_keep_their_field_map(tmp_path, path):
+    for file in Path(prepared(tmp_path / "a")).glob("*.idx"):
+        file.unlink()
+    assert learnt(tmp_path / "a" / path) == ["Aa-train0.", "Aa-train1.", "Aa-train2."]
+
+
+def test_a_remote_wildcard_is_read_by_the_field_map(tmp_path):
+    fsspec.filesystem("memory").put(prepared(tmp_path / "a"), f"{tmp_path}/a", recursive=True)
+    assert learnt(f"memory://{tmp_path}/a/*.tar") == ["Aa-train0.", "Aa-train1.", "Aa-train2."]
+
+
+@pytest.mark.parametrize("split", ["train", "all"])
+def test_a_folder_of_prepared_folders_is_refused_with_a_pattern_that_reads_them(tmp_path, split):
+    folders = [prepared(tmp_path / name) for name in "ab"]
+    with pytest.raises(ConfigError, match="holds the prepared Energon folder") as caught:
+        learnt(tmp_path, split=split)
+    pattern = re.search("'(.*tar)'", str(caught.value))[1]
+    assert learnt(pattern, split=split) == [answer for own in folders for answer in learnt(own, split=split)]
+    assert set(learnt(tmp_path, split=split, schema="qa")) == {"no"}
+
+
+@pytest.mark.parametrize("is_prepared", [True, False])
+def test_a_pattern_over_shards_that_are_described_differently_is_refused(tmp_path, is_prepared):
+    prepared(tmp_path / "a")
+    prepared(tmp_path / "b", described("VQASample", VQA | {"answers": "json[answer]"}))
+    if not is_prepared:
+        shutil.rmtree(tmp_path / "b" / ".nv-meta")
+    with pytest.raises(ConfigError, match="a dataset of its own"):
+        learnt(tmp_path / "*" / "*.tar")
