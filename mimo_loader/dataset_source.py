@@ -16,7 +16,8 @@ from torch.utils.data import Dataset, IterableDataset
 from .common import spread
 from .common.generators import generators_kept, seeded, unsafe_for_threads, with_moved_generators
 from .common.hashing import digest, digest_bytes
-from .config import LoaderConfig, datasets_of
+from .config import LoaderConfig
+from .config.derived import datasets_of
 from .errors import ConfigError, DataError, EveryRankFault, suggest
 from .layout import Layout, dp_sizes
 from .order.blend import Draw

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from .config import nearest_multiples
 from .config.base import Config, setting
+from .config.derived import nearest_multiples
 from .errors import ConfigError
 
 LANGUAGE = "language"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader
-from mimo_loader.config import global_batch_size
+from mimo_loader.config.derived import global_batch_size
 from mimo_loader.layout import LANGUAGE
 
 from .adapter import Loop

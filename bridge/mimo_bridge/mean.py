@@ -28,21 +28,20 @@ class ExactMean:
         """Stands in for `forward_step_calc_loss`, through which every schedule calls the loss function."""
         return stock(model, output, loss and functools.partial(self._counted, loss), *given, **options)
 
-    def take_weights(self, rounded: torch.Tensor) -> torch.Tensor:
-        """This rank's sum of weights in the step, from the schedule's count."""
+    def divide(self, finalize: Callable[[torch.Tensor], None], rounded: torch.Tensor, modules: Iterable[Any]) -> None:
+        """Call Megatron's `finalize` with the step's exact weights, and not the schedule's count."""
         weights = sum(self._fractions, rounded.double())
         self._fractions.clear()
-        return weights
+        finalize(weights)  # which sums them over the ranks, in place
+        if 0 < weights < 1:  # Megatron has then divided the gradients of `modules` by 1
+            _scale_gradients(modules, 1 / weights)
 
     def dividing(self, model_config: Any) -> contextlib.AbstractContextManager[None]:
         """Within it, the model's `finalize_model_grads_func` divides by the exact weights."""
         stock = model_config.finalize_model_grads_func
 
         def finalize(chunks: list[Any], rounded: torch.Tensor, **options: Any) -> None:
-            weights = self.take_weights(rounded)
-            stock(chunks, weights, **options)  # which sums them over the ranks, in place
-            if 0 < weights < 1:  # Megatron has then divided by 1
-                _scale_gradients(chunks, 1 / weights)
+            self.divide(lambda weights: stock(chunks, weights, **options), rounded, chunks)
 
         return patched(model_config, "finalize_model_grads_func", finalize)
 

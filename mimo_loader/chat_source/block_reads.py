@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ..config import LoaderConfig, keeps_lanes, order_kind
+from ..config import LoaderConfig
+from ..config.derived import keeps_lanes, order_kind
 from ..order.block import blocks_per_lane, share_of_buffer
 from ..plan.entries import BlendEntry, shares_of
 from ..sources.dataset import Dataset

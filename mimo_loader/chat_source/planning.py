@@ -11,7 +11,8 @@ import numpy as np
 
 from ..batch.routing import routes_of
 from ..batch.sample import IndexedSample, SampleReader
-from ..config import LoaderConfig, has_holdout, order_kind, uses_index
+from ..config import LoaderConfig
+from ..config.derived import has_holdout, order_kind, uses_index
 from ..errors import TOO_LONG, DataError
 from ..index.build import find_indexes, open_index
 from ..index.leaks import check_blend

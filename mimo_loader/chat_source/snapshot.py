@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from ..batch.sample import SampleReader
 from ..common.hashing import digest
-from ..config import LoaderConfig, WorkerConfig, datasets_of, users_functions
+from ..config import LoaderConfig, WorkerConfig
+from ..config.derived import datasets_of, users_functions
 from ..config.secrets import reveal
 from ..errors import WorkerError
 from ..sources.dataset import Resolution, ShardVersion

@@ -12,7 +12,8 @@ from ..batch.collate import BatchArrays, finish
 from ..batch.routing import RankInputs
 from ..batch.sample import Sample, SampleReader
 from ..common.hashing import digest
-from ..config import LoaderConfig, order_kind, sample_settings, users_functions, uses_index
+from ..config import LoaderConfig
+from ..config.derived import order_kind, sample_settings, users_functions, uses_index
 from ..device import BatchDevice
 from ..layout import Layout
 from ..manifests import expand

@@ -14,7 +14,7 @@ from ..batch.sample import SampleReader, transformed
 from ..common import spread
 from ..common.generators import with_moved_generators
 from ..common.hashing import digest
-from ..config import has_holdout
+from ..config.derived import has_holdout
 from ..errors import ConfigError, DataError, EveryRankFault
 from ..index.selection import Selection
 from ..layout import Layout

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..chat_source.planning import Planner, judge_bad_rows
 from ..chat_source.source import ChatSource
-from ..config import uses_index
+from ..config.derived import uses_index
 from ..errors import ConfigError, DataError
 from ..layout import Layout, dp_sizes
 from ..plan.heaviest import heaviest

@@ -1,12 +1,13 @@
 """How commands speak: quietly, without tracebacks for a user's errors, and never in a dataset's voice."""
 
 import argparse
+import contextlib
 import logging
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 from ..config.secrets import hide_urls
@@ -52,6 +53,18 @@ def quieten() -> None:
         logger.setLevel(logging.INFO)
         logger.propagate = False
     warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+
+
+@contextlib.contextmanager
+def warnings_only() -> Iterator[None]:
+    """Around loaders that a command makes only to ask them something. What they announce is not of the user's job."""
+    logger = logging.getLogger("mimo_loader")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def guarded(command: Callable[[], int | None]) -> int:

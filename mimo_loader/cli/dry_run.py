@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ..config import LoaderConfig, global_batch_size, micro_batches
+from ..config import LoaderConfig
+from ..config.derived import global_batch_size, micro_batches
 from ..errors import ConfigError
 from ..layout import Layout
 from ..loader.guard import misalignment

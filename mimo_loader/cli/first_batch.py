@@ -2,7 +2,7 @@
 
 from ..chat_source.source import ChatSource
 from ..chat_source.task import is_dropped
-from ..config import datasets_of, uses_index
+from ..config.derived import datasets_of, uses_index
 from ..errors import EveryRankFault
 from ..loader.opening import training_stream
 from ..order.blend import Draw

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..config import LoaderConfig, datasets_of, order_kind
+from ..config import LoaderConfig
 from ..config.base import Config, flag, nested_config, parse_yaml, read_yaml, types_in
+from ..config.derived import datasets_of, order_kind
 from ..config.secrets import hide
 from ..errors import ConfigError
 from ..layout import Layout

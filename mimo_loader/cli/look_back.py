@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 
 from ..chat_source.source import ChatSource
-from ..config import LoaderConfig, global_batch_size
+from ..config import LoaderConfig
+from ..config.derived import global_batch_size
 from ..errors import ConfigError, StateError
 from ..loader.iteration import MimoLoader, Request, restore, schedule_of, source_of
 from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
@@ -14,7 +15,7 @@ from ..plan.schedule import Schedule
 from ..plan.slots import Cursor
 from ..plan.state import EarlierState, upgrade
 from ..sources.user_functions import SampleSeed
-from .console import table
+from .console import table, warnings_only
 from .flags import Settings, read_settings
 from .run_config import config_of_run
 
@@ -28,7 +29,7 @@ def describe(args: argparse.Namespace) -> None:
     titles = ["sample", "dataset", "file", "row"]
     rows = [[own, *source.locate(source.check_id(own))] for own in args.sample_ids]
     if saved:
-        with MimoLoader(source.config, settings.layout, 0, source=source) as loader:
+        with warnings_only(), MimoLoader(source.config, settings.layout, 0, source=source) as loader:
             found = _past_at(loader, saved, max(saved)).iterations_of(args.sample_ids)
         titles.append(f"iterations up to {max(saved)}")
         rows = [[*row, " ".join(map(str, own)) or "none"] for row, own in zip(rows, found, strict=True)]
@@ -45,7 +46,7 @@ def samples_of_step(
     if config.balance or args.step > max(saved, default=0):  # else a state tells all
         for note in settings.assumed():
             print(note)
-    with MimoLoader(dataclasses.replace(config, device="cpu"), settings.layout, 0) as loader:
+    with warnings_only(), MimoLoader(dataclasses.replace(config, device="cpu"), settings.layout, 0) as loader:
         slots = _past_with(args.step, loader, saved).slots_of(args.step)
         schedule, source = schedule_of(loader), source_of(loader)
     for own in (own for slot in slots for own in slot if not own.is_excluded):

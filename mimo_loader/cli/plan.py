@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..config import LoaderConfig, datasets_of
+from ..config import LoaderConfig
+from ..config.derived import datasets_of
 from ..errors import ConfigError
 from ..layout import LANGUAGE, Layout, Role, check_micro_batch, colocated_pairs, dp_sizes, encoders, routes
 from ..sampler import CanonicalGroupBatchSampler

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from ..config import global_batch_size, order_kind
+from ..config.derived import global_batch_size, order_kind
 from ..errors import ConfigError
 from ..plan.history import Mark
 from ..plan.past import passes_at, totals_at

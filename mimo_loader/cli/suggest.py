@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import itertools
 import json
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..config import LoaderConfig, WorkerConfig, micro_batches
+from ..config import LoaderConfig, WorkerConfig
+from ..config.derived import micro_batches
 from ..device import tensors_in
 from ..errors import ConfigError
 from ..layout import IMAGES, LANGUAGE, Layout, encoders
@@ -21,7 +21,7 @@ from ..models.model_config import model_class, towers_of
 from ..plan.packs import fill_packs
 from ..plan.timing import Pipeline
 from ..plan.workload import Work
-from .console import table
+from .console import table, warnings_only
 from .flags import Settings, names_no_data, read_settings, with_demo_parts
 
 TP_LOSS = 0.05  # of a rank's time, for each doubling of TP
@@ -147,6 +147,7 @@ def estimate(layout: Layout, demands: Mapping[str, Demand], config: LoaderConfig
     return Estimate(layout, size, float(idle), float(sum(memory) if layout.colocated else max(memory)))
 
 
+@warnings_only()
 def run(args: argparse.Namespace) -> None:
     if not (args.gpus and args.hf_model) or args.component:
         raise ConfigError(
@@ -155,7 +156,6 @@ def run(args: argparse.Namespace) -> None:
         )
     if not 1 <= args.gpus <= _MOST_GPUS or not args.gpu_memory > 0:
         raise ConfigError(f"--gpus {args.gpus} must be from 1 to {_MOST_GPUS:,}, and --gpu-memory above 0.")
-    logging.getLogger("mimo_loader").setLevel(logging.WARNING)  # what the sampling loaders say is not of this job
     args.component = [f"{LANGUAGE}=dp=1"]  # in the place of the config file's layout
     settings = read_settings(args)
     config = dataclasses.replace(settings.config, processor=settings.config.processor or args.hf_model)

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..common.hashing import digest
-from ..config import LoaderConfig, global_batch_size, micro_batches
+from ..config import LoaderConfig
+from ..config.derived import global_batch_size, micro_batches
 from ..device import BatchDevice
 from ..errors import ConfigError, MimoLoaderError, StateError
 from ..layout import LANGUAGE, Layout, check_micro_batch, dp_sizes, leads, shards_weights, share

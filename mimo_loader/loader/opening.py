@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from ..chat_source.source import ChatSource
-from ..config import LoaderConfig, WorkerConfig, order_kind
+from ..config import LoaderConfig, WorkerConfig
+from ..config.derived import order_kind
 from ..dataset_source import DatasetSource
 from ..errors import ConfigError
 from ..layout import Layout, dp_sizes

@@ -9,7 +9,8 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ..config import DatasetConfig, LoaderConfig, datasets_of
+from ..config import DatasetConfig, LoaderConfig
+from ..config.derived import datasets_of
 from ..config.secrets import bare
 from ..errors import ConfigError
 from . import energon_folder, internvl, llama_factory, metadataset

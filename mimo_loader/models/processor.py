@@ -10,7 +10,8 @@ import cachetools
 
 from ..common import discover, fork_safe_lock
 from ..common.hashing import digest
-from ..config import LoaderConfig, family_settings
+from ..config import LoaderConfig
+from ..config.derived import family_settings
 from ..config.secrets import reveal
 from ..errors import ConfigError, MimoLoaderError, SampleFault
 from ..text.builder import SequenceBuilder

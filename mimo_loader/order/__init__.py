@@ -10,7 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ..config import OrderConfig, order_kind
+from ..config import OrderConfig
+from ..config.derived import order_kind
 from .block import BlockOrder
 from .megatron import MegatronOrder
 from .permutation import FullOrder, seed_key

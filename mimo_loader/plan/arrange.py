@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..config import keeps_lanes
+from ..config.derived import keeps_lanes
 from .balance import balance, fit
 from .shorten import Limit, best_shares, heaviest_in_the_middle, shorten
 from .slots import Slot

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..config import LoaderConfig, order_kind, packs_in_lanes
+from ..config import LoaderConfig
+from ..config.derived import order_kind, packs_in_lanes
 from ..order import Origin
 from .entries import Identity
 from .history import Stream

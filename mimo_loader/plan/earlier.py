@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..common.hashing import digest_bytes
-from ..config import global_batch_size, keeps_lanes
+from ..config.derived import global_batch_size, keeps_lanes
 from ..errors import StateError
 from .changes import first_record
 from .compare import Difference

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config import OrderConfig, order_kind, weight_at
+from ..config import OrderConfig
+from ..config.derived import order_kind, weight_at
 from ..errors import ConfigError
 from ..layout import Layout
 from .slots import TokenCounts

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import global_batch_size
+from ..config.derived import global_batch_size
 from ..errors import ConfigError
 from ..order.blend import Draw
 from .entries import Costs

@@ -14,7 +14,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..common.packed import Packed
-from ..config import LoaderConfig, global_batch_size, keeps_lanes, order_kind, packs_in_lanes
+from ..config import LoaderConfig
+from ..config.derived import global_batch_size, keeps_lanes, order_kind, packs_in_lanes
 from ..order import Origin, make_order
 from ..order.bits import RowSet, Served, all_below
 from ..order.blend import Blend, Segment

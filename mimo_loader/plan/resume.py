@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config import global_batch_size, order_kind
+from ..config.derived import global_batch_size, order_kind
 from ..errors import ConfigError, StateError
 from ..order.dataset import DatasetOrder, Passes
 from . import changes, compare, earlier, revise

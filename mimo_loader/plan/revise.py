@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..config import order_kind
+from ..config.derived import order_kind
 from ..errors import StateError
 from ..order.bits import RowSet, Served, all_below, to_numbers
 from ..order.blend import Blend, Segment, epoch_length

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..config import global_batch_size, micro_batches, order_kind
+from ..config.derived import global_batch_size, micro_batches, order_kind
 from ..errors import ConfigError, StateError
 from ..order.bits import Served
 from ..order.blend import Blend

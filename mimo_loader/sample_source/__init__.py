@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..config import LoaderConfig, datasets_of
+from ..config import LoaderConfig
+from ..config.derived import datasets_of
 from ..device import BatchDevice, map_tensors
 from ..errors import ConfigError
 from ..layout import Layout

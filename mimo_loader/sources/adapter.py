@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..common.hashing import digest
-from ..config import DatasetConfig, sample_settings
+from ..config import DatasetConfig
+from ..config.derived import sample_settings
 from ..errors import ConfigError, DataError, EveryRankFault, malformed, suggest
 from ..media import modalities, modality_of
 from ..media.files import Clip, MediaItem

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from ..common import spread
 from ..common.hashing import digest
-from ..config import DatasetConfig, LoaderConfig, datasets_of
+from ..config import DatasetConfig, LoaderConfig
+from ..config.derived import datasets_of
 from ..config.secrets import bare, reveal
 from ..errors import ConfigError, DataError, EveryRankFault
 from ..media import default_modality, modality_of

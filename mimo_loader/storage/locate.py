@@ -119,7 +119,7 @@ def prepared_folders(path: str, storage: Storage) -> list[str | None]:
         files, top = _data_files(path, storage), path
     else:
         files, top = [path], path.rpartition("/")[0]
-    return [listing and listing.folder for listing in by_split_file(files, top, storage)]
+    return [listing.folder if listing else None for listing in by_split_file(files, top, storage)]
 
 
 def _of_split(

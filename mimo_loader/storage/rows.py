@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import cachetools
 import numpy as np
 
-from ..config import OrderConfig, order_kind
+from ..config import OrderConfig
+from ..config.derived import order_kind
 from .shard import Block, Shard
 
 

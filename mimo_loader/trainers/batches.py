@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import torch
 
-from ..config import LoaderConfig, global_batch_size, micro_batches
+from ..config import LoaderConfig
+from ..config.derived import global_batch_size, micro_batches
 from ..errors import ConfigError, StateError
 from ..layout import unsplit_layout
 from ..loader import Batch, MimoLoader

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ..config import micro_batches
+from ..config.derived import micro_batches
 from ..plan.schedule import Step
 from ..sample_source import ReadAhead, SampleSource
 from ..sample_source.task import BatchTask

@@ -70,6 +70,16 @@ def test_any_past_step_is_shown_from_the_last_state_with_todays_config(files, tm
     assert command(today, f"describe --sample-ids {name + 29}").rstrip().endswith(f"  {iterations}")
 
 
+@pytest.mark.parametrize("words", ["describe --sample-ids 1", "preview --step 1 --output /dev/null"])
+def test_a_look_back_does_not_announce_a_layout_that_the_run_never_had(files, tmp_path, command, caplog, words):
+    write_state(tmp_path / "run", 1, train(files, 1, global_batch_size=2)[1])
+    with caplog.at_level("INFO", "mimo_loader"):
+        command(files.config(micro_batch_size=2), words)
+        assert "Effective batch" not in caplog.text
+        train(files, 1, global_batch_size=2)
+        assert "Effective batch" in caplog.text
+
+
 @pytest.mark.parametrize(("fate", "change"), [("gone", dict.pop), ("edited", lambda own, name: own[name].reverse())])
 def test_a_step_whose_rows_have_changed_since_is_refused(files, tmp_path, preview, fate, change):
     _, state = train(files, 2, global_batch_size=6)

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from mimo_loader import ConfigError, DataError, probe_horizon
-from mimo_loader.config import datasets_of
+from mimo_loader.config.derived import datasets_of
 from mimo_loader.manifests import expand
 from mimo_loader.storage.files import File
 from support import loading

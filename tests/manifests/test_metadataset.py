@@ -10,7 +10,7 @@ import yaml
 from mimo_bridge.sft.options import TrainOptions
 from mimo_bridge.sft.validation import Validation
 from mimo_loader import ConfigError, DataError, MimoLoader, WorkerConfig, probe_horizon
-from mimo_loader.config import datasets_of
+from mimo_loader.config.derived import datasets_of
 from mimo_loader.config.secrets import reveal
 from mimo_loader.manifests import expand
 from support.loading import ONE, assert_same, config, read, take

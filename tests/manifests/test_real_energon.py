@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import yaml
 
-from mimo_loader.config import datasets_of
+from mimo_loader.config.derived import datasets_of
 from mimo_loader.manifests import expand
 from support import namespace
 from support.loading import assert_same, config, encoded, one, picture

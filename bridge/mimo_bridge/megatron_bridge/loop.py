@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, ModuleParallelism
-from mimo_loader.config import global_batch_size
+from mimo_loader.config.derived import global_batch_size
 from mimo_loader.layout import LANGUAGE
 
 from ..adapter import BRIDGE, Batches
@@ -122,12 +122,9 @@ class _MimoRun(Run):
         return {}, 1, None, None  # no losses, one skipped iteration, and no gradients
 
     def _finalize(self, stock: Callable[..., Any], model: Any, rounded: Any, *arguments: Any, **options: Any) -> None:
-        weights = self.mean.take_weights(rounded)
-        stock(model, weights, *arguments, **options)  # which sums them over the ranks, in place
-        if 0 < weights < 1:  # Megatron has then divided the language model's gradients by 1
-            for module, grid in options["module_to_grid_tuple"]:
-                if grid is options["infra"].module_to_grid_map[LANGUAGE]:
-                    module.scale_gradients(1 / weights)
+        grids = options["infra"].module_to_grid_map
+        language = (module for module, grid in options["module_to_grid_tuple"] if grid is grids[LANGUAGE])
+        self.mean.divide(lambda weights: stock(model, weights, *arguments, **options), rounded, language)
 
     def _step(self, stock: Callable[..., Any], optimizer: Any) -> Any:
         self.training.check_step(BRIDGE, self._stepped_until)

@@ -12,7 +12,7 @@ from megatron.core.utils import get_model_config
 
 from mimo_loader import ConfigError, Layout, LoaderConfig, MimoLoader, StateError, probe_horizon
 from mimo_loader.common import patched
-from mimo_loader.config import global_batch_size
+from mimo_loader.config.derived import global_batch_size
 
 from ..adapter import MEGATRON_LM, Batches, resized
 from ..checks import check_length

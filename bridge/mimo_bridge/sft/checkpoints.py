@@ -17,7 +17,7 @@ import torch.distributed as dist
 from mimo_loader import MimoLoader, StateError
 from mimo_loader.common import patched
 from mimo_loader.common.atomic import atomic_write
-from mimo_loader.config import global_batch_size
+from mimo_loader.config.derived import global_batch_size
 from mimo_loader.layout import LANGUAGE, Role
 from mimo_loader.loader.saved_states import iteration_name, saved_iterations
 

@@ -20,7 +20,7 @@ from mimo_loader.layout import IMAGES, LANGUAGE, check_micro_batch, encoders
 from .. import require_megatron
 from .launch import launch
 from .options import TRAIN_FLAGS, Run, TrainOptions
-from .summary import warn_of_changes, with_saved_sizes
+from .summary import read_summary, warn_of_changes, with_saved_sizes
 
 _DEFAULT_LAYOUT = Layout.parse(["images=dp=2", "language=dp=3"])
 
@@ -56,14 +56,16 @@ def _run(argv: Sequence[str] | None) -> int:
 def read_run(argv: Sequence[str] | None) -> Run:
     settings = read_settings(make_parser().parse_args(argv), TRAIN_FLAGS, _DEFAULT_LAYOUT)
     options, layout = TrainOptions.from_dict(settings.train), settings.layout
-    config = with_saved_sizes(settings, options.resumed_folder, trains=options.train_iters != 0)
+    config = settings.config
+    if options.resumed_folder and (summary := read_summary(options.resumed_folder)):
+        config = with_saved_sizes(settings, summary, options)
+        warn_of_changes(summary, options)
     check_micro_batch(config.micro_batch_size, (module.dp for module in layout.modules.values()))
     _check_layout(layout, options, packed=config.packing != "none")
     if config.batch_format != "megatron":
         raise ConfigError(f"batch_format={config.batch_format!r} is for unsplit models; leave it unset for mimo-sft.")
     if options.dpo_beta and config.objective != "preference":
         raise ConfigError("--dpo-beta has no effect without --objective preference; pass that too.")
-    warn_of_changes(options)
     require_megatron()
     for name, package in {"lora": "peft", "tensorboard_dir": "tensorboard"}.items():
         if getattr(options, name) and not importlib.util.find_spec(package):

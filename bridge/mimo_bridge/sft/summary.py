@@ -45,12 +45,9 @@ def write_summary(folder: str, summary: Summary) -> None:
         out.write(json.dumps({"version": _VERSION, **summary._asdict()}).encode())
 
 
-def with_saved_sizes(settings: Settings, folder: str | None, trains: bool) -> LoaderConfig:
+def with_saved_sizes(settings: Settings, summary: Summary, options: TrainOptions) -> LoaderConfig:
     """The config, with the checkpoint's global batch size unless the user has given one."""
-    config, grid, summary = settings.config, settings.layout.grid_size, read_summary(folder) if folder else None
-    if not folder or not summary:
-        return config
-    saved = summary.global_batch_size
+    config, grid, saved = settings.config, settings.layout.grid_size, summary.global_batch_size
     if given := config.global_batch_size:
         if saved not in (None, given) and os.environ.get("RANK", "0") == "0":
             logger.warning("The global batch size changes from %d to %d, as global_batch_size says.", saved, given)
@@ -60,15 +57,16 @@ def with_saved_sizes(settings: Settings, folder: str | None, trains: bool) -> Lo
         # A run goes on as it was where it can.
         size = next((size for size in fitting if size == summary.micro_batch_size), fitting[0])
         return dataclasses.replace(config, micro_batch_size=size, global_batch_size=saved)
-    if trains:
-        raise ConfigError(f"The run in {folder} cannot keep its global batch size: {_reason(settings, saved)}.")
+    if options.train_iters != 0:
+        raise ConfigError(
+            f"The run in {options.resumed_folder} cannot keep its global batch size: {_reason(settings, saved)}."
+        )
     return config
 
 
-def warn_of_changes(options: TrainOptions) -> None:
+def warn_of_changes(summary: Summary, options: TrainOptions) -> None:
     """A flag that is left out at a resume goes back to its default, which is easy to miss."""
-    summary = read_summary(options.resumed_folder) if options.resumed_folder else None
-    if summary and options.train_iters != 0 and os.environ.get("RANK", "0") == "0":
+    if options.train_iters != 0 and os.environ.get("RANK", "0") == "0":
         for name, saved in (summary.hyperparameters or {}).items():
             if saved != (now := options.hyperparameters[name]):
                 logger.warning("%s was %s before this resume, and is now %s.", flag_name(name), saved, now)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import DEFAULT_ITERATIONS, with_demo_parts
-from mimo_loader.config import global_batch_size
+from mimo_loader.config.derived import global_batch_size
 from mimo_loader.layout import encoders
 from mimo_loader.models.processor import load_processor
 

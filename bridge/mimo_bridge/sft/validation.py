@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, OrderConfig
-from mimo_loader.config import datasets_of, has_holdout
+from mimo_loader.config.derived import datasets_of, has_holdout
 from mimo_loader.config.secrets import bare
 from mimo_loader.errors import MissingSplit
 from mimo_loader.loader.iteration import source_of, truncate_like
