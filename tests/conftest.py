@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from support import processors, ranks
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, deadline=None, database=None, print_blob=True, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")

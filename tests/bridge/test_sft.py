@@ -147,10 +147,17 @@ def test_a_transformers_model_trains_and_is_saved_for_from_pretrained(tmp_path, 
     assert AutoProcessor.from_pretrained(tmp_path / "out").chat_template == processor.chat_template
 
 
+@pytest.fixture
+def port():
+    """Held without listening, so that torchrun can take it, and no other test is given it meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 @pytest.mark.slow
-def test_two_torchrun_nodes_give_the_losses_of_one(tmp_path, uninterrupted):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_two_torchrun_nodes_give_the_losses_of_one(tmp_path, uninterrupted, port):
     launcher = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank"
     recipe = f"-m mimo_bridge.sft.main --component images=dp=1 --component language=dp=2 --log-file {tmp_path}/log"
     commands = [

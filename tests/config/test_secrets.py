@@ -60,13 +60,14 @@ def test_a_url_is_read_with_its_credentials_and_shows_them_nowhere(site, url, tm
 
 
 @pytest.mark.parametrize("url", URLS)
-def test_no_error_shows_the_credentials_of_a_url(site, url):
+def test_no_error_shows_the_credentials_of_a_url(site, url, monkeypatch):
+    monkeypatch.setattr("mimo_loader.storage.files._WAITS", ())
     url = url.replace("HOST", site.host)
     for wrong, cause in (
         (url.replace("RET", "RETS"), "403"),
         (url.replace("a.tar", "c.tar").replace("train", "c"), ""),
     ):
-        shown = failure(DataError, lambda wrong=wrong: read(config(wrong, workers={"timeout": 0.09})))
+        shown = failure(DataError, lambda wrong=wrong: read(config(wrong)))
         assert site.host in shown and (cause or "There is no file") in shown
         assert_hidden(shown)
 

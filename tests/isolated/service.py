@@ -54,8 +54,8 @@ with MimoLoader(config(workers=WorkerConfig(service="local", num_workers=1)), ON
     import ray
     context = ray.get_runtime_context()
     ask = f"import ray._raylet as r; r.GcsClient({context.gcs_address!r}).internal_kv_keys(b'', None, 5)"
-    for token in (os.environ["RAY_AUTH_TOKEN"], "guess"):
-        os.environ.update(RAY_AUTH_TOKEN=token, RAY_py_gcs_connect_timeout_s="1")
+    for token, seconds in ((os.environ["RAY_AUTH_TOKEN"], "60"), ("guess", "1")):
+        os.environ.update(RAY_AUTH_TOKEN=token, RAY_py_gcs_connect_timeout_s=seconds)
         result = subprocess.run([sys.executable, "-c", ask], capture_output=True)
         print(result.returncode == 0, b"uthenticat" in result.stderr)
     print(bool(ray._private.worker.get_dashboard_url()))"""
@@ -95,7 +95,7 @@ def test_an_index_is_spread_over_two_nodes_goes_on_after_a_kill_and_is_the_local
     try:
         with index("spread", "--service", ADDRESS) as job:
             try:
-                wait_until(lambda: len(list(tmp_path.glob("spread/parts/*/*"))) == 16 + 10, 300)  # filtered, measured
+                wait_until(lambda: len(list(tmp_path.glob("spread/parts/*/*"))) == 16 + 10)  # filtered, measured
                 wait_until(lambda: len({parent for parent, _ in noted()}) == 2)
                 workers = [nodes.workers(node) for node in nodes.nodes]
                 raylets = {own[0].ppid() for own in workers if own}

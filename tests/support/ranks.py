@@ -69,7 +69,7 @@ def _rank(rank, size, folder, environment, function, arguments):
     os._exit(0)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"

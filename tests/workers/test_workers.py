@@ -226,11 +226,12 @@ def test_stats_tell_where_the_time_and_bytes_go(tmp_path):
 
 def test_a_slow_row_is_named_in_the_log_long_before_the_timeout(monkeypatch, caplog):
     def slow(row):
-        time.sleep(1.2 if row["question"].startswith("Question 3") else 0)
+        if row["question"].startswith("Question 3"):
+            wait_until(lambda: "row 3" in caplog.text, 30)
         return row
 
     monkeypatch.setattr("mimo_loader.workers.pool._WARN_AFTER", 0.2)
-    read(config(dataset={"schema": slow}, workers={"num_workers": 1}), source=rows(6))
+    read(config(dataset={"schema": slow}, workers={"num_workers": 1, "kind": "thread"}), source=rows(6))
     assert "Rank 0 has waited" in caplog.text and "row 3" in caplog.text
 
 
