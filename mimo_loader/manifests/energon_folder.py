@@ -3,14 +3,13 @@
 import dataclasses
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from ..config import DatasetConfig
 from ..config.secrets import bare
 from ..errors import ConfigError
 from ..sources.row import MEMBER
-from ..storage.energon import is_tar
+from ..storage.energon import folder_above, is_tar
 from ..storage.files import MissingFile, is_remote
 from ..storage.locate import absolute, format_of
 from ..storage.patterns import has_wildcard, is_pattern
@@ -52,8 +51,8 @@ def read(reader: Reader, dataset: DatasetConfig, name: str | None = None) -> Dat
 def _folders_of(reader: Reader, path: str) -> list[str | None]:
     """Some of a folder's shards must be read as all of them are. A path is listed only if it may name such shards."""
     if os.path.isdir(path):
-        is_inner = any(os.path.isdir(own / ".nv-meta") for own in Path(path).parents)
-        return reader.prepared_folders(path) if is_inner and not os.path.isdir(f"{path}/.nv-meta") else [path]
+        is_inner = folder_above(path) and not os.path.isdir(f"{path}/.nv-meta")
+        return reader.prepared_folders(path) if is_inner else [path]
     if format_of(path) and not is_tar(path):
         return []
     if is_remote(path) and not has_wildcard(path):  # a store may deny all that the path does not name

@@ -1,9 +1,11 @@
 """Energon's `.nv-meta/split.yaml`: the shards of each split, and the shards and samples that are in none."""
 
 import functools
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ..config.base import parse_yaml
 from ..config.secrets import bare
@@ -91,3 +93,17 @@ def by_split_file(files: Sequence[str], top: str, storage: Storage) -> dict[Spli
         if listed.isdisjoint(groups[found]) and found.folder != top:  # other data that is merely kept there
             groups[None] += groups.pop(found)
     return groups
+
+
+def folders_of(files: Sequence[str], top: str, storage: Storage) -> list[str | None]:
+    """The prepared folders that the tars among `files` belong to. None stands for tars that belong to none."""
+    groups = by_split_file(files, top, storage)
+    # A shard may be in no split. It then still has the .idx file that Energon writes beside each.
+    unlisted = [tar.rpartition(".tar")[0] for tar in groups.pop(None, [])]
+    above = (folder_above(stem) if os.path.exists(f"{stem}.tar.idx") else None for stem in unlisted)
+    return list(dict.fromkeys([*(listing.folder for listing in groups if listing), *above]))
+
+
+def folder_above(path: str) -> str | None:
+    """The nearest prepared folder that a local path is in."""
+    return next((str(own) for own in Path(path).parents if os.path.isdir(own / ".nv-meta")), None)

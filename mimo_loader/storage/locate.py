@@ -14,7 +14,7 @@ from ..config import DatasetConfig
 from ..config.secrets import bare, hide, reveal, scrub
 from ..errors import ConfigError, DataError, MissingSplit, suggest
 from .cache import Cache
-from .energon import by_split_file
+from .energon import by_split_file, folders_of, is_tar
 from .files import File, MissingFile, Storage, is_remote
 from .objects import ArrowShard
 from .patterns import check_complete, expand_braces, fixed_folder, is_pattern, matcher
@@ -63,7 +63,10 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
             )
         return Location((path,), top=bare(path).rpartition("/")[0])
     if is_remote(path) or os.path.isdir(path):
-        return _locate_in_folder(bare(path), config, storage, cache)._replace(top=bare(path))
+        location = _locate_in_folder(bare(path), config, storage, cache)._replace(top=bare(path))
+        if not config.schema and config.columns is None:
+            _refuse_inner_field_maps(location, storage)
+        return location
     if os.path.exists(path):
         raise DataError(f"The format of {given} is not known by its name. Use one of: {', '.join(formats())}.")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given) or os.path.isdir(given.partition("/")[0]):
@@ -99,6 +102,12 @@ def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache:
     files = _at_least_one([path for name in names for path in found.get(name, [name])], pattern)
     # A store that was not listed may refuse to say whether it has a split file.
     location = _of_split(files, top, split, by_name, is_wanted, storage if found or not is_remote(pattern) else None)
+    others = (path for path in files if format_of(path) and not is_tar(path) and "/.nv-meta/" not in path)
+    if location.prepared and (other := next(others, None)):
+        raise ConfigError(
+            f"{pattern} names the shards of a prepared Energon folder, and also {other}. End the pattern in .tar, and "
+            "make any other data a dataset of its own in the config."
+        )
     return location._replace(narrowed=location.narrowed or (not split and len(location.files) < len(files)))
 
 
@@ -111,7 +120,7 @@ def _matches(pattern: str, storage: Storage) -> tuple[list[str], dict[str, list[
 
 
 def prepared_folders(path: str, storage: Storage) -> list[str | None]:
-    """The Energon folders that hold the tars of an absolute path. None stands for tars that are in no such folder."""
+    """`folders_of` the files that an absolute path names."""
     if is_pattern(path):
         names, found = _matches(path, storage)
         files, top = [file for name in names for file in found.get(name, [name])], fixed_folder(path)
@@ -119,7 +128,7 @@ def prepared_folders(path: str, storage: Storage) -> list[str | None]:
         files, top = _data_files(path, storage), path
     else:
         files, top = [path], path.rpartition("/")[0]
-    return [listing.folder if listing else None for listing in by_split_file(files, top, storage)]
+    return folders_of(files, top, storage)
 
 
 def _of_split(
@@ -152,7 +161,7 @@ def _of_split(
 
 
 def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
-    given, split, subset = folder, config.split or "train", config.subset
+    split, subset = config.split or "train", config.subset
     names = set() if is_remote(folder) else set(os.listdir(folder))
     if "dataset_dict.json" in names or {"state.json", "dataset_info.json"} <= names:
         if subset and not config.name:
@@ -184,21 +193,19 @@ def _locate_in_folder(folder: str, config: DatasetConfig, storage: Storage, cach
     # Looking for a metadata file first saves walking a folder of a million images.
     top = [f"{folder}/metadata{suffix}" for suffix in formats() if suffix != ".json"]
     files = [path for path in top if os.path.isfile(path)] or _prefer_metadata(_data_files(folder, storage))
-    if not config.schema and config.columns is None:
-        _refuse_inner_field_maps(files, given, storage)
     location = _of_split(_at_least_one(files, folder), folder, config.split, by_name, is_wanted, storage)
     _of_one_format(list(location.files), folder)
     return location._replace(whole_folder=files[0] in top and split != "all")
 
 
-def _refuse_inner_field_maps(files: list[str], folder: str, storage: Storage) -> None:
+def _refuse_inner_field_maps(location: Location, storage: Storage) -> None:
     """A field_map is applied before a folder is listed, so one that lies further down would go unread."""
-    for listing in by_split_file(files, folder, storage):
-        if listing and len(listing.folder) > len(folder) and _head(f"{listing.folder}/.nv-meta/dataset.yaml", storage):
+    for inner in folders_of(location.files, top := location.top, storage):
+        if inner and len(inner) > len(top) and _head(f"{inner}/.nv-meta/dataset.yaml", storage):
             raise ConfigError(
-                f"{folder} holds the prepared Energon folder {listing.folder}, whose field_map would go unread. "
-                f"Give that folder as the path, or the pattern '{glob.escape(folder)}/**/*.tar'. To read the tars' "
-                "own columns, set the dataset's schema."
+                f"{top} holds the prepared Energon folder {inner}, whose field_map would go unread. Give that folder "
+                f"or the pattern '{glob.escape(top)}/**/*.tar' as the path, with no subset. To read the tars' own "
+                "columns, set the dataset's schema."
             )
 
 

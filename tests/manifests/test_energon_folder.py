@@ -288,3 +288,26 @@ def test_a_pattern_over_shards_that_are_described_differently_is_refused(tmp_pat
         shutil.rmtree(tmp_path / "b" / ".nv-meta")
     with pytest.raises(ConfigError, match="a dataset of its own"):
         learnt(tmp_path / "*" / "*.tar")
+
+
+@pytest.mark.parametrize("path", ["extra", "extra/0.tar", "extra/*.tar"])
+def test_a_prepared_shard_that_is_in_no_split_keeps_the_field_map(tmp_path, path):
+    prepared(tmp_path)
+    data = shard({"0": vqa("0")})
+    write(tmp_path, {"extra/0.tar": data, "extra/0.tar.idx": idx(data)})
+    assert learnt(tmp_path / path) == ["A0."]
+
+
+def test_a_dataset_card_does_not_hide_the_prepared_folders_below_it(tmp_path):
+    prepared(tmp_path / "a")
+    write(tmp_path, {"README.md": "---\nconfigs:\n- config_name: default\n  data_files: a/train.tar\n---\n"})
+    with pytest.raises(ConfigError, match="holds the prepared Energon folder"):
+        learnt(tmp_path)
+
+
+def test_a_pattern_does_not_lose_the_files_that_it_names_beside_prepared_shards(tmp_path):
+    prepared(tmp_path / "a")
+    write(tmp_path, {"b.jsonl": '{"question": "Q?", "answer": "A."}\n'})
+    with pytest.raises(ConfigError, match=r"b\.jsonl.*a dataset of its own"):
+        learnt(tmp_path / "{a/train.tar,b.jsonl}")
+    assert learnt(tmp_path / "a" / "**") == learnt(tmp_path / "a")
