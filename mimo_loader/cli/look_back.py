@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from typing import NamedTuple
 
 from ..chat_source.source import ChatSource
 from ..config import LoaderConfig
@@ -22,11 +23,23 @@ from .run_config import config_of_run
 Seeded = tuple[int, SampleSeed | None]  # a sample id, and the seed of its transforms
 
 
+class _Change(NamedTuple):
+    """Where a row was, in a file that is no longer as it was."""
+
+    dataset: str
+    file: str
+    row: int
+    fate: str
+
+
 def describe(args: argparse.Namespace) -> None:
     settings = read_settings(args)
-    config, saved = config_of_run(settings, announce=False), _saved_states(settings, args)
-    source = ChatSource(dataclasses.replace(config, device="cpu"))
-    titles = ["sample", "dataset", "file", "row"]
+    config, titles = config_of_run(settings, announce=False), ["sample", "dataset", "file", "row"]
+    if args.step is not None:
+        source, schedule, draws = _draws_of_step(config, settings, args)
+        print(table([*titles, "file since then"], [_row_of(own, source, schedule, args.step) for own in draws]))
+        return
+    source, saved = ChatSource(dataclasses.replace(config, device="cpu")), _saved_states(settings, args)
     rows = [[own, *source.locate(source.check_id(own))] for own in args.sample_ids]
     if saved:
         with warnings_only(), MimoLoader(source.config, settings.layout, 0, source=source) as loader:
@@ -40,6 +53,23 @@ def samples_of_step(
     config: LoaderConfig, settings: Settings, args: argparse.Namespace
 ) -> tuple[ChatSource, list[Seeded], frozenset[int]]:
     """In their order. Also the numbers of the datasets whose long samples are cut."""
+    source, schedule, draws = _draws_of_step(config, settings, args)
+    samples: list[Seeded] = []
+    for own in draws:
+        if change := _change_since(args.step, own, schedule):
+            raise StateError(
+                f"Iteration {args.step} had rows of {change.file} in {change.dataset}, which is {change.fate} since, "
+                f"so it cannot be shown as it was. Give a copy of the data as it was at iteration {args.step}, or list "
+                f"the rows with `mimo-loader describe --step {args.step}`."
+            )
+        seed = source.reader.seed(own.draw, schedule.salts)
+        samples.append((own.draw.sample_id, seed and seed._replace(row=own.row)))
+    return source, samples, source.planner.truncating(schedule.entries)
+
+
+def _draws_of_step(
+    config: LoaderConfig, settings: Settings, args: argparse.Namespace
+) -> tuple[ChatSource, Schedule, list[PastDraw]]:
     if args.step < 1:
         raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
     saved = _saved_states(settings, args)
@@ -49,17 +79,11 @@ def samples_of_step(
     with warnings_only(), MimoLoader(dataclasses.replace(config, device="cpu"), settings.layout, 0) as loader:
         slots = _past_with(args.step, loader, saved).slots_of(args.step)
         schedule, source = schedule_of(loader), source_of(loader)
-    for own in (own for slot in slots for own in slot if not own.is_excluded):
-        _check_unchanged(own, schedule, args.step)
     draws = [tuple(own.draw for own in slot) for slot in slots]
     is_whole = not len(slots) % config.micro_batch_size and all(d.sample_id != GONE for own in draws for d in own)
     if schedule.arranger and is_whole:
         slots = [slots[place] for place in schedule.arranger.order(draws)]
-    samples: list[Seeded] = []
-    for own in (own for slot in slots for own in slot if not own.is_excluded):
-        seed = source.reader.seed(own.draw, schedule.salts)
-        samples.append((own.draw.sample_id, seed and seed._replace(row=own.row)))
-    return source, samples, source.planner.truncating(schedule.entries)
+    return source, schedule, [own for slot in slots for own in slot if not own.is_excluded]
 
 
 def _saved_states(settings: Settings, args: argparse.Namespace) -> dict[int, str]:
@@ -110,14 +134,19 @@ def _past_with(step: int, loader: MimoLoader, saved: dict[int, str]) -> Past:
     return past
 
 
-def _check_unchanged(own: PastDraw, schedule: Schedule, step: int) -> None:
+def _row_of(own: PastDraw, source: ChatSource, schedule: Schedule, step: int) -> list[object]:
+    sample_id, change = own.draw.sample_id, _change_since(step, own, schedule)
+    if change and sample_id == GONE:
+        return ["none", *change]
+    return [sample_id, *source.locate(sample_id), change.fate if change else "the same"]
+
+
+def _change_since(step: int, own: PastDraw, schedule: Schedule) -> _Change | None:
     if not schedule.records:  # no state was restored
-        return
+        return None
     record = schedule.records[own.dataset]
     part = next(p for p in (*record.parts, *record.gone) if any(0 <= own.run_row - a < count for a, count in p.spans))
-    if own.draw.sample_id == GONE or part.edited >= step:
-        fate = "gone" if own.draw.sample_id == GONE else "edited"
-        raise StateError(
-            f"Iteration {step} had rows of {part.name} in {record.label}, which is {fate} since, so it cannot be "
-            "shown as it was. To see it, give a copy of the data from before that change."
-        )
+    if own.draw.sample_id != GONE and part.edited < step:
+        return None
+    row = sum(min(count, own.run_row - start) for start, count in part.spans if start <= own.run_row)
+    return _Change(record.label, part.name, row, "gone or rewritten" if own.draw.sample_id == GONE else "edited")

@@ -58,9 +58,9 @@ def make_parser() -> argparse.ArgumentParser:
     command = add(
         "describe", "look_back:describe", "Say where each sample is stored, and which iterations trained on it."
     )
-    command.add_argument(
-        "--sample-ids", type=int, nargs="+", required=True, metavar="ID", help="the samples, with spaces between them"
-    )
+    chosen = command.add_mutually_exclusive_group(required=True)
+    chosen.add_argument("--sample-ids", type=int, nargs="+", metavar="ID", help="the samples, with spaces between them")
+    chosen.add_argument("--step", type=int, metavar="N", help="list the samples of iteration N, counted from 1")
     command.add_argument("--checkpoint-dir", metavar="PATH", help="the run's saved states, for the iterations")
 
     command = add(

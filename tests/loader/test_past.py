@@ -70,6 +70,21 @@ def test_any_past_step_is_shown_from_the_last_state_with_todays_config(files, tm
     assert command(today, f"describe --sample-ids {name + 29}").rstrip().endswith(f"  {iterations}")
 
 
+def test_the_rows_of_a_step_are_listed_whatever_has_become_of_their_files(files, tmp_path, command):
+    _, state = train(files, 1, global_batch_size=6)
+    files.rows["a"]["10.jsonl"] += files.new(18)
+    then = {name: list(own) for name, own in files.rows["a"].items()}
+    (step,), state = train(files, 1, state, global_batch_size=30)
+    write_state(tmp_path / "run", 2, state)
+    kept = min(then.keys() - {"10.jsonl"})
+    files.rows["a"] = {"0.jsonl": files.new(5), kept: then[kept][::-1]}
+    files.write()
+    listed = re.findall(r"(\w+\.jsonl) +(\d+) +(\w+)", command(files.config(), "describe --step 2"))
+    assert names(str([then[file][int(row)] for file, row, _ in listed])) == step
+    assert {(file, fate) for file, _, fate in listed} == {("10.jsonl", "gone"), (kept, "edited")}
+    assert max(int(row) for _, row, _ in listed) >= 18  # of those that were appended
+
+
 @pytest.mark.parametrize("words", ["describe --sample-ids 1", "preview --step 1 --output /dev/null"])
 def test_a_look_back_does_not_announce_a_layout_that_the_run_never_had(files, tmp_path, command, caplog, words):
     write_state(tmp_path / "run", 1, train(files, 1, global_batch_size=2)[1])
@@ -80,7 +95,9 @@ def test_a_look_back_does_not_announce_a_layout_that_the_run_never_had(files, tm
         assert "Effective batch" in caplog.text
 
 
-@pytest.mark.parametrize(("fate", "change"), [("gone", dict.pop), ("edited", lambda own, name: own[name].reverse())])
+@pytest.mark.parametrize(
+    ("fate", "change"), [("gone or rewritten", dict.pop), ("edited", lambda own, name: own[name].reverse())]
+)
 def test_a_step_whose_rows_have_changed_since_is_refused(files, tmp_path, preview, fate, change):
     _, state = train(files, 2, global_batch_size=6)
     change(files.rows["a"], "10.jsonl")
