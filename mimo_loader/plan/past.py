@@ -68,6 +68,14 @@ class Past:
                     own += (leg.iterations(consumed[ids == sample_id]) + 1).tolist()  # type: ignore[attr-defined]
         return found
 
+    def has_trained(self, iteration: int) -> bool:
+        """Whether the history has it, and did not skip it."""
+        for leg in self._legs:
+            before, last = (leg.iterations(mark.start.consumed) for mark in (leg.start, leg.stop or leg.start))
+            if leg.trains and before < iteration <= last:
+                return True
+        return False
+
     def slots_of(self, iteration: int) -> list[list[PastDraw]]:
         """In the stream's order. For an iteration that was skipped, those that it passed over."""
         found = []

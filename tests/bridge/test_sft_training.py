@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from mimo_bridge.sft.main import read_run
-from mimo_loader import ConfigError, MimoLoaderError
+from mimo_loader import ConfigError, MimoLoaderError, WorkerError
 from support import loading
 from support.loading import config, read, rows
 from support.models import saved_model
@@ -68,6 +68,21 @@ def test_a_run_moves_to_colocated_ranks_and_back_and_keeps_its_global_batch(tmp_
     assert sorted(path.name for path in tmp_path.iterdir()) == ["iter_0000008", "iter_0000009", "latest.json"]
     read_run(f"--load-checkpoint {tmp_path} --lr 0.5".split())
     assert "--lr was 0.01 before this resume, and is now 0.5." in caplog.text
+
+
+@pytest.mark.slow
+def test_a_run_goes_back_to_an_earlier_checkpoint_to_skip_an_iteration(tmp_path):
+    flags, old, new = f"{SMALL} --micro-batch-size 2 --checkpoint-interval 1", tmp_path / "old", tmp_path / "new"
+    first = sft(f"{flags} --train-iters 4 --checkpoint-dir {old}")
+    flags += " --train-iters 4 --iterations-to-skip 3"
+    with pytest.raises(WorkerError, match="has 3, which the checkpoint of iteration 4 has trained on"):
+        sft(f"{flags} --checkpoint-dir {old} --load-checkpoint")
+    with pytest.raises(WorkerError, match="already holds a checkpoint"):
+        sft(f"{flags} --checkpoint-dir {old} --load-checkpoint {old}/iter_0000001")
+    second = sft(f"{flags} --checkpoint-dir {new} --load-checkpoint {old}/iter_0000001/")
+    assert_same_run(second[:1], first[1:2])
+    assert column(second, "sample_ids") == column(first[1::2], "sample_ids")
+    assert column(sft(f"{flags} --checkpoint-dir {new} --load-checkpoint --train-iters 5"), "iteration") == [5]
 
 
 @pytest.mark.slow

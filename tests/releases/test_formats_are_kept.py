@@ -114,6 +114,7 @@ def test_a_checkpoint_of_the_recipe_loads_with_its_optimizer_state(version, size
     groups = SimpleNamespace(tp=SimpleNamespace(size=lambda: 1))
     chunk = SimpleNamespace(weights={"w": weight}, role=layout().role(0), groups=groups)
     summary = read_summary(folder)
+    assert read_summary(f"{folder}/iter_0000001") == (summary if version == 3 else None)
     reference, other = ({}, None) if version == 3 else (None, {})  # that one is of a DPO run
     with pytest.raises(StateError, match=f"written with --objective {'preference' if version == 3 else 'sft'};"):
         checkpoints.load(folder, summary, TrainOptions(), [chunk], moments, other)

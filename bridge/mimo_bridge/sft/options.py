@@ -40,7 +40,10 @@ class TrainOptions(RunLength):
     checkpoint_dir: str | None = flag(None, "where to save checkpoints, which resume under any layout")
     checkpoint_interval: int | None = flag(None, "save every N iterations (only at the end)", ge=1)
     most_recent_k: int | None = flag(None, "keep only the last N checkpoints (all)", ge=1)
-    load_checkpoint: str | bool = flag(False, "resume from this folder; alone, from --checkpoint-dir if that holds one")
+    load_checkpoint: str | bool = flag(
+        False,
+        "resume from a run's folder or its iter_ folder; alone, from --checkpoint-dir if that holds one",
+    )
     accept_changes: bool = flag(False, "if the data has changed since the checkpoint, go on with it")
     restart_if_changed: bool = flag(False, "if the data or its order has changed since the checkpoint, start it afresh")
     output_dir: str | None = flag(None, "where to save the trained --hf-model, for from_pretrained")

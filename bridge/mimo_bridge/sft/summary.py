@@ -1,4 +1,4 @@
-"""A checkpoint folder's `latest.json`, and the batch sizes that a resumed run takes from it."""
+"""What a checkpoint notes of its run, and the batch sizes that a resumed run takes from that."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mimo_loader import ConfigError, LoaderConfig, StateError
 from mimo_loader.cli.flags import Settings, flag_name
 from mimo_loader.common.atomic import atomic_write
-from mimo_loader.loader.saved_states import read_state, saved_iterations
+from mimo_loader.loader.saved_states import iteration_name, read_state, saved_iterations
 from mimo_loader.plan.state import upgrade
 
 from .options import TrainOptions
@@ -18,6 +18,7 @@ from .options import TrainOptions
 logger = logging.getLogger("mimo_loader")
 _VERSION = 3
 _LATEST = "latest.json"  # written last, so it never names a checkpoint that is not whole
+_OWN = "summary.json"  # the same in each iteration's folder, for a run that goes back to it
 
 
 class Summary(NamedTuple):
@@ -31,8 +32,9 @@ class Summary(NamedTuple):
 
 
 def read_summary(folder: str) -> Summary | None:
-    path = Path(folder) / _LATEST
-    if not path.exists():
+    """Of a run's folder, or of one iteration's."""
+    path = next((own for name in (_LATEST, _OWN) if (own := Path(folder, name)).exists()), None)
+    if not path:
         return None
     try:
         return Summary(**_upgraded(json.loads(path.read_bytes()), folder))
@@ -41,8 +43,21 @@ def read_summary(folder: str) -> Summary | None:
 
 
 def write_summary(folder: str, summary: Summary) -> None:
-    with atomic_write(Path(folder) / _LATEST) as out:
-        out.write(json.dumps({"version": _VERSION, **summary._asdict()}).encode())
+    for path in (Path(folder, iteration_name(summary.iteration), _OWN), Path(folder, _LATEST)):
+        with atomic_write(path) as out:
+            out.write(json.dumps({"version": _VERSION, **summary._asdict()}).encode())
+
+
+def run_folder(folder: str, summary: Summary) -> str:
+    """That holds the folder of the iteration whose summary was read from `folder`."""
+    if Path(folder, _LATEST).exists():
+        return folder
+    path, name = Path(os.path.abspath(folder)), iteration_name(summary.iteration)
+    if path.name != name:
+        raise StateError(
+            f"{folder} holds iteration {summary.iteration}, and loads only under the name {name}; rename it."
+        )
+    return str(path.parent)
 
 
 def with_saved_sizes(settings: Settings, summary: Summary, options: TrainOptions) -> LoaderConfig:

@@ -12,7 +12,9 @@ from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import DEFAULT_ITERATIONS, with_demo_parts
 from mimo_loader.config.derived import global_batch_size
 from mimo_loader.layout import encoders
+from mimo_loader.loader.iteration import schedule_of
 from mimo_loader.models.processor import load_processor
+from mimo_loader.plan.past import Past
 
 from ..cpu import cpu_mode
 from ..encoders import encoder_inputs
@@ -23,7 +25,7 @@ from .groups import Grids
 from .launch import has_gpus_for
 from .options import Run, TrainOptions
 from .report import Report
-from .summary import read_summary
+from .summary import read_summary, run_folder
 from .trainer import Optimizer, Trainer
 from .tuning import tuned
 from .validation import Validation
@@ -139,16 +141,26 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loade
         )
     if source and (summary := read_summary(source)):
         reference = trainer.reference if isinstance(trainer, PreferenceTrainer) else None
-        checkpoints.load(source, summary, options, trainer.chunks, optimizer.state, reference)
+        folder = run_folder(source, summary)
+        checkpoints.load(folder, summary, options, trainer.chunks, optimizer.state, reference)
         loader.restore_state(
-            source,
+            folder,
             summary.iteration,
             accept_changes=options.accept_changes,
             restart_if_changed=options.restart_if_changed,
         )
+        if late := list(filter(Past.of(schedule_of(loader)).has_trained, options.iterations_to_skip)):
+            raise StateError(
+                f"--iterations-to-skip has {late[0]}, which the checkpoint of iteration {summary.iteration} has "
+                f"trained on. Remove it, or go back with --load-checkpoint {folder}/iter_NNNNNNN and a new "
+                "--checkpoint-dir."
+            )
         return summary.iteration
     if isinstance(options.load_checkpoint, str):
-        raise StateError(f"{source} holds no checkpoint; pass the folder that --checkpoint-dir named.")
+        raise StateError(
+            f"{source} holds no checkpoint that can be resumed; pass the folder that --checkpoint-dir named, or one of "
+            "its iter_ folders that has a summary.json."
+        )
     return 0
 
 
