@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 from pathlib import Path
 
@@ -19,6 +20,16 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["MIMO_LOADER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_logger():
+    """A command sets the package's logger up for the rest of its process, which here runs other tests too."""
+    logger = logging.getLogger("mimo_loader")
+    level, handlers, propagate = logger.level, list(logger.handlers), logger.propagate
+    yield
+    logger.setLevel(level)
+    logger.handlers, logger.propagate = handlers, propagate
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,10 @@ def describe(args: argparse.Namespace) -> None:
     config, titles = config_of_run(settings, announce=False), ["sample", "dataset", "file", "row"]
     if args.step is not None:
         source, schedule, draws = _draws_of_step(config, settings, args)
-        print(table([*titles, "file since then"], [_row_of(own, source, schedule, args.step) for own in draws]))
+        is_saved = args.step <= max(_saved_states(settings, args), default=0)
+        unchanged = "the same" if is_saved else "unknown"
+        rows = [_row_of(own, source, _change_since(args.step, own, schedule), unchanged) for own in draws]
+        print(table([*titles, "file since then"], rows))
         return
     source, saved = ChatSource(dataclasses.replace(config, device="cpu")), _saved_states(settings, args)
     rows = [[own, *source.locate(source.check_id(own))] for own in args.sample_ids]
@@ -59,8 +62,8 @@ def samples_of_step(
         if change := _change_since(args.step, own, schedule):
             raise StateError(
                 f"Iteration {args.step} had rows of {change.file} in {change.dataset}, which is {change.fate} since, "
-                f"so it cannot be shown as it was. Give a copy of the data as it was at iteration {args.step}, or list "
-                f"the rows with `mimo-loader describe --step {args.step}`."
+                f"so it cannot be shown as it was. List the rows with `mimo-loader describe --step {args.step}`, or "
+                "give a copy of the data from then. For an edited file, the saved state must be from before the edit."
             )
         seed = source.reader.seed(own.draw, schedule.salts)
         samples.append((own.draw.sample_id, seed and seed._replace(row=own.row)))
@@ -77,8 +80,10 @@ def _draws_of_step(
         for note in settings.assumed():
             print(note)
     with warnings_only(), MimoLoader(dataclasses.replace(config, device="cpu"), settings.layout, 0) as loader:
-        slots = _past_with(args.step, loader, saved).slots_of(args.step)
-        schedule, source = schedule_of(loader), source_of(loader)
+        past = _past_with(args.step, loader, saved)
+        slots, schedule, source = past.slots_of(args.step), schedule_of(loader), source_of(loader)
+    if past.unknown < args.step <= max(saved, default=0) and not past.has_trained(args.step):
+        print(f"Iteration {args.step} was skipped; these are the samples that it passed over.")
     draws = [tuple(own.draw for own in slot) for slot in slots]
     is_whole = not len(slots) % config.micro_batch_size and all(d.sample_id != GONE for own in draws for d in own)
     if schedule.arranger and is_whole:
@@ -111,8 +116,12 @@ def _past_with(step: int, loader: MimoLoader, saved: dict[int, str]) -> Past:
     """From the first state that has the step behind it; later ones may be left from a run that was given up."""
     before = max((iteration for iteration in saved if iteration < step), default=0)
     if (after := min((iteration for iteration in saved if iteration >= step), default=None)) is None:
-        print(f"No saved state has iteration {step} behind it, so this config plans on from iteration {before}.")
+        print(
+            f"No saved state has iteration {step} behind it, so this config plans on from iteration {before}. If the "
+            "run has passed it, the config and the data must be as they were then."
+        )
         if before in saved:
+            _check_batch_size(loader.config, saved[before], before)
             _past_at(loader, saved, before)
         loader.skip(step - before)
         return Past.of(schedule_of(loader))
@@ -134,11 +143,23 @@ def _past_with(step: int, loader: MimoLoader, saved: dict[int, str]) -> Past:
     return past
 
 
-def _row_of(own: PastDraw, source: ChatSource, schedule: Schedule, step: int) -> list[object]:
-    sample_id, change = own.draw.sample_id, _change_since(step, own, schedule)
+def _check_batch_size(config: LoaderConfig, folder: str, iteration: int) -> None:
+    """A run may have had its size from a flag or a checkpoint, which the config does not show."""
+    state = upgrade(read_state(folder, iteration))
+    if config.global_batch_size is None and not isinstance(state, EarlierState):
+        size = state.history.legs[-1].batch_size
+        if size != global_batch_size(config):
+            raise ConfigError(
+                f"The run had a global batch size of {size} at iteration {iteration}, and the config gives none; pass "
+                f"--global-batch-size {size}, or the size that it has had since."
+            )
+
+
+def _row_of(own: PastDraw, source: ChatSource, change: _Change | None, unchanged: str) -> list[object]:
+    sample_id = own.draw.sample_id
     if change and sample_id == GONE:
         return ["none", *change]
-    return [sample_id, *source.locate(sample_id), change.fate if change else "the same"]
+    return [sample_id, *source.locate(sample_id), change.fate if change else unchanged]
 
 
 def _change_since(step: int, own: PastDraw, schedule: Schedule) -> _Change | None:

@@ -77,12 +77,13 @@ def test_a_run_goes_back_to_an_earlier_checkpoint_to_skip_an_iteration(tmp_path)
     flags += " --train-iters 4 --iterations-to-skip 3"
     with pytest.raises(WorkerError, match="has 3, which the checkpoint of iteration 4 has trained on"):
         sft(f"{flags} --checkpoint-dir {old} --load-checkpoint")
-    with pytest.raises(WorkerError, match="already holds a checkpoint"):
-        sft(f"{flags} --checkpoint-dir {old} --load-checkpoint {old}/iter_0000001")
     second = sft(f"{flags} --checkpoint-dir {new} --load-checkpoint {old}/iter_0000001/")
     assert_same_run(second[:1], first[1:2])
     assert column(second, "sample_ids") == column(first[1::2], "sample_ids")
     assert column(sft(f"{flags} --checkpoint-dir {new} --load-checkpoint --train-iters 5"), "iteration") == [5]
+    (old / "latest.json").unlink()
+    with pytest.raises(WorkerError, match="already holds a checkpoint"):
+        sft(f"{flags} --checkpoint-dir {old} --load-checkpoint {old}/iter_0000001")
 
 
 @pytest.mark.slow

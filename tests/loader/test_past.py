@@ -85,9 +85,22 @@ def test_the_rows_of_a_step_are_listed_whatever_has_become_of_their_files(files,
     assert max(int(row) for _, row, _ in listed) >= 18  # of those that were appended
 
 
+def test_a_step_is_not_passed_off_as_trained_or_known_where_it_is_not(files, tmp_path, command):
+    with MimoLoader(files.config(micro_batch_size=2, global_batch_size=6), ONE) as loader:
+        take(loader, 3)
+        loader.skip(1)
+        loader.save_state(tmp_path / "run", 2)
+    today = files.config(micro_batch_size=2)
+    assert ["was skipped" in command(today, f"describe --step {step}") for step in (1, 2)] == [False, True]
+    with pytest.raises(ConfigError, match="pass --global-batch-size 6"):
+        command(today, "describe --step 3")
+    assert command(today, "describe --step 3 --global-batch-size 6").count("unknown") == 6
+
+
 @pytest.mark.parametrize("words", ["describe --sample-ids 1", "preview --step 1 --output /dev/null"])
 def test_a_look_back_does_not_announce_a_layout_that_the_run_never_had(files, tmp_path, command, caplog, words):
     write_state(tmp_path / "run", 1, train(files, 1, global_batch_size=2)[1])
+    caplog.clear()
     with caplog.at_level("INFO", "mimo_loader"):
         command(files.config(micro_batch_size=2), words)
         assert "Effective batch" not in caplog.text

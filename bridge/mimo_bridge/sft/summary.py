@@ -52,7 +52,7 @@ def run_folder(folder: str, summary: Summary) -> str:
     """That holds the folder of the iteration whose summary was read from `folder`."""
     if Path(folder, _LATEST).exists():
         return folder
-    path, name = Path(os.path.abspath(folder)), iteration_name(summary.iteration)
+    path, name = Path(folder).resolve(), iteration_name(summary.iteration)
     if path.name != name:
         raise StateError(
             f"{folder} holds iteration {summary.iteration}, and loads only under the name {name}; rename it."

@@ -134,34 +134,42 @@ def make_trainer(options: TrainOptions, loader: MimoLoader) -> Trainer:
 def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loader: MimoLoader) -> int:
     """Load the checkpoint, if one is asked for, and give its iteration."""
     source, target = options.resumed_folder, options.checkpoint_dir
-    if target and read_summary(target) and not (source and os.path.realpath(source) == os.path.realpath(target)):
-        raise StateError(
-            f"{target} already holds a checkpoint, which this run would replace. Pass --load-checkpoint to go "
-            "on from it, or choose another --checkpoint-dir."
-        )
-    if source and (summary := read_summary(source)):
-        reference = trainer.reference if isinstance(trainer, PreferenceTrainer) else None
-        folder = run_folder(source, summary)
-        checkpoints.load(folder, summary, options, trainer.chunks, optimizer.state, reference)
-        loader.restore_state(
-            folder,
-            summary.iteration,
-            accept_changes=options.accept_changes,
-            restart_if_changed=options.restart_if_changed,
-        )
-        if late := list(filter(Past.of(schedule_of(loader)).has_trained, options.iterations_to_skip)):
-            raise StateError(
-                f"--iterations-to-skip has {late[0]}, which the checkpoint of iteration {summary.iteration} has "
-                f"trained on. Remove it, or go back with --load-checkpoint {folder}/iter_NNNNNNN and a new "
-                "--checkpoint-dir."
-            )
-        return summary.iteration
-    if isinstance(options.load_checkpoint, str):
+    summary = read_summary(source) if source else None
+    if isinstance(options.load_checkpoint, str) and not summary:
         raise StateError(
             f"{source} holds no checkpoint that can be resumed; pass the folder that --checkpoint-dir named, or one of "
             "its iter_ folders that has a summary.json."
         )
-    return 0
+    if not (source and summary):
+        _check_is_free(target, None)
+        return 0
+    folder = run_folder(source, summary)
+    if folder != source or not _is_same(source, target):
+        _check_is_free(target, folder)
+    reference = trainer.reference if isinstance(trainer, PreferenceTrainer) else None
+    checkpoints.load(folder, summary, options, trainer.chunks, optimizer.state, reference)
+    loader.restore_state(
+        folder, summary.iteration, accept_changes=options.accept_changes, restart_if_changed=options.restart_if_changed
+    )
+    if late := list(filter(Past.of(schedule_of(loader)).has_trained, options.iterations_to_skip)):
+        raise StateError(
+            f"--iterations-to-skip has {late[0]}, which the checkpoint of iteration {summary.iteration} has trained "
+            f"on. Remove it, or go back with --load-checkpoint {folder}/iter_NNNNNNN and a new --checkpoint-dir."
+        )
+    return summary.iteration
+
+
+def _check_is_free(target: str | None, earlier_run: str | None) -> None:
+    """For a run that does not go on from the last checkpoint in its own folder."""
+    if target and (read_summary(target) or _is_same(target, earlier_run)):
+        raise StateError(
+            f"{target} already holds a checkpoint, which this run would replace. To go on from its last one, pass "
+            "--load-checkpoint without a folder. Otherwise choose a new --checkpoint-dir."
+        )
+
+
+def _is_same(folder: str, other: str | None) -> bool:
+    return other is not None and os.path.realpath(folder) == os.path.realpath(other)
 
 
 def _last_iteration(options: TrainOptions, loader: MimoLoader, first: int, micro_batches: int) -> int:
