@@ -35,14 +35,14 @@ class _Change(NamedTuple):
 def describe(args: argparse.Namespace) -> None:
     settings = read_settings(args)
     config, titles = config_of_run(settings, announce=False), ["sample", "dataset", "file", "row"]
+    saved = _saved_states(settings, args)
     if args.step is not None:
-        source, schedule, draws = _draws_of_step(config, settings, args)
-        is_saved = args.step <= max(_saved_states(settings, args), default=0)
-        unchanged = "the same" if is_saved else "unknown"
+        source, schedule, draws = _draws_of_step(config, settings, args.step, saved)
+        unchanged = "the same" if args.step <= max(saved, default=0) else "unknown"
         rows = [_row_of(own, source, _change_since(args.step, own, schedule), unchanged) for own in draws]
         print(table([*titles, "file since then"], rows))
         return
-    source, saved = ChatSource(dataclasses.replace(config, device="cpu")), _saved_states(settings, args)
+    source = ChatSource(dataclasses.replace(config, device="cpu"))
     rows = [[own, *source.locate(source.check_id(own))] for own in args.sample_ids]
     if saved:
         with warnings_only(), MimoLoader(source.config, settings.layout, 0, source=source) as loader:
@@ -56,7 +56,7 @@ def samples_of_step(
     config: LoaderConfig, settings: Settings, args: argparse.Namespace
 ) -> tuple[ChatSource, list[Seeded], frozenset[int]]:
     """In their order. Also the numbers of the datasets whose long samples are cut."""
-    source, schedule, draws = _draws_of_step(config, settings, args)
+    source, schedule, draws = _draws_of_step(config, settings, args.step, _saved_states(settings, args))
     samples: list[Seeded] = []
     for own in draws:
         if change := _change_since(args.step, own, schedule):
@@ -71,19 +71,18 @@ def samples_of_step(
 
 
 def _draws_of_step(
-    config: LoaderConfig, settings: Settings, args: argparse.Namespace
+    config: LoaderConfig, settings: Settings, step: int, saved: dict[int, str]
 ) -> tuple[ChatSource, Schedule, list[PastDraw]]:
-    if args.step < 1:
-        raise ConfigError(f"--step {args.step} is not valid: iterations count from 1.")
-    saved = _saved_states(settings, args)
-    if config.balance or args.step > max(saved, default=0):  # else a state tells all
+    if step < 1:
+        raise ConfigError(f"--step {step} is not valid: iterations count from 1.")
+    if config.balance or step > max(saved, default=0):  # else a state tells all
         for note in settings.assumed():
             print(note)
     with warnings_only(), MimoLoader(dataclasses.replace(config, device="cpu"), settings.layout, 0) as loader:
-        past = _past_with(args.step, loader, saved)
-        slots, schedule, source = past.slots_of(args.step), schedule_of(loader), source_of(loader)
-    if past.unknown < args.step <= max(saved, default=0) and not past.has_trained(args.step):
-        print(f"Iteration {args.step} was skipped; these are the samples that it passed over.")
+        past = _past_with(step, loader, saved)
+        slots, schedule, source = past.slots_of(step), schedule_of(loader), source_of(loader)
+    if past.unknown < step <= max(saved, default=0) and not past.has_trained(step):
+        print(f"Iteration {step} was skipped; these are the samples that it passed over.")
     draws = [tuple(own.draw for own in slot) for slot in slots]
     is_whole = not len(slots) % config.micro_batch_size and all(d.sample_id != GONE for own in draws for d in own)
     if schedule.arranger and is_whole:

@@ -21,9 +21,15 @@ def datasets_of(config: "LoaderConfig") -> tuple["DatasetConfig", ...]:
 def users_functions(config: "LoaderConfig") -> list[Any]:
     """All of the user's own code that the config gives, or names as `module:function`."""
     datasets = datasets_of(config)
-    keys = [own.name for own in dataclasses.fields(datasets[0]) if own.name.endswith(("schema", "filter", "transform"))]
+    transforms = [own.name for own in dataclasses.fields(datasets[0]) if own.name.endswith("transform")]
+    keys = ("schema", "filter", *transforms)
     values = [config.family, *(getattr(dataset, key) for dataset in datasets for key in keys)]
     return [value for value in values if callable(value) or (isinstance(value, str) and ":" in value)]
+
+
+def says_how_to_read(dataset: "DatasetConfig") -> bool:
+    """The user's own `schema` or `columns` take the place of a manifest's."""
+    return dataset.schema is not None or dataset.columns is not None
 
 
 def sample_settings(dataset: "DatasetConfig") -> dict[str, Any]:

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from ..config import DatasetConfig
+from ..config.derived import says_how_to_read
 from ..config.secrets import bare
 from ..errors import ConfigError
 from ..sources.row import MEMBER
@@ -13,7 +14,7 @@ from ..storage.energon import folder_above, is_tar
 from ..storage.files import MissingFile, is_remote
 from ..storage.locate import absolute, format_of
 from ..storage.patterns import has_wildcard, is_pattern
-from .reading import Entry, Reader, only, says_how_to_read
+from .reading import Entry, Reader, only
 
 _QUESTION = {"context": "question", "answers": "answers"}
 # Each type's schema, and our names for the fields that it needs.
@@ -39,8 +40,8 @@ def read(reader: Reader, dataset: DatasetConfig, name: str | None = None) -> Dat
     if not found:
         return dataset
     first = next(iter(found))
-    for other in (folder for folder in found if found[folder] != found[first]):
-        places = " and ".join(folder or "no prepared folder" for folder in (first, other))
+    if unlike := [folder for folder in found if found[folder] != found[first]]:
+        places = " and ".join(folder or "no prepared folder" for folder in (first, unlike[0]))
         raise ConfigError(
             f"{bare(dataset.path)} names tars in {places}, which no one field_map describes. Make each a dataset of "
             f"its own in the config, or {_OWN_SCHEMA}."

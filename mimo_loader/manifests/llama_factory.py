@@ -5,11 +5,12 @@ import os
 from typing import Any
 
 from ..config import DatasetConfig
+from ..config.derived import says_how_to_read
 from ..config.secrets import bare
 from ..errors import ConfigError, MissingSplit, suggest
 from ..storage.locate import format_of
 from ..storage.splits import split_name, with_name
-from .reading import Entry, Reader, only, says_how_to_read
+from .reading import Entry, Reader, only
 
 _SOURCES = ("file_name", "hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
 _FIELDS = {*_SOURCES, "formatting", "ranking", "subset", "split", "folder", "num_samples", "columns", "tags"}

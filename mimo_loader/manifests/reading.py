@@ -200,11 +200,6 @@ def only(schema: str, columns: Mapping[str, str], but: tuple[str, ...] = ()) -> 
     return {"schema": schema, "columns": {**dict.fromkeys(sorted(others.difference(but))), **columns}}
 
 
-def says_how_to_read(dataset: DatasetConfig) -> bool:
-    """The user's own `schema` or `columns` take the place of a manifest's."""
-    return dataset.schema is not None or dataset.columns is not None
-
-
 def _shown(value: Any) -> str:
     """Briefly, since YAML's aliases can make a small file stand for a huge value."""
     if value and isinstance(value, Mapping | list):

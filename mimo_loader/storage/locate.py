@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from ..common import discover
 from ..common.hashing import digest
 from ..config import DatasetConfig
+from ..config.derived import says_how_to_read
 from ..config.secrets import bare, hide, reveal, scrub
 from ..errors import ConfigError, DataError, MissingSplit, suggest
 from .cache import Cache
@@ -64,7 +65,7 @@ def locate(config: DatasetConfig, storage: Storage, cache: Cache) -> Location:
         return Location((path,), top=bare(path).rpartition("/")[0])
     if is_remote(path) or os.path.isdir(path):
         location = _locate_in_folder(bare(path), config, storage, cache)._replace(top=bare(path))
-        if not config.schema and config.columns is None:
+        if not says_how_to_read(config):
             _refuse_inner_field_maps(location, storage)
         return location
     if os.path.exists(path):
@@ -86,7 +87,7 @@ def local_path(path: str) -> str:
 
 def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache: Cache) -> Location:
     """Braces name files that must exist, in their order. Wildcards keep splits apart, as a folder does."""
-    names, found = _matches(pattern, storage)
+    names, found, files = _matches(pattern, storage)
     top, is_wanted = fixed_folder(pattern), matcher(list(found))
 
     def by_name(files: list[str]) -> list[str]:
@@ -99,7 +100,7 @@ def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache:
         left_out.difference_update(names)
         return [path for path in files if path not in left_out]
 
-    files = _at_least_one([path for name in names for path in found.get(name, [name])], pattern)
+    _at_least_one(files, pattern)
     # A store that was not listed may refuse to say whether it has a split file.
     location = _of_split(files, top, split, by_name, is_wanted, storage if found or not is_remote(pattern) else None)
     others = (path for path in files if format_of(path) and not is_tar(path) and "/.nv-meta/" not in path)
@@ -111,19 +112,20 @@ def _locate_by_pattern(pattern: str, split: str | None, storage: Storage, cache:
     return location._replace(narrowed=location.narrowed or (not split and len(location.files) < len(files)))
 
 
-def _matches(pattern: str, storage: Storage) -> tuple[list[str], dict[str, list[str]]]:
-    """The names that the braces give, and the files of those names that have a wildcard."""
+def _matches(pattern: str, storage: Storage) -> tuple[list[str], dict[str, list[str]], list[str]]:
+    """The names that the braces give, the files of each name that has a wildcard, and all files in order."""
     names = expand_braces(pattern)
     if not is_pattern(names[-1]):
         File(names[-1], storage)  # so that a range that is far too long fails at once
-    return names, {name: storage.list_files(bare(name), "glob") for name in names if is_pattern(name)}
+    found = {name: storage.list_files(bare(name), "glob") for name in names if is_pattern(name)}
+    return names, found, [path for name in names for path in found.get(name, [name])]
 
 
 def prepared_folders(path: str, storage: Storage) -> list[str | None]:
     """`folders_of` the files that an absolute path names."""
     if is_pattern(path):
-        names, found = _matches(path, storage)
-        files, top = [file for name in names for file in found.get(name, [name])], fixed_folder(path)
+        _, _, files = _matches(path, storage)
+        top = fixed_folder(path)
     elif os.path.isdir(path):
         files, top = _data_files(path, storage), path
     else:

@@ -144,7 +144,8 @@ def _resume(options: TrainOptions, trainer: Trainer, optimizer: Optimizer, loade
         _check_is_free(target, None)
         return 0
     folder = run_folder(source, summary)
-    if folder != source or not _is_same(source, target):
+    goes_on_in_place = folder == source and _is_same(source, target)
+    if not goes_on_in_place:
         _check_is_free(target, folder)
     reference = trainer.reference if isinstance(trainer, PreferenceTrainer) else None
     checkpoints.load(folder, summary, options, trainer.chunks, optimizer.state, reference)
