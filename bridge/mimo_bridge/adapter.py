@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mimo_loader import Batch, ConfigError, Layout, LoaderConfig, MimoLoader, StateError
 from mimo_loader.config.derived import datasets_of, global_batch_size
 from mimo_loader.config.secrets import hide
-from mimo_loader.loader.iteration import Request, fill_passes, restore, truncate_like
+from mimo_loader.loader.internals import Request, fill_passes, restore, truncate_like
 from mimo_loader.loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
 from mimo_loader.manifests import expand
 

@@ -18,7 +18,8 @@ from ..config.derived import global_batch_size, micro_batches
 from ..errors import ConfigError
 from ..layout import Layout
 from ..loader.guard import misalignment
-from ..loader.iteration import MimoLoader, claims_of, schedule_of
+from ..loader.internals import claims_of, schedule_of
+from ..loader.iteration import MimoLoader
 from ..plan.arrange import Arranger
 from ..plan.schedule import Schedule
 from ..plan.slots import Cursor

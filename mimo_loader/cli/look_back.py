@@ -8,7 +8,8 @@ from ..chat_source.source import ChatSource
 from ..config import LoaderConfig
 from ..config.derived import global_batch_size
 from ..errors import ConfigError, StateError
-from ..loader.iteration import MimoLoader, Request, restore, schedule_of, source_of
+from ..loader.internals import Request, restore, schedule_of, source_of
+from ..loader.iteration import MimoLoader
 from ..loader.saved_states import BRIDGE_SUBFOLDER, read_state, saved_iterations
 from ..order.dataset import GONE
 from ..plan.past import Past, PastDraw

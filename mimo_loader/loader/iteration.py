@@ -32,7 +32,7 @@ from ..sample_source.task import BatchTask
 from ..workers.feed import Feed
 from . import saved_states
 from .batch import Batch, finish
-from .guard import Claim, Guard
+from .guard import Guard
 from .mesh import layout_of
 from .opening import open_source, training_stream
 from .stats import Stats, run_totals
@@ -186,7 +186,7 @@ class MimoLoader:
 
         With `accept_changes`, the run goes on with changed data. With `restart_if_changed`, the data starts afresh.
         """
-        restore(self, state, Request(accept_changes, restart_if_changed))
+        self._restore(state, Request(accept_changes, restart_if_changed))
 
     def save_state(self, folder: saved_states.Folder, iteration: int) -> None:
         """Write the state into `folder/iter_NNNNNNN`, atomically. One rank is enough, and all may."""
@@ -203,7 +203,7 @@ class MimoLoader:
         """Load what `save_state` wrote, on every rank. Only iteration 0 may lack a state."""
         if iteration != 0 or 0 in saved_states.saved_iterations(folder):
             request = Request(accept_changes, restart_if_changed, iteration=iteration)
-            restore(self, saved_states.read_state(folder, iteration), request)
+            self._restore(saved_states.read_state(folder, iteration), request)
 
     def check_alignment(self, group: Any = None) -> None:
         """A collective: every rank raises `AlignmentError` unless all agree since the last check.
@@ -253,6 +253,16 @@ class MimoLoader:
             self._schedule.place, self._guard.seen, self._stats.counters = place, seen, counters
             self.close()  # so the next call meets the same batch
             raise
+
+    def _restore(self, state: Mapping[str, Any], request: Request) -> None:
+        saved, source = upgrade(state), self._source
+        self._training_schedule()
+        identity = source.identity(saved) if isinstance(saved, EarlierState) else self._identity
+        carry_over = functools.partial(source.carry_over, layout=self.layout)
+        with self._moving():
+            stream, request = cast(Stream, self._stream), request._replace(logs=request.logs and not self.role.rank)
+            self._schedule = resume.restore(stream, saved, identity, request, carry_over, source.truncating)
+            self._guard.reset()
 
     def _new_feed(self) -> Feed:
         # Nothing that the feed holds may refer to the loader, or a dropped loader would keep its workers.
@@ -355,48 +365,6 @@ class _Batches(Iterator[Batch]):
         self._ended = True
         if self._on_end:
             self._on_end()
-
-
-# The functions below are for this project's own commands and trainers, and so are no methods of the public class.
-
-
-def restore(loader: MimoLoader, state: Mapping[str, Any], request: Request) -> None:
-    saved, source = upgrade(state), loader._source
-    loader._training_schedule()
-    identity = source.identity(saved) if isinstance(saved, EarlierState) else loader._identity
-    carry_over = functools.partial(source.carry_over, layout=loader.layout)
-    with loader._moving():
-        stream, request = cast(Stream, loader._stream), request._replace(logs=request.logs and not loader.role.rank)
-        loader._schedule = resume.restore(stream, saved, identity, request, carry_over, source.truncating)
-        loader._guard.reset()
-
-
-def truncate_like(training: MimoLoader, evaluation: MimoLoader) -> None:
-    """Call it after a restore, and before a pass: a run that goes on truncating does so in evaluation too."""
-    if any(own.truncates for own in training._schedule.entries) and not evaluation._schedule.entries[0].truncates:
-        evaluation.close()
-        entries, size = source_of(evaluation).entries(True, truncates=True), evaluation.config.micro_batch_size
-        evaluation._schedule = EvaluationSchedule(entries, size, evaluation.consumed_samples)
-
-
-def fill_passes(evaluation: MimoLoader, batch_size: int, consumed: int) -> None:
-    """Call it before a pass. Each then has whole global batches, and it starts at the one in which `consumed` ends."""
-    entries, size = evaluation._schedule.entries, evaluation.config.micro_batch_size
-    evaluation._schedule = EvaluationSchedule(entries, size, consumed - consumed % batch_size, batch_size // size)
-
-
-def schedule_of(loader: MimoLoader) -> Schedule:
-    return loader._training_schedule()
-
-
-def source_of(loader: MimoLoader) -> Any:
-    """For callers that know which kind they have given it."""
-    return loader._source
-
-
-def claims_of(loader: MimoLoader) -> list[Claim]:
-    """What `check_alignment` would compare, for ranks that are played in one process."""
-    return list(loader._guard.claims(loader._shared_claims()))
 
 
 def _own_rank(layout: Layout, rank: int | None) -> int:

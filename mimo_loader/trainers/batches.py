@@ -14,7 +14,7 @@ from ..errors import ConfigError, StateError
 from ..layout import unsplit_layout
 from ..loader import Batch, MimoLoader
 from ..loader.guard import sum_over_ranks
-from ..loader.iteration import Request, restore, source_of
+from ..loader.internals import Request, restore, source_of
 
 CHECKPOINT_KEY = "mimo_loader"
 _VERSION = 1

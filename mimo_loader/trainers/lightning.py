@@ -9,7 +9,7 @@ from ..config import LoaderConfig
 from ..errors import ConfigError, StateError
 from ..layout import LANGUAGE
 from ..loader import MimoLoader
-from ..loader.iteration import truncate_like
+from ..loader.internals import truncate_like
 from .batches import (
     CHECKPOINT_KEY,
     EvaluationBatches,

@@ -23,7 +23,7 @@ from ..config import LoaderConfig
 from ..errors import ConfigError, StateError
 from ..layout import check_micro_batch
 from ..loader import MimoLoader
-from ..loader.iteration import truncate_like
+from ..loader.internals import truncate_like
 from ..models.processor import load_processor
 from . import trl
 from .batches import (

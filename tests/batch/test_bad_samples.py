@@ -11,7 +11,7 @@ from PIL import Image
 
 from mimo_loader import ConfigError, DataError, Layout, MimoLoader, MimoLoaderError, OrderConfig
 from mimo_loader.loader.guard import misalignment
-from mimo_loader.loader.iteration import claims_of
+from mimo_loader.loader.internals import claims_of
 from support import loading
 from support.formats import write_parquet, write_tar
 from support.loading import ONE, config, damaged, encoded, layout, picture, read, rows

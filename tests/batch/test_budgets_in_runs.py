@@ -12,7 +12,7 @@ from mimo_loader import ConfigError, DataError, DatasetConfig, MimoLoader, State
 from mimo_loader.chat_source.source import ChatSource
 from mimo_loader.index.scan import ScanTask
 from mimo_loader.loader.guard import misalignment
-from mimo_loader.loader.iteration import claims_of
+from mimo_loader.loader.internals import claims_of
 from support import families, published
 from support.clips import video
 from support.loading import (

@@ -14,7 +14,7 @@ from mimo_loader import ConfigError, DataError, Layout, MimoLoader
 from mimo_loader.cli import demo
 from mimo_loader.cli.main import main
 from mimo_loader.loader.guard import misalignment
-from mimo_loader.loader.iteration import claims_of, source_of
+from mimo_loader.loader.internals import claims_of, source_of
 from support import loading
 from support.chats import SEEN, chat, messages
 from support.loading import ONE, encoded, layout, picture, pixels, read, text, write_jsonl

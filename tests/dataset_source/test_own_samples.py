@@ -26,7 +26,7 @@ from mimo_loader import (
     probe_horizon,
 )
 from mimo_loader.loader.guard import misalignment
-from mimo_loader.loader.iteration import claims_of
+from mimo_loader.loader.internals import claims_of
 from mimo_loader.sample_source import SampleSource
 from support import functions
 from support.loading import ONE, assert_same, colocated, ids, layout, read, state_after, take

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from mimo_loader import CanonicalGroupBatchSampler, MimoLoader, StateError
-from mimo_loader.loader.iteration import claims_of
+from mimo_loader.loader.internals import claims_of
 from mimo_loader.plan import resume
 from support import loading
 from support.changing import Files, name_of, names_in

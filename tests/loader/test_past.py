@@ -9,7 +9,7 @@ import pytest
 
 from mimo_loader import ConfigError, MimoLoader, StateError
 from mimo_loader.cli.main import make_parser
-from mimo_loader.loader.iteration import Request, restore
+from mimo_loader.loader.internals import Request, restore
 from mimo_loader.loader.saved_states import write_state
 from support.changing import Files, names_in
 from support.loading import ONE, config, ids, read, take

@@ -18,7 +18,7 @@ from mimo_loader import (
     WorkerConfig,
 )
 from mimo_loader.common.hashing import digest
-from mimo_loader.loader.iteration import claims_of
+from mimo_loader.loader.internals import claims_of
 from mimo_loader.models import processor as processors
 from mimo_loader.plan import packs
 from support import loading

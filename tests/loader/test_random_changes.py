@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mimo_loader import ConfigError, MimoLoader, StateError
-from mimo_loader.loader.iteration import schedule_of
+from mimo_loader.loader.internals import schedule_of
 from support.changing import Files, name_of, names_in
 from support.loading import ONE, layout
 

@@ -12,7 +12,7 @@ import transformers
 from mimo_loader import DataError, Layout, MimoLoader
 from mimo_loader.cli import demo
 from mimo_loader.loader.guard import misalignment
-from mimo_loader.loader.iteration import claims_of
+from mimo_loader.loader.internals import claims_of
 from mimo_loader.media import modalities
 from support import loading
 from support.plugins import plugged_in

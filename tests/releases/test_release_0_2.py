@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from mimo_loader import DataError, Layout, MimoLoader, StateError
-from mimo_loader.loader.iteration import truncate_like
+from mimo_loader.loader.internals import truncate_like
 from support import films, loading
 from support.loading import ids, take
 

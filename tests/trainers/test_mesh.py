@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from mimo_loader import ConfigError, DataError, Layout, LoaderConfig, MimoLoader, OrderConfig, WorkerConfig
 from mimo_loader.cli import demo
 from mimo_loader.loader.guard import misalignment
-from mimo_loader.loader.iteration import claims_of
+from mimo_loader.loader.internals import claims_of
 from support import clips, loading
 from support.loading import config, read, rows
 

@@ -12,7 +12,7 @@ from mimo_loader import ConfigError, MimoLoader, StateError, probe_horizon
 from mimo_loader.cli.flags import DEFAULT_ITERATIONS, with_demo_parts
 from mimo_loader.config.derived import global_batch_size
 from mimo_loader.layout import encoders
-from mimo_loader.loader.iteration import schedule_of
+from mimo_loader.loader.internals import schedule_of
 from mimo_loader.models.processor import load_processor
 from mimo_loader.plan.past import Past
 

@@ -11,7 +11,7 @@ from mimo_loader import ConfigError, DatasetConfig, LoaderConfig, MimoLoader, Or
 from mimo_loader.config.derived import datasets_of, has_holdout
 from mimo_loader.config.secrets import bare
 from mimo_loader.errors import MissingSplit
-from mimo_loader.loader.iteration import source_of, truncate_like
+from mimo_loader.loader.internals import source_of, truncate_like
 from mimo_loader.manifests import expand
 from mimo_loader.manifests.metadataset import is_metadataset
 from mimo_loader.sample_source import distinct_labels
